@@ -1,0 +1,268 @@
+//! The Agent: a node's end of the conversation with the server. It keeps the node's queue and lease, and hands tasks to
+//! an [`Executor`]. It never waits for a task's file or process.
+
+mod relay;
+mod runners;
+mod scripts;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+pub use self::relay::relay;
+pub use self::runners::Runners;
+use super::mailbox::{Behaviour, Mailbox, This, Unstarted};
+use crate::exec::process::since_boot;
+use crate::messages::hello::{Join, Role};
+use crate::messages::node::{FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
+use crate::messages::runner::StopCause;
+use crate::model::ids::AttemptKey;
+use crate::net::connection::{Connection, Duplex};
+use crate::net::endpoint::Endpoint;
+use crate::sched::local::{Local, Start};
+
+const RECONNECT_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a node that is leaving waits for the server to take its last words.
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What runs a node's tasks.
+pub trait Executor: Sized + Unpin + 'static {
+    type Event: Send + 'static;
+
+    fn start(&mut self, start: Start, local: &mut Local, agent: &Mailbox<Agent<Self>>);
+    fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, agent: &Mailbox<Agent<Self>>);
+    fn handle(&mut self, event: Self::Event, local: &mut Local, agent: &Mailbox<Agent<Self>>);
+    /// Called after every batch of messages, to follow changes in the lease and in unsent output.
+    fn follow(&mut self, _local: &Local, _agent: &Mailbox<Agent<Self>>) {}
+}
+
+pub enum ToAgentActor<E: Executor> {
+    Connect,
+    Dialled(Result<Welcomed, Rebuff>),
+    /// These two carry the number of their connection, so that what an earlier one left behind is ignored.
+    Server(u64, io::Result<ToAgent>),
+    Beat(u64),
+    Executor(E::Event),
+    Shutdown,
+    GoodbyeTimedOut,
+}
+
+pub struct Welcomed {
+    connection: Connection,
+    lease: Duration,
+    hello_at: Duration,
+}
+
+pub struct Rebuff {
+    message: String,
+    passing: bool,
+}
+
+/// How many running tasks the shutdown interrupted, or why the Agent cannot go on.
+pub type Ending = Result<usize, String>;
+
+pub struct Agent<E: Executor> {
+    endpoint: Arc<Endpoint>,
+    join: Join,
+    local: Local,
+    executor: E,
+    server: Option<Server>,
+    connections: u64,
+    reconnect_delay: Duration,
+    /// The last trouble that was logged, so that a long outage is one line.
+    trouble: Option<String>,
+    ready: Option<oneshot::Sender<()>>,
+    /// Known once the Agent has begun to leave.
+    outcome: Option<Ending>,
+    awaits_goodbye: bool,
+    ending: Option<oneshot::Sender<Ending>>,
+}
+
+struct Server {
+    duplex: Duplex<FromAgent>,
+    lease: Duration,
+    unanswered: u32,
+}
+
+pub struct Started {
+    /// The node has been admitted for the first time.
+    pub ready: oneshot::Receiver<()>,
+    pub ended: oneshot::Receiver<Ending>,
+}
+
+impl<E: Executor> Agent<E> {
+    pub fn start(
+        unstarted: Unstarted<Self>,
+        mailbox: &Mailbox<Self>,
+        endpoint: Arc<Endpoint>,
+        join: Join,
+        executor: E,
+    ) -> Started {
+        let ((ready, is_ready), (ending, ended)) = (oneshot::channel(), oneshot::channel());
+        unstarted.start(Self {
+            endpoint,
+            join,
+            local: Local::default(),
+            executor,
+            server: None,
+            connections: 0,
+            reconnect_delay: RECONNECT_DELAYS.0,
+            trouble: None,
+            ready: Some(ready),
+            outcome: None,
+            awaits_goodbye: false,
+            ending: Some(ending),
+        });
+        mailbox.send(ToAgentActor::Connect);
+        Started { ready: is_ready, ended }
+    }
+
+    fn on_welcome(&mut self, Welcomed { connection, lease, hello_at }: Welcomed, this: &This<Self>) {
+        self.connections += 1;
+        let (number, inbox) = (self.connections, this.mailbox.clone());
+        let duplex = connection.into_duplex(move |message| inbox.send(ToAgentActor::Server(number, message)));
+        self.server = Some(Server { duplex, lease, unanswered: 0 });
+        self.local.connected(lease, hello_at);
+        if !self.join.spec.simulated {
+            tracing::info!(node = self.join.spec.name, "joined the cluster {}", self.endpoint);
+        }
+        self.trouble = None;
+        this.mailbox.send(ToAgentActor::Beat(number));
+    }
+
+    fn on_server(&mut self, message: ToAgent) {
+        self.server.iter_mut().for_each(|server| server.unanswered = 0);
+        match message {
+            ToAgent::HeartbeatSeen(sent_at) => self.local.heartbeat_seen(sent_at),
+            ToAgent::Define(job) => self.local.define(job),
+            ToAgent::Forget(job) => self.local.forget(job),
+            ToAgent::Command(command) => self.local.obey(command),
+            ToAgent::Welcome { .. } | ToAgent::Refused { .. } => {}
+        }
+    }
+
+    fn beat(&mut self, this: &This<Self>) {
+        let Some(server) = &mut self.server else { return };
+        if server.unanswered >= MISSED_HEARTBEATS {
+            return self.reconnect("the server has stopped answering".into(), this);
+        }
+        // Only a connection that has lasted starts the delays afresh.
+        if server.unanswered == 0 && self.local.is_admitted() {
+            self.reconnect_delay = RECONNECT_DELAYS.0;
+        }
+        server.unanswered += 1;
+        server.duplex.send(FromAgent::Heartbeat(since_boot()));
+        this.mailbox.send_after(heartbeat_interval(server.lease), ToAgentActor::Beat(self.connections));
+    }
+
+    fn reconnect(&mut self, trouble: String, this: &This<Self>) {
+        if self.server.take().is_some() {
+            self.connections += 1;
+            self.local.disconnected();
+        }
+        if self.trouble.as_ref() != Some(&trouble) && !self.join.spec.simulated {
+            tracing::warn!(
+                node = self.join.spec.name,
+                "no contact with the cluster {}: {trouble}; trying again",
+                self.endpoint
+            );
+        }
+        self.trouble = Some(trouble);
+        // Spread out, so that a restarted server does not meet all of its nodes in one instant.
+        this.mailbox.send_after(self.reconnect_delay.mul_f64(rand::random_range(0.5..1.0)), ToAgentActor::Connect);
+        self.reconnect_delay = (self.reconnect_delay * 2).min(RECONNECT_DELAYS.1);
+    }
+
+    fn leave(&mut self, failure: Option<String>) {
+        if self.outcome.is_none() {
+            let interrupted = self.local.leave();
+            self.outcome = Some(failure.map_or(Ok(interrupted), Err));
+        }
+    }
+
+    fn end(&mut self, this: &mut This<Self>) {
+        if let Some((sender, outcome)) = self.ending.take().zip(self.outcome.clone()) {
+            let _ = sender.send(outcome);
+        }
+        this.stop();
+    }
+}
+
+async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed, Rebuff>> {
+    let hello_at = since_boot();
+    let mut connection = endpoint.connect(Role::Node(join)).await?;
+    connection.flush().await?;
+    match tokio::time::timeout(WELCOME_TIMEOUT, connection.receive()).await?? {
+        Some(ToAgent::Welcome { lease }) => Ok(Ok(Welcomed { connection, lease, hello_at })),
+        Some(ToAgent::Refused { message, passing }) => Ok(Err(Rebuff { message, passing })),
+        _ => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the server closed the connection")),
+    }
+}
+
+impl<E: Executor> Behaviour for Agent<E> {
+    type Message = ToAgentActor<E>;
+
+    fn handle(&mut self, message: Self::Message, this: &mut This<Self>) {
+        match message {
+            ToAgentActor::Connect => {
+                let (endpoint, join, first) = (self.endpoint.clone(), self.join.clone(), self.ready.is_some());
+                this.mailbox.send_when(async move {
+                    ToAgentActor::Dialled(dial(&endpoint, join).await.unwrap_or_else(|error| {
+                        // The wrong certificate, protocol or user is a mistake in the set-up, unless it once worked.
+                        let mistake =
+                            matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::PermissionDenied);
+                        Err(Rebuff { message: error.to_string(), passing: !(mistake && first) })
+                    }))
+                });
+            }
+            ToAgentActor::Dialled(Ok(welcomed)) => self.on_welcome(welcomed, this),
+            ToAgentActor::Dialled(Err(Rebuff { message, passing: true })) => self.reconnect(message, this),
+            ToAgentActor::Dialled(Err(Rebuff { message, passing: false })) => {
+                self.leave(Some(format!("cannot join the cluster {}: {message}", self.endpoint)));
+            }
+            ToAgentActor::Server(number, _) | ToAgentActor::Beat(number) if number != self.connections => {}
+            ToAgentActor::Server(_, Ok(message)) => self.on_server(message),
+            ToAgentActor::Server(_, Err(error)) => self.reconnect(error.to_string(), this),
+            ToAgentActor::Beat(_) => self.beat(this),
+            ToAgentActor::Executor(event) => self.executor.handle(event, &mut self.local, &this.mailbox),
+            ToAgentActor::Shutdown => self.leave(None),
+            ToAgentActor::GoodbyeTimedOut => self.end(this),
+        }
+    }
+
+    fn drained(&mut self, this: &mut This<Self>) {
+        // Stops first: a task that is no longer this node's must hear so before it hears of a new lease.
+        for (key, cause) in self.local.take_stops() {
+            self.executor.stop(key, cause, &mut self.local, &this.mailbox);
+        }
+        let now = since_boot();
+        while let Some(start) = self.local.next_start(now) {
+            self.executor.start(start, &mut self.local, &this.mailbox);
+        }
+        self.executor.follow(&self.local, &this.mailbox);
+        if let Some(server) = &self.server
+            && let Some(report) = self.local.take_report()
+        {
+            server.duplex.send(FromAgent::Report(report));
+        }
+        if let Some(ready) = self.ready.take_if(|_| self.local.is_admitted()) {
+            let _ = ready.send(());
+        }
+        if self.outcome.is_some() && self.local.is_idle() {
+            if self.local.has_left() || self.server.is_none() {
+                self.end(this);
+            } else if !std::mem::replace(&mut self.awaits_goodbye, true) {
+                this.mailbox.send_after(GOODBYE_TIMEOUT, ToAgentActor::GoodbyeTimedOut);
+            }
+        }
+    }
+
+    /// What runs is known nowhere else. Ending the process makes each runner kill its tree, which is safe.
+    fn recover(&mut self, this: &mut This<Self>) {
+        self.outcome = Some(Err("the agent panicked; the log above says where".into()));
+        self.end(this);
+    }
+}

@@ -1,0 +1,98 @@
+//! Mailbox metrics of one actor, or of all actors of one kind. They can be read while the actor is stuck.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+
+use crate::messages::views::{ActorView, WorstActor};
+
+/// Percentiles and the busy share cover the present window and the one before it.
+const WINDOW: Duration = Duration::from_secs(30);
+const LONGEST_MICROS: u64 = 3_600_000_000;
+
+pub struct Meter {
+    name: String,
+    summed: bool,
+    pub(super) actors: AtomicU64,
+    pub(super) depth: AtomicU64,
+    pub(super) restarts: AtomicU64,
+    handled: AtomicU64,
+    /// The earlier window, then the present one.
+    windows: Mutex<[Window; 2]>,
+}
+
+struct Window {
+    began: Instant,
+    wait: Histogram<u32>,
+    handle: Histogram<u32>,
+    busy: Duration,
+    worst: Option<WorstActor>,
+}
+
+impl Window {
+    fn new(began: Instant) -> Self {
+        let histogram = || Histogram::new_with_max(LONGEST_MICROS, 2).expect("the bounds are constant");
+        Self { began, wait: histogram(), handle: histogram(), busy: Duration::ZERO, worst: None }
+    }
+}
+
+impl Meter {
+    pub fn single(name: &str) -> Arc<Self> {
+        Self::new(name, false)
+    }
+
+    pub fn summed(name: &str) -> Arc<Self> {
+        Self::new(name, true)
+    }
+
+    fn new(name: &str, summed: bool) -> Arc<Self> {
+        let now = Instant::now();
+        let [actors, depth, restarts, handled] = [0; 4].map(AtomicU64::new);
+        let windows = Mutex::new([Window::new(now), Window::new(now)]);
+        Arc::new(Self { name: name.into(), summed, actors, depth, restarts, handled, windows })
+    }
+
+    pub(super) fn record(&self, actor: &str, wait: Duration, began: Instant) {
+        let now = Instant::now();
+        let (wait_us, handle_us) = (wait.as_micros() as u64, (now - began).as_micros() as u64);
+        self.handled.fetch_add(1, Ordering::Relaxed);
+        let window = &mut self.windows(now)[1];
+        window.wait.saturating_record(wait_us);
+        window.handle.saturating_record(handle_us);
+        window.busy += now - began;
+        let latency_us = wait_us + handle_us;
+        if self.summed && window.worst.as_ref().is_none_or(|worst| latency_us > worst.latency_us) {
+            window.worst = Some(WorstActor { name: actor.into(), latency_us });
+        }
+    }
+
+    pub fn view(&self) -> ActorView {
+        let now = Instant::now();
+        let [earlier, present] = &*self.windows(now);
+        let p99 =
+            |earlier: &Histogram<u32>, present: &Histogram<u32>| (earlier.clone() + present).value_at_quantile(0.99);
+        ActorView {
+            name: self.name.clone(),
+            count: self.actors.load(Ordering::Relaxed),
+            depth: self.depth.load(Ordering::Relaxed),
+            handled: self.handled.load(Ordering::Relaxed),
+            wait_p99_us: p99(&earlier.wait, &present.wait),
+            handle_p99_us: p99(&earlier.handle, &present.handle),
+            busy: (earlier.busy + present.busy).div_duration_f64(now - earlier.began).min(1.0),
+            restarts: self.restarts.load(Ordering::Relaxed),
+            worst: earlier.worst.iter().chain(&present.worst).max_by_key(|worst| worst.latency_us).cloned(),
+        }
+    }
+
+    fn windows(&self, now: Instant) -> MutexGuard<'_, [Window; 2]> {
+        let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
+        let age = now.saturating_duration_since(windows[1].began);
+        if age >= WINDOW {
+            let past = std::mem::replace(&mut windows[1], Window::new(now));
+            windows[0] = if age < 2 * WINDOW { past } else { Window::new(now - WINDOW) };
+        }
+        windows
+    }
+}

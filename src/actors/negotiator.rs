@@ -1,0 +1,42 @@
+//! A Negotiator: one shard of the nodes, on an Arbiter that it shares only with their Node actors.
+
+use super::mailbox::{Behaviour, Mailbox, This};
+use super::queue::{QueueActor, ToQueue};
+use super::supervisor::{Supervisor, ToSupervisor};
+use crate::messages::shard::ToShard;
+use crate::sched::shard::Shard;
+
+pub struct Negotiator {
+    index: usize,
+    shard: Shard,
+    queue: Mailbox<QueueActor>,
+    supervisor: Mailbox<Supervisor>,
+}
+
+impl Negotiator {
+    pub fn new(index: usize, queue: Mailbox<QueueActor>, supervisor: Mailbox<Supervisor>) -> Self {
+        Self { index, shard: Shard::new(index), queue, supervisor }
+    }
+}
+
+impl Behaviour for Negotiator {
+    type Message = ToShard;
+
+    fn handle(&mut self, message: ToShard, _: &mut This<Self>) {
+        if let Some(answer) = self.shard.handle(message) {
+            self.queue.send(ToQueue::Shard(answer));
+        }
+    }
+
+    fn drained(&mut self, _: &mut This<Self>) {
+        if let Some(news) = self.shard.take_news() {
+            self.queue.send(ToQueue::Shard(news));
+        }
+    }
+
+    fn recover(&mut self, this: &mut This<Self>) {
+        self.shard = Shard::new(self.index);
+        self.queue.send(ToQueue::ShardLost(self.index));
+        self.supervisor.send(ToSupervisor::Restarted(this.mailbox.name().into()));
+    }
+}

@@ -1,0 +1,158 @@
+//! A Node actor: one node's connection, heartbeats and reports. It decides nothing about placement.
+//!
+//! Whatever goes wrong, it closes the connection. The Agent then joins again, and sends what was not acknowledged.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use super::cluster::Cluster;
+use super::mailbox::{Behaviour, Mailbox, This};
+use super::queue::ToQueue;
+use super::supervisor::ToSupervisor;
+use crate::messages::hello::Join;
+use crate::messages::node::{Command, Content, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
+use crate::model::ids::JobId;
+use crate::net::connection::{Connection, Duplex};
+use crate::sched::queue::{Dispatch, Link, Refusal};
+use crate::store::segments::Segments;
+
+/// How many jobs' definitions a node is left to remember.
+const DEFINED_JOBS: usize = 64;
+
+pub enum ToNode {
+    Agent(io::Result<FromAgent>),
+    Verdict(Result<(), Refusal>),
+    Dispatch(Vec<Dispatch>),
+    /// A report whose large output is now in segment files.
+    Filed(io::Result<Vec<Event>>),
+    CheckPulse,
+    Close(&'static str),
+}
+
+pub struct NodeActor {
+    cluster: Arc<Cluster>,
+    link: Link,
+    agent: Duplex<ToAgent>,
+    welcomed: bool,
+    /// A report has come and is not acknowledged yet.
+    reporting: bool,
+    /// Checks since the Agent was last heard. Counting them, not time, forgives a server that was itself stopped.
+    silent_checks: u32,
+    /// The least recently granted first.
+    defined: VecDeque<JobId>,
+    segment: i64,
+}
+
+impl NodeActor {
+    /// On the current Arbiter, which is that of the link's shard.
+    pub fn start(cluster: Arc<Cluster>, link: Link, join: Box<Join>, mut connection: Connection) {
+        if let Err(error) = connection.move_here() {
+            tracing::warn!(node = join.spec.name, %error, "cannot take a node's connection");
+            return cluster.supervisor.send(ToSupervisor::NodeLeft(link));
+        }
+        let (mailbox, unstarted) = Mailbox::new(&join.spec.name, cluster.node_meter.clone());
+        let inbox = mailbox.clone();
+        let agent = connection.into_duplex(move |message| inbox.send(ToNode::Agent(message)));
+        mailbox.send_after(heartbeat_interval(cluster.settings.lease), ToNode::CheckPulse);
+        cluster.queue.send(ToQueue::Join(link, join, mailbox));
+        let (defined, segment) = (VecDeque::new(), rand::random());
+        unstarted.start(Self {
+            cluster,
+            link,
+            agent,
+            welcomed: false,
+            reporting: false,
+            silent_checks: 0,
+            defined,
+            segment,
+        });
+    }
+
+    fn on_report(&mut self, mut events: Vec<Event>, this: &mut This<Self>) {
+        let is_forged = |event: &Event| match event {
+            Event::Output(output) => output.offset > i64::MAX as u64 || !matches!(output.content, Content::Bytes(_)),
+            _ => false,
+        };
+        if std::mem::replace(&mut self.reporting, true) || events.iter().any(is_forged) {
+            return self.close("it broke the protocol", this);
+        }
+        if !Segments::has_large_output(&events) {
+            return self.cluster.queue.send(ToQueue::Report(self.link.id, events));
+        }
+        let (segments, segment) = (self.cluster.settings.store.segments(), self.segment);
+        let filing = tokio::task::spawn_blocking(move || segments.file(segment, &mut events).map(|()| events));
+        this.mailbox.send_when(async { ToNode::Filed(filing.await.unwrap_or_else(|panic| Err(panic.into()))) });
+    }
+
+    fn dispatch(&mut self, Dispatch { command, job, .. }: Dispatch) {
+        if let Some(job) = job {
+            let id = job.id;
+            match self.defined.iter().rposition(|defined| *defined == id) {
+                Some(at) => drop(self.defined.remove(at)),
+                None => self.agent.send(ToAgent::Define(job)),
+            }
+            self.defined.push_back(id);
+            if self.defined.len() > DEFINED_JOBS
+                && let Some(oldest) = self.defined.pop_front()
+            {
+                self.agent.send(ToAgent::Forget(oldest));
+            }
+        }
+        self.reporting &= command != Command::Acknowledge;
+        self.agent.send(ToAgent::Command(command));
+    }
+
+    fn close(&mut self, cause: &str, this: &mut This<Self>) {
+        if self.welcomed {
+            tracing::info!(node = this.mailbox.name(), cause, "node disconnected");
+        }
+        self.cluster.queue.send(ToQueue::Disconnected(self.link.id));
+        self.cluster.supervisor.send(ToSupervisor::NodeLeft(self.link));
+        this.stop();
+    }
+}
+
+impl Behaviour for NodeActor {
+    type Message = ToNode;
+
+    fn handle(&mut self, message: ToNode, this: &mut This<Self>) {
+        let lease = self.cluster.settings.lease;
+        match message {
+            ToNode::Agent(Ok(_)) if !self.welcomed => self.close("it spoke before it was welcomed", this),
+            ToNode::Agent(Ok(message)) => {
+                self.silent_checks = 0;
+                match message {
+                    FromAgent::Heartbeat(sent_at) => self.agent.send(ToAgent::HeartbeatSeen(sent_at)),
+                    FromAgent::Report(events) => self.on_report(events, this),
+                }
+            }
+            ToNode::Agent(Err(error)) => self.close(&error.to_string(), this),
+            ToNode::Verdict(Ok(())) => {
+                tracing::info!(node = this.mailbox.name(), shard = self.link.shard, "node joined");
+                self.welcomed = true;
+                self.agent.send(ToAgent::Welcome { lease });
+            }
+            // The Agent closes the connection once it has read this; failing that, its silence does.
+            ToNode::Verdict(Err(Refusal { message, passing })) => {
+                self.agent.send(ToAgent::Refused { message, passing })
+            }
+            ToNode::Dispatch(dispatches) => dispatches.into_iter().for_each(|dispatch| self.dispatch(dispatch)),
+            ToNode::Filed(Ok(events)) => self.cluster.queue.send(ToQueue::Report(self.link.id, events)),
+            ToNode::Filed(Err(error)) => {
+                tracing::error!(%error, "cannot store captured output");
+                self.close("its output could not be stored", this);
+            }
+            ToNode::CheckPulse if self.silent_checks >= MISSED_HEARTBEATS => self.close("its heartbeats stopped", this),
+            ToNode::CheckPulse => {
+                self.silent_checks += 1;
+                this.mailbox.send_after(heartbeat_interval(lease), ToNode::CheckPulse);
+            }
+            ToNode::Close(cause) => self.close(cause, this),
+        }
+    }
+
+    fn recover(&mut self, this: &mut This<Self>) {
+        self.close("its actor panicked", this);
+    }
+}

@@ -1,0 +1,199 @@
+//! The Queue actor: feeds the Queue's state machine, and holds back every answer until its commit.
+//!
+//! One batch is with the Store at a time, and the next carries all that happened meanwhile. After a panic or a failed
+//! commit the Queue is rebuilt from the store, and nodes rejoin as they do after a restart.
+
+use std::collections::HashMap;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::mailbox::{Behaviour, Mailbox, This};
+use super::negotiator::Negotiator;
+use super::node::{NodeActor, ToNode};
+use super::store::{Consequence, StoreActor, ToStore};
+use super::supervisor::{Supervisor, ToSupervisor};
+use crate::messages::batch::Snapshot;
+use crate::messages::hello::Join;
+use crate::messages::node::Event;
+use crate::messages::shard::FromShard;
+use crate::model::ids::LinkId;
+use crate::model::time::Timestamp;
+use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, TICK};
+
+/// A commit waits for an open offer, so that a submit and its grant share one; but no longer than this for a shard that
+/// is stuck.
+const OFFER_PATIENCE: Duration = Duration::from_millis(2);
+
+/// A change that a session asks for. It returns the delivery of its answer.
+type Operation = Box<dyn FnOnce(&mut Queue, Timestamp) -> Consequence + Send>;
+
+pub enum ToQueue {
+    Operation(Operation),
+    Join(Link, Box<Join>, Mailbox<NodeActor>),
+    Report(LinkId, Vec<Event>),
+    Disconnected(LinkId),
+    Shard(FromShard),
+    ShardLost(usize),
+    Committed {
+        epoch: u64,
+        durable: bool,
+    },
+    Tick,
+    StopWaitingForOffer,
+    /// Only so that what is pending goes out.
+    Wake,
+}
+
+impl Mailbox<QueueActor> {
+    /// Returns once the change is on disk, or None if that failed.
+    pub async fn change<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Queue, Timestamp) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(ToQueue::Operation(Box::new(|queue, now| {
+            let result = change(queue, now);
+            Box::new(|| drop(reply.send(result)))
+        })));
+        answer.await.ok()
+    }
+}
+
+pub struct Peers {
+    pub store: Mailbox<StoreActor>,
+    pub negotiators: Vec<Mailbox<Negotiator>>,
+    pub supervisor: Mailbox<Supervisor>,
+}
+
+pub struct QueueActor {
+    queue: Queue,
+    settings: QueueSettings,
+    peers: Peers,
+    nodes: HashMap<LinkId, Mailbox<NodeActor>>,
+    /// Waiting for the next batch.
+    consequences: Vec<Consequence>,
+    committing: bool,
+    /// Whether the next batch may wait for an offer. It does so once at most.
+    may_wait: bool,
+    timing_offer: bool,
+    ticking: bool,
+}
+
+impl QueueActor {
+    pub fn new(settings: QueueSettings, snapshot: Snapshot, peers: Peers) -> Self {
+        Self {
+            queue: Queue::new(settings, snapshot, Timestamp::now()),
+            settings,
+            peers,
+            nodes: HashMap::new(),
+            consequences: Vec::new(),
+            committing: false,
+            may_wait: true,
+            timing_offer: false,
+            ticking: false,
+        }
+    }
+
+    fn join(&mut self, link: Link, join: Join, node: Mailbox<NodeActor>, now: Timestamp) {
+        let verdict = self.queue.join(link, join, now).map(|replaced| {
+            if let Some(old) = replaced.and_then(|old| self.nodes.remove(&old)) {
+                old.send(ToNode::Close("a newer connection replaced it"));
+            }
+            self.nodes.insert(link.id, node.clone());
+        });
+        self.consequences.push(Box::new(move || node.send(ToNode::Verdict(verdict))));
+    }
+
+    fn commit(&mut self) {
+        let (batch, dispatches) = self.queue.take_batch(Timestamp::now());
+        let mut consequences = std::mem::take(&mut self.consequences);
+        let mut by_link: HashMap<LinkId, Vec<Dispatch>> = HashMap::new();
+        dispatches.into_iter().for_each(|dispatch| by_link.entry(dispatch.link).or_default().push(dispatch));
+        for (link, dispatches) in by_link {
+            if let Some(node) = self.nodes.get(&link).cloned() {
+                consequences.push(Box::new(move || node.send(ToNode::Dispatch(dispatches))));
+            }
+        }
+        self.may_wait = true;
+        self.committing = batch.is_some();
+        match batch {
+            Some(batch) => self.peers.store.send(ToStore::Commit(batch, consequences)),
+            None => consequences.into_iter().for_each(|consequence| consequence()),
+        }
+    }
+}
+
+impl Behaviour for QueueActor {
+    type Message = ToQueue;
+
+    fn handle(&mut self, message: ToQueue, this: &mut This<Self>) {
+        let now = Timestamp::now();
+        match message {
+            ToQueue::Operation(operation) => self.consequences.push(operation(&mut self.queue, now)),
+            ToQueue::Join(link, join, node) => self.join(link, *join, node, now),
+            ToQueue::Report(link, events) => self.queue.on_report(link, events, now),
+            ToQueue::Disconnected(link) => {
+                self.nodes.remove(&link);
+                self.queue.disconnect(link, now);
+            }
+            ToQueue::Shard(message) => {
+                self.may_wait &= message.placed.is_none();
+                self.queue.on_shard(message);
+            }
+            ToQueue::ShardLost(shard) => self.queue.rebuild_shard(shard),
+            ToQueue::Committed { epoch, .. } if epoch != self.queue.epoch() => {}
+            ToQueue::Committed { durable: true, .. } => self.committing = false,
+            ToQueue::Committed { durable: false, .. } => self.recover(this),
+            ToQueue::Tick => {
+                self.ticking = false;
+                self.queue.tick(now);
+            }
+            ToQueue::StopWaitingForOffer => (self.timing_offer, self.may_wait) = (false, false),
+            ToQueue::Wake => {}
+        }
+    }
+
+    fn drained(&mut self, this: &mut This<Self>) {
+        for (shard, message) in self.queue.take_shard_messages() {
+            self.peers.negotiators[shard].send(message);
+        }
+        if self.queue.needs_ticks() && !std::mem::replace(&mut self.ticking, true) {
+            this.mailbox.send_after(TICK, ToQueue::Tick);
+        }
+        if self.committing {
+            return;
+        }
+        if !(self.may_wait && self.queue.has_open_offer()) {
+            self.commit();
+        } else if !std::mem::replace(&mut self.timing_offer, true) {
+            this.mailbox.send_after(OFFER_PATIENCE, ToQueue::StopWaitingForOffer);
+        }
+    }
+
+    fn recover(&mut self, this: &mut This<Self>) {
+        self.consequences.clear();
+        self.nodes.drain().for_each(|(_, node)| node.send(ToNode::Close("the queue restarted")));
+        let (reply, loaded) = mpsc::channel();
+        self.peers.store.send(ToStore::Load(reply));
+        // Blocking is right here: no message can be handled without the state.
+        match loaded
+            .recv()
+            .map_err(|error| error.to_string())
+            .and_then(|loaded| loaded.map_err(|error| error.to_string()))
+        {
+            Ok(mut snapshot) => {
+                snapshot.counters.epoch = snapshot.counters.epoch.max(self.queue.epoch());
+                self.queue = Queue::new(self.settings, snapshot, Timestamp::now());
+                self.committing = false;
+                self.peers.supervisor.send(ToSupervisor::Restarted(this.mailbox.name().into()));
+                this.mailbox.send(ToQueue::Wake);
+            }
+            Err(error) => {
+                self.peers.supervisor.send(ToSupervisor::Fatal(format!("cannot read the store again: {error}")));
+                this.stop();
+            }
+        }
+    }
+}

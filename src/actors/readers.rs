@@ -1,0 +1,41 @@
+//! Read-only connections to the store, used off the Arbiters. A query never touches the Queue or the writer.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tokio::sync::Semaphore;
+
+use crate::store::{Location, Reader, StoreError};
+
+/// Further reads wait their turn, so a storm of queries cannot take every core from scheduling.
+const READERS: usize = 8;
+
+pub struct Readers {
+    location: Location,
+    idle: Arc<Mutex<Vec<Reader>>>,
+    turns: Semaphore,
+}
+
+impl Readers {
+    pub fn new(location: Location) -> Self {
+        Self { location, idle: Arc::default(), turns: Semaphore::new(READERS) }
+    }
+
+    /// `read` sees one committed state, which includes everything acknowledged before this call.
+    pub async fn read<T, E>(&self, read: impl FnOnce(&Reader) -> Result<T, E> + Send + 'static) -> Result<T, E>
+    where
+        T: Send + 'static,
+        E: From<StoreError> + Send + 'static,
+    {
+        let _turn = self.turns.acquire().await;
+        let (idle, location) = (self.idle.clone(), self.location.clone());
+        let task = tokio::task::spawn_blocking(move || {
+            let idle = || idle.lock().unwrap_or_else(PoisonError::into_inner);
+            let reader = idle().pop();
+            let reader = reader.map_or_else(|| Reader::open(&location), Ok)?;
+            let result = reader.consistently(read);
+            idle().push(reader);
+            result
+        });
+        task.await.unwrap_or_else(|panic| Err(StoreError::Io(panic.into()).into()))
+    }
+}

@@ -1,0 +1,150 @@
+//! Requests that change something. Each is answered only once the change is on disk.
+
+use std::hash::{BuildHasher, Hash, RandomState};
+
+use futures_util::future::try_join_all;
+use tokio::sync::{Mutex, MutexGuard};
+
+use super::resolve::resolve;
+use super::{Exchange, Failure, Served, refuse};
+use crate::messages::client::{Controlled, NodeAction, Reply, Submission, Submitted};
+use crate::messages::hello::{Secret, TokenKind};
+use crate::model::limits;
+use crate::model::state::State;
+use crate::model::target::{Action, Selection, Selector};
+use crate::model::time::Timestamp;
+use crate::net::token::Token;
+use crate::sched::queue::Queue;
+
+/// Bulk work reaches the Queue in messages of this many jobs, with this many messages on their way at once.
+const JOBS_PER_MESSAGE: usize = 128;
+const MESSAGES_AT_ONCE: usize = 4;
+
+/// Lets a session read the store and then act on what it read, while no other does the same for that key or job.
+pub struct Turns {
+    hasher: RandomState,
+    locks: [Mutex<()>; 256],
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self { hasher: RandomState::new(), locks: std::array::from_fn(|_| Mutex::new(())) }
+    }
+}
+
+impl Turns {
+    async fn take(&self, subject: impl Hash) -> MutexGuard<'_, ()> {
+        self.locks[self.hasher.hash_one(subject) as usize % self.locks.len()].lock().await
+    }
+}
+
+impl Exchange {
+    async fn change<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Queue, Timestamp) -> T + Send + 'static,
+    ) -> Served<T> {
+        let result = self.cluster.queue.change(change).await;
+        result.ok_or_else(|| Failure::Refused("the server could not store this change; its log says why".into()))
+    }
+
+    pub(super) async fn submit(&mut self, submission: Submission) -> Served {
+        submission.spec.validate(&submission.environment)?;
+        let submitted = self.submit_once(submission).await?;
+        self.reply(Reply::Submitted(submitted))
+    }
+
+    async fn submit_once(&self, submission: Submission) -> Served<Submitted> {
+        let mut _turn = None;
+        if let Some(key) = submission.key.clone() {
+            if key.is_empty() || key.len() > limits::NAME_BYTES {
+                refuse!("a key has 1 to {} bytes", limits::NAME_BYTES);
+            }
+            _turn = Some(self.cluster.turns.take(&key).await);
+            let uid = self.uid();
+            let earlier = self.read(move |store| {
+                let job = store.job_id_by_key(uid, &key)?;
+                Ok(job.map(|job| store.spec(job).map(|spec| (job, spec))).transpose()?)
+            });
+            // The inherited environment is left out: it differs from shell to shell in ways that mean nothing.
+            match earlier.await? {
+                Some((job, spec)) if spec.as_ref() == Some(&submission.spec) => {
+                    return Ok(Submitted { job, misfit: None });
+                }
+                Some((job, _)) => {
+                    refuse!("that key belongs to job {job}, which is a different submit; choose another key")
+                }
+                None => {}
+            }
+        }
+        let owner = self.cluster.settings.owner.clone();
+        self.change(move |queue, now| queue.submit(owner, submission, now)).await
+    }
+
+    pub(super) async fn control(&mut self, action: Action, Selector { targets, name, states }: Selector) -> Served {
+        let uid = self.uid();
+        let mut selections = self.read(move |store| resolve(store, uid, &targets, name.as_deref())).await?;
+        let mut done = Controlled::default();
+        if action == Action::Retry {
+            for selection in selections {
+                done.add(self.retry(selection, &states).await?);
+            }
+            return self.reply(Reply::Controlled(done));
+        }
+        if action != Action::Release {
+            // Newest first, so that the room that one job frees does not start another that is about to be stopped.
+            selections.reverse();
+        }
+        for wave in selections.chunks(JOBS_PER_MESSAGE * MESSAGES_AT_ONCE) {
+            let messages = wave.chunks(JOBS_PER_MESSAGE).map(|selections| {
+                let (selections, states) = (selections.to_vec(), states.clone());
+                self.change(move |queue, _| {
+                    selections
+                        .iter()
+                        .filter_map(|selection| queue.control(action, selection, &states))
+                        .collect::<Vec<_>>()
+                })
+            });
+            try_join_all(messages).await?.into_iter().flatten().for_each(|part| done.add(part));
+        }
+        self.reply(Reply::Controlled(done))
+    }
+
+    /// A finished job has left the Queue, and is brought back from the store.
+    async fn retry(&self, selection: Selection, states: &[State]) -> Served<Controlled> {
+        let job = selection.job;
+        let _turn = self.cluster.turns.take(job).await;
+        loop {
+            let (state, stored) =
+                self.read(move |store| Ok((store.job(job)?.map(|job| job.state), store.retriable_job(job)?))).await?;
+            if state.is_none_or(|state| state == State::Succeeded) {
+                return Ok(Controlled::default());
+            }
+            let (selection, states) = (selection.clone(), states.to_vec());
+            let retried = self.change(move |queue, _| {
+                stored.into_iter().for_each(|stored| queue.restore_job(stored));
+                queue.control(Action::Retry, &selection, &states)
+            });
+            // None: it finished between the read and now, so the next read finds it finished.
+            if let Some(done) = retried.await? {
+                return Ok(done);
+            }
+        }
+    }
+
+    pub(super) async fn change_nodes(&mut self, action: NodeAction, names: Vec<String>) -> Served {
+        if matches!(&action, NodeAction::Drain { reason } if reason.len() > limits::NAME_BYTES) {
+            refuse!("a reason may have {} bytes at most", limits::NAME_BYTES);
+        }
+        self.change(move |queue, _| queue.change_nodes(&action, &names)).await?.map_err(Failure::Refused)
+    }
+
+    pub(super) async fn token(&mut self, kind: TokenKind) -> Served {
+        if self.caller.through_node {
+            refuse!("tokens are not handed out through a node; run this on the server's host");
+        }
+        let token = Token { kind, secret: Secret::generate(), ..self.cluster.settings.owner_token.clone() };
+        let digest = token.secret.digest();
+        self.change(move |queue, now| queue.add_credential(digest, kind, now)).await?;
+        self.reply(Reply::Token(token.to_string()))
+    }
+}

@@ -1,0 +1,192 @@
+//! Requests that only read. Long answers go out in pages, so their size costs the server no memory.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::resolve::{array_of, resolve};
+use super::{Exchange, Served, refuse};
+use crate::messages::client::{JobFilter, LogQuery, Reply};
+use crate::model::array::{Array, Part};
+use crate::model::ids::{JobId, Position};
+use crate::model::node::NodeRecord;
+use crate::model::state::{Counts, State};
+use crate::model::target::{Selection, Target};
+use crate::store::{LogCursor, PAGE_ROWS, Reader};
+
+/// Goes through the selected spans of the selected jobs, in order.
+struct Walk {
+    jobs: VecDeque<Selection>,
+    job: JobId,
+    array: Array,
+    spans: VecDeque<Range<Position>>,
+}
+
+impl Walk {
+    fn new(jobs: Vec<Selection>) -> Self {
+        Self { jobs: jobs.into(), job: JobId(0), array: Array::single(), spans: VecDeque::new() }
+    }
+
+    /// Calls `read` on the present span, which it moves forward, and goes to the next whenever that gives nothing.
+    fn next_page<T>(
+        &mut self,
+        store: &Reader,
+        mut read: impl FnMut(JobId, &Array, &mut Range<Position>) -> Served<Vec<T>>,
+    ) -> Served<Option<Vec<T>>> {
+        loop {
+            if let Some(span) = self.spans.front_mut() {
+                let page = read(self.job, &self.array, span)?;
+                if !page.is_empty() {
+                    return Ok(Some(page));
+                }
+                self.spans.pop_front();
+            } else if let Some(selection) = self.jobs.pop_front() {
+                (self.job, self.array) = (selection.job, array_of(store, selection.job)?);
+                self.spans = selection.positions.unwrap_or_else(|| vec![self.array.all()]).into();
+            } else {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// The next page of runs in one of `states`, each as `convert` makes it.
+    fn next_runs<T>(
+        &mut self,
+        store: &Reader,
+        states: &[State],
+        convert: impl Fn(JobId, &Array, Range<Position>) -> T,
+    ) -> Served<Option<Vec<T>>> {
+        self.next_page(store, |job, array, span| {
+            let spans: Vec<_> = match states {
+                [] => Some(span.clone()).filter(|span| !span.is_empty()).into_iter().collect(),
+                _ => store.runs(job, span.clone(), states, PAGE_ROWS)?.into_iter().map(|run| run.span).collect(),
+            };
+            span.start = spans.last().map_or(span.end, |last| last.end);
+            Ok(spans.into_iter().map(|span| convert(job, array, span)).collect())
+        })
+    }
+}
+
+pub fn existing_node(store: &Reader, name: &str) -> Served<NodeRecord> {
+    match store.node(name)? {
+        Some(record) => Ok(record),
+        None => refuse!("there is no node named {name}"),
+    }
+}
+
+impl Exchange {
+    pub(super) async fn resolve(&self, targets: Vec<Target>) -> Served<Vec<Selection>> {
+        let uid = self.uid();
+        self.read(move |store| resolve(store, uid, &targets, None)).await
+    }
+
+    pub(super) async fn jobs(&mut self, filter: JobFilter) -> Served {
+        let mut after = Some(JobId(0));
+        self.send_pages(move |store| {
+            let Some(from) = after else { return Ok(None) };
+            let page = store.jobs(&filter, from)?;
+            after = page.get(PAGE_ROWS - 1).map(|last| last.id);
+            Ok(Some(Reply::Jobs(page)))
+        })
+        .await
+    }
+
+    pub(super) async fn job(&mut self, target: Target) -> Served {
+        let uid = self.uid();
+        let mut jobs: Option<std::vec::IntoIter<Selection>> = None;
+        self.send_pages(move |store| {
+            if jobs.is_none() {
+                jobs = Some(resolve(store, uid, std::slice::from_ref(&target), None)?.into_iter());
+            }
+            let Some(Selection { job, .. }) = jobs.as_mut().and_then(Iterator::next) else { return Ok(None) };
+            Ok(store.job(job)?.zip(store.spec(job)?).map(|(view, spec)| Reply::Job(Box::new(view), Box::new(spec))))
+        })
+        .await
+    }
+
+    pub(super) async fn tasks(&mut self, target: Target, states: Vec<State>) -> Served {
+        let mut walk = Walk::new(self.resolve(vec![target]).await?);
+        self.send_pages(move |store| {
+            Ok(walk.next_page(store, |job, array, span| Ok(store.tasks(job, array, span, &states)?))?.map(Reply::Tasks))
+        })
+        .await
+    }
+
+    pub(super) async fn task_ids(&mut self, target: Target, states: Vec<State>) -> Served {
+        let selections = self.resolve(vec![target]).await?;
+        if selections.len() > 1 {
+            refuse!("--ids takes one job");
+        }
+        let mut walk = Walk::new(selections);
+        self.send_pages(move |store| {
+            let runs = walk.next_runs(store, &states, |_, array, span| array.parts_of(span).collect::<Vec<_>>())?;
+            Ok(runs.map(|runs| {
+                let mut parts: Vec<Part> = runs.into_iter().flatten().collect();
+                parts.dedup_by(|next, kept| kept.absorb(*next));
+                Reply::TaskIds(parts.iter().map(Part::to_string).collect())
+            }))
+        })
+        .await
+    }
+
+    pub(super) async fn logs(&mut self, query: LogQuery) -> Served {
+        let (uid, target) = (self.uid(), query.target.clone());
+        let (selections, newest) =
+            self.read(move |store| Ok((resolve(store, uid, &[target], None)?, store.counters()?.chunk))).await?;
+        self.reply(Reply::Resolved(selections.clone()))?;
+        self.reply(Reply::Cursor(newest))?;
+        let mut walk = Walk::new(selections.clone());
+        let mut cursors = VecDeque::new();
+        self.send_pages(move |store| {
+            loop {
+                while let Some(cursor) = cursors.front_mut() {
+                    let page = store.logs(&query, cursor)?;
+                    if !page.is_empty() {
+                        return Ok(Some(Reply::Output(page)));
+                    }
+                    cursors.pop_front();
+                }
+                let more = walk.next_runs(store, &query.states, |job, array, span| {
+                    LogCursor::new(job, array.index_at(span.start), array.index_at(span.end - 1), newest)
+                })?;
+                let Some(more) = more else { return Ok(None) };
+                cursors = more.into();
+            }
+        })
+        .await?;
+        let counts = self.read(move |store| {
+            let mut sum = Counts::default();
+            for selection in &selections {
+                sum.replace(Counts::default(), store.counts(selection)?.unwrap_or_default());
+            }
+            Ok(sum)
+        });
+        let counts = counts.await?;
+        self.reply(Reply::Progress(counts))
+    }
+
+    pub(super) async fn nodes(&mut self, names: Vec<String>) -> Served {
+        let views = |records: Vec<NodeRecord>| Reply::Nodes(records.into_iter().map(Into::into).collect());
+        if !names.is_empty() {
+            let mut names = names.into_iter();
+            return self
+                .send_pages(move |store| {
+                    let page = names.by_ref().take(PAGE_ROWS).map(|name| existing_node(store, &name));
+                    Ok(Some(page.collect::<Served<Vec<_>>>()?).filter(|page| !page.is_empty()).map(views))
+                })
+                .await;
+        }
+        let mut after = Some(String::new());
+        self.send_pages(move |store| {
+            let Some(from) = &after else { return Ok(None) };
+            let page = store.nodes(from)?;
+            after = page.get(PAGE_ROWS - 1).map(|last| last.spec.name.clone());
+            Ok(Some(views(page)))
+        })
+        .await
+    }
+
+    pub(super) async fn node_tasks(&mut self, name: String) -> Served {
+        let tasks = self.read(move |store| Ok(store.tasks_running_on(existing_node(store, &name)?.id)?)).await?;
+        self.reply(Reply::NodeTasks(tasks))
+    }
+}

@@ -1,0 +1,44 @@
+//! `status`. It asks no actor anything, so it answers even when one is stuck.
+
+use super::{Exchange, Served};
+use crate::messages::client::Reply;
+use crate::messages::views::{ActorView, NodeTotals, QueueTotals, StatusView};
+use crate::model::node::NodeState;
+
+impl Exchange {
+    pub(super) async fn status(&mut self) -> Served {
+        let (nodes, queue) = self.read(|store| Ok((store.node_totals()?, store.queue_totals()?))).await?;
+        let actors: Vec<ActorView> = self.cluster.meters.iter().map(|meter| meter.view()).collect();
+        self.reply(Reply::Status(Box::new(StatusView {
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            started_at: self.cluster.started_at,
+            listen: self.cluster.settings.listen.clone(),
+            problems: problems(&nodes, &queue, &actors),
+            nodes,
+            queue,
+            actors,
+        })))
+    }
+}
+
+fn problems(nodes: &NodeTotals, queue: &QueueTotals, actors: &[ActorView]) -> Vec<String> {
+    let mut problems = Vec::new();
+    if let Some(lost) = nodes.states.get(&NodeState::Lost) {
+        problems.push(format!("lost nodes: {lost}; see `dunlin nodes`"));
+    }
+    if nodes.stuck_tasks > 0 {
+        problems.push(format!(
+            "tasks that left a process that cannot be killed: {}; see `dunlin nodes`",
+            nodes.stuck_tasks
+        ));
+    }
+    if queue.tasks.waiting > 0 && !nodes.states.contains_key(&NodeState::Up) {
+        problems.push("tasks are waiting and no node is up; start one with `dunlin agent` or `dunlin up`".into());
+    }
+    let restarted = actors.iter().filter(|actor| actor.restarts > 0);
+    problems.extend(
+        restarted.map(|actor| format!("restarts of {}: {}; the server's log says why", actor.name, actor.restarts)),
+    );
+    problems
+}

@@ -1,0 +1,168 @@
+//! Requests that wait: for tasks to end, for their output, or for nodes to fall idle. Commits wake them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::listings::existing_node;
+use super::resolve::array_of;
+use super::{Exchange, Failure, Served, refuse};
+use crate::actors::watches::Interest;
+use crate::messages::client::{Follow, Reply, Unsuccessful, Watch, Watched};
+use crate::model::ids::JobId;
+use crate::model::state::Counts;
+use crate::model::target::Selection;
+use crate::store::Reader;
+
+/// Only for the progress bar. The end of a job, and output, wake a watch at once.
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+const JOBS_PER_READ: usize = 256;
+
+/// One watched job.
+struct Entry {
+    selection: Selection,
+    counts: Counts,
+    follow: Option<Follow>,
+    /// Whether there is output that the last look did not get to.
+    behind: bool,
+}
+
+impl Entry {
+    fn is_over(&self) -> bool {
+        self.counts.unfinished() == 0 && !self.behind
+    }
+
+    /// Reads how the job stands now, and adds what the client should hear of that.
+    fn look(&mut self, store: &Reader, replies: &mut Vec<Reply>) -> Served {
+        let (selection, job) = (&self.selection, self.selection.job);
+        let Some(counts) = store.counts(selection)? else { refuse!("there is no job {job}") };
+        self.counts = counts;
+        if let Some(Follow { streams, attempt: only, after }) = &mut self.follow {
+            let array = selection.positions.as_ref().map(|_| array_of(store, job)).transpose()?;
+            let is_selected = |index| {
+                array.as_ref().is_none_or(|array| array.position_of(index).is_some_and(|at| selection.contains(at)))
+            };
+            let wanted = |index, attempt, stream| {
+                streams.contains(&stream) && only.is_none_or(|only| only == attempt) && is_selected(index)
+            };
+            let chunks;
+            (chunks, self.behind) = store.output_after(job, after, wanted)?;
+            replies.extend((!chunks.is_empty()).then_some(Reply::Output(chunks)));
+        }
+        if self.is_over() && counts.succeeded < counts.total {
+            replies.push(Reply::Unsuccessful(Unsuccessful {
+                job,
+                counts,
+                example: store.first_unsuccessful(selection)?,
+            }));
+        }
+        Ok(())
+    }
+}
+
+impl Exchange {
+    pub(super) async fn watch(&mut self, Watch { watched, progress, output }: Watch) -> Served {
+        let until_none_left = matches!(watched, Watched::All(_));
+        let mut selections = match watched {
+            Watched::Named(targets) => {
+                let selections = self.resolve(targets).await?;
+                self.reply(Reply::Resolved(selections.clone()))?;
+                selections
+            }
+            Watched::Resolved(selections) | Watched::All(selections) => selections,
+        };
+        if output.is_some() && (until_none_left || selections.len() != 1) {
+            refuse!("output can be followed for one job at a time");
+        }
+        let mut total = Counts::default();
+        loop {
+            self.await_end(selections, &mut total, progress, &output).await?;
+            // Tasks may have submitted more.
+            selections = if until_none_left { self.resolve(Vec::new()).await? } else { Vec::new() };
+            if selections.is_empty() {
+                return self.reply(Reply::Progress(total));
+            }
+            self.reply(Reply::Resolved(selections.clone()))?;
+        }
+    }
+
+    async fn await_end(
+        &mut self,
+        selections: Vec<Selection>,
+        total: &mut Counts,
+        progress: bool,
+        output: &Option<Follow>,
+    ) -> Served {
+        // A part of a job can end at any change of it.
+        let partial = selections.iter().any(|selection| selection.positions.is_some());
+        let entry = |selection| Entry { selection, counts: Counts::default(), follow: output.clone(), behind: false };
+        let mut open: BTreeMap<JobId, Entry> =
+            selections.into_iter().map(|selection| (selection.job, entry(selection))).collect();
+        let interest = Interest { progress: partial, output: output.is_some() };
+        let subscription = self.cluster.watches.subscribe(open.keys().copied().collect(), interest);
+        let mut shown = *total;
+        loop {
+            let mut changed: Vec<Entry> =
+                subscription.take_changed().iter().rev().filter_map(|job| open.remove(job)).collect();
+            while !changed.is_empty() {
+                let entries = changed.split_off(changed.len().saturating_sub(JOBS_PER_READ));
+                for entry in self.look(entries, total).await? {
+                    if entry.behind {
+                        self.connection.flush().await?;
+                        changed.push(entry);
+                    } else if !entry.is_over() {
+                        open.insert(entry.selection.job, entry);
+                    }
+                }
+            }
+            if open.is_empty() {
+                return Ok(());
+            }
+            if progress && std::mem::replace(&mut shown, *total) != *total {
+                self.reply(Reply::Progress(*total))?;
+            }
+            self.connection.flush().await?;
+            tokio::select! {
+                () = subscription.woken() => {}
+                () = async { tokio::time::sleep(PROGRESS_EVERY).await }, if progress => {}
+                () = self.connection.interrupted() => return Err(Failure::Connection),
+            }
+        }
+    }
+
+    async fn look(&mut self, mut entries: Vec<Entry>, total: &mut Counts) -> Served<Vec<Entry>> {
+        entries.iter().for_each(|entry| total.replace(entry.counts, Counts::default()));
+        let looking = self.read(move |store| {
+            let mut replies = Vec::new();
+            entries.iter_mut().try_for_each(|entry| entry.look(store, &mut replies))?;
+            Ok((entries, replies))
+        });
+        let (entries, replies) = looking.await?;
+        entries.iter().for_each(|entry| total.replace(Counts::default(), entry.counts));
+        replies.into_iter().try_for_each(|reply| self.reply(reply))?;
+        Ok(entries)
+    }
+
+    pub(super) async fn await_idle(&mut self, mut names: Vec<String>) -> Served {
+        let watches = self.cluster.watches.clone();
+        loop {
+            let changed = watches.nodes.notified();
+            names = self
+                .read(move |store| {
+                    while let Some(name) = names.last()
+                        && existing_node(store, name)?.used.cpus == 0
+                    {
+                        names.pop();
+                    }
+                    Ok(names)
+                })
+                .await?;
+            if names.is_empty() {
+                return Ok(());
+            }
+            tokio::select! {
+                () = changed => {}
+                () = self.connection.interrupted() => return Err(Failure::Connection),
+            }
+        }
+    }
+}

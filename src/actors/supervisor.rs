@@ -1,0 +1,161 @@
+//! The Supervisor: builds the actor tree, gives each node a shard, and stops the server.
+//!
+//! A panicked actor rebuilds itself behind its mailbox. The Supervisor counts that, and gives up when it keeps happening.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix_rt::{Arbiter, ArbiterHandle};
+use tokio::sync::oneshot;
+
+use super::cluster::{Cluster, ServerSettings};
+use super::mailbox::{Behaviour, Mailbox, This};
+use super::meter::Meter;
+use super::negotiator::Negotiator;
+use super::node::NodeActor;
+use super::queue::{Peers, QueueActor, ToQueue};
+use super::readers::Readers;
+use super::store::StoreActor;
+use super::watches::Watches;
+use crate::messages::hello::Join;
+use crate::model::ids::LinkId;
+use crate::model::time::Timestamp;
+use crate::net::connection::Connection;
+use crate::sched::queue::{Link, QueueSettings};
+use crate::store::{self, Reader, Writer};
+
+const MOST_RESTARTS: usize = 10;
+const RESTART_MEMORY: Duration = Duration::from_secs(60);
+
+pub enum ToSupervisor {
+    NodeArrived(Box<Join>, Connection),
+    NodeLeft(Link),
+    Restarted(String),
+    Fatal(String),
+    Shutdown,
+}
+
+/// Ok after a shutdown that was asked for.
+pub type Ending = Result<(), String>;
+
+pub struct Supervisor {
+    cluster: Arc<Cluster>,
+    /// Each shard's Arbiter, and how many nodes it has.
+    shards: Vec<(ArbiterHandle, usize)>,
+    last_link: u64,
+    restarts: VecDeque<Instant>,
+    ending: Option<oneshot::Sender<Ending>>,
+}
+
+impl Supervisor {
+    /// Starts the whole tree. The Supervisor itself runs on the current Arbiter.
+    pub fn start(settings: ServerSettings) -> store::Result<(Arc<Cluster>, oneshot::Receiver<Ending>)> {
+        let location = settings.store.clone();
+        let writer = Writer::open(&location)?;
+        let snapshot = Reader::open(&location)?.snapshot()?;
+        let watches = Arc::new(Watches::default());
+
+        let mut meters = Vec::new();
+        let mut meter = |name: &str| meters.push_mut(Meter::single(name)).clone();
+        let (supervisor, unstarted_supervisor) = Mailbox::new("supervisor", meter("supervisor"));
+        let (queue, unstarted_queue) = Mailbox::new("queue", meter("queue"));
+        let (mut negotiators, mut shards) = (Vec::new(), Vec::new());
+        for index in 0..settings.shards {
+            let name = format!("negotiator-{index}");
+            let (mailbox, unstarted) = Mailbox::new(&name, meter(&name));
+            let negotiator = Negotiator::new(index, queue.clone(), supervisor.clone());
+            shards.push((on_own_arbiter(name, move || unstarted.start(negotiator))?, 0));
+            negotiators.push(mailbox);
+        }
+        let (store, unstarted_store) = Mailbox::new("store", meter("store"));
+        let store_actor = StoreActor {
+            writer,
+            location: location.clone(),
+            queue: queue.clone(),
+            supervisor: supervisor.clone(),
+            watches: watches.clone(),
+            epoch: 0,
+        };
+        on_own_arbiter("store".into(), move || unstarted_store.start(store_actor))?;
+        let queue_settings = QueueSettings { shards: settings.shards, lease: settings.lease, seed: rand::random() };
+        let queue_actor =
+            QueueActor::new(queue_settings, snapshot, Peers { store, negotiators, supervisor: supervisor.clone() });
+        on_own_arbiter("queue".into(), move || unstarted_queue.start(queue_actor))?;
+        queue.send(ToQueue::Wake);
+
+        let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
+        meters.extend([node_meter.clone(), session_meter.clone()]);
+        let cluster = Arc::new(Cluster {
+            settings,
+            started_at: Timestamp::now(),
+            supervisor,
+            queue,
+            readers: Readers::new(location),
+            watches,
+            turns: Default::default(),
+            node_meter,
+            session_meter,
+            meters,
+        });
+        let (ending, ended) = oneshot::channel();
+        let restarts = VecDeque::new();
+        unstarted_supervisor.start(Self {
+            cluster: cluster.clone(),
+            shards,
+            last_link: 0,
+            restarts,
+            ending: Some(ending),
+        });
+        Ok((cluster, ended))
+    }
+
+    fn assign(&mut self, join: Box<Join>, connection: Connection) {
+        let emptiest = self.shards.iter_mut().enumerate().min_by_key(|(_, (_, nodes))| *nodes);
+        let Some((shard, (arbiter, nodes))) = emptiest else { return };
+        *nodes += 1;
+        self.last_link += 1;
+        let (cluster, link) = (self.cluster.clone(), Link { id: LinkId(self.last_link), shard });
+        arbiter.spawn_fn(move || NodeActor::start(cluster, link, join, connection));
+    }
+
+    fn count_restart(&mut self, actor: &str) {
+        self.restarts.retain(|at| at.elapsed() < RESTART_MEMORY);
+        self.restarts.push_back(Instant::now());
+        if self.restarts.len() > MOST_RESTARTS {
+            self.end(Err(format!("giving up: {actor} keeps failing; the log above says why")));
+        }
+    }
+
+    fn end(&mut self, ending: Ending) {
+        if let Some(sender) = self.ending.take() {
+            let _ = sender.send(ending);
+        }
+    }
+}
+
+pub fn on_own_arbiter(name: String, start: impl FnOnce() + Send + 'static) -> std::io::Result<ArbiterHandle> {
+    let arbiter = Arbiter::builder().name(move |_, _| name.clone()).try_build()?;
+    arbiter.spawn_fn(start);
+    Ok(arbiter.handle())
+}
+
+impl Behaviour for Supervisor {
+    type Message = ToSupervisor;
+
+    fn handle(&mut self, message: ToSupervisor, _: &mut This<Self>) {
+        match message {
+            ToSupervisor::NodeArrived(join, connection) => self.assign(join, connection),
+            ToSupervisor::NodeLeft(link) => self.shards[link.shard].1 -= 1,
+            ToSupervisor::Restarted(actor) => self.count_restart(&actor),
+            ToSupervisor::Fatal(cause) => self.end(Err(cause)),
+            // Nothing needs flushing: whatever was acknowledged is on disk already.
+            ToSupervisor::Shutdown => self.end(Ok(())),
+        }
+    }
+
+    /// Its counts only balance load, so they stay as they are.
+    fn recover(&mut self, this: &mut This<Self>) {
+        self.count_restart(this.mailbox.name());
+    }
+}

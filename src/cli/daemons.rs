@@ -1,0 +1,147 @@
+//! `server` and `agent`: their flags, laid over the configuration file.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use clap::Args;
+
+use super::Place;
+use super::error::{Done, Failure};
+use crate::daemon::config::{Config, LogConfig, parse_advertise, parse_listen, parse_node_name, parse_shards};
+use crate::daemon::launch::Launch;
+use crate::daemon::logging::{self, LogFormat};
+use crate::daemon::{agent, server};
+use crate::model::Invalid;
+use crate::model::units::parse_size;
+
+#[derive(Args)]
+pub struct Common {
+    /// A TOML file of settings; flags win over it
+    #[arg(long, value_name = "FILE", display_order = 100)]
+    pub config: Option<PathBuf>,
+    /// text or json [default: text]
+    #[arg(long, value_name = "FORMAT", env = "DUNLIN_LOG_FORMAT", display_order = 101)]
+    pub log_format: Option<LogFormat>,
+    /// error, warn, info or debug [default: info]
+    #[arg(long, value_name = "LEVEL", env = "DUNLIN_LOG_LEVEL", display_order = 102)]
+    pub log_level: Option<tracing::Level>,
+}
+
+impl Common {
+    pub fn load(&self) -> Result<Config, Invalid> {
+        let mut config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        config.log =
+            LogConfig { format: self.log_format.or(config.log.format), level: self.log_level.or(config.log.level) };
+        Ok(config)
+    }
+}
+
+#[derive(Args)]
+pub struct ServerFlags {
+    /// Where nodes connect, such as 0.0.0.0:7411 [default: loopback, on a free port that is kept]
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
+    pub listen: Option<SocketAddr>,
+    /// The name or address that tokens give for this host [default: its addresses]
+    #[arg(long, value_name = "HOST", value_parser = parse_advertise)]
+    pub advertise: Option<String>,
+    /// How many negotiators share the nodes [default: 2 to 8, by this host's CPUs]
+    #[arg(long, value_name = "N", value_parser = parse_shards, display_order = 600)]
+    pub shards: Option<usize>,
+    /// Admit simulated nodes, which report success without running anything
+    #[arg(long, display_order = 601)]
+    pub allow_simulated: bool,
+}
+
+#[derive(Args)]
+pub struct Capacity {
+    /// CPUs that the node offers, which may exceed the real count [default: detected]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// Memory that the node offers, as in 64G [default: detected]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub mem: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Server {
+    #[command(flatten)]
+    flags: ServerFlags,
+    #[command(flatten)]
+    common: Common,
+    #[arg(long, hide = true, default_value = "foreground")]
+    launch: Launch,
+}
+
+impl Server {
+    pub fn execute(self, place: &Place) -> Done {
+        let Config { server: mut config, log, .. } = self.common.load()?;
+        config.listen = self.flags.listen.or(config.listen);
+        config.advertise = self.flags.advertise.or(config.advertise);
+        config.shards = self.flags.shards.or(config.shards);
+        config.allow_simulated |= self.flags.allow_simulated;
+        serve(self.launch, &log, server::run(&place.folder()?, config, self.launch))
+    }
+}
+
+#[derive(Args)]
+pub struct Agent {
+    /// A file with the token from `dunlin token node` [default: DUNLIN_TOKEN, else the server in this folder]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The node's name [default: the host's]
+    #[arg(long, value_parser = parse_node_name)]
+    name: Option<String>,
+    #[command(flatten)]
+    capacity: Capacity,
+    /// GPUs that the node has [default: detected]
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// A counted resource that the node has
+    #[arg(long = "resource", value_name = "NAME=N", value_parser = parse_pair::<u64>)]
+    resources: Vec<(String, u64)>,
+    /// A label that describes the node
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String>)]
+    labels: Vec<(String, String)>,
+    #[command(flatten)]
+    common: Common,
+    #[arg(long, hide = true, default_value = "foreground")]
+    launch: Launch,
+}
+
+impl Agent {
+    pub fn execute(self, place: &Place) -> Done {
+        let Config { agent: mut config, log, .. } = self.common.load()?;
+        config.token_file = self.token_file.or(config.token_file);
+        config.name = self.name.or(config.name);
+        config.cpus = self.capacity.cpus.or(config.cpus);
+        config.mem = self.capacity.mem.or(config.mem);
+        config.gpus = self.gpus.or(config.gpus);
+        config.resources.extend(self.resources);
+        config.labels.extend(self.labels);
+        serve(self.launch, &log, agent::run(&place.folder()?, config, self.launch))
+    }
+}
+
+fn parse_pair<T: FromStr>(text: &str) -> Result<(String, T), Invalid> {
+    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    let pair = pair.and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
+    pair.ok_or_else(|| Invalid("write a name, =, and its value".into()))
+}
+
+fn serve(launch: Launch, log: &LogConfig, daemon: impl Future<Output = anyhow::Result<()>>) -> Done {
+    launch.detach()?;
+    logging::start(log);
+    let system = actix_rt::System::new();
+    let ended = system.block_on(daemon);
+    // Dropping it would wait for blocking work, whose results nobody needs now.
+    std::mem::forget(system);
+    ended.map_err(|error| {
+        launch.announce_failure(&error);
+        if log.format == Some(LogFormat::Json) {
+            tracing::error!("{error:#}");
+            return Failure::Exit(if error.is::<Invalid>() { 2 } else { 1 });
+        }
+        error.into()
+    })
+}

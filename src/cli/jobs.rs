@@ -1,0 +1,254 @@
+//! `jobs`, `job` and `tasks`.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use clap::Args;
+use serde::Serialize;
+
+use super::Place;
+use super::error::{Done, Failure};
+use super::output::{Listing, Row, by_state, elapsed, local_time, plural, print_fields, print_json, say, stdout};
+use super::progress::ending;
+use crate::client::Client;
+use crate::messages::client::{JobFilter, Reply, Request};
+use crate::messages::views::{JobView, TaskView};
+use crate::model::spec::{JobSpec, Sink};
+use crate::model::state::State;
+use crate::model::target::{Jobs, Target};
+use crate::model::time::Timestamp;
+use crate::model::units::format_duration;
+
+const RECENT: Duration = Duration::from_secs(3600);
+
+#[derive(Args)]
+pub struct ListJobs {
+    /// Finished jobs too
+    #[arg(long)]
+    all: bool,
+    /// Only jobs in these states, such as failed,cancelled
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+    states: Vec<State>,
+    /// Only this user's jobs
+    #[arg(long)]
+    user: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Row for JobView {
+    const HEADER: &[&str] = &["ID", "NAME", "USER", "STATE", "SUBMITTED", "TIME", "TASKS"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.id.to_string(),
+            self.name.clone(),
+            self.user.clone(),
+            self.state.to_string(),
+            local_time(Some(self.submitted_at)),
+            elapsed(self.started_at, self.finished_at),
+            by_state(self.tasks),
+        ]
+    }
+}
+
+impl ListJobs {
+    pub async fn execute(self, place: &Place) -> Done {
+        let mut client = place.client()?;
+        let is_plain = !self.all && self.states.is_empty();
+        let filter = JobFilter { finished_too: self.all, states: self.states, user: self.user, finished_since: None };
+        let mut listing = Listing::new(self.json);
+        each_page(&mut client, filter.clone(), |page| listing.page(&page)).await?;
+        let is_empty = listing.finish()?;
+        if !self.json && io::stdout().is_terminal() {
+            if is_empty {
+                say!("{}", if is_plain { "no unfinished jobs; --all lists the finished ones" } else { "no such jobs" });
+            }
+            if is_plain {
+                mention_failures(&mut client, filter).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn each_page(
+    client: &mut Client,
+    filter: JobFilter,
+    mut take: impl FnMut(Vec<JobView>) -> io::Result<()>,
+) -> Done {
+    let take = |reply| if let Reply::Jobs(page) = reply { Ok(take(page)?) } else { Ok(()) };
+    client.call(&Request::Jobs(filter), take).await
+}
+
+async fn mention_failures(client: &mut Client, filter: JobFilter) -> Done {
+    let filter =
+        JobFilter { states: vec![State::Failed], finished_since: Some(Timestamp::now().minus(RECENT)), ..filter };
+    let (mut count, mut latest) = (0, None);
+    each_page(client, filter, |page| {
+        count += page.len() as u64;
+        latest = page.last().map(|job| job.id).or(latest);
+        Ok(())
+    })
+    .await?;
+    if let Some(latest) = latest {
+        say!("{} failed in the last hour; see `dunlin tasks {latest} --state failed`", plural(count, "job"));
+    }
+    Ok(())
+}
+
+#[derive(Args)]
+pub struct ShowJob {
+    /// The job
+    #[arg(value_name = "JOB")]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct JobDetail {
+    #[serde(flatten)]
+    view: JobView,
+    command: Vec<String>,
+    cwd: String,
+    array: String,
+    cpus: u64,
+    mem: u64,
+    time_limit_seconds: Option<f64>,
+    max_running: Option<u32>,
+    retries: u32,
+    rerun: bool,
+}
+
+impl JobDetail {
+    fn new(view: JobView, spec: &JobSpec) -> Self {
+        Self {
+            view,
+            command: spec.command_line().map(ToString::to_string).collect(),
+            cwd: spec.cwd.to_string(),
+            array: spec.array.to_string(),
+            cpus: spec.resources.cpus,
+            mem: spec.resources.mem,
+            time_limit_seconds: spec.time_limit_ms.map(|limit| limit as f64 / 1000.0),
+            max_running: spec.max_running,
+            retries: spec.retries,
+            rerun: spec.rerun,
+        }
+    }
+}
+
+impl ShowJob {
+    pub async fn execute(self, place: &Place) -> Done {
+        let is_range = matches!(self.target.jobs, Jobs::Ids(first, last) if first != last);
+        let mut listing = Listing::new(self.json && is_range);
+        let mut shown = 0;
+        let show = |reply| {
+            let Reply::Job(view, spec) = reply else { return Ok(()) };
+            shown += 1;
+            match (self.json, is_range) {
+                (true, true) => listing.json_page(&[JobDetail::new(*view, &spec)]),
+                (true, false) => print_json(&JobDetail::new(*view, &spec)),
+                (false, _) => {
+                    io::stdout().write_all(if shown > 1 { b"\n" } else { b"" }).and_then(|()| describe(&view, &spec))
+                }
+            }
+            .map_err(Failure::from)
+        };
+        place.client()?.call(&Request::Job(self.target), show).await?;
+        listing.finish()?;
+        Ok(())
+    }
+}
+
+fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
+    let words: Vec<String> = spec.command_line().map(ToString::to_string).collect();
+    let sink = |sink: &Sink| match sink {
+        Sink::Capture => String::new(),
+        Sink::Discard => "discarded".into(),
+        Sink::File(path) => path.to_string(),
+    };
+    let text = |value: Option<String>| value.unwrap_or_default();
+    print_fields(&[
+        ("job", job.id.to_string()),
+        ("name", job.name.clone()),
+        ("user", job.user.clone()),
+        ("state", job.state.to_string()),
+        ("tasks", by_state(job.tasks)),
+        ("array", text((job.tasks.total > 1).then(|| spec.array.to_string()))),
+        ("command", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()),
+        ("folder", spec.cwd.to_string()),
+        ("each task", spec.resources.to_string()),
+        ("time limit", text(spec.time_limit_ms.map(Duration::from_millis).map(format_duration))),
+        ("max running", text(spec.max_running.map(|most| most.to_string()))),
+        ("retries", text((spec.retries > 0).then(|| spec.retries.to_string()))),
+        ("stdout", sink(&spec.stdout)),
+        ("stderr", sink(&spec.stderr)),
+        ("submitted", local_time(Some(job.submitted_at))),
+        ("started", local_time(job.started_at)),
+        ("finished", local_time(job.finished_at)),
+    ])
+}
+
+#[derive(Args)]
+pub struct ListTasks {
+    /// The job, or some of its tasks
+    #[arg(value_name = "JOB")]
+    target: Target,
+    /// Only tasks in these states, such as failed,cancelled
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+    states: Vec<State>,
+    /// Print only their indices, as --array takes them
+    #[arg(long, conflicts_with = "json")]
+    ids: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Row for TaskView {
+    const HEADER: &[&str] = &["TASK", "STATE", "NODE", "ATTEMPTS", "STARTED", "TIME", "REASON"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            format!("{}.{}", self.job, self.index),
+            self.state.to_string(),
+            self.node.clone().unwrap_or_default(),
+            self.attempts.to_string(),
+            local_time(self.started_at),
+            elapsed(self.started_at, self.finished_at),
+            ending(self),
+        ]
+    }
+}
+
+impl ListTasks {
+    pub async fn execute(self, place: &Place) -> Done {
+        let Self { target, states, ids, json } = self;
+        let mut client = place.client()?;
+        if ids {
+            return print_ids(&mut client, Request::TaskIds { target, states }).await;
+        }
+        let mut listing = Listing::new(json);
+        let show =
+            |reply| if let Reply::Tasks(page) = reply { listing.page(&page).map_err(Failure::from) } else { Ok(()) };
+        client.call(&Request::Tasks { target, states }, show).await?;
+        listing.finish()?;
+        Ok(())
+    }
+}
+
+async fn print_ids(client: &mut Client, request: Request) -> Done {
+    let (mut out, mut separator) = (stdout(), "");
+    let show = |reply| {
+        if let Reply::TaskIds(parts) = reply {
+            write!(out, "{}{}", std::mem::replace(&mut separator, ","), parts.join(","))?;
+        }
+        Done::Ok(())
+    };
+    client.call(&request, show).await?;
+    out.write_all(if separator.is_empty() { b"" } else { b"\n" })?;
+    Ok(out.flush()?)
+}

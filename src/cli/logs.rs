@@ -1,0 +1,98 @@
+//! `logs`.
+
+use std::io::Write;
+
+use clap::{Args, value_parser};
+
+use super::Place;
+use super::error::{Done, Failure};
+use super::output::{say, stdout};
+use super::progress::Watcher;
+use crate::client::Client;
+use crate::messages::client::{Follow, LogQuery, Reply, Request, Watched};
+use crate::model::spec::{Sink, Stream};
+use crate::model::state::{Counts, State};
+use crate::model::target::{Jobs, Target};
+
+#[derive(Args)]
+pub struct Logs {
+    /// The job, or some of its tasks
+    #[arg(value_name = "JOB[.TASK]")]
+    target: Target,
+    /// Print stderr instead of stdout
+    #[arg(long)]
+    stderr: bool,
+    /// Only tasks in these states, such as failed
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', conflicts_with = "follow")]
+    states: Vec<State>,
+    /// This attempt, from 1, instead of each task's last
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    attempt: Option<u32>,
+    /// Only the last N lines of each task
+    #[arg(long, value_name = "N")]
+    tail: Option<u64>,
+    /// Go on printing new output until the tasks have ended
+    #[arg(short, long)]
+    follow: bool,
+}
+
+impl Logs {
+    pub async fn execute(self, place: &Place) -> Done {
+        let Self { target, stderr, states, attempt, tail, follow } = self;
+        if follow && matches!(target.jobs, Jobs::Ids(first, last) if first != last) {
+            return Err(Failure::Usage("--follow takes one job".into()));
+        }
+        let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
+        let mut client = place.client()?;
+        let (mut selections, mut cursor, mut counts, mut is_empty) = (Vec::new(), 0, Counts::default(), true);
+        let mut out = stdout();
+        let take = |reply| {
+            match reply {
+                Reply::Resolved(resolved) => selections = resolved,
+                Reply::Cursor(newest) => cursor = newest,
+                Reply::Progress(now) => counts = now,
+                Reply::Output(chunks) => {
+                    is_empty = false;
+                    chunks.iter().try_for_each(|chunk| out.write_all(&chunk.data))?;
+                }
+                _ => {}
+            }
+            Done::Ok(())
+        };
+        client.call(&Request::Logs(LogQuery { target: target.clone(), stream, states, attempt, tail }), take).await?;
+        out.flush()?;
+        if is_empty {
+            explain_silence(&mut client, target, stream).await?;
+        }
+        if follow {
+            let mut watcher = Watcher::default();
+            (watcher.whole_lines, watcher.all_to_stdout) = (counts.total > 1, true);
+            let follow = Follow { streams: vec![stream], attempt, after: cursor };
+            watcher.watch(&mut client, Watched::Resolved(selections), Some(follow)).await?;
+            counts = watcher.counts;
+        }
+        match counts.total - counts.succeeded {
+            0 => {}
+            _ if counts.total == 1 => say!("note: this task has not succeeded: its state is {}", counts.state()),
+            others => {
+                let states = super::output::by_state(Counts { succeeded: 0, ..counts });
+                say!("note: {others} of {} tasks have not succeeded ({states}); see `dunlin tasks`", counts.total);
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn explain_silence(client: &mut Client, target: Target, stream: Stream) -> Done {
+    let explain = |reply| {
+        if let Reply::Job(job, spec) = reply {
+            match if stream == Stream::Stdout { spec.stdout } else { spec.stderr } {
+                Sink::Capture => {}
+                Sink::Discard => say!("note: job {} discards this output", job.id),
+                Sink::File(path) => say!("note: job {} writes this output to {path} on its nodes", job.id),
+            }
+        }
+        Ok(())
+    };
+    client.call(&Request::Job(target), explain).await
+}

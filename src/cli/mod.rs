@@ -1,0 +1,162 @@
+//! The command line. It only translates: arguments into requests, and replies into text or JSON.
+
+mod control;
+mod daemons;
+mod embedded;
+mod error;
+mod job_options;
+mod jobs;
+mod logs;
+mod nodes;
+mod output;
+mod progress;
+mod run;
+mod status;
+mod submit;
+mod up;
+mod wait;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use self::error::Done;
+use crate::client::{self, Client};
+use crate::model::target::Action;
+
+const AFTER_HELP: &str = "\
+Examples:
+  dunlin run --array 1-100 -- sh -c 'echo task $DUNLIN_TASK_ID'    needs no set-up
+  dunlin up                                                        a lasting cluster on this host
+  dunlin submit --cpus 4 --mem 8G --time 2h job.sh
+
+Name a job as 7 or last, several as 3-9, a task as 7.42, and several as 7.1-100.";
+
+/// A fast, durable batch scheduler for compute clusters
+#[derive(Parser)]
+#[command(name = "dunlin", version, after_help = AFTER_HELP, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// The cluster's folder [env: DUNLIN_DIR] [default: $XDG_STATE_HOME/dunlin]
+    #[arg(long, global = true, display_order = 500)]
+    dir: Option<PathBuf>,
+}
+
+// Deferred, so that a call builds the options of its own command only.
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Command {
+    /// Submit a job, show its output, and wait for it
+    Run(run::Run),
+    /// Submit a command or a script, and print the job's id
+    Submit(submit::Submit),
+    /// Wait until jobs or tasks have ended
+    Wait(wait::Wait),
+    /// List unfinished jobs
+    Jobs(jobs::ListJobs),
+    /// Show one job
+    Job(jobs::ShowJob),
+    /// List a job's tasks
+    Tasks(jobs::ListTasks),
+    /// Print captured output
+    Logs(logs::Logs),
+    /// Cancel jobs or tasks
+    Cancel(control::Control),
+    /// Keep waiting tasks from starting
+    Hold(control::Control),
+    /// Let held tasks start
+    Release(control::Control),
+    /// Queue a job's failed and cancelled tasks again
+    Retry(control::Retry),
+    /// Start a server and a node on this host, in the background
+    Up(up::Up),
+    /// Stop what `up` started
+    Down,
+    /// Show nodes, queue and problems at a glance, then the actors' mailboxes
+    Status(status::Status),
+    /// List nodes
+    Nodes(nodes::ListNodes),
+    /// Show one node, with its tasks
+    Node(nodes::ShowNode),
+    /// Stop placing work on nodes
+    Drain(nodes::Drain),
+    /// Place work on drained nodes again
+    Resume(nodes::Names),
+    /// Forget dead nodes
+    Remove(nodes::Names),
+    /// Run the server in the foreground
+    Server(daemons::Server),
+    /// Make this host a node, in the foreground
+    Agent(daemons::Agent),
+    /// Print a token with which another host can reach this cluster
+    Token(nodes::MakeToken),
+}
+
+/// What the global options say about where the cluster is.
+struct Place(Option<PathBuf>);
+
+impl Place {
+    fn client(&self) -> Result<Client, error::Failure> {
+        Ok(Client::new(client::locate(self.0.clone())?))
+    }
+
+    fn folder(&self) -> Result<crate::net::folder::Folder, error::Failure> {
+        Ok(client::folder(self.0.clone())?)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let place = Place(cli.dir.or_else(|| std::env::var_os("DUNLIN_DIR").filter(|dir| !dir.is_empty()).map(Into::into)));
+    let done = match cli.command {
+        Command::Server(server) => server.execute(&place),
+        Command::Agent(agent) => agent.execute(&place),
+        command => {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
+                let done = runtime.block_on(dispatch(command, &place));
+                // A name look-up may still be under way, and nothing needs its result.
+                std::mem::forget(runtime);
+                done
+            })
+        }
+    };
+    done.map_or_else(error::Failure::report, |()| ExitCode::SUCCESS)
+}
+
+async fn dispatch(command: Command, place: &Place) -> Done {
+    match command {
+        Command::Run(run) => run.execute(place).await,
+        Command::Submit(submit) => submit.execute(place).await,
+        Command::Wait(wait) => wait.execute(place).await,
+        Command::Jobs(list) => list.execute(place).await,
+        Command::Job(show) => show.execute(place).await,
+        Command::Tasks(list) => list.execute(place).await,
+        Command::Logs(logs) => logs.execute(place).await,
+        Command::Cancel(control) => control.execute(Action::Cancel, place).await,
+        Command::Hold(control) => control.execute(Action::Hold, place).await,
+        Command::Release(control) => control.execute(Action::Release, place).await,
+        Command::Retry(retry) => retry.execute(place).await,
+        Command::Up(up) => up.execute(place).await,
+        Command::Down => up::down(place),
+        Command::Status(status) => status.execute(place).await,
+        Command::Nodes(list) => list.execute(place).await,
+        Command::Node(show) => show.execute(place).await,
+        Command::Drain(drain) => drain.execute(place).await,
+        Command::Resume(names) => names.resume(place).await,
+        Command::Remove(names) => names.remove(place).await,
+        Command::Token(token) => token.execute(place).await,
+        Command::Server(_) | Command::Agent(_) => unreachable!("daemons run on an actix system of their own"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_options_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,162 @@
+//! Following a watch on the terminal: tasks' output, a progress bar, and a word on what did not succeed.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, IsTerminal, Write};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::error::Done;
+use super::output::{by_state, plural, say};
+use crate::client::{Client, ClientError};
+use crate::messages::client::{Follow, OutputChunk, Reply, Unsuccessful, Watch, Watched};
+use crate::messages::views::TaskView;
+use crate::model::ids::JobId;
+use crate::model::outcome::Reason;
+use crate::model::spec::Stream;
+use crate::model::state::Counts;
+
+/// An unfinished line is held back up to this length, so that tasks' lines do not run into each other.
+const LONGEST_HELD_LINE: usize = 64 << 10;
+const MOST_JOBS_NAMED: usize = 10;
+
+#[derive(Default)]
+pub struct Watcher {
+    pub counts: Counts,
+    pub unsuccessful: BTreeMap<JobId, Unsuccessful>,
+    /// Whether several tasks write at once.
+    pub whole_lines: bool,
+    /// For `logs`, where the chosen stream is the result.
+    pub all_to_stdout: bool,
+    bar: Option<ProgressBar>,
+    /// No bar is drawn while it is false.
+    pub wants_bar: bool,
+    held: HashMap<(u32, Stream), Vec<u8>>,
+}
+
+impl Watcher {
+    pub async fn watch(&mut self, client: &mut Client, watched: Watched, output: Option<Follow>) -> Done {
+        self.wants_bar &= io::stderr().is_terminal();
+        let shows_output = output.is_some();
+        let watch = Watch { watched, progress: self.wants_bar, output };
+        client.watch(watch, |reply| Ok::<_, super::error::Failure>(self.take(reply, shows_output)?)).await?;
+        self.clear_bar();
+        let mut held: Vec<_> = self.held.drain().collect();
+        held.sort();
+        Ok(held.into_iter().try_for_each(|((_, stream), line)| self.write(stream, &line))?)
+    }
+
+    pub fn clear_bar(&mut self) {
+        self.wants_bar = false;
+        self.bar.take().inspect(|bar| bar.finish_and_clear());
+    }
+
+    fn take(&mut self, reply: Result<Reply, ClientError>, shows_output: bool) -> io::Result<()> {
+        match reply {
+            Ok(Reply::Progress(counts)) => {
+                self.counts = counts;
+                // A lone task has the terminal to itself once it runs.
+                if shows_output && !self.whole_lines && counts.waiting + counts.held == 0 {
+                    self.clear_bar();
+                }
+                self.draw();
+            }
+            Ok(Reply::Output(chunks)) => {
+                if !self.whole_lines {
+                    self.clear_bar();
+                }
+                self.aside(|watcher| watcher.show(chunks))?;
+            }
+            Ok(Reply::Unsuccessful(ended)) => drop(self.unsuccessful.insert(ended.job, ended)),
+            Ok(_) => {}
+            Err(error) => self.aside(|_| say!("{error}; waiting for it to come back")),
+        }
+        Ok(())
+    }
+
+    fn aside<T>(&mut self, print: impl FnOnce(&mut Self) -> T) -> T {
+        match self.bar.clone() {
+            Some(bar) => bar.suspend(|| print(self)),
+            None => print(self),
+        }
+    }
+
+    fn draw(&mut self) {
+        if self.wants_bar {
+            let bar = self.bar.get_or_insert_with(|| {
+                let style = ProgressStyle::with_template("{bar:30.cyan/blue} {pos}/{len} {elapsed}  {wide_msg}");
+                let bar = ProgressBar::no_length().with_style(style.expect("the template is constant"));
+                bar.enable_steady_tick(std::time::Duration::from_millis(200));
+                bar
+            });
+            bar.set_length(self.counts.total);
+            bar.set_position(self.counts.total - self.counts.unfinished());
+            bar.set_message(by_state(self.counts));
+        }
+    }
+
+    fn show(&mut self, chunks: Vec<OutputChunk>) -> io::Result<()> {
+        for same_stream in chunks.chunk_by(|a, b| a.stream == b.stream) {
+            let mut bytes = Vec::new();
+            same_stream.iter().for_each(|chunk| self.release(chunk, &mut bytes));
+            self.write(same_stream[0].stream, &bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Adds to `ready` what can be shown of the chunk and of what was held before it.
+    fn release(&mut self, OutputChunk { index, stream, data, .. }: &OutputChunk, ready: &mut Vec<u8>) {
+        let mut text = self.held.remove(&(*index, *stream)).unwrap_or_default();
+        text.extend_from_slice(data);
+        let unfinished = text.iter().rev().take_while(|byte| **byte != b'\n').count();
+        if self.whole_lines && !data.is_empty() && (1..LONGEST_HELD_LINE).contains(&unfinished) {
+            self.held.insert((*index, *stream), text.split_off(text.len() - unfinished));
+        }
+        ready.append(&mut text);
+    }
+
+    fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        if stream == Stream::Stderr && !self.all_to_stdout {
+            return io::stderr().write_all(bytes);
+        }
+        io::stdout().write_all(bytes)?;
+        io::stdout().flush()
+    }
+
+    pub fn report_unsuccessful(&self) {
+        for Unsuccessful { job, counts, example } in self.unsuccessful.values().take(MOST_JOBS_NAMED) {
+            match (counts.total, example) {
+                (1, Some(task)) if task.reason == Some(Reason::Cancelled) => say!("{} was cancelled", task_name(task)),
+                (1, Some(task)) => say!("{} failed: {}", task_name(task), ending(task)),
+                (_, Some(task)) if counts.failed > 0 => {
+                    say!("job {job} failed ({}); first {job}.{}: {}", by_state(*counts), task.index, ending(task));
+                }
+                _ => say!("job {job} was cancelled ({})", by_state(*counts)),
+            }
+        }
+        if let Some(more @ 1..) = self.unsuccessful.len().checked_sub(MOST_JOBS_NAMED) {
+            say!("{} did not succeed; see `dunlin jobs --state failed,cancelled`", plural(more as u64, "more job"));
+        }
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.clear_bar();
+    }
+}
+
+fn task_name(task: &TaskView) -> String {
+    if task.index == 0 { format!("job {}", task.job) } else { format!("task {}.{}", task.job, task.index) }
+}
+
+/// Why a task did not succeed, in words. Empty otherwise.
+pub fn ending(task: &TaskView) -> String {
+    match (task.reason, &task.error, task.exit_code, task.signal) {
+        (None, ..) | (Some(Reason::Cancelled), ..) => String::new(),
+        (Some(Reason::TimeLimit), ..) => "it reached its time limit".into(),
+        (Some(Reason::Exit), _, Some(code), _) => format!("exit code {code}"),
+        (Some(Reason::Signal), _, _, Some(signal)) => format!("killed by signal {signal}"),
+        (_, Some(error), ..) => error.clone(),
+        (Some(reason), ..) => reason.to_string(),
+    }
+}

@@ -1,0 +1,142 @@
+//! The one client library. Every front end talks to a cluster through it.
+
+pub mod script;
+mod watch;
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::messages::client::{Controlled, Reply, Request, Submission, Submitted};
+use crate::messages::hello::Role;
+use crate::model::Invalid;
+use crate::model::target::{Action, Selector};
+use crate::net::connection::Connection;
+use crate::net::endpoint::Endpoint;
+use crate::net::folder::Folder;
+use crate::net::token::Token;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unreachable(String),
+}
+
+/// The folder that was named, or the standard one.
+pub fn folder(named: Option<PathBuf>) -> Result<Folder, Invalid> {
+    let folder = named.or_else(|| Some(Folder::standard()?.0));
+    let folder = folder.ok_or_else(|| Invalid("there is no home folder; name the cluster's with DUNLIN_DIR".into()))?;
+    std::path::absolute(&folder).map(Folder).map_err(|error| Invalid(format!("{}: {error}", folder.display())))
+}
+
+/// A named folder that holds a cluster, then `DUNLIN_TOKEN`, then `DUNLIN_SOCKET`, then the standard folder.
+pub fn locate(named: Option<PathBuf>) -> Result<Endpoint, Invalid> {
+    let named = named.map(Folder);
+    if let Some(folder) = named.as_ref().filter(|folder| folder.holds_cluster()) {
+        return Ok(Endpoint::Folder(folder.clone()));
+    }
+    let socket = std::env::var_os("DUNLIN_SOCKET").filter(|socket| !socket.is_empty());
+    Ok(match (Token::from_environment()?, named, socket) {
+        (Some(token), ..) => Endpoint::Token(token),
+        (None, None, Some(socket)) => Endpoint::Socket(socket.into()),
+        (None, named, _) => Endpoint::Folder(named.map_or_else(|| folder(None), Ok)?),
+    })
+}
+
+pub struct Client {
+    endpoint: Endpoint,
+    /// Opened on demand, and kept only between whole answers.
+    connection: Option<Connection>,
+}
+
+impl Client {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, connection: None }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Passes each reply to `take` as it comes. Safe to cancel.
+    pub async fn call<E: From<ClientError>>(
+        &mut self,
+        request: &Request,
+        mut take: impl FnMut(Reply) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.endpoint.connect(Role::Client).await.map_err(|error| self.unreachable(&error))?,
+        };
+        connection.queue(request).map_err(|error| ClientError::Refused(error.to_string()))?;
+        // A server that refuses the caller may close before it has read all of this; its reason can still be read.
+        let _ = connection.flush().await;
+        loop {
+            let last = match connection.receive().await {
+                Ok(Some(Reply::Done)) => Ok(()),
+                Ok(Some(Reply::Refused(message))) => Err(ClientError::Refused(message).into()),
+                Ok(Some(reply)) => {
+                    take(reply)?;
+                    continue;
+                }
+                Ok(None) => return Err(self.cut_off("it closed the connection").into()),
+                Err(error) => return Err(self.cut_off(&error.to_string()).into()),
+            };
+            self.connection = Some(connection);
+            return last;
+        }
+    }
+
+    /// For a request whose answer is one reply, which `pick` takes apart.
+    pub async fn ask<T>(&mut self, request: &Request, pick: impl Fn(Reply) -> Option<T>) -> Result<T, ClientError> {
+        let mut answer = None;
+        self.call(request, |reply| {
+            answer = pick(reply);
+            Ok::<_, ClientError>(())
+        })
+        .await?;
+        answer.ok_or_else(|| self.cut_off("its answer was not the one expected"))
+    }
+
+    /// For a request whose answer is only that it was done.
+    pub async fn tell(&mut self, request: &Request) -> Result<(), ClientError> {
+        self.call(request, |_| Ok(())).await
+    }
+
+    pub async fn submit(&mut self, submission: Submission) -> Result<Submitted, ClientError> {
+        self.ask(&Request::Submit(Box::new(submission)), pick!(Submitted)).await
+    }
+
+    pub async fn control(&mut self, action: Action, selector: Selector) -> Result<Controlled, ClientError> {
+        self.ask(&Request::Control(action, selector), pick!(Controlled)).await
+    }
+
+    fn unreachable(&self, error: &io::Error) -> ClientError {
+        let endpoint = &self.endpoint;
+        ClientError::Unreachable(match (endpoint, error.kind()) {
+            (Endpoint::Folder(folder), _) if !folder.holds_cluster() => {
+                format!("there is no cluster {endpoint}; start one with `dunlin up`")
+            }
+            (Endpoint::Folder(_), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
+                format!("the cluster {endpoint} is down; start it with `dunlin up`")
+            }
+            _ => format!("cannot reach the cluster {endpoint}: {error}"),
+        })
+    }
+
+    fn cut_off(&self, cause: &str) -> ClientError {
+        ClientError::Unreachable(format!("no answer from the cluster {}: {cause}", self.endpoint))
+    }
+}
+
+/// For [`Client::ask`]: takes the contents of one kind of reply.
+macro_rules! pick {
+    ($kind:ident) => {
+        |reply| match reply {
+            $crate::messages::client::Reply::$kind(contents) => Some(contents),
+            _ => None,
+        }
+    };
+}
+pub(crate) use pick;

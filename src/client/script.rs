@@ -1,0 +1,93 @@
+//! A job script as it is submitted: cleaned of what editors add, with its option lines found.
+
+use std::io::Read;
+use std::path::Path;
+
+use crate::model::limits::SUBMIT_BYTES;
+use crate::model::{Invalid, invalid};
+
+/// How each scheduler's option lines begin.
+const PREFIXES: [(&str, Scheduler); 7] = [
+    ("DUNLIN", Scheduler::Dunlin),
+    ("SBATCH", Scheduler::Other("Slurm")),
+    ("PBS", Scheduler::Other("PBS")),
+    ("$", Scheduler::Other("Grid Engine")),
+    ("BSUB", Scheduler::Other("LSF")),
+    ("HQ", Scheduler::Other("HyperQueue")),
+    ("FLUX:", Scheduler::Other("Flux")),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scheduler {
+    Dunlin,
+    Other(&'static str),
+}
+
+pub struct Script {
+    pub text: Vec<u8>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Directive<'a> {
+    pub line: usize,
+    pub scheduler: Scheduler,
+    pub options: &'a [u8],
+    /// It stands before the first command, with its prefix right after the `#`. No scheduler reads any other.
+    pub effective: bool,
+}
+
+impl Script {
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let mut text = Vec::new();
+        let read = std::fs::File::open(path).and_then(|file| file.take(SUBMIT_BYTES as u64 + 1).read_to_end(&mut text));
+        let path = path.display();
+        if let Err(error) = read {
+            invalid!("cannot read the script {path}: {error}; to run a command, put -- before it");
+        }
+        if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
+            invalid!("the script {path} is saved as UTF-16; save it as UTF-8");
+        }
+        let body = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        let is_binary = body.contains(&0);
+        if is_binary && !body.starts_with(b"#!") {
+            invalid!("{path} is not a text file; to run it as a program, put -- before it");
+        }
+        if text.len() > SUBMIT_BYTES {
+            invalid!("the script {path} is over the limit of {} MiB", SUBMIT_BYTES >> 20);
+        }
+        // A script with a binary payload must reach the node unchanged.
+        Ok(Self { text: if is_binary { body.to_vec() } else { with_plain_line_ends(body) } })
+    }
+
+    pub fn directives(&self) -> impl Iterator<Item = Directive<'_>> {
+        let mut in_header = true;
+        self.text.split(|byte| *byte == b'\n').zip(1..).filter_map(move |(text, line)| {
+            let text = text.trim_ascii();
+            in_header &= text.is_empty() || text.starts_with(b"#");
+            let comment = text.strip_prefix(b"#")?;
+            let spaced = comment.first().is_some_and(u8::is_ascii_whitespace);
+            PREFIXES.iter().find_map(|&(prefix, scheduler)| {
+                let (word, options) = comment.trim_ascii_start().split_at_checked(prefix.len())?;
+                // A line that is plainly ours is read whatever follows, so that a mistake in it gets a message.
+                let is_ours = scheduler == Scheduler::Dunlin && !spaced && word == prefix.as_bytes();
+                let has_options =
+                    word.eq_ignore_ascii_case(prefix.as_bytes()) && options.trim_ascii_start().starts_with(b"-");
+                let counts = is_ours || (has_options && (!spaced || scheduler == Scheduler::Dunlin));
+                counts.then_some(Directive { line, scheduler, options, effective: in_header && !spaced })
+            })
+        })
+    }
+}
+
+fn with_plain_line_ends(text: &[u8]) -> Vec<u8> {
+    if !text.contains(&b'\n') {
+        return text.iter().map(|byte| if *byte == b'\r' { b'\n' } else { *byte }).collect();
+    }
+    let lines = text.split(|byte| *byte == b'\n').map(|mut line| {
+        while let Some(shorter) = line.strip_suffix(b"\r") {
+            line = shorter;
+        }
+        line
+    });
+    lines.collect::<Vec<_>>().join(&b'\n')
+}

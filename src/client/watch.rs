@@ -1,0 +1,77 @@
+//! Watching jobs across a restart of the server.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::{Client, ClientError};
+use crate::messages::client::{Reply, Request, Watch, Watched};
+use crate::model::ids::JobId;
+use crate::model::target::Selection;
+
+/// How long a server that has gone away is waited for.
+const PATIENCE: Duration = Duration::from_secs(300);
+const RETRY_EVERY: Duration = Duration::from_millis(100);
+
+enum Interrupted<E> {
+    Client(ClientError),
+    Caller(E),
+}
+
+impl<E> From<ClientError> for Interrupted<E> {
+    fn from(error: ClientError) -> Self {
+        Self::Client(error)
+    }
+}
+
+impl Client {
+    /// Like `call`, but goes on where it was after a lost connection, which it reports to `take` as an error that does
+    /// not end the watch. Output is never repeated or skipped; other replies may be repeated.
+    pub async fn watch<E: From<ClientError>>(
+        &mut self,
+        mut watch: Watch,
+        mut take: impl FnMut(Result<Reply, ClientError>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut seen: BTreeMap<JobId, Selection> = BTreeMap::new();
+        // A cluster that was never reached is not waited for.
+        let mut reached = self.connection.is_some();
+        let mut lost_at = None;
+        loop {
+            let request = Request::Watch(watch.clone());
+            let attempt = self.call(&request, |reply| {
+                (reached, lost_at) = (true, None);
+                match (&reply, &mut watch.output) {
+                    (Reply::Resolved(selections), _) => {
+                        seen.extend(selections.iter().map(|one| (one.job, one.clone())))
+                    }
+                    (Reply::Output(chunks), Some(follow)) => {
+                        follow.after = chunks.last().map_or(follow.after, |last| last.cursor)
+                    }
+                    _ => {}
+                }
+                take(Ok(reply)).map_err(Interrupted::Caller)
+            });
+            match attempt.await {
+                Ok(()) => return Ok(()),
+                Err(Interrupted::Caller(error)) => return Err(error),
+                Err(Interrupted::Client(error)) => {
+                    let passing = reached && matches!(error, ClientError::Unreachable(_));
+                    if !passing || lost_at.is_some_and(|at: Instant| at.elapsed() > PATIENCE) {
+                        return Err(error.into());
+                    }
+                    if lost_at.is_none() {
+                        lost_at = Some(Instant::now());
+                        take(Err(error))?;
+                    }
+                }
+            }
+            match watch.watched {
+                Watched::Named(_) if !seen.is_empty() => {
+                    watch.watched = Watched::Resolved(seen.values().cloned().collect())
+                }
+                Watched::All(_) => watch.watched = Watched::All(seen.values().cloned().collect()),
+                _ => {}
+            }
+            tokio::time::sleep(RETRY_EVERY).await;
+        }
+    }
+}

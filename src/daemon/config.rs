@@ -1,0 +1,141 @@
+//! The daemons' settings. A flag wins over the configuration file, which wins over the default.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer};
+
+use super::logging::LogFormat;
+use crate::model::node::validate_name;
+use crate::model::units::{parse_duration, parse_size};
+use crate::model::{Invalid, invalid};
+
+const MOST_SHARDS: usize = 256;
+const SHORTEST_LEASE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub server: ServerConfig,
+    pub agent: AgentConfig,
+    pub log: LogConfig,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServerConfig {
+    #[serde(deserialize_with = "listen")]
+    pub listen: Option<SocketAddr>,
+    #[serde(deserialize_with = "advertise")]
+    pub advertise: Option<String>,
+    #[serde(deserialize_with = "shards")]
+    pub shards: Option<usize>,
+    #[serde(deserialize_with = "lease")]
+    pub lease: Option<Duration>,
+    pub allow_simulated: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentConfig {
+    pub token_file: Option<PathBuf>,
+    #[serde(deserialize_with = "name")]
+    pub name: Option<String>,
+    pub cpus: Option<u32>,
+    #[serde(deserialize_with = "size")]
+    pub mem: Option<u64>,
+    pub gpus: Option<u32>,
+    #[serde(deserialize_with = "duration")]
+    pub grace: Option<Duration>,
+    pub resources: BTreeMap<String, u64>,
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogConfig {
+    #[serde(deserialize_with = "format")]
+    pub format: Option<LogFormat>,
+    #[serde(deserialize_with = "level")]
+    pub level: Option<tracing::Level>,
+}
+
+impl Config {
+    /// An error names the file, and the line where there is one.
+    pub fn load(path: &Path) -> Result<Self, Invalid> {
+        let file = path.display();
+        let text = std::fs::read_to_string(path).map_err(|error| Invalid(format!("cannot read {file}: {error}")))?;
+        let mut config: Self = toml::from_str(&text).map_err(|error| {
+            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+            let line = 1 + before.iter().filter(|byte| **byte == b'\n').count();
+            Invalid(format!("{file}:{line}: {}", error.message()))
+        })?;
+        config.agent.token_file = config.agent.token_file.map(|token| path.with_file_name(token));
+        Ok(config)
+    }
+}
+
+/// The file's values go through the same parsers as the flags.
+macro_rules! parsed_by {
+    ($($name:ident: $type:ty = $parse:expr;)+) => {$(
+        fn $name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<$type>, D::Error> {
+            parsed(deserializer, $parse)
+        }
+    )+};
+}
+
+parsed_by! {
+    listen: SocketAddr = parse_listen;
+    advertise: String = parse_advertise;
+    shards: usize = parse_shards;
+    lease: Duration = parse_lease;
+    name: String = parse_node_name;
+    size: u64 = parse_size;
+    duration: Duration = parse_duration;
+    format: LogFormat = LogFormat::from_str;
+    level: tracing::Level = tracing::Level::from_str;
+}
+
+fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
+    from: D,
+    parse: fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, D::Error> {
+    let text = match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text,
+        toml::Value::Integer(number) => number.to_string(),
+        other => return Err(serde::de::Error::custom(format!("expected a string, found a {}", other.type_str()))),
+    };
+    parse(&text).map(Some).map_err(|error| serde::de::Error::custom(format!("invalid value {text:?}: {error}")))
+}
+
+pub fn parse_listen(text: &str) -> Result<SocketAddr, Invalid> {
+    let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    address.ok_or_else(|| Invalid("write HOST:PORT, such as 0.0.0.0:7411 for every interface".into()))
+}
+
+pub fn parse_advertise(text: &str) -> Result<String, Invalid> {
+    if text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:[]".contains(c)) {
+        invalid!("write one host name or address, with or without a port");
+    }
+    Ok(text.into())
+}
+
+pub fn parse_shards(text: &str) -> Result<usize, Invalid> {
+    let shards = text.parse().ok().filter(|shards| (1..=MOST_SHARDS).contains(shards));
+    shards.ok_or_else(|| Invalid(format!("write a number from 1 to {MOST_SHARDS}")))
+}
+
+pub fn parse_node_name(text: &str) -> Result<String, Invalid> {
+    validate_name(text).map(|()| text.into())
+}
+
+fn parse_lease(text: &str) -> Result<Duration, Invalid> {
+    match parse_duration(text)? {
+        lease if lease < SHORTEST_LEASE => invalid!("a lease lasts at least {SHORTEST_LEASE:?}"),
+        lease => Ok(lease),
+    }
+}

@@ -1,0 +1,151 @@
+//! `dunlin server`: takes the folder, opens the sockets, and runs the actors until it is told to stop.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use tokio::net::{TcpListener, TcpSocket};
+
+use super::config::ServerConfig;
+use super::launch::Launch;
+use crate::actors::cluster::ServerSettings;
+use crate::actors::listener;
+use crate::actors::supervisor::{Supervisor, ToSupervisor};
+use crate::exec::hardware;
+use crate::messages::hello::TokenKind;
+use crate::model::spec::User;
+use crate::net::folder::{Folder, write_durably};
+use crate::net::identity::Identity;
+use crate::net::lock::{Holder, Lock, Stopped};
+use crate::net::token::Token;
+use crate::net::unix;
+use crate::store::Location;
+
+const DEFAULT_LEASE: Duration = Duration::from_secs(60);
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// The kernel lowers this to its own limit.
+const BACKLOG: u32 = 65_535;
+
+pub async fn run(folder: &Folder, config: ServerConfig, launch: Launch) -> anyhow::Result<()> {
+    super::prepare_process()?;
+    let stop_requested = launch.stop_requested()?;
+    let lock = take_folder(folder, launch).with_context(|| format!("cannot use {}", folder.0.display()))?;
+    let identity = Identity::load_or_create(&folder.keys()).with_context(|| folder.keys().display().to_string())?;
+    let previous = Token::read(&folder.owner_token()).ok();
+    let tcp = listen(config.listen, previous.as_ref())?;
+    let address = tcp.local_addr()?;
+    let owner_token = Token {
+        kind: TokenKind::Client,
+        addresses: addresses(address, config.advertise.as_deref()),
+        authority: identity.authority.clone(),
+        secret: identity.owner_secret,
+    };
+    if previous.as_ref() != Some(&owner_token) {
+        write_durably(&folder.owner_token(), format!("{owner_token}\n").as_bytes())?;
+    }
+
+    let store = Location(folder.0.clone());
+    let settings = ServerSettings {
+        store: store.clone(),
+        shards: config.shards.unwrap_or_else(|| (hardware::cpus() as usize / 4).clamp(2, 8)),
+        lease: config.lease.unwrap_or(DEFAULT_LEASE),
+        allow_simulated: config.allow_simulated,
+        owner: own_user(),
+        owner_token,
+        listen: address.to_string(),
+    };
+    let (cluster, ended) =
+        Supervisor::start(settings).with_context(|| format!("cannot open {}", store.database().display()))?;
+    actix_rt::spawn(listener::serve_local(cluster.clone(), unix::listen(&folder.socket())?));
+    actix_rt::spawn(listener::serve_tls(cluster.clone(), tcp, identity.acceptor()?));
+    tracing::info!(folder = %folder.0.display(), %address, shards = cluster.settings.shards, "server ready");
+    launch.announce_ready();
+
+    cluster.supervisor.send_when(async {
+        stop_requested.await;
+        ToSupervisor::Shutdown
+    });
+    ended.await?.map_err(|cause| anyhow!(cause))?;
+    tracing::info!("server stopped");
+    std::fs::remove_file(folder.socket()).ok();
+    lock.record(&Stopped::default())?;
+    if launch == Launch::Embedded {
+        std::fs::remove_dir_all(&folder.0)?;
+    }
+    // The Store may be in the middle of a commit, so the lock must last as long as the process.
+    std::mem::forget(lock);
+    Ok(())
+}
+
+fn take_folder(folder: &Folder, launch: Launch) -> anyhow::Result<Lock> {
+    folder.create()?;
+    // A network file system may not pass locks on, so the record counts even where the lock is free.
+    if let Some(Holder { host, pid, .. }) = Holder::recorded(&folder.lock()).filter(Holder::is_elsewhere) {
+        let lock = folder.lock();
+        bail!("its server runs on {host} (pid {pid}); if that one is surely gone, delete {}", lock.display());
+    }
+    let Some(lock) = Lock::acquire(&folder.lock(), LOCK_PATIENCE)? else {
+        let pid = Holder::recorded(&folder.lock()).map(|holder| format!(" (pid {})", holder.pid));
+        bail!("a server runs there already{}", pid.unwrap_or_default());
+    };
+    lock.record(&Holder::this_process(launch == Launch::Background))?;
+    Ok(lock)
+}
+
+/// A free port, once chosen, is kept, so that tokens stay good across restarts.
+fn listen(wanted: Option<SocketAddr>, previous: Option<&Token>) -> anyhow::Result<TcpListener> {
+    let wanted = wanted.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+    let kept_port = previous.and_then(|token| token.addresses.last()?.rsplit_once(':')?.1.parse().ok());
+    if let Some(port) = kept_port.filter(|_| wanted.port() == 0) {
+        match bind((wanted.ip(), port).into()) {
+            Ok(listener) => return Ok(listener),
+            Err(error) => {
+                tracing::warn!(port, %error, "cannot keep the port; nodes that joined by token need a new one")
+            }
+        }
+    }
+    bind(wanted).with_context(|| format!("cannot listen on {wanted}"))
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// What tokens list. The last always has the port that is bound.
+fn addresses(bound: SocketAddr, advertise: Option<&str>) -> Vec<String> {
+    let at = |ip: IpAddr| SocketAddr::new(ip, bound.port()).to_string();
+    let mut addresses: Vec<String> = Vec::new();
+    match advertise.map(|host| (host, host.trim_matches(['[', ']']).parse())) {
+        Some((_, Ok(ip))) => addresses.push(at(ip)),
+        Some((host, _)) if host.contains(':') => addresses.push(host.into()),
+        Some((host, _)) => addresses.push(format!("{host}:{}", bound.port())),
+        None if bound.ip().is_unspecified() => {
+            addresses.extend(interface_addresses(bound.is_ipv6()).map(at));
+            addresses.push(format!("{}:{}", hardware::host_name(), bound.port()));
+        }
+        None => {}
+    }
+    addresses.push(at(if bound.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { bound.ip() }));
+    addresses.dedup();
+    addresses
+}
+
+fn interface_addresses(ipv6_too: bool) -> impl Iterator<Item = IpAddr> {
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| interface.address);
+    let addresses = interfaces.filter_map(move |address| {
+        let ipv6 =
+            address.as_sockaddr_in6().map(|address| address.ip()).filter(|ip| ipv6_too && !ip.is_unicast_link_local());
+        ipv6.map(IpAddr::from).or(address.as_sockaddr_in().map(|address| address.ip().into()))
+    });
+    addresses.filter(|ip| !ip.is_loopback())
+}
+
+fn own_user() -> User {
+    let uid = unix::own_uid();
+    let name = nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
+    User { uid, name }
+}

@@ -1,0 +1,102 @@
+//! The calling process's own state: signals, descriptors, limits, children and clock.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use rustix::process::{Pid, Resource, Rlimit};
+
+use crate::model::outcome::Usage;
+
+const SIGNALS: libc::c_int = 64;
+
+/// Unlike `Instant`, this clock goes on while the host is suspended, as a lease must.
+pub fn since_boot() -> Duration {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+/// Runs this very binary again, even if the file has since been replaced.
+pub fn own_binary() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("dunlin");
+    command
+}
+
+/// Returns the soft limit as it was; None is no limit.
+pub fn raise_open_file_limit() -> io::Result<Option<u64>> {
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    set_open_file_limit(limit.maximum)?;
+    Ok(limit.current)
+}
+
+pub fn set_open_file_limit(current: Option<u64>) -> io::Result<()> {
+    let limit = Rlimit { current, ..rustix::process::getrlimit(Resource::Nofile) };
+    Ok(rustix::process::setrlimit(Resource::Nofile, limit)?)
+}
+
+/// Orphaned descendants then become this process's children, so none can slip away.
+pub fn become_subreaper() -> io::Result<()> {
+    Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
+}
+
+/// Closes every descriptor above stderr. Only for the start of a process, before it has opened any of its own.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    let entries = std::fs::read_dir("/proc/self/fd")?;
+    let open: Vec<RawFd> = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: nothing in this process owns these. The listing's own is closed already, which only gives EBADF.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
+}
+
+/// Blocks every signal and gives each its default action, so that a child has only to unblock them. Returns a
+/// descriptor that is readable while a SIGCHLD is pending.
+pub fn take_over_signals() -> io::Result<OwnedFd> {
+    set_signal_mask(u64::MAX);
+    let default_action = [0u64; 4];
+    let child_ended = 1u64 << (libc::SIGCHLD - 1);
+    // SAFETY: the kernel only reads these values, and all zeroes is its `sigaction` for SIG_DFL. The calls are raw
+    // because glibc hides two signals, which its posix_spawn leaves ignored.
+    unsafe {
+        for signal in 1..=SIGNALS {
+            libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0usize, size_of::<u64>());
+        }
+        match libc::syscall(libc::SYS_signalfd4, -1, &child_ended, size_of::<u64>(), libc::SFD_CLOEXEC) {
+            -1 => Err(io::Error::last_os_error()),
+            descriptor => Ok(OwnedFd::from_raw_fd(descriptor as RawFd)),
+        }
+    }
+}
+
+pub(super) fn set_signal_mask(blocked: u64) {
+    // SAFETY: the kernel only reads the mask.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &blocked, 0usize, size_of::<u64>()) };
+}
+
+pub enum Reaped {
+    Child(Pid, ExitStatus, Usage),
+    NoneEnded,
+    NoChildren,
+}
+
+/// Collects one child that has ended, without waiting.
+pub fn reap() -> Reaped {
+    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::zeroed());
+    // SAFETY: both pointers are valid for writes, and all zeroes is a valid `rusage`.
+    let (pid, usage) = unsafe {
+        (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, usage.as_mut_ptr()), usage.assume_init())
+    };
+    let Some(pid) = Pid::from_raw(pid.max(0)) else {
+        return if pid == 0 { Reaped::NoneEnded } else { Reaped::NoChildren };
+    };
+    let micros = |time: libc::timeval| time.tv_sec * 1_000_000 + time.tv_usec;
+    let usage = Usage { cpu_micros: micros(usage.ru_utime) + micros(usage.ru_stime), peak_mem: usage.ru_maxrss * 1024 };
+    Reaped::Child(pid, ExitStatus::from_raw(status), usage)
+}

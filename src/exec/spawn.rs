@@ -1,0 +1,153 @@
+//! Starts a process with `clone(CLONE_VM | CLONE_VFORK)`: the project's one delicate piece of `unsafe`.
+//!
+//! `posix_spawn` cannot set a umask or a parent-death signal, or say which step failed, and `fork` copies page tables.
+//! Here the child borrows the runner's memory until it executes, while the runner is suspended. So the child must not
+//! allocate, lock or unwind: it makes system calls on data prepared beforehand. The runner has one thread and blocks
+//! every signal, so nothing else runs in that memory meanwhile.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{io, ptr};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal};
+
+use super::process::set_signal_mask;
+
+pub const SHELL: &CStr = c"/bin/sh";
+const STACK_BYTES: usize = 64 << 10;
+
+pub struct Plan<'a> {
+    /// Tried in turn, as `execvp` does.
+    pub programs: &'a [CString],
+    pub argv: &'a [CString],
+    pub envp: Vec<&'a CStr>,
+    pub cwd: &'a CStr,
+    pub umask: u32,
+    pub stdin: BorrowedFd<'a>,
+    pub stdout: Outlet<'a>,
+    pub stderr: Outlet<'a>,
+}
+
+pub enum Outlet<'a> {
+    Descriptor(BorrowedFd<'a>),
+    /// Opened by the child, so that a relative path starts at its folder and its umask applies.
+    File {
+        path: CString,
+        folders: Vec<CString>,
+        truncate: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Process,
+    Folder,
+    Stdout,
+    Stderr,
+    Program,
+}
+
+struct Child<'a> {
+    plan: &'a Plan<'a>,
+    /// The shell, a place for the program's path, then the arguments; from its second entry on, the plain argv.
+    argv: Vec<*const c_char>,
+    envp: Vec<*const c_char>,
+    failure: Option<(Stage, Errno)>,
+}
+
+#[repr(align(16))]
+struct Stack([MaybeUninit<u8>; STACK_BYTES]);
+
+/// On a failure the child has been reaped.
+pub fn spawn(plan: &Plan) -> Result<Pid, (Stage, io::Error)> {
+    let argv = [SHELL].into_iter().chain(plan.argv.iter().map(CString::as_c_str));
+    let mut child = Child { plan, argv: pointers(argv), envp: pointers(plan.envp.iter().copied()), failure: None };
+    let mut stack = Stack([MaybeUninit::uninit(); STACK_BYTES]);
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: this thread is suspended until the child has executed or ended, so `stack` and `child` outlive their use
+    // and nothing else touches them. Stacks grow down, hence the end of the buffer.
+    let pid = unsafe { libc::clone(enter, stack.0.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast()) };
+    let pid = Pid::from_raw(pid.max(0)).ok_or_else(|| (Stage::Process, io::Error::last_os_error()))?;
+    let Some((stage, errno)) = child.failure else { return Ok(pid) };
+    let _ = rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::empty());
+    Err((stage, errno.into()))
+}
+
+fn pointers<'a>(strings: impl Iterator<Item = &'a CStr>) -> Vec<*const c_char> {
+    strings.map(CStr::as_ptr).chain([ptr::null()]).collect()
+}
+
+extern "C" fn enter(child: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes its `Child`, and does not run until this process is done with it.
+    let child = unsafe { &mut *child.cast::<Child>() };
+    child.failure = Some(prepare(child.plan).err().unwrap_or_else(|| (Stage::Program, execute(child))));
+    127
+}
+
+fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
+    let at = |stage| move |errno| (stage, errno);
+    rustix::process::setsid().map_err(at(Stage::Process))?;
+    // The last resort, for when the runner and the Agent are killed together.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(at(Stage::Process))?;
+    rustix::process::umask(Mode::from_bits_truncate(plan.umask));
+    rustix::process::chdir(plan.cwd).map_err(at(Stage::Folder))?;
+    rustix::stdio::dup2_stdin(plan.stdin).map_err(at(Stage::Process))?;
+    redirect(&plan.stdout, |to| rustix::stdio::dup2_stdout(to)).map_err(at(Stage::Stdout))?;
+    redirect(&plan.stderr, |to| rustix::stdio::dup2_stderr(to)).map_err(at(Stage::Stderr))?;
+    set_signal_mask(0);
+    Ok(())
+}
+
+fn redirect(outlet: &Outlet, dup: fn(BorrowedFd) -> Result<(), Errno>) -> Result<(), Errno> {
+    match outlet {
+        Outlet::Descriptor(descriptor) => dup(*descriptor),
+        Outlet::File { path, folders, truncate } => dup(open(path, folders, *truncate)?.as_fd()),
+    }
+}
+
+fn open(path: &CStr, folders: &[CString], truncate: bool) -> Result<OwnedFd, Errno> {
+    // Appending keeps writers that share a file from overwriting each other.
+    let mut flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
+    flags.set(OFlags::TRUNC, truncate);
+    let open = || rustix::fs::open(path, flags, Mode::from_bits_truncate(0o666));
+    match open() {
+        Err(Errno::NOENT) => {}
+        other => return other,
+    }
+    for folder in folders {
+        match rustix::fs::mkdir(folder.as_c_str(), Mode::from_bits_truncate(0o777)) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            Err(errno) => return Err(errno),
+        }
+    }
+    open()
+}
+
+/// Returns only if no program could be executed.
+fn execute(child: &mut Child) -> Errno {
+    let envp = child.envp.as_ptr();
+    let execve = |program: &CStr, argv: &[*const c_char]| {
+        // SAFETY: both arrays end in a null pointer, and point at strings that the plan keeps alive.
+        unsafe { libc::execve(program.as_ptr(), argv.as_ptr(), envp) };
+        Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NOEXEC)
+    };
+    let mut telling = Errno::NOENT;
+    for program in child.plan.programs {
+        match execve(program, &child.argv[1..]) {
+            Errno::NOENT | Errno::NOTDIR => {}
+            Errno::ACCESS => telling = Errno::ACCESS,
+            // As in a shell, a file with no #! line is a shell script.
+            Errno::NOEXEC => {
+                child.argv[1] = program.as_ptr();
+                return execve(SHELL, &child.argv);
+            }
+            other => return other,
+        }
+    }
+    telling
+}

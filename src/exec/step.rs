@@ -1,0 +1,329 @@
+//! Watches over one started step until every process of it is gone: its output, its deadlines and its end.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, Signal, getpid};
+
+use super::launch::Launched;
+use super::process::{Reaped, reap, since_boot};
+use super::runner::AgentSocket;
+use super::tree;
+use crate::messages::runner::{FromRunner, StopCause, ToRunner, output_charge};
+use crate::model::outcome::{Outcome, Reason, Usage};
+use crate::model::spec::{JobSpec, Stream};
+use crate::model::time::Timestamp;
+
+/// A step that ends sooner reports its start and its end in one message.
+const ANNOUNCE_AFTER: Duration = Duration::from_millis(10);
+/// For what the command left behind, such as a `tee` that has yet to flush: first to end unasked, then after SIGTERM.
+const LEFTOVER_WAIT: Duration = Duration::from_millis(100);
+const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
+/// SIGKILL is repeated, ever less often, since a process can fork between being listed and being killed.
+const KILL_INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_secs(1));
+const STUCK_AFTER: Duration = Duration::from_secs(5);
+const READ_BYTES: usize = 64 << 10;
+
+/// Times are since boot.
+pub struct Step {
+    pid: Pid,
+    started_at: Timestamp,
+    pipes: [Option<Pipe>; 2],
+    grace: Duration,
+    announce_at: Option<Duration>,
+    time_limit_at: Option<Duration>,
+    /// None for a task that is never run again, and so never frozen.
+    lease_end: Option<Duration>,
+    stage: Stage,
+    cause: Option<StopCause>,
+    status: Option<ExitStatus>,
+    usage: Usage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Running,
+    Frozen {
+        since: Duration,
+    },
+    /// The command has ended, but not all that it started.
+    Lingering {
+        until: Duration,
+    },
+    Terminating {
+        until: Duration,
+    },
+    Killing {
+        since: Duration,
+        again_at: Duration,
+    },
+}
+
+struct Pipe {
+    descriptor: Option<OwnedFd>,
+    stream: Stream,
+    offset: u64,
+    mid_line: bool,
+}
+
+impl Step {
+    pub fn new(
+        launched: Launched,
+        started_at: Timestamp,
+        spec: &JobSpec,
+        grace: Duration,
+        lease_end: Duration,
+    ) -> Self {
+        let now = since_boot();
+        let pipe = |end: Option<OwnedFd>, stream| {
+            end.map(|end| Pipe { descriptor: Some(end), stream, offset: 0, mid_line: false })
+        };
+        let [stdout, stderr] = launched.pipes;
+        Self {
+            pid: launched.pid,
+            started_at,
+            pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],
+            grace,
+            announce_at: Some(now + ANNOUNCE_AFTER),
+            time_limit_at: spec.time_limit_ms.map(|limit| now + Duration::from_millis(limit)),
+            lease_end: spec.rerun.then_some(lease_end),
+            stage: Stage::Running,
+            cause: None,
+            status: None,
+            usage: Usage::default(),
+        }
+    }
+
+    pub fn supervise(mut self, agent: &mut AgentSocket, child_ended: BorrowedFd) -> io::Result<()> {
+        let mut reported = false;
+        loop {
+            let now = since_boot();
+            while let Some(message) = agent.take_message() {
+                match message {
+                    ToRunner::Stop(cause) => self.stop(cause, now),
+                    ToRunner::Lease(end) => self.renew_lease(end, now),
+                    _ => {}
+                }
+            }
+            if agent.closed {
+                self.stop(StopCause::Disowned, now);
+            }
+            self.keep_deadlines(agent, now);
+            if matches!(self.stage, Stage::Killing { since, .. } if now >= since + STUCK_AFTER) {
+                if !std::mem::replace(&mut reported, true) {
+                    self.report_end(agent, true);
+                }
+                if agent.closed {
+                    return Ok(());
+                }
+            }
+            agent.flush();
+            if self.wait(agent, child_ended, now)? && self.reap_children() {
+                break;
+            }
+        }
+        if reported {
+            agent.queue(&FromRunner::Freed);
+        } else {
+            self.report_end(agent, false);
+        }
+        Ok(())
+    }
+
+    /// Waits for a deadline or for input, and takes the input. Returns whether a child has ended.
+    fn wait(&mut self, agent: &mut AgentSocket, child_ended: BorrowedFd, now: Duration) -> io::Result<bool> {
+        let timeout = self.next_deadline().and_then(|at| Timespec::try_from(at.saturating_sub(now)).ok());
+        let pipe =
+            |at: usize| self.pipes[at].as_ref()?.descriptor.as_ref().filter(|_| agent.credit > 0).map(AsFd::as_fd);
+        let sources = [Some(child_ended), (!agent.closed).then(|| agent.as_fd()), pipe(0), pipe(1)];
+        let mut polled: Vec<PollFd> = sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        match rustix::event::poll(&mut polled, timeout.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        let mut events = polled.iter().map(PollFd::revents);
+        let [child, socket, stdout, stderr] =
+            sources.map(|source| source.and_then(|_| events.next()).unwrap_or(PollFlags::empty()));
+        if !socket.is_empty() {
+            agent.read();
+        }
+        for (at, events) in [stdout, stderr].into_iter().enumerate() {
+            if events.contains(PollFlags::IN) {
+                if agent.credit > 0 {
+                    self.forward(at, agent);
+                }
+            } else if let Some(pipe) = self.pipes[at].as_mut().filter(|_| !events.is_empty()) {
+                pipe.descriptor = None;
+            }
+        }
+        if !child.is_empty() {
+            rustix::io::read(child_ended, &mut [0; 128])?;
+        }
+        Ok(!child.is_empty())
+    }
+
+    /// Returns whether no process is left.
+    fn reap_children(&mut self) -> bool {
+        loop {
+            match reap() {
+                Reaped::Child(pid, status, usage) => {
+                    self.usage.cpu_micros += usage.cpu_micros;
+                    self.usage.peak_mem = self.usage.peak_mem.max(usage.peak_mem);
+                    if pid == self.pid {
+                        self.status.get_or_insert(status);
+                    }
+                }
+                Reaped::NoneEnded => {
+                    if self.status.is_some() && matches!(self.stage, Stage::Running | Stage::Frozen { .. }) {
+                        self.stage = Stage::Lingering { until: since_boot() + LEFTOVER_WAIT };
+                    }
+                    return false;
+                }
+                Reaped::NoChildren => return true,
+            }
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Duration> {
+        let (stage, lease) = match self.stage {
+            Stage::Running => (self.time_limit_at, self.lease_end),
+            Stage::Frozen { .. } => (None, None),
+            Stage::Lingering { until } | Stage::Terminating { until } => (Some(until), self.lease_end),
+            Stage::Killing { again_at, .. } => (Some(again_at), None),
+        };
+        [self.announce_at, stage, lease].into_iter().flatten().min()
+    }
+
+    fn keep_deadlines(&mut self, agent: &mut AgentSocket, now: Duration) {
+        let passed = |deadline: Option<Duration>| deadline.is_some_and(|at| now >= at);
+        if passed(self.announce_at) {
+            self.announce(agent);
+        }
+        match self.stage {
+            Stage::Running if passed(self.time_limit_at) => self.stop(StopCause::TimeLimit, now),
+            Stage::Running if passed(self.lease_end) => {
+                tree::freeze_descendants(getpid());
+                self.stage = Stage::Frozen { since: now };
+            }
+            Stage::Lingering { .. } | Stage::Terminating { .. } if passed(self.lease_end) => self.kill(now, now),
+            Stage::Lingering { until } if now >= until => self.terminate(now + LEFTOVER_GRACE.min(self.grace)),
+            Stage::Terminating { until } if now >= until => self.kill(now, now),
+            Stage::Killing { since, again_at } if now >= again_at => self.kill(since, now),
+            _ => {}
+        }
+    }
+
+    fn renew_lease(&mut self, end: Duration, now: Duration) {
+        self.lease_end = self.lease_end.map(|_| end);
+        if let Stage::Frozen { since } = self.stage
+            && now < end
+        {
+            self.time_limit_at = self.time_limit_at.map(|at| at + (now - since));
+            self.stage = Stage::Running;
+            tree::signal_descendants(getpid(), Signal::CONT);
+        }
+    }
+
+    fn stop(&mut self, cause: StopCause, now: Duration) {
+        // A command that has already ended by itself keeps its own result.
+        if self.status.is_none() {
+            self.cause.get_or_insert(cause);
+        }
+        match self.stage {
+            Stage::Killing { .. } => {}
+            // Without a lease it may be running elsewhere, and must not be woken to handle SIGTERM.
+            Stage::Frozen { .. } => self.kill(now, now),
+            _ if cause == StopCause::Disowned => self.kill(now, now),
+            Stage::Running => self.terminate(now + self.grace),
+            Stage::Lingering { .. } | Stage::Terminating { .. } => {}
+        }
+    }
+
+    fn terminate(&mut self, until: Duration) {
+        tree::signal_descendants(getpid(), Signal::TERM);
+        // A stopped process handles nothing until it is continued.
+        tree::signal_descendants(getpid(), Signal::CONT);
+        self.stage = Stage::Terminating { until };
+    }
+
+    fn kill(&mut self, since: Duration, now: Duration) {
+        if self.status.is_none() {
+            // One call that no fork loop in the group can outrun. The id is ours until its leader is reaped.
+            let _ = rustix::process::kill_process_group(self.pid, Signal::KILL);
+        }
+        tree::signal_descendants(getpid(), Signal::KILL);
+        self.stage = Stage::Killing { since, again_at: now + (now - since).clamp(KILL_INTERVALS.0, KILL_INTERVALS.1) };
+    }
+
+    fn announce(&mut self, agent: &mut AgentSocket) {
+        if self.announce_at.take().is_some() {
+            agent.queue(&FromRunner::Started(self.started_at));
+        }
+    }
+
+    /// Sends on what one read of a readable pipe gives. Returns how many bytes that was.
+    fn forward(&mut self, at: usize, agent: &mut AgentSocket) -> usize {
+        self.announce(agent);
+        let Some(pipe) = &mut self.pipes[at] else { return 0 };
+        let mut buffer = [MaybeUninit::uninit(); READ_BYTES];
+        let read = pipe.descriptor.as_ref().map(|descriptor| rustix::io::read(descriptor, &mut buffer));
+        let Some(Ok((data @ [.., _], _))) = read else {
+            pipe.descriptor = None;
+            return 0;
+        };
+        pipe.mid_line = data.last() != Some(&b'\n');
+        pipe.send(data, agent);
+        data.len()
+    }
+
+    fn report_end(&mut self, agent: &mut AgentSocket, stuck: bool) {
+        let finished_at = Timestamp::now();
+        for at in 0..self.pipes.len() {
+            // Only what is there now: a write end may have been handed to a process that is not the task's.
+            let descriptor = self.pipes[at].as_ref().and_then(|pipe| pipe.descriptor.as_ref());
+            let mut left = descriptor.and_then(|end| rustix::io::ioctl_fionread(end).ok()).unwrap_or(0) as usize;
+            while left > 0
+                && let read @ 1.. = self.forward(at, agent)
+            {
+                left = left.saturating_sub(read);
+            }
+            if let Some(mut pipe) = self.pipes[at].take().filter(|pipe| pipe.mid_line) {
+                pipe.send(&[], agent);
+            }
+        }
+        let (exit_code, signal) = self.status.map_or((None, None), |status| (status.code(), status.signal()));
+        let (reason, error) = match self.cause {
+            Some(StopCause::Cancel) => (Some(Reason::Cancelled), None),
+            Some(StopCause::TimeLimit) => (Some(Reason::TimeLimit), None),
+            Some(StopCause::Shutdown) => (Some(Reason::NodeLost), Some("its node shut down".into())),
+            Some(StopCause::Disowned) => (Some(Reason::NodeLost), Some("its node was lost".into())),
+            None if signal.is_some() => (Some(Reason::Signal), None),
+            None => ((exit_code != Some(0)).then_some(Reason::Exit), None),
+        };
+        let outcome = Outcome {
+            started_at: Some(self.started_at),
+            finished_at,
+            reason,
+            exit_code,
+            signal,
+            error: error.or_else(|| stuck.then(|| "it left a process that cannot be killed".into())),
+            usage: Some(self.usage),
+            interrupted: self.cause == Some(StopCause::Shutdown),
+        };
+        self.announce_at = None;
+        agent.queue(&FromRunner::Ended { outcome, stuck });
+    }
+}
+
+impl Pipe {
+    fn send(&mut self, data: &[u8], agent: &mut AgentSocket) {
+        agent.credit -= output_charge(data.len()) as isize;
+        agent.queue(&FromRunner::Output { stream: self.stream, offset: self.offset, data: data.to_vec() });
+        self.offset += data.len() as u64;
+    }
+}

@@ -1,0 +1,112 @@
+//! The only way in which stored state changes.
+//!
+//! A batch carries every id and time that it needs, so applying the same batches gives the same store anywhere.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::hello::TokenKind;
+use super::node::Content;
+use crate::model::ids::{Digest, Fence, JobId, NodeId, Position, StepId};
+use crate::model::node::NodeRecord;
+use crate::model::outcome::Outcome;
+use crate::model::resources::Share;
+use crate::model::spec::{JobDefinition, Stream};
+use crate::model::state::Counts;
+use crate::model::task_map::Run;
+use crate::model::time::Timestamp;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    /// As they stand after this batch.
+    pub counters: Counters,
+    pub changes: Vec<Change>,
+}
+
+/// The last value given out, of each.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    /// Rises whenever the Queue is built from the store.
+    pub epoch: u64,
+    /// Rises by one with each batch.
+    pub sequence: u64,
+    pub job: u64,
+    pub node: u64,
+    pub fence: u64,
+    pub chunk: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    Submitted {
+        job: Arc<JobDefinition>,
+        key: Option<String>,
+    },
+    Progress {
+        job: JobId,
+        counts: Counts,
+        started_at: Option<Timestamp>,
+        finished_at: Option<Timestamp>,
+    },
+    /// Writes, or with None deletes, the run that begins at `first`.
+    Run {
+        job: JobId,
+        first: Position,
+        run: Option<Run>,
+    },
+    /// What each attempt under this fence holds.
+    Allocation {
+        job: JobId,
+        fence: Fence,
+        shares: Vec<Share>,
+    },
+    StepStarted {
+        step: StepKey,
+        fence: Fence,
+        at: Timestamp,
+    },
+    StepEnded {
+        step: StepKey,
+        fence: Fence,
+        outcome: Outcome,
+    },
+    Output {
+        id: u64,
+        step: StepKey,
+        stream: Stream,
+        offset: u64,
+        content: Content,
+    },
+    Node(Box<NodeRecord>),
+    NodeForgotten(NodeId),
+    Credential {
+        digest: Digest,
+        kind: TokenKind,
+        created_at: Timestamp,
+    },
+}
+
+/// A step as users and the store name it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepKey {
+    pub job: JobId,
+    pub index: u32,
+    pub attempt: u32,
+    pub step: StepId,
+}
+
+/// What the Queue starts from: the unfinished part of the store.
+#[derive(Debug, Clone, Default)]
+pub struct Snapshot {
+    pub counters: Counters,
+    pub jobs: Vec<StoredJob>,
+    pub nodes: Vec<NodeRecord>,
+}
+
+#[derive(Debug, Clone)]
+pub struct StoredJob {
+    pub definition: Arc<JobDefinition>,
+    pub started_at: Option<Timestamp>,
+    pub runs: Vec<Run>,
+}

@@ -1,0 +1,173 @@
+//! What a client asks, and what the server answers.
+//!
+//! A connection carries one request at a time. The answer is any number of replies, then `Done` or `Refused`.
+
+use serde::{Deserialize, Serialize};
+
+use super::hello::TokenKind;
+use super::views::{JobView, NodeTask, NodeView, StatusView, TaskView};
+use crate::model::ids::JobId;
+use crate::model::resources::Resources;
+use crate::model::spec::{Environment, JobSpec, Stream};
+use crate::model::state::{Counts, State};
+use crate::model::target::{Action, Selection, Selector, Target};
+use crate::model::time::Timestamp;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Request {
+    Submit(Box<Submission>),
+    Control(Action, Selector),
+    Watch(Watch),
+    Jobs(JobFilter),
+    Job(Target),
+    Tasks {
+        target: Target,
+        states: Vec<State>,
+    },
+    TaskIds {
+        target: Target,
+        states: Vec<State>,
+    },
+    Logs(LogQuery),
+    /// The named nodes, or all.
+    Nodes(Vec<String>),
+    NodeTasks(String),
+    ChangeNodes(NodeAction, Vec<String>),
+    /// Ends when nothing runs on these nodes.
+    AwaitIdle(Vec<String>),
+    Token(TokenKind),
+    Status,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Refused(String),
+    Submitted(Submitted),
+    Controlled(Controlled),
+    /// The jobs that a request's targets stand for, so that it can be resumed after `last` has moved on.
+    Resolved(Vec<Selection>),
+    Progress(Counts),
+    /// A watched job, or the watched part of it, has ended without succeeding.
+    Unsuccessful(Unsuccessful),
+    Output(Vec<OutputChunk>),
+    /// Where a listing of output stopped, and following can go on.
+    Cursor(u64),
+    Jobs(Vec<JobView>),
+    Job(Box<JobView>, Box<JobSpec>),
+    Tasks(Vec<TaskView>),
+    TaskIds(Vec<String>),
+    Nodes(Vec<NodeView>),
+    NodeTasks(Vec<NodeTask>),
+    Token(String),
+    Status(Box<StatusView>),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Submission {
+    pub spec: JobSpec,
+    pub environment: Environment,
+    pub hold: bool,
+    pub key: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Submitted {
+    pub job: JobId,
+    pub misfit: Option<Misfit>,
+}
+
+/// Why no node that the cluster knows could run a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Misfit {
+    NoNodes,
+    TooLarge { nearest: Resources },
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Controlled {
+    pub jobs: u64,
+    pub tasks: u64,
+    /// Cancelled tasks that their nodes have yet to give up.
+    pub ending: Vec<Selection>,
+}
+
+impl Controlled {
+    pub fn add(&mut self, other: Controlled) {
+        self.jobs += other.jobs;
+        self.tasks += other.tasks;
+        self.ending.extend(other.ending);
+    }
+}
+
+/// Ends when the watched tasks have, with their final `Progress`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Watch {
+    pub watched: Watched,
+    /// Whether to send `Progress` along the way.
+    pub progress: bool,
+    pub output: Option<Follow>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Watched {
+    Named(Vec<Target>),
+    Resolved(Vec<Selection>),
+    /// The caller's unfinished jobs, until there are none; and these, which an interrupted watch had seen.
+    All(Vec<Selection>),
+}
+
+/// Output in the order in which it was stored.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Follow {
+    pub streams: Vec<Stream>,
+    pub attempt: Option<u32>,
+    /// Only chunks with a higher cursor.
+    pub after: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Unsuccessful {
+    pub job: JobId,
+    pub counts: Counts,
+    /// The first failed task, or failing that the first cancelled one.
+    pub example: Option<TaskView>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutputChunk {
+    pub cursor: u64,
+    pub job: JobId,
+    pub index: u32,
+    pub stream: Stream,
+    /// Empty marks the end of a stream whose last line is unfinished.
+    #[serde(with = "serde_bytes")]
+    pub data: Vec<u8>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct JobFilter {
+    pub finished_too: bool,
+    pub states: Vec<State>,
+    pub user: Option<String>,
+    /// Only jobs that ended since then.
+    pub finished_since: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LogQuery {
+    pub target: Target,
+    pub stream: Stream,
+    pub states: Vec<State>,
+    /// None means each task's last.
+    pub attempt: Option<u32>,
+    /// Only this many lines from the end of each task's output.
+    pub tail: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NodeAction {
+    Drain { reason: String },
+    Resume,
+    Remove,
+}

@@ -1,0 +1,115 @@
+//! The wire format: a fixed preamble, then frames of a big-endian `u32` length and one bincode value.
+//!
+//! This is the only module that names bincode.
+
+use bytes::{Buf, BytesMut};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::model::limits::FRAME_BYTES;
+
+pub const PROTOCOL: u16 = 1;
+const MAGIC: &[u8; 6] = b"DUNLIN";
+const HEADER: usize = size_of::<u32>();
+/// bincode charges each integer at full width, however short it is on the wire.
+const DECODE_LIMIT: usize = 8 * FRAME_BYTES;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CodecError {
+    #[error("the peer does not speak dunlin's protocol")]
+    Foreign,
+    #[error("the peer speaks protocol {0} and this dunlin speaks {PROTOCOL}; install the same version on both")]
+    Version(u16),
+    #[error("a message of {length} bytes is over the limit of {limit}")]
+    Oversized { length: usize, limit: usize },
+    #[error("malformed message: {0}")]
+    Malformed(String),
+}
+
+impl From<CodecError> for std::io::Error {
+    fn from(error: CodecError) -> Self {
+        Self::new(std::io::ErrorKind::InvalidData, error)
+    }
+}
+
+pub fn put_preamble(out: &mut Vec<u8>) {
+    out.extend_from_slice(MAGIC);
+    out.extend_from_slice(&PROTOCOL.to_be_bytes());
+}
+
+/// Returns false if more bytes are needed.
+pub fn take_preamble(input: &mut BytesMut) -> Result<bool, CodecError> {
+    if input.iter().zip(MAGIC).any(|(got, expected)| got != expected) {
+        return Err(CodecError::Foreign);
+    }
+    if input.len() < MAGIC.len() + size_of::<u16>() {
+        return Ok(false);
+    }
+    input.advance(MAGIC.len());
+    match input.get_u16() {
+        PROTOCOL => Ok(true),
+        other => Err(CodecError::Version(other)),
+    }
+}
+
+/// Appends one frame, or nothing on an error.
+pub fn put_frame(out: &mut Vec<u8>, message: &impl Serialize) -> Result<(), CodecError> {
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER]);
+    let error = match bincode::serde::encode_into_std_write(message, out, bincode::config::standard()) {
+        Ok(length) if length <= FRAME_BYTES => {
+            out[start..start + HEADER].copy_from_slice(&(length as u32).to_be_bytes());
+            return Ok(());
+        }
+        Ok(length) => CodecError::Oversized { length, limit: FRAME_BYTES },
+        Err(error) => CodecError::Malformed(error.to_string()),
+    };
+    out.truncate(start);
+    Err(error)
+}
+
+/// Takes one frame off `input`, or returns None if more bytes are needed. An announced length reserves nothing.
+pub fn take_frame<T: DeserializeOwned>(input: &mut BytesMut, limit: usize) -> Result<Option<T>, CodecError> {
+    let Some((header, rest)) = input.split_first_chunk::<HEADER>() else { return Ok(None) };
+    let length = u32::from_be_bytes(*header) as usize;
+    if length > limit {
+        return Err(CodecError::Oversized { length, limit });
+    }
+    let Some(body) = rest.get(..length) else { return Ok(None) };
+    let config = bincode::config::standard().with_limit::<DECODE_LIMIT>();
+    let (message, used) =
+        bincode::serde::decode_from_slice(body, config).map_err(|error| CodecError::Malformed(error.to_string()))?;
+    if used != length {
+        return Err(CodecError::Malformed(format!("{} bytes left over", length - used)));
+    }
+    input.advance(HEADER + length);
+    Ok(Some(message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_is_taken_only_once_it_is_whole() {
+        let mut bytes = Vec::new();
+        put_frame(&mut bytes, &(7u64, "seven")).unwrap();
+        let mut input = BytesMut::new();
+        for byte in bytes {
+            assert_eq!(take_frame::<(u64, String)>(&mut input, 100).unwrap(), None);
+            input.extend_from_slice(&[byte]);
+        }
+        assert_eq!(take_frame(&mut input, 100).unwrap(), Some((7u64, "seven".to_owned())));
+        assert!(input.is_empty());
+    }
+
+    #[test]
+    fn bad_frames_are_errors() {
+        let take = |bytes: &[u8]| take_frame::<u8>(&mut BytesMut::from(bytes), 100);
+        assert!(matches!(take(&[0, 0, 0, 101]), Err(CodecError::Oversized { .. })));
+        assert!(matches!(take(&[0, 0, 0, 2, 1, 1]), Err(CodecError::Malformed(_))));
+        assert!(matches!(take(&[0, 0, 0, 0]), Err(CodecError::Malformed(_))));
+        assert!(matches!(take_preamble(&mut BytesMut::from("GET")), Err(CodecError::Foreign)));
+        assert!(matches!(take_preamble(&mut BytesMut::from("DUNLIN\x01\0")), Err(CodecError::Version(256))));
+    }
+}

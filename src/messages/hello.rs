@@ -1,0 +1,58 @@
+//! The first frame on a connection to the server: who is calling.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::ids::Digest;
+use crate::model::node::NodeSpec;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Hello {
+    /// A token's secret. A Unix socket needs none: the kernel says who the peer is.
+    pub secret: Option<Secret>,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Role {
+    /// Requests follow at once. A refusal arrives as the reply to the first.
+    Client,
+    Node(Join),
+    /// An Agent passes on a client from its own socket. That client's preamble and hello follow.
+    Relay {
+        node: String,
+        key: Secret,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Join {
+    pub spec: NodeSpec,
+    /// Made by the node and kept in its folder. It proves that a name is claimed by the same node as before.
+    pub key: Secret,
+    /// Drawn anew at each start of the Agent.
+    pub instance: i64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(pub [u8; 32]);
+
+impl Secret {
+    pub fn generate() -> Self {
+        Self(rand::random())
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.0)
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+crate::model::state::named_enum!(
+    /// What a token lets its holder be.
+    TokenKind { Node = "node", Client = "client" }
+);

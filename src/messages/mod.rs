@@ -1,0 +1,12 @@
+//! What crosses a mailbox or a socket, and the codec for the latter.
+//!
+//! bincode is not self-describing: any change to a type that crosses a socket needs a new [`codec::PROTOCOL`].
+
+pub mod batch;
+pub mod client;
+pub mod codec;
+pub mod hello;
+pub mod node;
+pub mod runner;
+pub mod shard;
+pub mod views;

@@ -1,0 +1,142 @@
+//! The conversation between the server and an Agent.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
+use crate::model::outcome::Outcome;
+use crate::model::resources::{Resources, Share};
+use crate::model::spec::{JobDefinition, Stream};
+use crate::model::time::Timestamp;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// `passing` says that the same call may succeed later.
+    Refused {
+        message: String,
+        passing: bool,
+    },
+    Welcome {
+        lease: Duration,
+    },
+    /// Returns a heartbeat's own time, from which the lease then runs.
+    HeartbeatSeen(Duration),
+    /// Precedes the first grant of a job on this connection.
+    Define(Arc<JobDefinition>),
+    /// The next grant of this job will define it again.
+    Forget(JobId),
+    Command(Command),
+}
+
+/// What the Queue tells a node. Each leaves the server only after the commit that it reflects.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    /// Answers the inventory. The node kills the attempts named, which are no longer its own, and then may work.
+    Admit {
+        disown: Vec<AttemptKey>,
+    },
+    Grant(Grant),
+    /// Asks for up to `count` tasks that have not started. Always answered with `Returned`.
+    Recall {
+        job: JobId,
+        count: u32,
+    },
+    Cancel {
+        job: JobId,
+        spans: Vec<Range<Position>>,
+    },
+    /// The last report is on disk, and the next may be sent.
+    Acknowledge,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub job: JobId,
+    /// How many of the job's tasks may run here at once. Any beyond that are prefetched, and wait their turn.
+    pub slots: u32,
+    /// What each attempt holds.
+    pub allocation: Vec<Share>,
+    pub runs: Vec<GrantedRun>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GrantedRun {
+    pub span: Range<Position>,
+    pub fence: Fence,
+    pub attempt: u32,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum FromAgent {
+    /// Carries the node's own time since boot.
+    Heartbeat(Duration),
+    /// One at a time: the next waits for `Acknowledge`. One that was never acknowledged is sent again.
+    Report(Vec<Event>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    Started {
+        key: AttemptKey,
+        step: StepId,
+        at: Timestamp,
+    },
+    Output(Output),
+    Ended {
+        key: AttemptKey,
+        step: StepId,
+        outcome: Outcome,
+    },
+    Returned {
+        job: JobId,
+        runs: Vec<GrantedRun>,
+    },
+    /// Follows whatever was left over from earlier connections: all that the node still runs.
+    Inventory(Vec<AttemptKey>),
+    /// What is held, a task each, by processes that outlived their task because they cannot be killed.
+    Stuck(Vec<Resources>),
+    /// The node is ending its tasks and wants no more.
+    Leaving,
+    /// Nothing runs on the node any more.
+    Goodbye,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    pub key: AttemptKey,
+    pub step: StepId,
+    pub stream: Stream,
+    /// Where in the stream these bytes begin.
+    pub offset: u64,
+    pub content: Content,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// In one of the job's segment files on the server. Only the Node actor makes these, never an Agent.
+    Filed {
+        segment: i64,
+        position: u64,
+        length: u64,
+    },
+}
+
+impl Content {
+    pub fn length(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Filed { length, .. } => *length,
+        }
+    }
+}
+
+/// Either side gives a connection up after this many heartbeat intervals of silence.
+pub const MISSED_HEARTBEATS: u32 = 3;
+
+pub fn heartbeat_interval(lease: Duration) -> Duration {
+    lease / 6
+}

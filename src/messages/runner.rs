@@ -1,0 +1,73 @@
+//! The conversation between an Agent and one of its runners.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::outcome::Outcome;
+use crate::model::spec::{JobDefinition, Stream};
+use crate::model::time::Timestamp;
+
+/// How much output a runner may send without new credit. It fits the socket's buffer, so a runner never blocks on a
+/// hung Agent and can always keep its deadlines.
+pub const OUTPUT_WINDOW: usize = 96 << 10;
+
+/// What a chunk costs of that window: small ones take more of a socket's buffer than their length.
+pub fn output_charge(length: usize) -> usize {
+    length.max(2048)
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum ToRunner {
+    /// The first message.
+    Setup(RunnerSetup),
+    /// The job of the steps that follow, and where its script is kept.
+    Job(Arc<JobDefinition>, Option<PathBuf>),
+    Start {
+        index: u32,
+        attempt: u32,
+        lease_end: Duration,
+    },
+    /// The lease now ends at this time since boot.
+    Lease(Duration),
+    Stop(StopCause),
+    Credit(usize),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RunnerSetup {
+    pub node: String,
+    pub socket: PathBuf,
+    /// Between SIGTERM and SIGKILL.
+    pub grace: Duration,
+    /// The soft limit that the Agent had before it raised its own.
+    pub open_files: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StopCause {
+    Cancel,
+    TimeLimit,
+    Shutdown,
+    /// The task may be running elsewhere, so it gets no grace.
+    Disowned,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum FromRunner {
+    Started(Timestamp),
+    Output {
+        stream: Stream,
+        offset: u64,
+        #[serde(with = "serde_bytes")]
+        data: Vec<u8>,
+    },
+    /// If `stuck`, some process survived SIGKILL, and the runner stays with it until it sends `Freed`.
+    Ended {
+        outcome: Outcome,
+        stuck: bool,
+    },
+    Freed,
+}

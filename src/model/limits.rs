@@ -1,0 +1,14 @@
+//! The stated limits on what users and peers may bring. docs/commands.md lists them.
+
+pub const TASKS_PER_JOB: u64 = 1_000_000_000;
+/// Comma-separated parts of an array, and indices in parts that have to be spelled out one by one.
+pub const ARRAY_PARTS: usize = 1_000_000;
+/// Script, arguments and environment together.
+pub const SUBMIT_BYTES: usize = 16 << 20;
+/// Names and keys.
+pub const NAME_BYTES: usize = 1024;
+pub const NODES_PER_LIST: usize = 1_000_000;
+/// Leaves room for the largest submit with the largest array.
+pub const FRAME_BYTES: usize = 2 * SUBMIT_BYTES;
+/// All that a peer can make the server hold before it is authenticated.
+pub const HELLO_BYTES: usize = 64 << 10;

@@ -1,0 +1,32 @@
+//! Plain values: ids, job specs, resources and task sets. Nothing here does I/O.
+
+pub mod array;
+pub mod hostlist;
+pub mod ids;
+pub mod limits;
+pub mod node;
+pub mod outcome;
+pub mod resources;
+pub mod spec;
+pub mod state;
+pub mod target;
+pub mod task_map;
+pub mod text;
+pub mod time;
+pub mod units;
+
+/// A value that a user wrote, and what is wrong with it.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Returns early with an [`Invalid`].
+macro_rules! invalid {
+    ($($message:tt)*) => { return Err($crate::model::Invalid(format!($($message)*))) };
+}
+pub(crate) use invalid;
+
+/// Parses digits only: `str::parse` would also take a sign.
+fn whole_number<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok()).flatten()
+}

@@ -1,0 +1,48 @@
+//! How a step ended.
+
+use serde::{Deserialize, Serialize};
+
+use super::state::named_enum;
+use super::time::Timestamp;
+
+named_enum!(
+    /// Why a task did not succeed.
+    Reason {
+        Exit = "exit",
+        Signal = "signal",
+        TimeLimit = "time-limit",
+        Launch = "launch",
+        NodeLost = "node-lost",
+        Cancelled = "cancelled",
+    }
+);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// None if no process started.
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Timestamp,
+    /// None means success.
+    pub reason: Option<Reason>,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub error: Option<String>,
+    pub usage: Option<Usage>,
+    /// The node ended it in order to shut down, which is no mark against the task.
+    pub interrupted: bool,
+}
+
+/// What the step's processes used.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_micros: i64,
+    /// The peak resident bytes of the largest process.
+    pub peak_mem: i64,
+}
+
+impl Outcome {
+    /// An end that no exit status describes.
+    pub fn without_status(reason: Reason, error: String, finished_at: Timestamp) -> Self {
+        Self { reason: Some(reason), error: Some(error), finished_at, ..Self::default() }
+    }
+}

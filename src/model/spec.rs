@@ -1,0 +1,161 @@
+//! What a job is: everything that was submitted, none of which changes as it runs.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::array::Array;
+use super::ids::JobId;
+use super::resources::Resources;
+use super::text::OsText;
+use super::time::Timestamp;
+use super::{Invalid, invalid, limits};
+
+/// The variables that dunlin sets for each task.
+pub const TASK_VARIABLES: [&str; 6] =
+    ["DUNLIN_JOB_ID", "DUNLIN_TASK_ID", "DUNLIN_ATTEMPT", "DUNLIN_NODE", "DUNLIN_CPUS", "DUNLIN_SOCKET"];
+
+/// Its JSON is the stored form: a new field needs a default.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub program: Program,
+    pub args: Vec<OsText>,
+    pub cwd: OsText,
+    /// `NAME=VALUE`, laid over the inherited environment.
+    pub env: Vec<OsText>,
+    pub umask: u32,
+    pub array: Array,
+    pub max_running: Option<u32>,
+    pub resources: Resources,
+    pub time_limit_ms: Option<u64>,
+    pub stdout: Sink,
+    pub stderr: Sink,
+    pub retries: u32,
+    /// Whether a task runs again after its node is lost.
+    pub rerun: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Program {
+    /// A path, or a name to look up in the task's `PATH`.
+    Command(OsText),
+    Script {
+        file_name: OsText,
+        text: OsText,
+    },
+}
+
+/// Where an output stream goes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sink {
+    Capture,
+    Discard,
+    /// A path on the node, in which `{job}`, `{task}` and `{attempt}` expand.
+    File(OsText),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl JobSpec {
+    /// The program or script, then its arguments.
+    pub fn command_line(&self) -> impl Iterator<Item = &OsText> {
+        let (Program::Command(first) | Program::Script { file_name: first, .. }) = &self.program;
+        [first].into_iter().chain(&self.args)
+    }
+
+    /// The checks that hold whichever front end made the spec.
+    pub fn validate(&self, inherited: &Environment) -> Result<(), Invalid> {
+        let paths = [&self.stdout, &self.stderr].into_iter().filter_map(|sink| match sink {
+            Sink::File(path) => Some(path),
+            _ => None,
+        });
+        let mut bytes = inherited.0.0.len();
+        for text in self.command_line().chain(&self.env).chain(paths).chain([&self.cwd]) {
+            bytes += text.0.len() + 1;
+            if text.0.contains(&0) {
+                invalid!("arguments, variables and paths cannot hold a NUL byte");
+            }
+        }
+        if let Program::Script { file_name, text } = &self.program {
+            bytes += text.0.len();
+            if std::path::Path::new(file_name.as_os_str()).file_name() != Some(file_name.as_os_str()) {
+                invalid!("'{file_name}' is not a plain file name");
+            }
+        }
+        if bytes > limits::SUBMIT_BYTES {
+            invalid!("script, arguments and environment may total {} MiB at most", limits::SUBMIT_BYTES >> 20);
+        }
+        if self.name.len() > limits::NAME_BYTES {
+            invalid!("a job's name may have {} bytes at most", limits::NAME_BYTES);
+        }
+        if self.resources.cpus == 0 || self.max_running == Some(0) || self.time_limit_ms == Some(0) {
+            invalid!("--cpus, --max-running and --time must be above zero");
+        }
+        if self.resources.cpus > u32::MAX.into() || self.resources.mem > i64::MAX as u64 {
+            invalid!("no machine has {}", self.resources);
+        }
+        if !self.cwd.0.starts_with(b"/") {
+            invalid!("the working folder '{}' is not an absolute path", self.cwd);
+        }
+        for entry in &self.env {
+            let name = variable_name(&entry.0);
+            if name.is_empty() || name.len() == entry.0.len() {
+                invalid!("write --env as NAME=VALUE, not '{entry}'");
+            }
+            if let Some(name) = TASK_VARIABLES.iter().find(|own| own.as_bytes() == name) {
+                invalid!("dunlin sets {name} itself");
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn variable_name(entry: &[u8]) -> &[u8] {
+    entry.split(|byte| *byte == b'=').next().unwrap_or(entry)
+}
+
+/// The submitter's variables, as NUL-terminated `NAME=VALUE` entries in one block.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Environment(pub OsText);
+
+impl Environment {
+    /// Leaves out what belongs to the scheduler or the job that the submitter itself runs under.
+    pub fn inherit(variables: impl IntoIterator<Item = (OsText, OsText)>) -> Self {
+        const PREFIXES: [&str; 4] = ["DUNLIN_", "SLURM_ARRAY_", "SGE_TASK_", "PBS_ARRAY"];
+        let mut block = Vec::new();
+        for (OsText(name), OsText(value)) in variables {
+            if name != b"CUDA_VISIBLE_DEVICES" && !PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+                [&name[..], b"=", &value, b"\0"].iter().for_each(|piece| block.extend_from_slice(piece));
+            }
+        }
+        Self(OsText(block))
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.0.split(|byte| *byte == 0).filter(|entry| !entry.is_empty())
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub name: String,
+}
+
+/// A job as the Queue accepted it, and as it travels to nodes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobDefinition {
+    pub id: JobId,
+    pub revision: u32,
+    pub owner: User,
+    pub submitted_at: Timestamp,
+    pub spec: JobSpec,
+    pub environment: Arc<Environment>,
+}

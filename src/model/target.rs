@@ -1,0 +1,96 @@
+//! How users name jobs and tasks: `7`, `last`, `3-9`, `7.42`, `7.1-100`.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::array::Array;
+use super::ids::{JobId, Position};
+use super::state::State;
+use super::{Invalid, invalid, whole_number};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Target {
+    pub jobs: Jobs,
+    /// None means every task.
+    pub tasks: Option<Array>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Jobs {
+    /// The caller's newest.
+    Last,
+    /// Ends are included.
+    Ids(JobId, JobId),
+}
+
+impl From<JobId> for Target {
+    fn from(job: JobId) -> Self {
+        Self { jobs: Jobs::Ids(job, job), tasks: None }
+    }
+}
+
+impl FromStr for Target {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (jobs, tasks) = text.trim().split_once('.').map_or((text.trim(), None), |(jobs, rest)| (jobs, Some(rest)));
+        let (first, last) = jobs.split_once('-').unwrap_or((jobs, jobs));
+        let jobs = match [first, last].map(whole_number::<i64>) {
+            _ if jobs == "last" => Jobs::Last,
+            [Some(first), Some(last)] if first <= last => Jobs::Ids(JobId(first as u64), JobId(last as u64)),
+            _ => invalid!("name jobs as 7, 3-9 or last, and tasks as 7.42 or 7.1-100"),
+        };
+        Ok(Self { jobs, tasks: tasks.map(str::parse).transpose()? })
+    }
+}
+
+/// The tasks that a command applies to.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selector {
+    /// Empty means all of the caller's unfinished jobs.
+    pub targets: Vec<Target>,
+    /// Only jobs of this name.
+    pub name: Option<String>,
+    /// Only tasks in one of these states; empty means any.
+    pub states: Vec<State>,
+}
+
+impl From<Target> for Selector {
+    fn from(target: Target) -> Self {
+        Self { targets: vec![target], ..Self::default() }
+    }
+}
+
+/// A target, resolved against one job that exists.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selection {
+    pub job: JobId,
+    /// Ascending and disjoint. None means every task.
+    pub positions: Option<Vec<Range<Position>>>,
+}
+
+impl Selection {
+    pub fn whole(job: JobId) -> Self {
+        Self { job, positions: None }
+    }
+
+    pub fn contains(&self, position: Position) -> bool {
+        let spans = self.spans();
+        spans.get(spans.partition_point(|span| span.end <= position)).is_some_and(|span| span.start <= position)
+    }
+
+    pub fn spans(&self) -> &[Range<Position>] {
+        self.positions.as_deref().unwrap_or(std::slice::from_ref(&(0..Position::MAX)))
+    }
+}
+
+/// What a user can do to tasks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    Cancel,
+    Hold,
+    Release,
+    Retry,
+}

@@ -1,0 +1,43 @@
+//! Arguments, paths and variables: bytes that are usually, but not always, UTF-8.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// In JSON a string where it is UTF-8, and an array of bytes otherwise.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct OsText(pub Vec<u8>);
+
+impl OsText {
+    pub fn as_os_str(&self) -> &OsStr {
+        OsStr::from_bytes(&self.0)
+    }
+}
+
+impl<T: Into<OsString>> From<T> for OsText {
+    fn from(text: T) -> Self {
+        Self(text.into().into_vec())
+    }
+}
+
+impl std::fmt::Display for OsText {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.as_os_str().display().fmt(f)
+    }
+}
+
+impl Serialize for OsText {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match serializer.is_human_readable().then(|| str::from_utf8(&self.0)) {
+            Some(Ok(text)) => serializer.serialize_str(text),
+            _ => serializer.serialize_bytes(&self.0),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for OsText {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        serde_bytes::deserialize(deserializer).map(Self)
+    }
+}

@@ -1,0 +1,225 @@
+//! Frames over a Unix socket or TLS.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::BytesMut;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::mpsc;
+use tokio_rustls::TlsStream;
+
+use crate::messages::codec;
+use crate::model::limits::FRAME_BYTES;
+
+/// Small, because a server holds one of these for each of its nodes.
+const READ_BYTES: usize = 4 << 10;
+/// Buffers that have grown beyond this are given back once they are empty.
+const KEPT_BYTES: usize = 64 << 10;
+
+pub enum Stream {
+    Unix(UnixStream),
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+pub struct Connection {
+    stream: Stream,
+    input: Input,
+    output: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Input {
+    bytes: BytesMut,
+    awaits_preamble: bool,
+}
+
+impl Input {
+    /// None at the end of the stream. Safe to cancel.
+    async fn next<T: DeserializeOwned>(
+        &mut self,
+        from: &mut (impl AsyncRead + Unpin),
+        limit: usize,
+    ) -> io::Result<Option<T>> {
+        loop {
+            self.awaits_preamble = self.awaits_preamble && !codec::take_preamble(&mut self.bytes)?;
+            if !self.awaits_preamble
+                && let Some(message) = codec::take_frame(&mut self.bytes, limit)?
+            {
+                return Ok(Some(message));
+            }
+            if self.bytes.is_empty() && self.bytes.try_reclaim(4 * KEPT_BYTES) {
+                self.bytes = BytesMut::new();
+            }
+            self.bytes.reserve(READ_BYTES);
+            match from.read_buf(&mut self.bytes).await {
+                Ok(0) => return Ok(None),
+                // Frames mark their own ends, so TLS's closing notice adds nothing.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+                other => other?,
+            };
+        }
+    }
+}
+
+async fn write_out(to: &mut (impl AsyncWrite + Unpin), output: &mut Vec<u8>) -> io::Result<()> {
+    let written = to.write_all(output).await;
+    output.clear();
+    output.shrink_to(KEPT_BYTES);
+    written?;
+    to.flush().await
+}
+
+impl Connection {
+    /// Each side begins with the preamble, which leaves with the first frame.
+    pub fn new(stream: Stream) -> Self {
+        let mut connection = Self::within_one_binary(stream);
+        codec::put_preamble(&mut connection.output);
+        connection.expect_preamble();
+        connection
+    }
+
+    /// Both ends are known to speak the same protocol, so there is no preamble.
+    pub fn within_one_binary(stream: Stream) -> Self {
+        Self { stream, input: Input::default(), output: Vec::new() }
+    }
+
+    pub fn expect_preamble(&mut self) {
+        self.input.awaits_preamble = true;
+    }
+
+    /// Sent with the next flush.
+    pub fn queue(&mut self, message: &impl Serialize) -> io::Result<()> {
+        Ok(codec::put_frame(&mut self.output, message)?)
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        write_out(&mut self.stream, &mut self.output).await
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.queue(message)?;
+        self.flush().await
+    }
+
+    /// None once the peer has closed. Safe to cancel.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        self.receive_within(FRAME_BYTES).await
+    }
+
+    pub async fn receive_within<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
+        self.input.next(&mut self.stream, limit).await
+    }
+
+    /// Ends when a peer that should be silent closes, or sends anything.
+    pub async fn interrupted(&mut self) {
+        let _ = self.stream.read_u8().await;
+    }
+
+    /// Only while nothing has been read, and all has been flushed.
+    pub fn into_stream(self) -> Stream {
+        self.stream
+    }
+
+    /// Makes the current thread, rather than the one that accepted the connection, wait for its socket.
+    pub fn move_here(&mut self) -> io::Result<()> {
+        match &mut self.stream {
+            Stream::Unix(socket) => *socket = UnixStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?,
+            Stream::Tls(tls) => {
+                let socket = tls.get_mut().0;
+                *socket = TcpStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries messages both ways until either side ends. The last thing delivered is an error, if only that the peer
+    /// closed. Dropping the sender closes the connection at once.
+    pub fn into_duplex<In, Out>(self, mut deliver: impl FnMut(io::Result<In>) + 'static) -> Duplex<Out>
+    where
+        In: DeserializeOwned + 'static,
+        Out: Serialize + 'static,
+    {
+        let (sender, mut outgoing) = mpsc::unbounded_channel::<Out>();
+        let Self { stream, mut input, mut output } = self;
+        let (mut reader, mut writer) = tokio::io::split(stream);
+        let task = tokio::task::spawn_local(async move {
+            let read = async {
+                loop {
+                    match input.next(&mut reader, FRAME_BYTES).await {
+                        Ok(Some(message)) => deliver(Ok(message)),
+                        Ok(None) => return io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"),
+                        Err(error) => return error,
+                    }
+                }
+            };
+            let write = async {
+                while let Some(message) = outgoing.recv().await {
+                    codec::put_frame(&mut output, &message)?;
+                    if outgoing.is_empty() || output.len() >= KEPT_BYTES {
+                        write_out(&mut writer, &mut output).await?;
+                    }
+                }
+                io::Result::Ok(())
+            };
+            let error = tokio::select! {
+                biased;
+                Err(error) = write => error,
+                error = read => error,
+            };
+            deliver(Err(error));
+        });
+        Duplex { sender, task: task.abort_handle() }
+    }
+}
+
+pub struct Duplex<Out> {
+    sender: mpsc::UnboundedSender<Out>,
+    task: tokio::task::AbortHandle,
+}
+
+impl<Out> Duplex<Out> {
+    /// A failure is delivered on the receiving side.
+    pub fn send(&self, message: Out) {
+        let _ = self.sender.send(message);
+    }
+}
+
+impl<Out> Drop for Duplex<Out> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+macro_rules! either {
+    ($stream:ident.$method:ident($($argument:ident),*)) => {
+        match $stream.get_mut() {
+            Stream::Unix(inner) => Pin::new(inner).$method($($argument),*),
+            Stream::Tls(inner) => Pin::new(inner).$method($($argument),*),
+        }
+    };
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        either!(self.poll_read(cx, buffer))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        either!(self.poll_write(cx, bytes))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self.poll_flush(cx))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self.poll_shutdown(cx))
+    }
+}

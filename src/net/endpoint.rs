@@ -1,0 +1,74 @@
+//! The ways to a server, and opening a connection along one.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use tokio::net::TcpStream;
+
+use super::connection::{Connection, Stream};
+use super::folder::Folder;
+use super::lock::Holder;
+use super::token::Token;
+use super::{identity, unix};
+use crate::messages::hello::{Hello, Role};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Each address of a token gets this head start on the next.
+const STAGGER: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Clone)]
+pub enum Endpoint {
+    Folder(Folder),
+    Token(Token),
+    /// An Agent's socket, as a task sees it.
+    Socket(PathBuf),
+}
+
+impl Endpoint {
+    /// The hello is queued, and leaves with the first flush.
+    pub async fn connect(&self, role: Role) -> io::Result<Connection> {
+        let (stream, secret) = match self {
+            Self::Socket(path) => (Stream::Unix(unix::connect(path).await?), None),
+            Self::Token(token) => (dial(token).await?, Some(token.secret)),
+            Self::Folder(folder) => match unix::connect(&folder.socket()).await {
+                Ok(stream) => (Stream::Unix(stream), None),
+                // The folder is shared with the host that the server runs on.
+                Err(_) if Holder::recorded(&folder.lock()).is_some_and(|holder| holder.is_elsewhere()) => {
+                    let token = Token::read(&folder.owner_token()).map_err(io::Error::other)?;
+                    (dial(&token).await?, Some(token.secret))
+                }
+                Err(error) => return Err(error),
+            },
+        };
+        let mut connection = Connection::new(stream);
+        connection.queue(&Hello { secret, role })?;
+        Ok(connection)
+    }
+}
+
+impl std::fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Folder(folder) => write!(f, "in {}", folder.0.display()),
+            Self::Token(token) => write!(f, "at {}", token.addresses.join(" or ")),
+            Self::Socket(path) => write!(f, "through {}", path.display()),
+        }
+    }
+}
+
+async fn dial(token: &Token) -> io::Result<Stream> {
+    let attempts = token.addresses.iter().zip(0..).map(|(address, place)| {
+        Box::pin(async move {
+            if place > 0 {
+                tokio::time::sleep(STAGGER * place).await;
+            }
+            let socket = TcpStream::connect(address.as_str()).await?;
+            socket.set_nodelay(true)?;
+            identity::secure(socket, &token.authority).await
+        })
+    });
+    let (stream, _) = tokio::time::timeout(CONNECT_TIMEOUT, select_ok(attempts)).await??;
+    Ok(Stream::Tls(Box::new(stream)))
+}

@@ -1,0 +1,65 @@
+//! A token: one string with the server's addresses, the certificate that pins its identity, and a credential.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+
+use crate::messages::hello::{Secret, TokenKind};
+use crate::model::Invalid;
+
+const PREFIX: &str = "dunlin1";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Token {
+    pub kind: TokenKind,
+    /// `HOST:PORT`, any of which may work.
+    pub addresses: Vec<String>,
+    /// The cluster's CA certificate, in DER.
+    pub authority: Vec<u8>,
+    pub secret: Secret,
+}
+
+impl Token {
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let text = std::fs::read_to_string(path).map_err(|error| Invalid(error.to_string()));
+        text.and_then(|text| text.parse()).map_err(|error| Invalid(format!("{}: {error}", path.display())))
+    }
+
+    /// None if `DUNLIN_TOKEN` is unset or empty.
+    pub fn from_environment() -> Result<Option<Self>, Invalid> {
+        let text = std::env::var_os("DUNLIN_TOKEN").filter(|text| !text.is_empty());
+        let token = text.map(|text| text.to_string_lossy().parse()).transpose();
+        token.map_err(|error| Invalid(format!("DUNLIN_TOKEN: {error}")))
+    }
+
+    fn decode(text: &str) -> Option<Self> {
+        let [PREFIX, kind, addresses, authority, secret] = text.split('.').collect::<Vec<_>>()[..] else { return None };
+        let addresses = String::from_utf8(BASE64.decode(addresses).ok()?).ok()?;
+        Some(Self {
+            kind: kind.parse().ok()?,
+            addresses: addresses.split(',').map(String::from).collect(),
+            authority: BASE64.decode(authority).ok()?,
+            secret: Secret(BASE64.decode(secret).ok()?.try_into().ok()?),
+        })
+    }
+}
+
+impl std::fmt::Display for Token {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let fields =
+            [self.addresses.join(",").as_bytes(), &self.authority, &self.secret.0].map(|field| BASE64.encode(field));
+        write!(f, "{PREFIX}.{}.{}", self.kind, fields.join("."))
+    }
+}
+
+impl FromStr for Token {
+    type Err = Invalid;
+
+    /// Overlooks what editors and mail add: a byte-order mark, quotes and line breaks.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        Self::decode(&text.replace(|c: char| c.is_whitespace() || "\u{feff}\"'".contains(c), ""))
+            .ok_or_else(|| Invalid("this is not a whole dunlin token; `dunlin token node` prints one".into()))
+    }
+}

@@ -1,0 +1,263 @@
+//! An Agent's state: the tasks that it was granted, its lease, and what it has yet to tell the server.
+//!
+//! It says which tasks to start and to stop. How that is done is up to the caller.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::outbox::Outbox;
+use crate::messages::node::{Command, Event, Grant, GrantedRun};
+use crate::messages::runner::StopCause;
+use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
+use crate::model::outcome::Outcome;
+use crate::model::resources::Resources;
+use crate::model::spec::JobDefinition;
+
+#[derive(Debug, Default)]
+pub struct Local {
+    /// Defined on this connection.
+    definitions: HashMap<JobId, Arc<JobDefinition>>,
+    jobs: BTreeMap<JobId, LocalJob>,
+    /// Those with both a free slot and a task for it.
+    startable: BTreeSet<JobId>,
+    running: BTreeSet<AttemptKey>,
+    stuck: Vec<Resources>,
+    outbox: Outbox,
+    contact: Option<Contact>,
+    /// As time since boot. No task starts after it.
+    lease_end: Duration,
+    departure: Departure,
+    stops: Vec<(AttemptKey, StopCause)>,
+}
+
+#[derive(Debug)]
+struct LocalJob {
+    definition: Arc<JobDefinition>,
+    slots: u32,
+    running: u32,
+    queue: VecDeque<GrantedRun>,
+}
+
+#[derive(Debug)]
+struct Contact {
+    lease: Duration,
+    /// When the node sent the newest thing that the server has answered.
+    heard_at: Duration,
+    /// Until then some tasks may belong to another node, so the lease is not renewed.
+    admitted: bool,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+enum Departure {
+    #[default]
+    Staying,
+    Leaving,
+    SaidGoodbye,
+}
+
+#[derive(Debug, Clone)]
+pub struct Start {
+    pub key: AttemptKey,
+    pub attempt: u32,
+    pub job: Arc<JobDefinition>,
+}
+
+impl Local {
+    /// The server has welcomed a hello that was sent at `hello_at`.
+    pub fn connected(&mut self, lease: Duration, hello_at: Duration) {
+        self.contact = Some(Contact { lease, heard_at: hello_at, admitted: false });
+        if !self.stuck.is_empty() {
+            self.outbox.push(Event::Stuck(self.stuck.clone()));
+        }
+        if self.departure != Departure::Staying {
+            self.departure = Departure::Leaving;
+            self.outbox.push(Event::Leaving);
+        }
+        self.outbox.push(Event::Inventory(self.running.iter().copied().collect()));
+    }
+
+    /// Running tasks go on. Queued ones are dropped: the next inventory gives them back by leaving them out.
+    pub fn disconnected(&mut self) {
+        self.contact = None;
+        self.outbox.rewind();
+        self.definitions.clear();
+        self.startable.clear();
+        self.jobs.retain(|_, job| {
+            job.queue.clear();
+            job.running > 0
+        });
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.contact.is_some()
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        self.contact.as_ref().is_some_and(|contact| contact.admitted)
+    }
+
+    pub fn heartbeat_seen(&mut self, sent_at: Duration) {
+        if let Some(contact) = &mut self.contact {
+            contact.heard_at = contact.heard_at.max(sent_at);
+            if contact.admitted {
+                self.lease_end = contact.heard_at + contact.lease;
+            }
+        }
+    }
+
+    pub fn lease_end(&self) -> Duration {
+        self.lease_end
+    }
+
+    pub fn define(&mut self, job: Arc<JobDefinition>) {
+        self.definitions.insert(job.id, job);
+    }
+
+    pub fn forget(&mut self, job: JobId) {
+        self.definitions.remove(&job);
+    }
+
+    pub fn obey(&mut self, command: Command) {
+        match command {
+            Command::Admit { disown } => {
+                let disowned = disown.into_iter().filter(|key| self.running.contains(key));
+                self.stops.extend(disowned.map(|key| (key, StopCause::Disowned)));
+                self.contact.iter_mut().for_each(|contact| contact.admitted = true);
+                self.heartbeat_seen(Duration::ZERO);
+            }
+            Command::Grant(grant) => self.accept(grant),
+            Command::Recall { job, count } => self.give_back(job, count),
+            Command::Cancel { job, spans } => self.cancel(job, &spans),
+            Command::Acknowledge => self.outbox.acknowledge(),
+        }
+    }
+
+    pub fn next_start(&mut self, now: Duration) -> Option<Start> {
+        if now >= self.lease_end || self.departure != Departure::Staying {
+            return None;
+        }
+        let id = *self.startable.first()?;
+        let job = self.jobs.get_mut(&id)?;
+        let run = job.queue.front_mut()?;
+        let key = AttemptKey { job: id, position: run.span.next()?, fence: run.fence };
+        let start = Start { key, attempt: run.attempt, job: job.definition.clone() };
+        job.queue.pop_front_if(|run| run.span.is_empty());
+        job.running += 1;
+        self.running.insert(key);
+        self.review(id);
+        Some(start)
+    }
+
+    pub fn take_stops(&mut self) -> Vec<(AttemptKey, StopCause)> {
+        std::mem::take(&mut self.stops)
+    }
+
+    /// For a start or for output.
+    pub fn record(&mut self, event: Event) {
+        self.outbox.push(event);
+    }
+
+    pub fn ended(&mut self, key: AttemptKey, outcome: Outcome) {
+        if self.running.remove(&key) {
+            self.outbox.push(Event::Ended { key, step: StepId::MAIN, outcome });
+            self.jobs.entry(key.job).and_modify(|job| job.running -= 1);
+            self.review(key.job);
+        }
+    }
+
+    pub fn set_stuck(&mut self, held: Vec<Resources>) {
+        self.stuck = held;
+        if self.contact.is_some() {
+            self.outbox.push(Event::Stuck(self.stuck.clone()));
+        }
+    }
+
+    /// Stops every task. Returns how many were running.
+    pub fn leave(&mut self) -> usize {
+        self.departure = Departure::Leaving;
+        if self.contact.is_some() {
+            self.outbox.push(Event::Leaving);
+        }
+        self.stops.extend(self.running.iter().map(|key| (*key, StopCause::Shutdown)));
+        self.running.len()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    /// Whether the server has taken the goodbye.
+    pub fn has_left(&self) -> bool {
+        self.departure == Departure::SaidGoodbye && self.contact.is_some() && self.outbox.is_empty()
+    }
+
+    pub fn unsent_output(&self) -> u64 {
+        self.outbox.output_bytes()
+    }
+
+    pub fn take_report(&mut self) -> Option<Vec<Event>> {
+        self.contact.as_ref()?;
+        if self.departure == Departure::Leaving && self.running.is_empty() {
+            self.departure = Departure::SaidGoodbye;
+            self.outbox.push(Event::Goodbye);
+        }
+        self.outbox.take_report()
+    }
+
+    fn accept(&mut self, grant: Grant) {
+        let Some(definition) = self.definitions.get(&grant.job) else { return };
+        let job = self.jobs.entry(grant.job).or_insert_with(|| LocalJob {
+            definition: definition.clone(),
+            slots: 0,
+            running: 0,
+            queue: VecDeque::new(),
+        });
+        job.slots = grant.slots;
+        job.queue.extend(grant.runs);
+        self.review(grant.job);
+    }
+
+    /// Gives up the tasks that would have started last.
+    fn give_back(&mut self, id: JobId, mut count: u32) {
+        let mut runs = Vec::new();
+        while count > 0
+            && let Some(job) = self.jobs.get_mut(&id)
+            && let Some(run) = job.queue.back_mut()
+        {
+            let from = run.span.end.saturating_sub(count).max(run.span.start);
+            count -= run.span.end - from;
+            runs.push(GrantedRun { span: from..run.span.end, ..*run });
+            run.span.end = from;
+            job.queue.pop_back_if(|run| run.span.is_empty());
+        }
+        self.outbox.push(Event::Returned { job: id, runs });
+        self.review(id);
+    }
+
+    fn cancel(&mut self, id: JobId, spans: &[Range<Position>]) {
+        let overlaps =
+            |run: &GrantedRun| spans.iter().any(|span| span.start < run.span.end && run.span.start < span.end);
+        if self.jobs.get(&id).is_some_and(|job| job.queue.iter().any(overlaps)) {
+            self.give_back(id, u32::MAX);
+        }
+        let bound = |position| AttemptKey { job: id, position, fence: Fence(0) };
+        for span in spans.iter().filter(|span| !span.is_empty()) {
+            let running = self.running.range(bound(span.start)..bound(span.end));
+            self.stops.extend(running.map(|key| (*key, StopCause::Cancel)));
+        }
+    }
+
+    fn review(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        if job.running < job.slots && !job.queue.is_empty() {
+            self.startable.insert(id);
+            return;
+        }
+        self.startable.remove(&id);
+        if job.running == 0 && job.queue.is_empty() {
+            self.jobs.remove(&id);
+        }
+    }
+}

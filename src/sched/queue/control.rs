@@ -1,0 +1,70 @@
+//! Cancel, hold, release and retry. Each costs by the runs that it touches, not by the tasks in them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::Queue;
+use crate::messages::client::Controlled;
+use crate::messages::node::Command;
+use crate::model::ids::{NodeId, Position};
+use crate::model::state::State;
+use crate::model::target::{Action, Selection};
+use crate::model::task_map::{Order, Phase, Placement, Run, Standing, Tries};
+
+impl Queue {
+    /// Applies the action to the selected tasks that are in one of `states`. Returns None if the job is not in the
+    /// queue, because it has finished.
+    pub fn control(&mut self, action: Action, selection: &Selection, states: &[State]) -> Option<Controlled> {
+        let id = selection.job;
+        let job = self.jobs.get_mut(&id)?;
+        let runs: Vec<Run> = selection.spans().iter().flat_map(|span| job.tasks.within(span.clone())).collect();
+        let mut tasks = 0;
+        let mut on_nodes: BTreeMap<NodeId, Vec<Range<Position>>> = BTreeMap::new();
+        for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
+            let Some(standing) = after(action, run.standing) else { continue };
+            job.tasks.set(run.span.clone(), standing);
+            // A hold leaves a running task alone, unless it comes to run again.
+            if action == Action::Cancel || run.standing.state() != State::Running {
+                tasks += u64::from(run.count());
+            }
+            if let Some(placed) = standing.placement().filter(|placed| placed.order.is_some()) {
+                on_nodes.entry(placed.node).or_default().push(run.span);
+            }
+        }
+        let mut done = Controlled { jobs: u64::from(tasks > 0), tasks, ending: Vec::new() };
+        if action == Action::Cancel && !on_nodes.is_empty() {
+            let mut spans: Vec<_> = on_nodes.values().flatten().cloned().collect();
+            spans.sort_by_key(|span| span.start);
+            done.ending.push(Selection { job: id, positions: Some(spans) });
+        }
+        for (node, spans) in on_nodes {
+            // Those that were not meant come back too, and are granted again.
+            self.recall(id, node, u32::MAX);
+            if action == Action::Cancel {
+                self.command(node, Command::Cancel { job: id, spans });
+            }
+        }
+        self.changed_jobs.insert(id);
+        self.settle(id);
+        Some(done)
+    }
+}
+
+/// None if the action does not apply.
+fn after(action: Action, standing: Standing) -> Option<Standing> {
+    let ordered = |placed, order| Phase::Placed(Placement { order, ..placed });
+    let phase = match (action, standing.phase) {
+        (Action::Cancel, Phase::Waiting | Phase::Held) => Phase::Cancelled,
+        (Action::Cancel, Phase::Placed(placed)) => ordered(placed, Some(Order::Cancel)),
+        (Action::Hold, Phase::Waiting) => Phase::Held,
+        (Action::Hold, Phase::Placed(placed @ Placement { order: None, .. })) => ordered(placed, Some(Order::Hold)),
+        (Action::Release, Phase::Held) => Phase::Waiting,
+        (Action::Release, Phase::Placed(placed @ Placement { order: Some(Order::Hold), .. })) => ordered(placed, None),
+        (Action::Retry, Phase::Failed | Phase::Cancelled) => {
+            let tries = Tries { attempts: standing.tries.attempts, ..Tries::default() };
+            return Some(Standing { phase: Phase::Waiting, tries });
+        }
+        _ => return None,
+    };
+    Some(standing.with(phase))
+}

@@ -1,0 +1,137 @@
+//! One unfinished job: its tasks, and the slots that it holds on nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::model::ids::NodeId;
+use crate::model::resources::Shape;
+use crate::model::spec::JobDefinition;
+use crate::model::task_map::TaskMap;
+use crate::model::time::Timestamp;
+
+/// Prefetch covers this much work for each slot: several round trips to a busy server.
+const PREFETCH_HORIZON: Duration = Duration::from_millis(100);
+/// Beside a task this long, a round trip is not worth hiding.
+const LONGEST_PREFETCHED: Duration = Duration::from_secs(2);
+/// Bounds the results that can be on their way to the Queue at once, and so the wait of whatever is behind them.
+const PREFETCH_PER_JOB: u64 = 16_384;
+
+pub struct Job {
+    pub definition: Arc<JobDefinition>,
+    pub tasks: TaskMap,
+    pub started_at: Option<Timestamp>,
+    /// Slots on offer to shards that have not answered.
+    pub offered: u32,
+    /// Whether it is listed in `Ready`.
+    pub ready: bool,
+    holdings: BTreeMap<NodeId, Holding>,
+    slots: u32,
+    pub empty_slots: Tally,
+    pub prefetched: Tally,
+    pub recalled: Tally,
+    mean_runtime: Option<Duration>,
+}
+
+/// What a job has on one node.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Holding {
+    /// Charged to the node, each at the job's shape.
+    pub slots: u32,
+    /// Granted and not ended. Those beyond `slots` are prefetched.
+    pub tasks: u32,
+    /// Asked back, without an answer yet.
+    pub recalled: u32,
+    /// The node does not answer, so nothing should wait for its prefetched tasks.
+    pub silent: bool,
+}
+
+impl Holding {
+    pub fn empty_slots(self) -> u32 {
+        self.slots.saturating_sub(self.tasks)
+    }
+
+    /// The prefetched tasks that a recall could bring back.
+    pub fn prefetched(self) -> u32 {
+        if self.silent { 0 } else { self.tasks.saturating_sub(self.slots) }
+    }
+}
+
+/// A sum over holdings, and the nodes that add to it.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub sum: u32,
+    pub nodes: BTreeSet<NodeId>,
+}
+
+impl Tally {
+    fn replace(&mut self, node: NodeId, old: u32, new: u32) {
+        self.sum = self.sum - old + new;
+        match (old, new) {
+            (0, 1..) => drop(self.nodes.insert(node)),
+            (1.., 0) => drop(self.nodes.remove(&node)),
+            _ => {}
+        }
+    }
+}
+
+impl Job {
+    pub fn new(definition: Arc<JobDefinition>, tasks: TaskMap, started_at: Option<Timestamp>) -> Self {
+        Self {
+            definition,
+            tasks,
+            started_at,
+            offered: 0,
+            ready: false,
+            holdings: BTreeMap::new(),
+            slots: 0,
+            empty_slots: Tally::default(),
+            prefetched: Tally::default(),
+            recalled: Tally::default(),
+            mean_runtime: None,
+        }
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.definition.spec.resources
+    }
+
+    pub fn holding(&self, node: NodeId) -> Holding {
+        self.holdings.get(&node).copied().unwrap_or_default()
+    }
+
+    pub fn set_holding(&mut self, node: NodeId, new: Holding) {
+        let is_empty = new.slots == 0 && new.tasks == 0;
+        let old = if is_empty { self.holdings.remove(&node) } else { self.holdings.insert(node, new) };
+        let old = old.unwrap_or_default();
+        let recalled = |holding: Holding| holding.recalled.min(holding.prefetched());
+        self.slots = self.slots - old.slots + new.slots;
+        self.empty_slots.replace(node, old.empty_slots(), new.empty_slots());
+        self.prefetched.replace(node, old.prefetched(), new.prefetched());
+        self.recalled.replace(node, recalled(old), recalled(new));
+    }
+
+    /// How many more slots it could use. Prefetched tasks count: they would rather start elsewhere than wait.
+    pub fn demand(&self) -> u32 {
+        let startable = (self.tasks.unplaced() + self.prefetched.sum).saturating_sub(self.empty_slots.sum);
+        self.definition.spec.max_running.map_or(startable, |most| startable.min(most.saturating_sub(self.slots)))
+    }
+
+    pub fn record_runtime(&mut self, runtime: Duration) {
+        let runtime = runtime.min(100 * LONGEST_PREFETCHED);
+        self.mean_runtime = Some(self.mean_runtime.map_or(runtime, |mean| (mean * 15 + runtime) / 16));
+    }
+
+    /// How many tasks should wait on a node behind this many slots.
+    pub fn prefetch_depth(&self, slots: u32) -> u32 {
+        let Some(mean) = self.mean_runtime.filter(|mean| *mean < LONGEST_PREFETCHED && self.definition.spec.rerun)
+        else {
+            return 0;
+        };
+        let slots = u64::from(slots);
+        let to_cover = (slots * PREFETCH_HORIZON.as_micros() as u64).div_ceil(mean.as_micros().max(1) as u64);
+        // No node takes more than its part of what is left, so that they all run dry together.
+        let left = u64::from(self.tasks.unplaced() + self.prefetched.sum).min(PREFETCH_PER_JOB.max(self.slots.into()));
+        to_cover.min((left * slots).div_ceil(self.slots.max(1).into())) as u32
+    }
+}

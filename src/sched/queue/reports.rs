@@ -1,0 +1,204 @@
+//! What nodes report, and what becomes of a task when it leaves its node.
+//!
+//! Reports may be late or repeated. An event counts only if its task is still placed on that node under that fence.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::Queue;
+use crate::messages::batch::{Change, StepKey};
+use crate::messages::node::{Command, Event, GrantedRun, Output};
+use crate::model::ids::{AttemptKey, JobId, LinkId, NodeId, Position, StepId};
+use crate::model::outcome::{Outcome, Reason};
+use crate::model::task_map::{Order, Phase, Placement, Run, Standing};
+use crate::model::time::Timestamp;
+
+/// A task that has gone down with its node this often is probably the cause.
+const MOST_LOSSES: u32 = 3;
+
+impl Queue {
+    pub fn on_report(&mut self, link: LinkId, events: Vec<Event>, now: Timestamp) {
+        let Some(&node) = self.by_link.get(&link) else { return };
+        self.command(node, Command::Acknowledge);
+        let mut vacated = BTreeSet::new();
+        for event in events {
+            match event {
+                Event::Started { key, step, at } => self.on_started(node, key, step, at),
+                Event::Output(output) => self.on_output(node, output),
+                Event::Ended { key, step, outcome } => {
+                    if let Some((standing, placement)) = self.current(node, key).filter(|_| step == StepId::MAIN) {
+                        self.end_attempt(key.job, key.position, standing, placement, outcome);
+                        vacated.insert(key.job);
+                    }
+                }
+                Event::Returned { job, runs } if self.jobs.contains_key(&job) => {
+                    self.on_returned(node, job, runs);
+                    vacated.insert(job);
+                }
+                Event::Returned { .. } => {}
+                Event::Inventory(running) => self.on_inventory(node, &running, now),
+                Event::Stuck(held) => self.on_stuck(node, &held),
+                Event::Leaving => self.on_leaving(node),
+                Event::Goodbye => return self.on_goodbye(node, vacated, now),
+            }
+        }
+        vacated.into_iter().for_each(|job| self.resupply(job, node));
+    }
+
+    fn current(&self, node: NodeId, key: AttemptKey) -> Option<(Standing, Placement)> {
+        let standing = self.jobs.get(&key.job)?.tasks.get(key.position)?;
+        let placement = standing.placement().filter(|placed| placed.node == node && placed.fence == key.fence)?;
+        Some((standing, placement))
+    }
+
+    fn step_key(&self, job: JobId, position: Position, attempt: u32, step: StepId) -> StepKey {
+        StepKey { job, index: self.jobs[&job].definition.spec.array.index_at(position), attempt, step }
+    }
+
+    fn on_started(&mut self, node: NodeId, key: AttemptKey, step: StepId, at: Timestamp) {
+        let Some((mut standing, placement)) = self.current(node, key).filter(|(_, placed)| !placed.started) else {
+            return;
+        };
+        standing.tries.attempts += 1;
+        let job = self.job_mut(key.job);
+        job.started_at.get_or_insert(at);
+        let running = standing.with(Phase::Placed(Placement { started: true, ..placement }));
+        job.tasks.set(key.position..key.position + 1, running);
+        self.changed_jobs.insert(key.job);
+        let step = self.step_key(key.job, key.position, standing.tries.attempts, step);
+        self.changes.push(Change::StepStarted { step, fence: key.fence, at });
+    }
+
+    fn on_output(&mut self, node: NodeId, Output { key, step, stream, offset, content }: Output) {
+        if let Some((standing, _)) = self.current(node, key).filter(|(_, placed)| placed.started) {
+            self.counters.chunk += 1;
+            let step = self.step_key(key.job, key.position, standing.tries.attempts, step);
+            self.changes.push(Change::Output { id: self.counters.chunk, step, stream, offset, content });
+        }
+    }
+
+    fn on_returned(&mut self, node: NodeId, id: JobId, returned: Vec<GrantedRun>) {
+        for GrantedRun { span, fence, .. } in returned {
+            let unstarted = |run: &Run| {
+                run.standing
+                    .placement()
+                    .is_some_and(|placed| (placed.node, placed.fence, placed.started) == (node, fence, false))
+            };
+            let runs: Vec<Run> = self.jobs[&id].tasks.within(span).filter(unstarted).collect();
+            runs.into_iter().for_each(|run| self.unplace(id, run.span, run.standing, Phase::Waiting));
+        }
+        self.recalls.remove(&(id, node));
+        let silent = !self.members[&node].admitted;
+        self.change_holding(id, node, |holding| (holding.recalled, holding.silent) = (0, silent));
+    }
+
+    /// Records an attempt's end, and decides whether the task runs again.
+    fn end_attempt(
+        &mut self,
+        id: JobId,
+        position: Position,
+        mut standing: Standing,
+        placed: Placement,
+        outcome: Outcome,
+    ) {
+        standing.tries.attempts += u32::from(!placed.started);
+        let job = self.job_mut(id);
+        if let Some(started_at) = outcome.started_at {
+            job.started_at.get_or_insert(started_at);
+            job.record_runtime(outcome.finished_at.since(started_at));
+        }
+        let (spec, tries) = (&job.definition.spec, &mut standing.tries);
+        let again = |again| if again { Phase::Waiting } else { Phase::Failed };
+        let next = match outcome.reason {
+            None => Phase::Succeeded,
+            Some(_) if placed.order == Some(Order::Cancel) => Phase::Cancelled,
+            Some(Reason::NodeLost) => {
+                tries.losses += u32::from(!outcome.interrupted);
+                again(spec.rerun && tries.losses < MOST_LOSSES)
+            }
+            Some(_) => {
+                tries.failures = tries.failures.saturating_add(1);
+                again(tries.failures <= spec.retries)
+            }
+        };
+        let step = self.step_key(id, position, standing.tries.attempts, StepId::MAIN);
+        self.changes.push(Change::StepEnded { step, fence: placed.fence, outcome });
+        self.unplace(id, position..position + 1, standing, next);
+    }
+
+    /// The one way off a node. A task that would wait again follows the order that a user gave meanwhile.
+    fn unplace(&mut self, id: JobId, span: Range<Position>, standing: Standing, next: Phase) {
+        let Some(placed) = standing.placement() else { return };
+        let standing = match (next, placed.order) {
+            (Phase::Waiting, Some(Order::Hold)) => standing.with(Phase::Held),
+            (Phase::Waiting, Some(Order::Cancel)) => standing.with(Phase::Cancelled),
+            // Nothing follows success, and without their tries such tasks merge into one run.
+            (Phase::Succeeded, _) => Standing::fresh(next),
+            _ => standing.with(next),
+        };
+        let count = span.end - span.start;
+        self.job_mut(id).tasks.set(span, standing);
+        self.change_holding(id, placed.node, |holding| holding.tasks -= count);
+        self.changed_jobs.insert(id);
+    }
+
+    /// Takes the node's word for what it runs. All else that was placed there is taken back.
+    fn on_inventory(&mut self, node: NodeId, running: &[AttemptKey], now: Timestamp) {
+        if self.members[&node].admitted {
+            return;
+        }
+        let (own, disown): (Vec<AttemptKey>, _) = running.iter().partition(|key| self.current(node, **key).is_some());
+        let mut kept: BTreeMap<JobId, BTreeSet<Position>> = BTreeMap::new();
+        for key in own {
+            kept.entry(key.job).or_default().insert(key.position);
+        }
+        self.command(node, Command::Admit { disown });
+        // The Agent that was granted a task knows that it never started it. A new Agent cannot know.
+        let may_have_run = self.members[&node].restarted;
+        let jobs = self.take_back(node, &kept, may_have_run, "its node restarted", now);
+        for &id in &jobs {
+            let cancelled = |run: &Run| run.standing.placement().is_some_and(|p| p.order == Some(Order::Cancel));
+            let spans: Vec<_> = self.jobs[&id].tasks.placed_on(node).filter(cancelled).map(|run| run.span).collect();
+            if !spans.is_empty() {
+                self.command(node, Command::Cancel { job: id, spans });
+            }
+        }
+        self.admit(node, now);
+        jobs.into_iter().for_each(|id| self.settle(id));
+    }
+
+    /// Takes back every task on the node but those kept, which are left a slot each. Returns the jobs to settle.
+    pub(super) fn take_back(
+        &mut self,
+        node: NodeId,
+        kept: &BTreeMap<JobId, BTreeSet<Position>>,
+        may_have_run: bool,
+        cause: &str,
+        now: Timestamp,
+    ) -> BTreeSet<JobId> {
+        let jobs = self.members[&node].jobs.clone();
+        for &id in &jobs {
+            let rerun = self.jobs[&id].definition.spec.rerun;
+            for run in self.jobs[&id].tasks.placed_on(node).collect::<Vec<_>>() {
+                let Some(placed) = run.standing.placement() else { continue };
+                let mut from = run.span.start;
+                let stops = kept.get(&id).into_iter().flat_map(|kept| kept.range(run.span.clone()).copied());
+                for stop in stops.chain([run.span.end]) {
+                    if placed.started || (may_have_run && !rerun) {
+                        for position in from..stop {
+                            let outcome = Outcome::without_status(Reason::NodeLost, cause.into(), now);
+                            self.end_attempt(id, position, run.standing, placed, outcome);
+                        }
+                    } else if from < stop {
+                        self.unplace(id, from..stop, run.standing, Phase::Waiting);
+                    }
+                    from = stop + 1;
+                }
+            }
+            self.change_holding(id, node, |holding| {
+                (holding.slots, holding.recalled, holding.silent) = (holding.tasks, 0, false);
+            });
+        }
+        jobs
+    }
+}

@@ -1,0 +1,137 @@
+//! The store: SQLite in WAL mode with full sync, which is both the queue's journal and its history.
+//!
+//! One [`Writer`] applies batches. Any number of [`Reader`]s see exactly what has been committed.
+
+mod apply;
+mod columns;
+mod jobs;
+mod nodes;
+mod output;
+pub mod segments;
+mod tasks;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rusqlite::{Connection, OpenFlags, Params, Row};
+
+pub use self::jobs::PAGE_ROWS;
+pub use self::output::LogCursor;
+use self::segments::Segments;
+use crate::messages::batch::{Counters, Snapshot};
+
+/// The store's format version is the number of these that it has had.
+const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql")];
+const DATABASE: &str = "store.db";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error(transparent)]
+    Sql(#[from] rusqlite::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("its format is version {0}, and this dunlin knows only up to {known}; use a newer dunlin", known = MIGRATIONS.len())]
+    TooNew(usize),
+}
+
+pub type Result<T> = std::result::Result<T, StoreError>;
+
+/// Where a cluster keeps its store.
+#[derive(Debug, Clone)]
+pub struct Location(pub PathBuf);
+
+impl Location {
+    pub fn database(&self) -> PathBuf {
+        self.0.join(DATABASE)
+    }
+
+    pub fn segments(&self) -> Segments {
+        Segments::new(self.0.join("output"))
+    }
+}
+
+pub struct Writer {
+    connection: Connection,
+}
+
+impl Writer {
+    /// Creates the store if there is none, and brings its format up to date.
+    pub fn open(location: &Location) -> Result<Self> {
+        let mut connection =
+            connect(&location.database(), OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
+        let version: usize = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let pending = MIGRATIONS.get(version..).ok_or(StoreError::TooNew(version))?;
+        connection.execute_batch(
+            "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+             PRAGMA cache_size = -16384",
+        )?;
+        if !pending.is_empty() {
+            let transaction = connection.transaction()?;
+            pending.iter().try_for_each(|migration| transaction.execute_batch(migration))?;
+            transaction.pragma_update(None, "user_version", MIGRATIONS.len())?;
+            transaction.commit()?;
+        }
+        Ok(Self { connection })
+    }
+}
+
+pub struct Reader {
+    connection: Connection,
+    segments: Segments,
+}
+
+impl Reader {
+    pub fn open(location: &Location) -> Result<Self> {
+        let connection = connect(&location.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        Ok(Self { connection, segments: location.segments() })
+    }
+
+    /// Runs `read` against one committed state.
+    pub fn consistently<T, E: From<StoreError>>(
+        &self,
+        read: impl FnOnce(&Self) -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
+        let run = |sql| self.connection.prepare_cached(sql)?.execute([]).map_err(StoreError::from);
+        run("BEGIN")?;
+        let result = read(self);
+        run("ROLLBACK")?;
+        result
+    }
+
+    /// Reads only what is unfinished, however long the history.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.consistently(|_| {
+            Ok(Snapshot { counters: self.counters()?, jobs: self.unfinished_jobs()?, nodes: self.node_records()? })
+        })
+    }
+
+    pub fn counters(&self) -> Result<Counters> {
+        let sql = "SELECT epoch, sequence, job, node, fence, chunk FROM counters";
+        Ok(self.connection.prepare_cached(sql)?.query_row([], |row| {
+            let (epoch, sequence, job, node, fence, chunk) = row.try_into()?;
+            Ok(Counters { epoch, sequence, job, node, fence, chunk })
+        })?)
+    }
+
+    fn all<T>(&self, sql: &str, params: impl Params, read: impl FnMut(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
+        Ok(self.connection.prepare_cached(sql)?.query_map(params, read)?.collect::<rusqlite::Result<_>>()?)
+    }
+
+    fn first<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnOnce(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Option<T>> {
+        Ok(self.connection.prepare_cached(sql)?.query(params)?.next()?.map(read).transpose()?)
+    }
+}
+
+fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
+    let connection = Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    connection.set_prepared_statement_cache_capacity(64);
+    connection.busy_timeout(Duration::from_secs(5))?;
+    // Otherwise a statement with a bound LIMIT or range may be compiled again at each use.
+    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+    Ok(connection)
+}

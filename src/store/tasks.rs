@@ -1,0 +1,145 @@
+//! Reading tasks: runs say how they stand, and steps what their attempts did.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use rusqlite::Row;
+
+use super::columns::state_filter;
+use super::{PAGE_ROWS, Reader, Result};
+use crate::messages::views::TaskView;
+use crate::model::array::Array;
+use crate::model::ids::{JobId, Position};
+use crate::model::outcome::Reason;
+use crate::model::state::{Counts, State};
+use crate::model::target::Selection;
+use crate::model::task_map::{Phase, Placement, Run, Standing, Tries};
+
+impl Reader {
+    /// The first `limit` runs within `span` that are in one of `states`, cut to the span.
+    pub fn runs(&self, job: JobId, span: Range<Position>, states: &[State], limit: usize) -> Result<Vec<Run>> {
+        let sql = "SELECT first, count, state, attempts, failures, losses, node, fence, ordered FROM task_runs
+                   WHERE job = ?1 AND first >= (SELECT max(first) FROM task_runs WHERE job = ?1 AND first <= ?2)
+                       AND first < ?3 AND first + count > ?2 AND ?2 < ?3 AND instr(?4, state)
+                   ORDER BY first LIMIT ?5";
+        self.all(sql, (job, span.start, span.end, state_filter(states), limit), |row| Ok(run(row)?.clipped(&span)))
+    }
+
+    /// None if the job is not there.
+    pub fn counts(&self, selection: &Selection) -> Result<Option<Counts>> {
+        let Some(job) = self.job(selection.job)? else { return Ok(None) };
+        let Some(spans) = &selection.positions else { return Ok(Some(job.tasks)) };
+        let mut counts = Counts::default();
+        for span in spans {
+            for run in self.runs(job.id, span.clone(), &[], u32::MAX as usize)? {
+                counts.add(run.standing.state(), run.count().into());
+            }
+        }
+        Ok(Some(counts))
+    }
+
+    /// One page of the tasks in `span`, which is moved past them. Empty at the end.
+    pub fn tasks(
+        &self,
+        job: JobId,
+        array: &Array,
+        span: &mut Range<Position>,
+        states: &[State],
+    ) -> Result<Vec<TaskView>> {
+        let mut page = Vec::new();
+        for run in self.runs(job, span.clone(), states, PAGE_ROWS)? {
+            let end = run.span.end.min(run.span.start + (PAGE_ROWS - page.len()) as u32);
+            page.extend(self.task_views(job, array, &run.clipped(&(0..end)))?);
+            span.start = end;
+            if page.len() == PAGE_ROWS {
+                break;
+            }
+        }
+        Ok(page)
+    }
+
+    /// The first selected task that failed, or else the first that was cancelled.
+    pub fn first_unsuccessful(&self, selection: &Selection) -> Result<Option<TaskView>> {
+        let Some(spec) = self.spec(selection.job)? else { return Ok(None) };
+        for state in [State::Failed, State::Cancelled] {
+            for span in selection.spans() {
+                if let Some(run) = self.runs(selection.job, span.clone(), &[state], 1)?.pop() {
+                    let first = run.clipped(&(0..run.span.start + 1));
+                    return Ok(self.task_views(selection.job, &spec.array, &first)?.pop());
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn task_views(&self, job: JobId, array: &Array, run: &Run) -> Result<Vec<TaskView>> {
+        let state = run.standing.state();
+        let sql = "SELECT task_index, node, attempt, exit_code, signal, reason, error, started_at, finished_at,
+                       cpu_micros / 1e6, peak_mem
+                   FROM steps LEFT JOIN allocations ON allocations.job = ?1 AND allocations.fence = steps.fence AND rank = 0
+                   WHERE steps.job = ?1 AND task_index BETWEEN ?2 AND ?3 AND step = 0 ORDER BY task_index, attempt";
+        let bounds = (job, array.index_at(run.span.start), array.index_at(run.span.end - 1));
+        let attempts = self.all(sql, bounds, |row| {
+            let (
+                index,
+                node,
+                attempts,
+                exit_code,
+                signal,
+                reason,
+                error,
+                started_at,
+                finished_at,
+                cpu_seconds,
+                peak_mem,
+            ) = row.try_into()?;
+            let view = TaskView {
+                job,
+                index,
+                state,
+                node,
+                attempts,
+                exit_code,
+                signal,
+                reason,
+                error,
+                started_at,
+                finished_at,
+                cpu_seconds,
+                peak_mem,
+            };
+            Ok((index, view))
+        })?;
+        // Later attempts replace earlier ones.
+        let mut latest: HashMap<u32, TaskView> = attempts.into_iter().collect();
+        let views = run.span.clone().map(|position| {
+            let index = array.index_at(position);
+            let unstarted = |attempts| TaskView::unstarted(job, index, state, attempts);
+            let mut view = match latest.remove(&index) {
+                // What an earlier attempt did says nothing of a task that waits for the next.
+                Some(view) if matches!(state, State::Waiting | State::Held) => unstarted(view.attempts),
+                Some(view) => view,
+                None => unstarted(0),
+            };
+            if state == State::Cancelled {
+                view.reason = Some(Reason::Cancelled);
+            }
+            view
+        });
+        Ok(views.collect())
+    }
+}
+
+fn run(row: &Row) -> rusqlite::Result<Run> {
+    let (first, count, state, attempts, failures, losses, node, fence, order): (u32, u32, _, _, _, _, Option<_>, _, _) =
+        row.try_into()?;
+    let phase = match (node.zip(fence), state) {
+        (Some((node, fence)), _) => Phase::Placed(Placement { node, fence, started: state == State::Running, order }),
+        (None, State::Waiting | State::Running) => Phase::Waiting,
+        (None, State::Held) => Phase::Held,
+        (None, State::Succeeded) => Phase::Succeeded,
+        (None, State::Failed) => Phase::Failed,
+        (None, State::Cancelled) => Phase::Cancelled,
+    };
+    Ok(Run { span: first..first + count, standing: Standing { phase, tries: Tries { attempts, failures, losses } } })
+}
