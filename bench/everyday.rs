@@ -1,0 +1,110 @@
+//! Short tasks and single submits on one node.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::Workload;
+use crate::cluster::{Cluster, System, command, systems, timed};
+use crate::report::{Goal, Report, interleaved, median, worst};
+
+pub const WORKLOADS: &[Workload] = &[
+    ("array-4", array_on_4_slots),
+    ("array-64", array_on_64_slots),
+    ("run", run_on_idle_cluster),
+    ("start", start_latency),
+    ("submits", submits_in_a_row),
+    ("idle", idle_share),
+];
+
+const TRUE: &[&str] = &["/bin/true"];
+const ARRAY_TASKS: u32 = 6000;
+const ROUNDS: usize = 5;
+
+/// dunlin's figure, and HyperQueue's, from the results of `interleaved(&systems(), ..)`.
+pub fn beside_hyperqueue<const N: usize>(report: &mut Report, results: &[[f64; N]], rows: [(&str, Goal); N]) {
+    for (figure, (workload, goal)) in rows.into_iter().enumerate() {
+        report.row(workload, results[0][figure], ("HyperQueue", results.get(1).map(|other| other[figure])), goal);
+    }
+}
+
+fn per_second(count: u32, millis: f64) -> f64 {
+    f64::from(count) * 1000.0 / millis
+}
+
+fn array_rate(system: System, slots: u32) -> f64 {
+    let cluster = Cluster::with_slots(system, slots);
+    per_second(ARRAY_TASKS, timed(&mut cluster.run(&["--array", &format!("1-{ARRAY_TASKS}")], TRUE)))
+}
+
+fn array_on_4_slots(report: &mut Report) {
+    let contenders: Vec<Option<System>> = [None].into_iter().chain(systems().into_iter().map(Some)).collect();
+    let results = interleaved(&contenders, ROUNDS, |system| {
+        let xargs = format!("seq {ARRAY_TASKS} | xargs -n1 -P4 /bin/true");
+        [system.map_or_else(
+            || per_second(ARRAY_TASKS, timed(command("sh").args(["-c", &xargs]))),
+            |system| array_rate(system, 4),
+        )]
+    });
+    beside_hyperqueue(report, &results[1..], [("6,000 × /bin/true, 4 slots, tasks/s", Goal::AtLeast(2.5))]);
+    report.row("the same", results[1][0], ("`xargs -n1 -P4`", Some(results[0][0])), Goal::AtLeast(1.0));
+}
+
+fn array_on_64_slots(report: &mut Report) {
+    let results = interleaved(&systems(), ROUNDS, |system| [array_rate(system, 64)]);
+    beside_hyperqueue(report, &results, [("6,000 × /bin/true, 64 slots, tasks/s", Goal::AtLeast(2.0))]);
+}
+
+/// Each call follows a pause, so that it finds the cluster asleep.
+pub fn idle_runs(cluster: &Cluster, count: usize) -> Vec<f64> {
+    let run = |_| {
+        std::thread::sleep(Duration::from_millis(50));
+        timed(&mut cluster.run(&[], TRUE))
+    };
+    (0..count).map(run).collect()
+}
+
+fn run_on_idle_cluster(report: &mut Report) {
+    let results = interleaved(&systems(), ROUNDS, |system| [median(&idle_runs(&Cluster::with_slots(system, 4), 40))]);
+    beside_hyperqueue(report, &results, [("`run -- /bin/true`, idle cluster, median ms", Goal::AtMost(0.5))]);
+}
+
+fn start_latency(report: &mut Report) {
+    let results = interleaved(&systems(), 3 * ROUNDS, |system| {
+        let cluster = Cluster::with_slots(system, 50);
+        let submit = |number| {
+            let file = cluster.path(&format!("started-{number}"));
+            let mut submit = cluster.submit(&["--stdout", &file.to_string_lossy()], &["/bin/date", "+%s%N"]);
+            let submitted = SystemTime::now().duration_since(UNIX_EPOCH).expect("the clock is past 1970");
+            timed(&mut submit);
+            (file, submitted)
+        };
+        let submits: Vec<_> = (0..10).map(submit).collect();
+        cluster.wait_for_all();
+        let latency = |(file, submitted): &(_, Duration)| {
+            let started = std::fs::read_to_string::<&std::path::PathBuf>(file).expect("the task wrote its time");
+            (Duration::from_nanos(started.trim().parse().expect("nanoseconds")) - *submitted).as_secs_f64() * 1000.0
+        };
+        let latencies: Vec<f64> = submits.iter().map(latency).collect();
+        [median(&latencies), worst(&latencies)]
+    });
+    let median_row = "ten submits on 50 idle slots, submit to first instruction, median ms";
+    beside_hyperqueue(report, &results, [(median_row, Goal::AtMost(0.5)), ("the same, worst ms", Goal::AtMost(0.5))]);
+}
+
+fn submits_in_a_row(report: &mut Report) {
+    let results = interleaved(&systems(), ROUNDS, |system| {
+        let cluster = Cluster::with_slots(system, 4);
+        let took = (0..300).map(|_| timed(&mut cluster.submit(&[], TRUE))).sum();
+        cluster.wait_for_all();
+        [per_second(300, took)]
+    });
+    beside_hyperqueue(report, &results, [("300 submits in a row, run as they come, per s", Goal::AtLeast(2.0))]);
+}
+
+fn idle_share(report: &mut Report) {
+    let results = interleaved(&systems(), 3, |system| {
+        let cluster = Cluster::with_slots(system, 64);
+        let took = timed(&mut cluster.run(&["--array", "1-6400"], &["/bin/sleep", "0.1"]));
+        [100.0 * (1.0 - 10_000.0 / took)]
+    });
+    beside_hyperqueue(report, &results, [("6,400 × 0.1 s on 64 slots, idle share, %", Goal::AtMost(0.5))]);
+}

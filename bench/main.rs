@@ -1,0 +1,31 @@
+//! Drives dunlin and its peers through their command lines, side by side, and prints ratios.
+//!
+//! `HQ=/path/to/hq cargo bench [-- WORKLOAD...]`. docs/performance.md explains the workloads.
+
+mod cluster;
+mod everyday;
+mod report;
+
+use std::process::ExitCode;
+
+use report::Report;
+
+pub type Workload = (&'static str, fn(&mut Report));
+
+fn main() -> ExitCode {
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let all = everyday::WORKLOADS;
+    if let Some(unknown) = chosen.iter().find(|name| all.iter().all(|(known, _)| known != name)) {
+        let names: Vec<&str> = all.iter().map(|(name, _)| *name).collect();
+        eprintln!("there is no workload {unknown}; choose from {}", names.join(", "));
+        return ExitCode::from(2);
+    }
+    if cluster::hyperqueue().is_none() {
+        eprintln!("HQ does not name HyperQueue's binary, so it is left out");
+    }
+    let mut report = Report::start();
+    for (_, run) in all.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|wanted| wanted == name)) {
+        run(&mut report);
+    }
+    report.finish()
+}
