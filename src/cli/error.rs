@@ -1,7 +1,6 @@
 //! How a command fails: the one place that maps a failure to a message and an exit code.
 
 use std::io;
-use std::process::ExitCode;
 
 use super::output::say;
 use crate::client::ClientError;
@@ -22,17 +21,17 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn report(self) -> ExitCode {
+    pub fn report(self) -> u8 {
         let (code, message) = match self {
             Self::Refused(message) => (1, message),
             Self::Usage(message) => (2, message),
             Self::Unreachable(message) => (3, message),
             Self::TimedOut(message) => (124, message),
-            Self::ClosedPipe => return ExitCode::SUCCESS,
-            Self::Exit(code) => return code.into(),
+            Self::ClosedPipe => return 0,
+            Self::Exit(code) => return code,
         };
         say!("error: {message}");
-        code.into()
+        code
     }
 }
 

@@ -17,7 +17,6 @@ mod up;
 mod wait;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
@@ -107,7 +106,8 @@ impl Place {
     }
 }
 
-pub fn main() -> ExitCode {
+/// Returns the exit code.
+pub fn main() -> u8 {
     let cli = Cli::parse();
     let place = Place(cli.dir.or_else(|| std::env::var_os("DUNLIN_DIR").filter(|dir| !dir.is_empty()).map(Into::into)));
     let done = match cli.command {
@@ -122,7 +122,7 @@ pub fn main() -> ExitCode {
             })
         }
     };
-    done.map_or_else(error::Failure::report, |()| ExitCode::SUCCESS)
+    done.map_or_else(error::Failure::report, |()| 0)
 }
 
 async fn dispatch(command: Command, place: &Place) -> Done {

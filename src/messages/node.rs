@@ -60,6 +60,8 @@ pub struct Grant {
     /// What each attempt holds.
     pub allocation: Vec<Share>,
     pub runs: Vec<GrantedRun>,
+    /// Someone waits for single tasks of the job, so each result is to be sent at once.
+    pub watched: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

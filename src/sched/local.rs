@@ -15,6 +15,11 @@ use crate::model::outcome::Outcome;
 use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 
+/// While a job has prefetched tasks here it cannot end, and nobody waits for its results. They then gather for this long,
+/// so that many share one commit.
+pub const GATHER_FOR: Duration = Duration::from_millis(20);
+const GATHER_BYTES: u64 = 256 << 10;
+
 #[derive(Debug, Default)]
 pub struct Local {
     /// Defined on this connection.
@@ -38,6 +43,8 @@ struct LocalJob {
     slots: u32,
     running: u32,
     queue: VecDeque<GrantedRun>,
+    /// How many more results may gather: until half of the prefetched tasks are used up.
+    patience: u32,
 }
 
 #[derive(Debug)]
@@ -155,14 +162,21 @@ impl Local {
     }
 
     /// For a start or for output.
-    pub fn record(&mut self, event: Event) {
-        self.outbox.push(event);
+    pub fn record(&mut self, job: JobId, event: Event) {
+        let may_gather = self.jobs.get(&job).is_some_and(|job| job.patience > 0 && !job.queue.is_empty());
+        if may_gather && self.outbox.output_bytes() < GATHER_BYTES {
+            self.outbox.gather(event);
+        } else {
+            self.outbox.push(event);
+        }
     }
 
     pub fn ended(&mut self, key: AttemptKey, outcome: Outcome) {
         if self.running.remove(&key) {
-            self.outbox.push(Event::Ended { key, step: StepId::MAIN, outcome });
-            self.jobs.entry(key.job).and_modify(|job| job.running -= 1);
+            self.record(key.job, Event::Ended { key, step: StepId::MAIN, outcome });
+            if let Some(job) = self.jobs.get_mut(&key.job) {
+                (job.running, job.patience) = (job.running - 1, job.patience.saturating_sub(1));
+            }
             self.review(key.job);
         }
     }
@@ -197,6 +211,15 @@ impl Local {
         self.outbox.output_bytes()
     }
 
+    /// Whether events are gathering, so that `hurry` must be called within [`GATHER_FOR`].
+    pub fn is_gathering(&self) -> bool {
+        self.outbox.is_gathering()
+    }
+
+    pub fn hurry(&mut self) {
+        self.outbox.hurry();
+    }
+
     pub fn take_report(&mut self) -> Option<Vec<Event>> {
         self.contact.as_ref()?;
         if self.departure == Departure::Leaving && self.running.is_empty() {
@@ -213,9 +236,15 @@ impl Local {
             slots: 0,
             running: 0,
             queue: VecDeque::new(),
+            patience: 0,
         });
         job.slots = grant.slots;
         job.queue.extend(grant.runs);
+        let held = job.running + job.queue.iter().map(|run| run.span.len() as u32).sum::<u32>();
+        job.patience = if grant.watched { 0 } else { held.saturating_sub(job.slots) / 2 };
+        if grant.watched {
+            self.outbox.hurry();
+        }
         self.review(grant.job);
     }
 

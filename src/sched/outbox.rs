@@ -18,6 +18,8 @@ pub struct Outbox {
     acknowledged: usize,
     /// How many of the first events are in the report that is on its way.
     in_flight: usize,
+    /// How many of the first events should leave as soon as they can.
+    due: usize,
     output_bytes: u64,
     /// The number of each stream's last chunk, while it has never been sent and so can still grow.
     growing: HashMap<(AttemptKey, StepId, Stream), usize>,
@@ -32,7 +34,21 @@ impl Outbox {
         self.output_bytes
     }
 
+    pub fn is_gathering(&self) -> bool {
+        self.events.len() > self.due
+    }
+
+    pub fn hurry(&mut self) {
+        self.due = self.events.len();
+    }
+
     pub fn push(&mut self, event: Event) {
+        self.gather(event);
+        self.hurry();
+    }
+
+    /// Adds an event that does not cause a report by itself.
+    pub fn gather(&mut self, event: Event) {
         if let Event::Output(Output { key, step, stream, content: Content::Bytes(bytes), .. }) = &event {
             self.output_bytes += bytes.len() as u64;
             let stream = (*key, *step, *stream);
@@ -51,7 +67,7 @@ impl Outbox {
 
     /// None while a report is on its way, or if there is nothing to say.
     pub fn take_report(&mut self) -> Option<Vec<Event>> {
-        if self.in_flight > 0 || self.events.is_empty() {
+        if self.in_flight > 0 || (self.due == 0 && self.events.len() < REPORT_EVENTS) {
             return None;
         }
         self.growing.clear();
@@ -63,12 +79,14 @@ impl Outbox {
         });
         let report: Vec<Event> = fitting.cloned().collect();
         self.in_flight = report.len();
+        self.due = self.due.max(self.in_flight);
         Some(report)
     }
 
     pub fn acknowledge(&mut self) {
         let count = std::mem::take(&mut self.in_flight);
         self.acknowledged += count;
+        self.due -= count;
         self.output_bytes -= self.events.drain(..count).map(|event| output_length(&event)).sum::<u64>();
     }
 
@@ -77,6 +95,7 @@ impl Outbox {
         self.in_flight = 0;
         self.growing.clear();
         self.events.retain(|event| matches!(event, Event::Started { .. } | Event::Output(_) | Event::Ended { .. }));
+        self.hurry();
     }
 }
 

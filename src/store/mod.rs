@@ -10,6 +10,8 @@ mod output;
 pub mod segments;
 mod tasks;
 
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,6 +25,8 @@ use crate::messages::batch::{Counters, Snapshot};
 /// The store's format version is the number of these that it has had.
 const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql")];
 const DATABASE: &str = "store.db";
+/// A little more than the 1,000 pages at which SQLite starts the log over.
+const LOG_BYTES: u64 = 4400 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -43,6 +47,10 @@ pub struct Location(pub PathBuf);
 impl Location {
     pub fn database(&self) -> PathBuf {
         self.0.join(DATABASE)
+    }
+
+    fn log(&self) -> PathBuf {
+        self.0.join(format!("{DATABASE}-wal"))
     }
 
     pub fn segments(&self) -> Segments {
@@ -71,8 +79,21 @@ impl Writer {
             transaction.pragma_update(None, "user_version", MIGRATIONS.len())?;
             transaction.commit()?;
         }
+        // A read opens the log, if nothing has yet.
+        connection.pragma_query_value(None, "user_version", |_| Ok(()))?;
+        extend_log(location)?;
         Ok(Self { connection })
     }
+}
+
+/// Fills the write-ahead log with zeroes, which SQLite takes for the end of it. Syncing a file that grows costs
+/// about twice as much as syncing one that is overwritten.
+fn extend_log(location: &Location) -> io::Result<()> {
+    let mut log = File::options().append(true).open(location.log())?;
+    let missing = LOG_BYTES.saturating_sub(log.metadata()?.len());
+    // Page by page: a larger write makes a larger unit in the page cache, all of which each sync would then write.
+    (0..missing.div_ceil(4096)).try_for_each(|_| log.write_all(&[0; 4096]))?;
+    log.sync_data()
 }
 
 pub struct Reader {

@@ -21,7 +21,7 @@ use crate::messages::runner::StopCause;
 use crate::model::ids::AttemptKey;
 use crate::net::connection::{Connection, Duplex};
 use crate::net::endpoint::Endpoint;
-use crate::sched::local::{Local, Start};
+use crate::sched::local::{GATHER_FOR, Local, Start};
 
 const RECONNECT_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
@@ -46,6 +46,7 @@ pub enum ToAgentActor<E: Executor> {
     Server(u64, io::Result<ToAgent>),
     Beat(u64),
     Executor(E::Event),
+    StopGathering,
     Shutdown,
     GoodbyeTimedOut,
 }
@@ -77,6 +78,7 @@ pub struct Agent<E: Executor> {
     ready: Option<oneshot::Sender<()>>,
     /// Known once the Agent has begun to leave.
     outcome: Option<Ending>,
+    gathering: bool,
     awaits_goodbye: bool,
     ending: Option<oneshot::Sender<Ending>>,
 }
@@ -113,6 +115,7 @@ impl<E: Executor> Agent<E> {
             trouble: None,
             ready: Some(ready),
             outcome: None,
+            gathering: false,
             awaits_goodbye: false,
             ending: Some(ending),
         });
@@ -228,6 +231,10 @@ impl<E: Executor> Behaviour for Agent<E> {
             ToAgentActor::Server(_, Err(error)) => self.reconnect(error.to_string(), this),
             ToAgentActor::Beat(_) => self.beat(this),
             ToAgentActor::Executor(event) => self.executor.handle(event, &mut self.local, &this.mailbox),
+            ToAgentActor::StopGathering => {
+                self.gathering = false;
+                self.local.hurry();
+            }
             ToAgentActor::Shutdown => self.leave(None),
             ToAgentActor::GoodbyeTimedOut => self.end(this),
         }
@@ -247,6 +254,9 @@ impl<E: Executor> Behaviour for Agent<E> {
             && let Some(report) = self.local.take_report()
         {
             server.duplex.send(FromAgent::Report(report));
+        }
+        if self.local.is_gathering() && !std::mem::replace(&mut self.gathering, true) {
+            this.mailbox.send_after(GATHER_FOR, ToAgentActor::StopGathering);
         }
         if let Some(ready) = self.ready.take_if(|_| self.local.is_admitted()) {
             let _ = ready.send(());

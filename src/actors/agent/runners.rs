@@ -34,8 +34,10 @@ use crate::sched::local::{Local, Start};
 /// not hold up the others' results, and large while it is away, so that tasks go on.
 const UNSENT_WITH_SERVER: u64 = 8 << 20;
 const UNSENT_WITHOUT_SERVER: u64 = 256 << 20;
-/// Started ahead of need, so that a first burst of tasks does not wait for runners.
-const WARM_RUNNERS: u64 = 4;
+/// Up to this many are started ahead of need, one for each CPU, so that a first burst of tasks does not wait for them.
+const WARM_RUNNERS: u64 = 256;
+/// They start one by one, so that the Agent goes on answering.
+const WARM_INTERVAL: Duration = Duration::from_millis(1);
 /// A start that has not finished this long after it was told to stop hangs on a file, and is killed from outside.
 const HUNG_START_AFTER: Duration = Duration::from_secs(1);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
@@ -159,14 +161,17 @@ impl Runners {
         match (message, runner.task) {
             (FromRunner::Started(at), Some(key)) => {
                 runner.started = true;
-                local.record(Event::Started { key, step, at });
+                local.record(key.job, Event::Started { key, step, at });
             }
             (FromRunner::Output { stream, offset, data }, Some(key)) => {
                 runner.credit_owed += output_charge(data.len());
                 if runner.credit_owed >= OUTPUT_WINDOW / 2 {
                     self.owed.insert(number);
                 }
-                local.record(Event::Output(Output { key, step, stream, offset, content: Content::Bytes(data) }));
+                local.record(
+                    key.job,
+                    Event::Output(Output { key, step, stream, offset, content: Content::Bytes(data) }),
+                );
             }
             (FromRunner::Ended { outcome, stuck }, Some(key)) => {
                 runner.task = None;
@@ -260,11 +265,11 @@ impl Executor for Runners {
 
     fn handle(&mut self, event: RunnerEvent, local: &mut Local, agent: &AgentMailbox) {
         match event {
-            RunnerEvent::Warm(count) => {
-                if let Err(error) = (0..count).try_for_each(|_| self.add_runner(agent)) {
-                    tracing::warn!(%error, "cannot start a runner");
-                }
-            }
+            RunnerEvent::Warm(count) if self.runners.len() as u64 >= count => {}
+            RunnerEvent::Warm(count) => match self.add_runner(agent) {
+                Ok(()) => agent.send_after(WARM_INTERVAL, ToAgentActor::Executor(RunnerEvent::Warm(count))),
+                Err(error) => tracing::warn!(%error, "cannot start a runner"),
+            },
             RunnerEvent::Message(number, Ok(message)) => self.on_message(number, message, local),
             RunnerEvent::Message(number, Err(_)) => self.on_runner_lost(number, local, agent),
             RunnerEvent::ChildEnded => reap_all(),

@@ -93,7 +93,11 @@ impl Exchange {
         output: &Option<Follow>,
     ) -> Served {
         // A part of a job can end at any change of it.
-        let partial = selections.iter().any(|selection| selection.positions.is_some());
+        let parts: Vec<JobId> = selections.iter().filter(|one| one.positions.is_some()).map(|one| one.job).collect();
+        let partial = !parts.is_empty();
+        if partial {
+            self.cluster.queue.change(move |queue, _| parts.into_iter().for_each(|job| queue.watch_closely(job))).await;
+        }
         let entry = |selection| Entry { selection, counts: Counts::default(), follow: output.clone(), behind: false };
         let mut open: BTreeMap<JobId, Entry> =
             selections.into_iter().map(|selection| (selection.job, entry(selection))).collect();

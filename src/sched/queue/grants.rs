@@ -24,6 +24,15 @@ impl Queue {
         self.settle(id);
     }
 
+    /// Someone waits for single tasks of this job, so its nodes must stop gathering results.
+    pub fn watch_closely(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.watched) {
+            job.watched = true;
+            let nodes = job.prefetched.nodes.clone();
+            nodes.into_iter().for_each(|node| self.grant(id, node, 0));
+        }
+    }
+
     /// After tasks have left a node: refills their slots, or gives them up.
     pub(super) fn resupply(&mut self, id: JobId, node: NodeId) {
         let member = &self.members[&node];
@@ -122,14 +131,14 @@ impl Queue {
             granted += span.end - span.start;
             runs.push(GrantedRun { span, fence, attempt: run.standing.tries.attempts + 1 });
         }
-        let (slots, resources) = (job.holding(node).slots, job.shape());
+        let (slots, resources, watched) = (job.holding(node).slots, job.shape(), job.watched);
         let allocation = vec![Share { node: self.members[&node].record.spec.name.clone(), resources }];
         if granted > 0 {
             self.change_holding(id, node, |holding| holding.tasks += granted);
             self.changed_jobs.insert(id);
             self.changes.push(Change::Allocation { job: id, fence, shares: allocation.clone() });
         }
-        self.command(node, Command::Grant(Grant { job: id, slots, allocation, runs }));
+        self.command(node, Command::Grant(Grant { job: id, slots, allocation, runs, watched }));
     }
 
     /// Gives up to `count` empty slots back to the shard.

@@ -25,6 +25,8 @@ pub struct Job {
     pub offered: u32,
     /// Whether it is listed in `Ready`.
     pub ready: bool,
+    /// Whether anyone has waited for single tasks of it.
+    pub watched: bool,
     holdings: BTreeMap<NodeId, Holding>,
     slots: u32,
     pub empty_slots: Tally,
@@ -83,6 +85,7 @@ impl Job {
             started_at,
             offered: 0,
             ready: false,
+            watched: false,
             holdings: BTreeMap::new(),
             slots: 0,
             empty_slots: Tally::default(),
