@@ -45,7 +45,7 @@ pub async fn run(folder: &Folder, config: ServerConfig, launch: Launch) -> anyho
         write_durably(&folder.owner_token(), format!("{owner_token}\n").as_bytes())?;
     }
 
-    let store = Location(folder.0.clone());
+    let store = Location::new(&folder.0)?;
     let settings = ServerSettings {
         store: store.clone(),
         shards: config.shards.unwrap_or_else(|| (hardware::cpus() as usize / 4).clamp(2, 8)),

@@ -2,7 +2,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -55,7 +55,7 @@ pub struct Lock(File);
 impl Lock {
     /// None if it is still taken after `patience`, which covers a holder that has been killed but is not yet gone.
     pub fn acquire(path: &Path, patience: Duration) -> io::Result<Option<Self>> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
         let deadline = Instant::now() + patience;
         loop {
             match file.try_lock() {

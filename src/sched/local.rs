@@ -190,11 +190,13 @@ impl Local {
 
     /// Stops every task. Returns how many were running.
     pub fn leave(&mut self) -> usize {
-        self.departure = Departure::Leaving;
-        if self.contact.is_some() {
-            self.outbox.push(Event::Leaving);
+        if self.departure == Departure::Staying {
+            self.departure = Departure::Leaving;
+            if self.contact.is_some() {
+                self.outbox.push(Event::Leaving);
+            }
+            self.stops.extend(self.running.iter().map(|key| (*key, StopCause::Shutdown)));
         }
-        self.stops.extend(self.running.iter().map(|key| (*key, StopCause::Shutdown)));
         self.running.len()
     }
 

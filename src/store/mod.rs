@@ -5,6 +5,7 @@
 mod apply;
 mod columns;
 mod jobs;
+mod location;
 mod nodes;
 mod output;
 pub mod segments;
@@ -12,19 +13,17 @@ mod tasks;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use rusqlite::{Connection, OpenFlags, Params, Row};
 
 pub use self::jobs::PAGE_ROWS;
+pub use self::location::Location;
 pub use self::output::LogCursor;
 use self::segments::Segments;
 use crate::messages::batch::{Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
 const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql")];
-const DATABASE: &str = "store.db";
 /// A little more than the 1,000 pages at which SQLite starts the log over.
 const LOG_BYTES: u64 = 4400 << 10;
 
@@ -40,24 +39,6 @@ pub enum StoreError {
 
 pub type Result<T> = std::result::Result<T, StoreError>;
 
-/// Where a cluster keeps its store.
-#[derive(Debug, Clone)]
-pub struct Location(pub PathBuf);
-
-impl Location {
-    pub fn database(&self) -> PathBuf {
-        self.0.join(DATABASE)
-    }
-
-    fn log(&self) -> PathBuf {
-        self.0.join(format!("{DATABASE}-wal"))
-    }
-
-    pub fn segments(&self) -> Segments {
-        Segments::new(self.0.join("output"))
-    }
-}
-
 pub struct Writer {
     connection: Connection,
 }
@@ -65,8 +46,7 @@ pub struct Writer {
 impl Writer {
     /// Creates the store if there is none, and brings its format up to date.
     pub fn open(location: &Location) -> Result<Self> {
-        let mut connection =
-            connect(&location.database(), OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
+        let mut connection = location.connect(OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
         let version: usize = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
         let pending = MIGRATIONS.get(version..).ok_or(StoreError::TooNew(version))?;
         connection.execute_batch(
@@ -81,7 +61,9 @@ impl Writer {
         }
         // A read opens the log, if nothing has yet.
         connection.pragma_query_value(None, "user_version", |_| Ok(()))?;
-        extend_log(location)?;
+        if let Err(error) = extend_log(location) {
+            tracing::warn!(%error, "cannot extend the store's log ahead of need");
+        }
         Ok(Self { connection })
     }
 }
@@ -103,7 +85,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn open(location: &Location) -> Result<Self> {
-        let connection = connect(&location.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        let connection = location.connect(OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         Ok(Self { connection, segments: location.segments() })
     }
 
@@ -146,13 +128,4 @@ impl Reader {
     ) -> Result<Option<T>> {
         Ok(self.connection.prepare_cached(sql)?.query(params)?.next()?.map(read).transpose()?)
     }
-}
-
-fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
-    let connection = Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
-    connection.set_prepared_statement_cache_capacity(64);
-    connection.busy_timeout(Duration::from_secs(5))?;
-    // Otherwise a statement with a bound LIMIT or range may be compiled again at each use.
-    connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
-    Ok(connection)
 }

@@ -1,0 +1,109 @@
+//! Who gets in, and what a misbehaving peer can do.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+
+use dunlin::messages::client::{Reply, Request};
+use dunlin::messages::hello::{Hello, Role, Secret};
+use dunlin::net::connection::{Connection, Stream};
+use dunlin::net::identity::secure;
+use dunlin::net::token::Token;
+
+use crate::common::*;
+
+fn with_token(cluster: &Cluster, token: &str, arguments: &[&str]) -> Ended {
+    Process::start(cluster.command(arguments).env("DUNLIN_DIR", cluster.path("away")).env("DUNLIN_TOKEN", token))
+        .finish()
+}
+
+#[test]
+fn a_token_is_good_for_its_own_purpose_and_cluster_only() {
+    let cluster = Cluster::with_cpus(1);
+    let client = cluster.ok(&["token", "client"]);
+    assert_eq!(with_token(&cluster, &client, &["run", "--", "echo", "in"]).ok(), "in\n");
+    let node = cluster.ok(&["token", "node"]);
+    with_token(&cluster, &node, &["jobs"]).fails(1, &["only lets a node join"]);
+    with_token(&cluster, &node.replace(".node.", ".client."), &["jobs"]).fails(1, &["only lets a node join"]);
+    with_token(&cluster, &node[..node.len() - 9], &["agent"]).fails(2, &["not a whole dunlin token"]);
+
+    let real: Token = client.parse().unwrap();
+    let guessed = Token { secret: Secret::generate(), ..real.clone() }.to_string();
+    with_token(&cluster, &guessed, &["submit", "--", "true"]).fails(1, &["does not know this token"]);
+    with_token(&cluster, &guessed, &["agent", "--name", "x"]).fails(1, &["does not know this token"]);
+    let other: Token = Cluster::without_nodes(&[]).ok(&["token", "node"]).parse().unwrap();
+    let misdirected = Token { addresses: real.addresses, ..other }.to_string();
+    with_token(&cluster, &misdirected, &["agent", "--name", "x"]).fails(1, &["certificate"]);
+    assert_eq!(cluster.json(&["jobs", "--all"]).as_array().unwrap().len(), 1);
+    assert_eq!(cluster.json(&["nodes"]).as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_token_file_may_have_been_through_an_editor() {
+    let cluster = Cluster::without_nodes(&[]);
+    let token = cluster.ok(&["token", "node"]);
+    cluster.write("token", format!("\u{feff}{}\r\n{}\r\n", &token[..72], &token[72..]));
+    cluster.adopt_node(
+        "n1",
+        cluster.command(&["agent", "--name", "n1", "--token-file", "token"]).env("DUNLIN_DIR", "away"),
+    );
+    cluster.await_node("n1", "up");
+}
+
+#[tokio::test]
+async fn a_tls_peer_without_a_token_is_refused() {
+    let cluster = Cluster::without_nodes(&[]);
+    let token: Token = cluster.ok(&["token", "node"]).parse().unwrap();
+    let relay = Role::Relay { node: "n1".into(), key: Secret::generate() };
+    for role in [Role::Client, relay] {
+        let socket = tokio::net::TcpStream::connect(&token.addresses[0]).await.unwrap();
+        let mut connection = Connection::new(Stream::Tls(Box::new(secure(socket, &token.authority).await.unwrap())));
+        connection.queue(&Hello { secret: None, role }).unwrap();
+        connection.send(&Request::Status).await.unwrap();
+        assert!(matches!(connection.receive().await, Ok(Some(Reply::Refused(_)))));
+        assert!(!matches!(connection.receive::<Reply>().await, Ok(Some(_))));
+    }
+}
+
+#[test]
+fn garbage_closes_that_connection_only() {
+    let cluster = Cluster::with_cpus(1);
+    let client = cluster.spawn(&["run", "--", "sh", "-c", UNTIL_GO]);
+    let hello: &[u8] = b"DUNLIN\0\x01\0\0\0\x02\0\0";
+    let garbage = [
+        b"GET / HTTP/1.1\r\n\r\n".to_vec(),
+        b"DUNLIN\0\x63".to_vec(),
+        b"DUNLIN\0\x01\0\x10\0\0".to_vec(),
+        b"DUNLIN\0\x01\0\0\0\x02\xff\xff".to_vec(),
+        [hello, b"\xff\xff\xff\xff"].concat(),
+        [hello, b"\0\0\0\x03\xfa\xfa\xfa"].concat(),
+    ];
+    fn is_closed_after(mut socket: impl Read + Write, bytes: &[u8]) -> bool {
+        socket.write_all(bytes).unwrap();
+        socket
+            .read_to_end(&mut Vec::new())
+            .map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true)
+    }
+    let address = cluster.json(&["status"])["listen"].as_str().unwrap().to_owned();
+    for bytes in &garbage {
+        assert!(is_closed_after(TcpStream::connect(&address).unwrap(), bytes));
+        for socket in ["cluster/socket", "hosts/nodes/n1/socket"] {
+            let socket = UnixStream::connect(cluster.path(socket)).unwrap();
+            socket.set_read_timeout(Some(std::time::Duration::from_secs(8))).unwrap();
+            assert!(is_closed_after(socket, bytes));
+        }
+    }
+    cluster.write("go", "");
+    client.finish().ok();
+}
+
+#[test]
+fn nothing_in_the_folder_is_open_to_others() {
+    let cluster = Cluster::unstarted();
+    cluster.write("job.sh", "head -c 100000 /dev/zero");
+    cluster.shell("umask 0; dunlin up && dunlin run job.sh").ok();
+    assert_eq!(cluster.shell("find cluster -perm /077").ok(), "");
+    assert!(cluster.path("cluster/store.db").metadata().unwrap().size() > 0);
+    cluster.shell("mkdir -m 777 open && dunlin up --dir open").fails(1, &["anyone can write"]);
+}

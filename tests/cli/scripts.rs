@@ -1,0 +1,75 @@
+//! Scripts and their option lines.
+
+use crate::common::*;
+
+const SCRIPT: &str = "#!/bin/sh -e\n\n#DUNLIN --name 'two words' --array 1-2 # a comment\n#DUNLIN --cpus=2 --env A=script\n\
+                      cat <<END\n$DUNLIN_TASK_ID $DUNLIN_CPUS $A $* $-\nEND\n";
+
+#[test]
+fn a_script_runs_alike_however_it_was_saved() {
+    let cluster = Cluster::with_cpus(2);
+    let crlf = SCRIPT.replace('\n', "\r\n");
+    let variants = [
+        SCRIPT.into(),
+        format!("\u{feff}{SCRIPT}"),
+        format!("\u{feff}{crlf}"),
+        crlf.replacen("\r\n", "\n", 2),
+        SCRIPT.replace('\n', "\r"),
+        SCRIPT.replace("#DUNLIN", "  #dunlin\t"),
+        SCRIPT.trim_end().into(),
+        crlf,
+    ];
+    for text in variants {
+        cluster.write("job.sh", &text);
+        assert_eq!(
+            cluster.ok(&["run", "job.sh", "--flag", "--", "x"]),
+            "1 2 script --flag -- x e\n2 2 script --flag -- x e\n",
+            "{text:?}"
+        );
+        assert_eq!(cluster.json(&["job", "last"])["name"], "two words");
+    }
+}
+
+#[test]
+fn the_command_line_wins_and_the_script_is_copied_at_submit() {
+    let cluster = Cluster::with_cpus(2);
+    cluster.write("job.sh", SCRIPT);
+    cluster.ok(&["submit", "--hold", "--cpus", "1", "--array", "9", "--env", "A=flag", "job.sh"]);
+    std::fs::remove_file(cluster.path("job.sh")).unwrap();
+    cluster.ok(&["release", "1"]);
+    cluster.ok(&["wait", "1"]);
+    assert_eq!(cluster.ok(&["logs", "1"]), "9 1 flag  e\n");
+}
+
+#[test]
+fn no_option_line_is_silently_ignored() {
+    let cluster = Cluster::with_cpus(1);
+    let submit = |text: &str, options: &[&str]| {
+        cluster.write("job.sh", text);
+        cluster.call(&[&["submit"], options, &["job.sh"]].concat())
+    };
+    submit("#!/bin/sh\n#DUNLIN --cpus 1\n#DUNLIN --mem 4\n", &[]).fails(2, &["job.sh:3", "--mem", "4G"]);
+    submit("#DUNLIN --memory 4G\n", &[]).fails(2, &["job.sh:1", "--memory"]);
+    submit("#DUNLIN --name 'open\n", &[]).fails(2, &["job.sh:1", "quote"]);
+    submit("#DUNLIN \u{2013}cpus 2\n", &[]).fails(2, &["job.sh:1"]);
+    for (line, scheduler) in [("#SBATCH -c 4", "Slurm"), ("#PBS -l nodes=1", "PBS"), ("#$ -cwd", "Grid Engine")] {
+        submit(&format!("#!/bin/sh\n{line}\ntrue\n"), &[]).fails(2, &["job.sh:2", scheduler, "--ignore-directives"]);
+    }
+    assert_eq!(cluster.json(&["jobs", "--all"]), json!([]));
+    submit("true\n#DUNLIN --cpus 4\n", &[]).fails(0, &["warning", "job.sh:2"]);
+    submit("# DUNLIN --cpus 4\ntrue\n", &[]).fails(0, &["warning", "job.sh:1"]);
+    assert_eq!(submit("#SBATCH -c 4\n##DUNLIN --cpus 4\n", &["--ignore-directives"]).stderr, "");
+}
+
+#[test]
+fn what_is_no_script_is_refused_with_the_cause() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.write("wide.sh", b"\xff\xfee\0c\0h\0o\0");
+    cluster.call(&["submit", "wide.sh"]).fails(2, &["UTF-16"]);
+    cluster.call(&["submit", "missing.sh"]).fails(2, &["missing.sh", "No such file", "put -- before"]);
+    cluster.call(&["submit", "/bin/true"]).fails(2, &["not a text file", "put -- before"]);
+    cluster.call(&["submit", "/dev/zero"]).fails(2, &["not a text file"]);
+    assert_eq!(cluster.json(&["jobs", "--all"]), json!([]));
+    cluster.write("job.sh", "#!/no/such/python\n");
+    cluster.call(&["run", "job.sh"]).fails(1, &["/no/such/python", "No such file"]);
+}

@@ -1,0 +1,32 @@
+//! Imports point one way, as docs/architecture.md draws them.
+
+use std::path::Path;
+
+const LAYERS: &[(&str, &[&str])] = &[
+    ("model", &[]),
+    ("messages", &["model"]),
+    ("sched", &["model", "messages"]),
+    ("store", &["model", "messages"]),
+    ("exec", &["model", "messages"]),
+    ("net", &["model", "messages"]),
+    ("actors", &["model", "messages", "sched", "store", "exec", "net"]),
+    ("daemon", &["model", "messages", "store", "exec", "net", "actors"]),
+    ("client", &["model", "messages", "net"]),
+    ("cli", &["model", "messages", "net", "client", "daemon"]),
+];
+
+fn check(path: &Path, layer: &str, allowed: &[&str]) {
+    if path.is_dir() {
+        return path.read_dir().unwrap().for_each(|entry| check(&entry.unwrap().path(), layer, allowed));
+    }
+    for rest in std::fs::read_to_string(path).unwrap().split("crate::").skip(1) {
+        let used = rest.split(|c: char| !c.is_alphanumeric()).next().unwrap();
+        assert!(used == layer || allowed.contains(&used), "{} uses {used}", path.display());
+    }
+}
+
+#[test]
+fn each_layer_uses_only_those_beneath_it() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    LAYERS.iter().for_each(|(layer, allowed)| check(&source.join(layer), layer, allowed));
+}

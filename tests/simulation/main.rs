@@ -1,0 +1,54 @@
+//! The real state machines of Queue, shards and Agents, driven through seeded faults. `SEEDS=A-B` picks the seeds.
+
+mod disk;
+mod node;
+mod server;
+mod world;
+
+use world::World;
+
+fn each_seed(default: std::ops::Range<u64>, scenario: impl Fn(u64)) {
+    let chosen = std::env::var("SEEDS").ok().map(|text| {
+        let (first, last) = text.split_once('-').unwrap_or((&text, &text));
+        first.parse().unwrap()..last.parse::<u64>().unwrap() + 1
+    });
+    for seed in chosen.unwrap_or(default) {
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| scenario(seed)));
+        assert!(outcome.is_ok(), "failed with SEEDS={seed}");
+    }
+}
+
+#[test]
+fn the_promises_hold_through_crashes_and_partitions() {
+    each_seed(0..300, |seed| {
+        let mut world = World::new(seed, 1 + seed as usize % 3, 4);
+        for _ in 0..400 {
+            world.maybe_use();
+            world.maybe_break();
+            world.stir();
+            world.advance();
+        }
+        world.heal();
+        world.run_to_the_end();
+    });
+}
+
+#[test]
+fn no_task_waits_beside_room_and_earlier_jobs_go_first_with_any_number_of_shards() {
+    each_seed(0..100, |seed| {
+        let mut world = World::new(seed, [1, 8][seed as usize % 2], 12);
+        for _ in 0..200 {
+            world.maybe_use();
+            world.settle();
+            world.assert_no_room_is_wasted();
+            world.advance();
+        }
+        world.heal();
+        world.run_to_the_end();
+    });
+}
+
+#[test]
+fn a_backlog_starts_in_submit_order_across_shards() {
+    each_seed(0..100, |seed| World::new(seed, 8, 12).assert_backlog_starts_in_order());
+}

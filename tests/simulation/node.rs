@@ -1,0 +1,122 @@
+//! A node: the Agent's real state machine, with processes that are only a remaining time.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use dunlin::messages::hello::{Join, Secret};
+use dunlin::messages::node::{Event, FromAgent, ToAgent};
+use dunlin::messages::runner::StopCause;
+use dunlin::model::ids::{AttemptKey, LinkId, StepId};
+use dunlin::model::node::NodeSpec;
+use dunlin::model::outcome::{Outcome, Reason};
+use dunlin::model::resources::Resources;
+use dunlin::model::time::Timestamp;
+use dunlin::sched::local::{Local, Start};
+use rand::RngExt;
+use rand::rngs::ChaCha8Rng;
+
+pub struct Node {
+    pub join: Join,
+    pub local: Local,
+    pub processes: BTreeMap<AttemptKey, Process>,
+    pub wire: Option<Wire>,
+    /// Packets to and from it are held up.
+    pub cut_off: bool,
+}
+
+pub struct Wire {
+    pub link: LinkId,
+    pub up: VecDeque<FromAgent>,
+    pub down: VecDeque<ToAgent>,
+}
+
+pub struct Process {
+    pub start: Start,
+    length: Duration,
+    left: Duration,
+    announced: bool,
+    pub stop: Option<StopCause>,
+}
+
+impl Node {
+    pub fn new(number: usize, capacity: Resources) -> Self {
+        let spec = NodeSpec { name: format!("n{number}"), capacity, ..NodeSpec::default() };
+        let join = Join { spec, key: Secret([number as u8; 32]), instance: 0 };
+        Self { join, local: Local::default(), processes: BTreeMap::new(), wire: None, cut_off: false }
+    }
+
+    /// Its runners kill their trees, and a new Agent takes the lock.
+    pub fn restart(&mut self) {
+        self.join.instance += 1;
+        (self.local, self.wire) = (Local::default(), None);
+        self.processes.clear();
+    }
+
+    pub fn receive(&mut self, message: ToAgent) {
+        match message {
+            ToAgent::HeartbeatSeen(at) => self.local.heartbeat_seen(at),
+            ToAgent::Define(job) => self.local.define(job),
+            ToAgent::Command(command) => self.local.obey(command),
+            other => unreachable!("{other:?}"),
+        }
+    }
+
+    /// What the Agent does whenever its mailbox is drained. Returns the tasks that it started.
+    pub fn act(&mut self, now: Duration, rng: &mut ChaCha8Rng) -> Vec<AttemptKey> {
+        for (key, cause) in self.local.take_stops() {
+            let Some(process) = self.processes.get_mut(&key) else { continue };
+            process.stop.get_or_insert(cause);
+            process.left = process.left.min(Duration::from_millis(300));
+            if cause == StopCause::Disowned {
+                self.end(key, rng);
+            }
+        }
+        let mut started = Vec::new();
+        while let Some(start) = self.local.next_start(now) {
+            // A job's name is its tasks' usual length. Now and then one takes far longer.
+            let usual: u64 = start.job.spec.name.parse().unwrap();
+            let length = Duration::from_millis(if rng.random_bool(0.03) { 8000 } else { 1 } + usual);
+            started.push(start.key);
+            self.processes.insert(start.key, Process { start, length, left: length, announced: false, stop: None });
+        }
+        if let Some(wire) = &mut self.wire {
+            wire.up.extend(self.local.take_report().map(FromAgent::Report));
+        }
+        started
+    }
+
+    /// A process of a task that may run again is frozen at the end of the lease.
+    pub fn makes_progress(&self, process: &Process, now: Duration) -> bool {
+        now < self.local.lease_end() || !process.start.job.spec.rerun
+    }
+
+    pub fn advance(&mut self, now: Duration, by: Duration, rng: &mut ChaCha8Rng) {
+        for key in self.processes.keys().copied().collect::<Vec<_>>() {
+            let runs = self.makes_progress(&self.processes[&key], now);
+            let process = self.processes.get_mut(&key).unwrap();
+            process.left = process.left.saturating_sub(if runs { by } else { Duration::ZERO });
+            if process.left.is_zero() || (!runs && process.stop.is_some()) {
+                self.end(key, rng);
+            } else if !std::mem::replace(&mut process.announced, true) {
+                self.local.record(key.job, Event::Started { key, step: StepId::MAIN, at: Timestamp(0) });
+            }
+        }
+        self.local.hurry();
+    }
+
+    fn end(&mut self, key: AttemptKey, rng: &mut ChaCha8Rng) {
+        let process = self.processes.remove(&key).unwrap();
+        let reason = match process.stop {
+            None => rng.random_bool(0.1).then_some(Reason::Exit),
+            Some(StopCause::Cancel) => Some(Reason::Cancelled),
+            Some(_) => Some(Reason::NodeLost),
+        };
+        let (started_at, finished_at) = (Some(Timestamp(0)), Timestamp(process.length.as_micros() as i64));
+        let interrupted = process.stop == Some(StopCause::Shutdown);
+        self.local.ended(key, Outcome { started_at, finished_at, reason, interrupted, ..Outcome::default() });
+    }
+
+    pub fn used(&self) -> Resources {
+        self.processes.values().fold(Resources::default(), |sum, process| sum.plus(process.start.job.spec.resources))
+    }
+}

@@ -1,0 +1,323 @@
+//! A whole cluster: what users and faults do to it, and what must hold after every step.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use dunlin::messages::client::{NodeAction, Submission};
+use dunlin::messages::node::{FromAgent, ToAgent};
+use dunlin::model::ids::{JobId, LinkId};
+use dunlin::model::resources::Resources;
+use dunlin::model::spec::{Environment, JobSpec, Program, Sink, User};
+use dunlin::model::state::State;
+use dunlin::model::target::{Action, Selection};
+use dunlin::sched::queue::{Dispatch, Link, TICK};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use crate::disk::Disk;
+use crate::node::{Node, Wire};
+use crate::server::{LEASE, NOW, Server};
+
+const STEP: Duration = Duration::from_millis(100);
+const LARGEST: Resources = Resources { cpus: 4, mem: 8 };
+
+pub struct World {
+    rng: ChaCha8Rng,
+    now: Duration,
+    disk: Disk,
+    shards: usize,
+    server: Option<Server>,
+    nodes: Vec<Node>,
+    /// The server's view of each connection: its node, and for how many steps that has been silent.
+    links: BTreeMap<LinkId, (usize, u32)>,
+    last_link: u64,
+}
+
+impl World {
+    pub fn new(seed: u64, shards: usize, nodes: usize) -> Self {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let mut capacity = |number| match number {
+            0 => LARGEST,
+            _ => Resources { cpus: rng.random_range(1..=4), mem: rng.random_range(2..=8) },
+        };
+        let nodes = (0..nodes).map(|number| Node::new(number, capacity(number))).collect();
+        let disk = Disk::default();
+        let server = Some(Server::start(&disk, shards, seed));
+        Self { rng, now: STEP, disk, shards, server, nodes, links: BTreeMap::new(), last_link: 0 }
+    }
+
+    fn submit(&mut self, resources: Resources, plain: bool) {
+        let rng = &mut self.rng;
+        let spec = JobSpec {
+            name: if plain { 60_000 } else { [5, 5, 50, 900][rng.random_range(0..4)] }.to_string(),
+            program: Program::Command("task".into()),
+            args: Vec::new(),
+            cwd: "/".into(),
+            env: Vec::new(),
+            umask: 0,
+            array: format!("1-{}", [1, 3, 10, 60][rng.random_range(0..if plain { 3 } else { 4 })]).parse().unwrap(),
+            max_running: (!plain && rng.random_bool(0.3)).then(|| rng.random_range(1..5)),
+            resources,
+            time_limit_ms: None,
+            stdout: Sink::Capture,
+            stderr: Sink::Capture,
+            retries: rng.random_range(0..2),
+            rerun: rng.random_bool(0.8),
+        };
+        let submission =
+            Submission { spec, environment: Environment::default(), hold: !plain && rng.random_bool(0.1), key: None };
+        if let Some(server) = &mut self.server {
+            server.queue.submit(User { uid: 0, name: "user".into() }, submission, NOW);
+        }
+    }
+
+    pub fn maybe_use(&mut self) {
+        if self.rng.random_bool(0.06) {
+            let resources =
+                Resources { cpus: [1, 1, 1, 2, 4][self.rng.random_range(0..5)], mem: self.rng.random_range(0..4) };
+            self.submit(resources, false);
+        }
+        let Some(server) = &mut self.server else { return };
+        if self.rng.random_bool(0.15) && !self.disk.jobs.is_empty() {
+            let job = JobId((self.disk.jobs.len() as u64).saturating_sub(self.rng.random_range(0..6)).max(1));
+            let action = [Action::Cancel, Action::Hold, Action::Release, Action::Release, Action::Retry]
+                [self.rng.random_range(0..5)];
+            let start = self.rng.random_range(0..40);
+            let positions = self.rng.random_bool(0.6).then(|| std::iter::once(start..start + 10).collect());
+            if action == Action::Retry && self.disk.jobs[&job].counts.unfinished() == 0 {
+                server.queue.restore_job(self.disk.jobs[&job].stored());
+            }
+            server.queue.control(action, &Selection { job, positions }, &[]);
+            // A session keeps its turn on a job until its retry is on disk.
+            for _ in 0..if action == Action::Retry { 3 } else { 0 } {
+                self.step(0);
+            }
+        }
+    }
+
+    pub fn maybe_break(&mut self) {
+        let at = self.rng.random_range(0..self.nodes.len());
+        let name = [self.nodes[at].join.spec.name.clone()];
+        match (self.rng.random_range(0..250), &mut self.server) {
+            (0..2, Some(_)) => {
+                self.server = None;
+                self.links.clear();
+            }
+            (0..12, None) => self.server = Some(Server::start(&self.disk, self.shards, self.rng.random())),
+            (12..14, Some(server)) => server.crash_shard(self.rng.random_range(0..self.shards)),
+            (14..16, _) => self.nodes[at].restart(),
+            (16..18, _) => _ = self.nodes[at].local.leave(),
+            (18..26, _) => self.nodes[at].cut_off ^= true,
+            (26..32, _) => self.hang_up(at),
+            (32..34, Some(server)) => {
+                drop(server.queue.change_nodes(&NodeAction::Drain { reason: String::new() }, &name))
+            }
+            (34..40, Some(server)) => drop(server.queue.change_nodes(&NodeAction::Resume, &name)),
+            (40..46, Some(server)) => drop(server.queue.change_nodes(&NodeAction::Remove, &name)),
+            _ => {}
+        }
+    }
+
+    /// The node gives its connection up. The server does not notice yet.
+    fn hang_up(&mut self, at: usize) {
+        if self.nodes[at].wire.take().is_some() {
+            self.nodes[at].local.disconnected();
+        }
+    }
+
+    pub fn heal(&mut self) {
+        self.server.get_or_insert_with(|| Server::start(&self.disk, self.shards, 0));
+        self.nodes.iter_mut().for_each(|node| node.cut_off = false);
+    }
+
+    /// Moves some of the messages, in any order.
+    pub fn stir(&mut self) {
+        for _ in 0..self.rng.random_range(0..60) {
+            let part = self.rng.random_range(0..self.parts());
+            self.step(part);
+        }
+    }
+
+    /// Moves all of the messages.
+    pub fn settle(&mut self) {
+        for _ in 0..10_000 {
+            self.stir();
+            if !(0..self.parts()).any(|part| self.step(part)) {
+                return;
+            }
+        }
+        panic!("the messages never end");
+    }
+
+    fn parts(&self) -> usize {
+        1 + self.shards + 2 * self.nodes.len()
+    }
+
+    /// Returns whether this part of the cluster had anything to do.
+    fn step(&mut self, part: usize) -> bool {
+        let Some(server) = &mut self.server else { return false };
+        match part.checked_sub(1 + self.shards) {
+            None if part > 0 => server.step_shard(part - 1, self.rng.random_bool(0.5)),
+            None => server.step_store(&mut self.disk).map(|dispatches| self.send(dispatches)).is_some(),
+            Some(end) if self.nodes[end / 2].cut_off => false,
+            Some(end) if end % 2 == 0 => self.step_upwards(end / 2),
+            Some(end) => self.step_downwards(end / 2),
+        }
+    }
+
+    fn send(&mut self, dispatches: Vec<Dispatch>) {
+        for Dispatch { link, command, job } in dispatches {
+            if let Some(wire) =
+                self.nodes.iter_mut().find_map(|node| node.wire.as_mut().filter(|wire| wire.link == link))
+            {
+                wire.down.extend(job.map(ToAgent::Define).into_iter().chain([ToAgent::Command(command)]));
+            }
+        }
+    }
+
+    fn step_upwards(&mut self, at: usize) -> bool {
+        let (Some(server), node) = (&mut self.server, &mut self.nodes[at]) else { return false };
+        let Some(wire) = &mut node.wire else {
+            self.last_link += 1;
+            let link = Link { id: LinkId(self.last_link), shard: self.rng.random_range(0..self.shards) };
+            let Ok(replaced) = server.queue.join(link, node.join.clone(), NOW) else { return false };
+            self.links.retain(|link, _| Some(*link) != replaced);
+            self.links.insert(link.id, (at, 0));
+            node.wire = Some(Wire { link: link.id, up: VecDeque::new(), down: VecDeque::new() });
+            node.local.connected(LEASE, self.now);
+            self.act(at);
+            return true;
+        };
+        match (wire.up.pop_front(), self.links.get_mut(&wire.link)) {
+            (None, _) => return false,
+            (Some(_), None) => self.hang_up(at),
+            (Some(FromAgent::Heartbeat(sent_at)), Some((_, silence))) => {
+                *silence = 0;
+                wire.down.push_back(ToAgent::HeartbeatSeen(sent_at));
+            }
+            (Some(FromAgent::Report(events)), Some(_)) => server.queue.on_report(wire.link, events, NOW),
+        }
+        true
+    }
+
+    fn step_downwards(&mut self, at: usize) -> bool {
+        let Some(message) = self.nodes[at].wire.as_mut().and_then(|wire| wire.down.pop_front()) else { return false };
+        self.nodes[at].receive(message);
+        self.act(at);
+        true
+    }
+
+    fn act(&mut self, at: usize) {
+        for key in self.nodes[at].act(self.now, &mut self.rng) {
+            let state = self.disk.jobs[&key.job].state_of(key.position);
+            assert!(state != State::Succeeded, "{key:?} starts with a result on record");
+        }
+        if self.nodes[at].local.has_left() {
+            self.nodes[at].restart();
+        }
+        self.check_processes();
+    }
+
+    pub fn advance(&mut self) {
+        for at in 0..self.nodes.len() {
+            let node = &mut self.nodes[at];
+            node.advance(self.now, STEP, &mut self.rng);
+            node.wire.iter_mut().for_each(|wire| wire.up.push_back(FromAgent::Heartbeat(self.now)));
+        }
+        self.now += STEP;
+        (0..self.nodes.len()).for_each(|at| self.act(at));
+        let Some(server) = &mut self.server else { return };
+        // Sometimes the server hears of a broken connection at once, long before the node's lease ends.
+        let reset = self.rng.random_bool(0.2);
+        for (link, _) in self.links.extract_if(.., |_, (at, silence)| {
+            *silence += 1;
+            *silence > 15 || (reset && self.nodes[*at].cut_off)
+        }) {
+            server.queue.disconnect(link, NOW);
+        }
+        if self.now.as_millis().is_multiple_of(TICK.as_millis()) {
+            server.queue.tick(NOW);
+        }
+    }
+
+    fn check_processes(&self) {
+        let mut places = BTreeSet::new();
+        let mut per_job: BTreeMap<JobId, u32> = BTreeMap::new();
+        for node in &self.nodes {
+            assert!(node.join.spec.capacity.covers(node.used()), "{} is over capacity", node.join.spec.name);
+            // A task that may not run again is never frozen, and only a user's `retry` starts it elsewhere.
+            let rerunnable = node.processes.iter().filter(|(_, process)| process.start.job.spec.rerun);
+            for (key, process) in rerunnable.filter(|(_, process)| node.makes_progress(process, self.now)) {
+                assert!(places.insert((key.job, key.position)), "{key:?} runs in two places");
+                let running = per_job.entry(key.job).or_default();
+                *running += 1;
+                assert!(
+                    process.start.job.spec.max_running.is_none_or(|most| *running <= most),
+                    "{key:?} is one too many"
+                );
+            }
+        }
+    }
+
+    /// Prefetched tasks count as waiting.
+    pub fn assert_no_room_is_wasted(&self) {
+        for job in self.disk.unfinished() {
+            let (id, spec) = (job.definition.id, &job.definition.spec);
+            let processes = self.nodes.iter().flat_map(|node| node.processes.keys()).filter(|key| key.job == id);
+            let running: BTreeSet<u32> = processes.map(|key| key.position).collect();
+            let waits = spec.array.all().any(|at| job.state_of(at) == State::Waiting && !running.contains(&at));
+            if waits && spec.max_running.is_none_or(|most| (running.len() as u32) < most) {
+                let has_room = |node: &&Node| node.join.spec.capacity.minus(node.used()).covers(spec.resources);
+                let idle = self.nodes.iter().find(has_room).map(|node| &node.join.spec.name);
+                assert_eq!(idle, None, "job {id} waits");
+            }
+        }
+    }
+
+    pub fn assert_backlog_starts_in_order(mut self) {
+        self.settle();
+        let shape = Resources { cpus: self.rng.random_range(1..=2), mem: self.rng.random_range(0..4) };
+        for _ in 0..20 {
+            self.submit(shape, true);
+            if self.rng.random_bool(0.3) {
+                self.stir();
+            }
+        }
+        self.settle();
+        self.assert_no_room_is_wasted();
+        let running: BTreeSet<_> =
+            self.nodes.iter().flat_map(|node| node.processes.keys()).map(|key| (key.job, key.position)).collect();
+        let all = self.disk.jobs.iter().flat_map(|(id, job)| job.definition.spec.array.all().map(|at| (*id, at)));
+        assert!(!running.is_empty() && all.take(running.len()).eq(running));
+    }
+
+    /// Once faults stop, and holds and drains are lifted, everything finishes and nothing stays charged.
+    pub fn run_to_the_end(&mut self) {
+        for _ in 0..20_000 {
+            self.settle();
+            let idle = self.nodes.iter().all(|node| node.local.is_admitted() && node.processes.is_empty());
+            if idle && self.disk.unfinished().next().is_none() {
+                return self.disk.nodes.values().for_each(|node| assert_eq!(node.used, Resources::default()));
+            }
+            let queue = &mut self.server.as_mut().unwrap().queue;
+            for node in self.disk.nodes.values().filter(|node| node.drain.is_some()) {
+                queue.change_nodes(&NodeAction::Resume, std::slice::from_ref(&node.spec.name)).unwrap();
+            }
+            for job in self.disk.unfinished().filter(|job| job.counts.held > 0) {
+                queue.control(Action::Release, &Selection::whole(job.definition.id), &[]);
+            }
+            self.advance();
+        }
+        let jobs: Vec<_> = self
+            .disk
+            .unfinished()
+            .map(|job| (job.definition.id, job.definition.spec.resources, &job.runs))
+            .take(2)
+            .collect();
+        let nodes: Vec<_> = self.nodes.iter().map(|node| (node.local.is_admitted(), node.processes.len())).collect();
+        panic!(
+            "never finished: {jobs:?} on {nodes:?}, {:?}",
+            self.disk.nodes.values().map(|node| (node.state(), node.used)).collect::<Vec<_>>()
+        );
+    }
+}
