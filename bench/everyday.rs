@@ -1,9 +1,10 @@
 //! Short tasks and single submits on one node.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use crate::Workload;
-use crate::cluster::{Cluster, System, command, systems, timed};
+use crate::cluster::{Cluster, System, command, millis, systems, timed};
 use crate::report::{Goal, Report, interleaved, median, worst};
 
 pub const WORKLOADS: &[Workload] = &[
@@ -17,6 +18,7 @@ pub const WORKLOADS: &[Workload] = &[
 
 const TRUE: &[&str] = &["/bin/true"];
 const ARRAY_TASKS: u32 = 6000;
+const PAUSE: Duration = Duration::from_millis(50);
 const ROUNDS: usize = 5;
 
 /// dunlin's figure, and HyperQueue's, from the results of `interleaved(&systems(), ..)`.
@@ -56,15 +58,37 @@ fn array_on_64_slots(report: &mut Report) {
 /// Each call follows a pause, so that it finds the cluster asleep.
 pub fn idle_runs(cluster: &Cluster, count: usize) -> Vec<f64> {
     let run = |_| {
-        std::thread::sleep(Duration::from_millis(50));
+        std::thread::sleep(PAUSE);
         timed(&mut cluster.run(&[], TRUE))
     };
     (0..count).map(run).collect()
 }
 
 fn run_on_idle_cluster(report: &mut Report) {
-    let results = interleaved(&systems(), ROUNDS, |system| [median(&idle_runs(&Cluster::with_slots(system, 4), 40))]);
-    beside_hyperqueue(report, &results, [("`run -- /bin/true`, idle cluster, median ms", Goal::AtMost(0.5))]);
+    let results = interleaved(&systems(), ROUNDS, |system| {
+        let cluster = Cluster::with_slots(system, 4);
+        let after_a_pause = median(&idle_runs(&cluster, 40));
+        let in_a_row: Vec<f64> = (0..40).map(|_| timed(&mut cluster.run(&[], TRUE))).collect();
+        [after_a_pause, median(&in_a_row)]
+    });
+    let rows = ["`run -- /bin/true`, idle cluster, 50 ms apart, median ms", "the same, one right after another"];
+    beside_hyperqueue(report, &results, rows.map(|row| (row, Goal::AtMost(0.5))));
+    report.row("the same, 50 ms apart", results[0][0], ("floor", Some(run_floor())), Goal::None);
+}
+
+/// What no durable scheduler can avoid: a client's process, a sync, the task's process, and another sync.
+fn run_floor() -> f64 {
+    let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary file");
+    let once = |_| {
+        std::thread::sleep(PAUSE);
+        let began = Instant::now();
+        for _ in 0..2 {
+            timed(&mut command(TRUE[0]));
+            file.write_all_at(&[1; 4096], 0).and_then(|()| file.sync_data()).expect("the file can be written");
+        }
+        millis(began)
+    };
+    median(&(0..100).map(once).collect::<Vec<_>>())
 }
 
 fn start_latency(report: &mut Report) {
@@ -101,10 +125,16 @@ fn submits_in_a_row(report: &mut Report) {
 }
 
 fn idle_share(report: &mut Report) {
+    let share = |took: f64| 100.0 * (1.0 - 10_000.0 / took);
     let results = interleaved(&systems(), 3, |system| {
-        let cluster = Cluster::with_slots(system, 64);
-        let took = timed(&mut cluster.run(&["--array", "1-6400"], &["/bin/sleep", "0.1"]));
-        [100.0 * (1.0 - 10_000.0 / took)]
+        [share(timed(&mut Cluster::with_slots(system, 64).run(&["--array", "1-6400"], &["/bin/sleep", "0.1"])))]
     });
     beside_hyperqueue(report, &results, [("6,400 × 0.1 s on 64 slots, idle share, %", Goal::AtMost(0.5))]);
+    let began = Instant::now();
+    std::thread::scope(|scope| {
+        for _ in 0..64 {
+            scope.spawn(|| (0..100).map(|_| timed(command("/bin/sleep").arg("0.1"))).sum::<f64>());
+        }
+    });
+    report.row("the same", results[0][0], ("64 bare spawn loops", Some(share(millis(began)))), Goal::None);
 }

@@ -128,6 +128,9 @@ impl Local {
 
     pub fn obey(&mut self, command: Command) {
         match command {
+            Command::Acknowledge => self.outbox.acknowledge(),
+            // The server takes everything back at a goodbye, and would not hear an answer.
+            _ if self.departure == Departure::SaidGoodbye => {}
             Command::Admit { disown } => {
                 let disowned = disown.into_iter().filter(|key| self.running.contains(key));
                 self.stops.extend(disowned.map(|key| (key, StopCause::Disowned)));
@@ -137,7 +140,6 @@ impl Local {
             Command::Grant(grant) => self.accept(grant),
             Command::Recall { job, count } => self.give_back(job, count),
             Command::Cancel { job, spans } => self.cancel(job, &spans),
-            Command::Acknowledge => self.outbox.acknowledge(),
         }
     }
 
@@ -183,7 +185,7 @@ impl Local {
 
     pub fn set_stuck(&mut self, held: Vec<Resources>) {
         self.stuck = held;
-        if self.contact.is_some() {
+        if self.contact.is_some() && self.departure != Departure::SaidGoodbye {
             self.outbox.push(Event::Stuck(self.stuck.clone()));
         }
     }
