@@ -1,11 +1,14 @@
 //! A private cluster of dunlin or HyperQueue, and the same few commands for both.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+
+const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum System {
@@ -45,7 +48,7 @@ pub fn millis(since: Instant) -> f64 {
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
-        assert!(began.elapsed() < Duration::from_secs(300), "gave up waiting until {what}");
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(50));
     }
 }
@@ -53,8 +56,9 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Cluster {
     pub system: System,
     binary: PathBuf,
-    /// The server, then the nodes.
-    daemons: Vec<Child>,
+    server_options: Vec<String>,
+    server: Option<Child>,
+    agents: Vec<Child>,
     nodes: usize,
     folder: tempfile::TempDir,
 }
@@ -72,13 +76,70 @@ impl Cluster {
             System::Dunlin => env!("CARGO_BIN_EXE_dunlin").into(),
             System::HyperQueue => hyperqueue().expect("HQ is set"),
         };
+        Self::start_binary(system, binary, server_options)
+    }
+
+    pub fn start_binary(system: System, binary: PathBuf, server_options: &[&str]) -> Self {
         // Not the system's temporary folder, which may be in memory, where a sync costs nothing.
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary folder");
-        let mut cluster = Self { system, binary, daemons: Vec::new(), nodes: 0, folder };
-        let mut server = cluster.either(&["server"], &["server", "start", "--host", "localhost"]);
-        cluster.daemons.push(server.args(server_options).spawn().expect("the server starts"));
-        wait_until("the server is up", || cluster.nodes_up().is_some());
+        let server_options = server_options.iter().map(ToString::to_string).collect();
+        let mut cluster = Self { system, binary, server_options, server: None, agents: Vec::new(), nodes: 0, folder };
+        cluster.restart_server();
         cluster
+    }
+
+    /// Kills the server, if there is one. Returns how many milliseconds the new one took to answer.
+    pub fn restart_server(&mut self) -> f64 {
+        stop(self.server.take(), Signal::KILL);
+        let mut server = self.either(&["server"], &["server", "start", "--host", "localhost"]);
+        let began = Instant::now();
+        self.server = Some(server.args(&self.server_options).spawn().expect("the server starts"));
+        while self.nodes_up().is_none() {
+            assert!(began.elapsed() < PATIENCE, "the server never answered");
+        }
+        millis(began)
+    }
+
+    pub fn stop_nodes(&mut self) {
+        // Both systems end their tasks on SIGINT.
+        stop(std::mem::take(&mut self.agents), Signal::INT);
+        self.nodes = 0;
+    }
+
+    pub fn simulate(&mut self, name: &str, count: usize, options: &[&str]) {
+        self.start_node(
+            self.command(&["agent", "--name", name, "--simulate", &count.to_string()]).args(options),
+            count,
+        );
+        self.await_nodes();
+    }
+
+    /// The one number that a query gives.
+    pub fn number(&self, query: &str) -> f64 {
+        let answer = self.output(&mut self.command(&["sql", "--timeout", "10m", query])).expect("the query succeeds");
+        answer.lines().last().and_then(|line| line.parse().ok()).expect("a number")
+    }
+
+    fn server_files(&self) -> PathBuf {
+        format!("/proc/{}", self.server.as_ref().expect("there is a server").id()).into()
+    }
+
+    /// The server's, in MiB.
+    pub fn peak_memory(&self) -> f64 {
+        let status = std::fs::read_to_string(self.server_files().join("status")).expect("the server runs");
+        let kib = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok());
+        kib.expect("a size") / 1024.0
+    }
+
+    /// Of each of the server's threads, by name.
+    pub fn cpu_seconds(&self) -> BTreeMap<String, f64> {
+        let threads = self.server_files().join("task").read_dir().expect("the server runs");
+        let read = |thread: std::fs::DirEntry| {
+            let [name, times] =
+                ["comm", "schedstat"].map(|file| std::fs::read_to_string(thread.path().join(file)).ok());
+            Some((name?.trim().to_owned(), times?.split(' ').next()?.parse::<f64>().ok()? / 1e9))
+        };
+        threads.flatten().filter_map(read).collect()
     }
 
     /// dunlin's nodes join by token, over TLS, as they would from another host.
@@ -88,20 +149,20 @@ impl Cluster {
             self.start_node(node.args(["--cpus", &slots.to_string()]), 1);
         }
         self.await_nodes();
+        // So that the first measurement does not share the machine with the end of start-up.
+        std::thread::sleep(Duration::from_millis(300));
     }
 
-    pub fn start_node(&mut self, node: &mut Command, counts_as: usize) {
+    fn start_node(&mut self, node: &mut Command, counts_as: usize) {
         if self.system == System::Dunlin {
             node.env("DUNLIN_TOKEN", self.output(&mut self.command(&["token", "node"])).expect("a token").trim());
         }
-        self.daemons.push(node.spawn().expect("the node starts"));
+        self.agents.push(node.spawn().expect("the node starts"));
         self.nodes += counts_as;
     }
 
     pub fn await_nodes(&self) {
         wait_until("the nodes are up", || self.nodes_up() == Some(self.nodes));
-        // So that the first measurement does not share the machine with the end of start-up.
-        std::thread::sleep(Duration::from_millis(300));
     }
 
     fn nodes_up(&self) -> Option<usize> {
@@ -166,11 +227,13 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // Both systems end their tasks on SIGINT.
-        let nodes = self.daemons.split_off(1);
-        for group in [nodes, std::mem::take(&mut self.daemons)] {
-            group.iter().for_each(|daemon| kill_process(Pid::from_child(daemon), Signal::INT).unwrap_or_default());
-            group.into_iter().for_each(|mut daemon| drop(daemon.wait()));
-        }
+        self.stop_nodes();
+        stop(self.server.take(), Signal::INT);
     }
+}
+
+fn stop(daemons: impl IntoIterator<Item = Child>, signal: Signal) {
+    let signalled =
+        daemons.into_iter().inspect(|daemon| kill_process(Pid::from_child(daemon), signal).unwrap_or_default());
+    signalled.collect::<Vec<_>>().into_iter().for_each(|mut daemon| drop(daemon.wait()));
 }

@@ -16,7 +16,7 @@ pub const WORKLOADS: &[Workload] = &[
     ("idle", idle_share),
 ];
 
-const TRUE: &[&str] = &["/bin/true"];
+pub const TRUE: &[&str] = &["/bin/true"];
 const ARRAY_TASKS: u32 = 6000;
 const PAUSE: Duration = Duration::from_millis(50);
 const ROUNDS: usize = 5;
@@ -28,7 +28,7 @@ pub fn beside_hyperqueue<const N: usize>(report: &mut Report, results: &[[f64; N
     }
 }
 
-fn per_second(count: u32, millis: f64) -> f64 {
+pub fn per_second(count: u32, millis: f64) -> f64 {
     f64::from(count) * 1000.0 / millis
 }
 

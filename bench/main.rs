@@ -2,9 +2,12 @@
 //!
 //! `HQ=/path/to/hq cargo bench [-- WORKLOAD...]`. docs/performance.md explains the workloads.
 
+mod bulk;
 mod cluster;
+mod crowds;
 mod everyday;
 mod report;
+mod simulated;
 
 use std::process::ExitCode;
 
@@ -14,7 +17,7 @@ pub type Workload = (&'static str, fn(&mut Report));
 
 fn main() -> ExitCode {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let all = everyday::WORKLOADS;
+    let all = [everyday::WORKLOADS, crowds::WORKLOADS, simulated::WORKLOADS].concat();
     if let Some(unknown) = chosen.iter().find(|name| all.iter().all(|(known, _)| known != name)) {
         let names: Vec<&str> = all.iter().map(|(name, _)| *name).collect();
         eprintln!("there is no workload {unknown}; choose from {}", names.join(", "));

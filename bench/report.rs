@@ -34,6 +34,10 @@ impl Report {
         println!("| {workload} | {} | {name} {} | {} | {goal}{verdict} |", figure(ours), figure(other), figure(ratio));
     }
 
+    pub fn figure(&mut self, workload: &str, ours: f64) {
+        self.row(workload, ours, ("", None), Goal::None);
+    }
+
     pub fn finish(self) -> ExitCode {
         if self.missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
     }

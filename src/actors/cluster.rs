@@ -3,6 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
+
+use super::admission::Admission;
+use super::janitor::{Janitor, Retention};
 use super::mailbox::Mailbox;
 use super::meter::Meter;
 use super::queue::QueueActor;
@@ -26,6 +30,7 @@ pub struct ServerSettings {
     /// Also the pattern for new tokens.
     pub owner_token: Token,
     pub listen: String,
+    pub retention: Retention,
 }
 
 pub struct Cluster {
@@ -36,6 +41,9 @@ pub struct Cluster {
     pub readers: Readers,
     pub watches: Arc<Watches>,
     pub turns: Turns,
+    pub sql_turns: Arc<Semaphore>,
+    pub janitor: Janitor,
+    pub admission: Admission,
     pub node_meter: Arc<Meter>,
     pub session_meter: Arc<Meter>,
     /// All of them, in the order in which `status` shows them.

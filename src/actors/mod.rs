@@ -1,7 +1,9 @@
 //! The actix shells around the state machines, and the [`mailbox::Mailbox`] through which each is reached.
 
+pub mod admission;
 pub mod agent;
 pub mod cluster;
+pub mod janitor;
 pub mod listener;
 pub mod mailbox;
 pub mod meter;

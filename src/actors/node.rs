@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
+use super::admission::Place;
 use super::cluster::Cluster;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::queue::ToQueue;
@@ -30,7 +31,15 @@ pub enum ToNode {
     Close(&'static str),
 }
 
+/// A node that has been let in.
+pub struct Arrival {
+    pub join: Join,
+    pub connection: Connection,
+    pub place: Place,
+}
+
 pub struct NodeActor {
+    _place: Place,
     cluster: Arc<Cluster>,
     link: Link,
     agent: Duplex<ToAgent>,
@@ -46,7 +55,7 @@ pub struct NodeActor {
 
 impl NodeActor {
     /// On the current Arbiter, which is that of the link's shard.
-    pub fn start(cluster: Arc<Cluster>, link: Link, join: Box<Join>, mut connection: Connection) {
+    pub fn start(cluster: Arc<Cluster>, link: Link, Arrival { join, mut connection, place }: Arrival) {
         if let Err(error) = connection.move_here() {
             tracing::warn!(node = join.spec.name, %error, "cannot take a node's connection");
             return cluster.supervisor.send(ToSupervisor::NodeLeft(link));
@@ -55,9 +64,10 @@ impl NodeActor {
         let inbox = mailbox.clone();
         let agent = connection.into_duplex(move |message| inbox.send(ToNode::Agent(message)));
         mailbox.send_after(heartbeat_interval(cluster.settings.lease), ToNode::CheckPulse);
-        cluster.queue.send(ToQueue::Join(link, join, mailbox));
+        cluster.queue.send(ToQueue::Join(link, Box::new(join), mailbox));
         let (defined, segment) = (VecDeque::new(), rand::random());
         unstarted.start(Self {
+            _place: place,
             cluster,
             link,
             agent,

@@ -48,6 +48,7 @@ impl Behaviour for StoreActor {
                     }
                 }
                 self.queue.send(ToQueue::Committed { epoch: self.epoch, durable: result.is_ok() });
+                self.writer.tend(&batch);
             }
             ToStore::Load(reply) => drop(reply.send(Reader::open(&self.location).and_then(|reader| reader.snapshot()))),
         }

@@ -7,21 +7,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix_rt::{Arbiter, ArbiterHandle};
-use tokio::sync::oneshot;
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::{Semaphore, oneshot};
 
+use super::admission::Admission;
 use super::cluster::{Cluster, ServerSettings};
+use super::janitor;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use super::negotiator::Negotiator;
-use super::node::NodeActor;
+use super::node::{Arrival, NodeActor};
 use super::queue::{Peers, QueueActor, ToQueue};
 use super::readers::Readers;
+use super::session::QUERIES_AT_ONCE;
 use super::store::StoreActor;
 use super::watches::Watches;
-use crate::messages::hello::Join;
 use crate::model::ids::LinkId;
 use crate::model::time::Timestamp;
-use crate::net::connection::Connection;
 use crate::sched::queue::{Link, QueueSettings};
 use crate::store::{self, Reader, Writer};
 
@@ -29,7 +31,7 @@ const MOST_RESTARTS: usize = 10;
 const RESTART_MEMORY: Duration = Duration::from_secs(60);
 
 pub enum ToSupervisor {
-    NodeArrived(Box<Join>, Connection),
+    NodeArrived(Box<Arrival>),
     NodeLeft(Link),
     Restarted(String),
     Fatal(String),
@@ -94,10 +96,14 @@ impl Supervisor {
             readers: Readers::new(location),
             watches,
             turns: Default::default(),
+            sql_turns: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
+            janitor: Default::default(),
+            admission: Admission::new(getrlimit(Resource::Nofile).current),
             node_meter,
             session_meter,
             meters,
         });
+        janitor::start(&cluster);
         let (ending, ended) = oneshot::channel();
         let restarts = VecDeque::new();
         unstarted_supervisor.start(Self {
@@ -110,13 +116,13 @@ impl Supervisor {
         Ok((cluster, ended))
     }
 
-    fn assign(&mut self, join: Box<Join>, connection: Connection) {
+    fn assign(&mut self, arrival: Box<Arrival>) {
         let emptiest = self.shards.iter_mut().enumerate().min_by_key(|(_, (_, nodes))| *nodes);
         let Some((shard, (arbiter, nodes))) = emptiest else { return };
         *nodes += 1;
         self.last_link += 1;
         let (cluster, link) = (self.cluster.clone(), Link { id: LinkId(self.last_link), shard });
-        arbiter.spawn_fn(move || NodeActor::start(cluster, link, join, connection));
+        arbiter.spawn_fn(move || NodeActor::start(cluster, link, *arrival));
     }
 
     fn count_restart(&mut self, actor: &str) {
@@ -134,7 +140,7 @@ impl Supervisor {
     }
 }
 
-pub fn on_own_arbiter(name: String, start: impl FnOnce() + Send + 'static) -> std::io::Result<ArbiterHandle> {
+fn on_own_arbiter(name: String, start: impl FnOnce() + Send + 'static) -> std::io::Result<ArbiterHandle> {
     let arbiter = Arbiter::builder().name(move |_, _| name.clone()).try_build()?;
     arbiter.spawn_fn(start);
     Ok(arbiter.handle())
@@ -145,7 +151,7 @@ impl Behaviour for Supervisor {
 
     fn handle(&mut self, message: ToSupervisor, _: &mut This<Self>) {
         match message {
-            ToSupervisor::NodeArrived(join, connection) => self.assign(join, connection),
+            ToSupervisor::NodeArrived(arrival) => self.assign(arrival),
             ToSupervisor::NodeLeft(link) => self.shards[link.shard].1 -= 1,
             ToSupervisor::Restarted(actor) => self.count_restart(&actor),
             ToSupervisor::Fatal(cause) => self.end(Err(cause)),

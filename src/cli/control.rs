@@ -63,7 +63,7 @@ async fn apply(action: Action, selector: Selector, place: &Place) -> Done {
     };
     match done.tasks {
         0 => say!("nothing to do: no {eligible} task was selected"),
-        tasks => say!("{verb}: {} of {}", plural(tasks, "task"), plural(done.jobs, "job")),
+        tasks => say!("{verb}: {}", plural(tasks, "task")),
     }
     if !done.ending.is_empty() {
         let watch = Request::Watch(Watch { watched: Watched::Resolved(done.ending), progress: false, output: None });

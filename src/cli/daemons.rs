@@ -103,6 +103,9 @@ pub struct Agent {
     /// A label that describes the node
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String>)]
     labels: Vec<(String, String)>,
+    /// Be COUNT simulated nodes, NAME-0 and on, that start no process: `sleep N` takes N seconds, and all else succeeds at once
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..), display_order = 600)]
+    simulate: Option<u32>,
     #[command(flatten)]
     common: Common,
     #[arg(long, hide = true, default_value = "foreground")]
@@ -119,7 +122,7 @@ impl Agent {
         config.gpus = self.gpus.or(config.gpus);
         config.resources.extend(self.resources);
         config.labels.extend(self.labels);
-        serve(self.launch, &log, agent::run(&place.folder()?, config, self.launch))
+        serve(self.launch, &log, agent::run(&place.folder()?, config, self.simulate, self.launch))
     }
 }
 

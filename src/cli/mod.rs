@@ -9,8 +9,11 @@ mod jobs;
 mod logs;
 mod nodes;
 mod output;
+mod ping;
 mod progress;
+mod prune;
 mod run;
+mod sql;
 mod status;
 mod submit;
 mod up;
@@ -69,6 +72,10 @@ enum Command {
     Release(control::Control),
     /// Queue a job's failed and cancelled tasks again
     Retry(control::Retry),
+    /// Query jobs, tasks, attempts and nodes with read-only SQL
+    Sql(sql::Sql),
+    /// Remove finished jobs, or their output, from the history
+    Prune(prune::Prune),
     /// Start a server and a node on this host, in the background
     Up(up::Up),
     /// Stop what `up` started
@@ -91,6 +98,8 @@ enum Command {
     Agent(daemons::Agent),
     /// Print a token with which another host can reach this cluster
     Token(nodes::MakeToken),
+    /// Time round trips to the server, by size
+    Ping(ping::Ping),
 }
 
 /// What the global options say about where the cluster is.
@@ -138,6 +147,9 @@ async fn dispatch(command: Command, place: &Place) -> Done {
         Command::Hold(control) => control.execute(Action::Hold, place).await,
         Command::Release(control) => control.execute(Action::Release, place).await,
         Command::Retry(retry) => retry.execute(place).await,
+        Command::Sql(sql) => sql.execute(place).await,
+        Command::Prune(prune) => prune.execute(place).await,
+        Command::Ping(ping) => ping.execute(place).await,
         Command::Up(up) => up.execute(place).await,
         Command::Down => up::down(place),
         Command::Status(status) => status.execute(place).await,

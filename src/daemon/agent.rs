@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use futures_util::FutureExt;
+use futures_util::future::try_join_all;
+use rustix::process::{Resource, getrlimit};
 
 use super::config::AgentConfig;
 use super::launch::Launch;
-use crate::actors::agent::{Agent, Runners, ToAgentActor, relay};
-use crate::actors::mailbox::Mailbox;
+use crate::actors::agent::{Agent, Runners, Simulated, Started, relay};
 use crate::actors::meter::Meter;
 use crate::exec::{hardware, process};
 use crate::messages::hello::{Join, Role, Secret};
@@ -25,47 +27,69 @@ use crate::net::unix;
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 /// The runners of an Agent that was killed hold its lock until their tasks are dead, or found to be stuck.
 const LOCK_PATIENCE: Duration = Duration::from_secs(8);
+const SPARE_DESCRIPTORS: u64 = 32;
 
 pub fn node_name(config: &AgentConfig) -> String {
     config.name.clone().unwrap_or_else(hardware::host_name)
 }
 
-pub async fn run(folder: &Folder, config: AgentConfig, launch: Launch) -> anyhow::Result<()> {
+/// With `simulate`, this process is that many simulated nodes instead of one real one.
+pub async fn run(folder: &Folder, config: AgentConfig, simulate: Option<u32>, launch: Launch) -> anyhow::Result<()> {
     let open_files = super::prepare_process()?;
     let endpoint = Arc::new(endpoint(folder, &config, launch)?);
     let spec = node_spec(&config)?;
-    let name = spec.name.clone();
-    let home = folder.node(&name);
+    // No node's name has a '+', so simulated nodes do not share the folder of the real one that they are named after.
+    let home = folder.node(&format!("{}{}", spec.name, if simulate.is_some() { "+simulated" } else { "" }));
     let in_use = || format!("cannot use {}", home.0.display());
     folder.create().with_context(|| format!("cannot use {}", folder.0.display()))?;
     let lock = Rc::new(take_folder(&home, launch).with_context(in_use)?);
     let key = read_or_create(&home.keys(), || Ok(Secret::generate())).with_context(in_use)?;
-    let stop_requested = launch.stop_requested()?;
-    process::become_subreaper()?;
+    let join = Join { spec, key, instance: rand::random() };
+    let stop_requested = launch.stop_requested()?.shared();
 
-    let setup = RunnerSetup {
-        node: name.clone(),
-        socket: home.socket(),
-        grace: config.grace.unwrap_or(DEFAULT_GRACE),
-        open_files,
+    let nodes = match simulate {
+        Some(count) => start_simulated(count, &endpoint, &join, &stop_requested)?,
+        None => {
+            process::become_subreaper()?;
+            let (node, grace) = (join.spec.name.clone(), config.grace.unwrap_or(DEFAULT_GRACE));
+            let setup = RunnerSetup { node: node.clone(), socket: home.socket(), grace, open_files };
+            let runners = Runners::new(setup, &home, lock.clone()).with_context(in_use)?;
+            actix_rt::spawn(relay(unix::listen(&home.socket())?, endpoint.clone(), Role::Relay { node, key }));
+            let cpus = join.spec.capacity.cpus;
+            let (agent, started) = Agent::start(Meter::single("agent"), endpoint, join, runners, stop_requested);
+            Runners::attend(&agent, cpus)?;
+            vec![started]
+        }
     };
-    let runners = Runners::new(setup, &home, lock.clone()).with_context(in_use)?;
-    actix_rt::spawn(relay(unix::listen(&home.socket())?, endpoint.clone(), Role::Relay { node: name, key }));
-    let (agent, unstarted) = Mailbox::new("agent", Meter::single("agent"));
-    Runners::attend(&agent, spec.capacity.cpus)?;
-    let started = Agent::start(unstarted, &agent, endpoint, Join { spec, key, instance: rand::random() }, runners);
-    agent.send_when(async {
-        stop_requested.await;
-        ToAgentActor::Shutdown
-    });
-    if started.ready.await.is_ok() {
+    let (ready, ended): (Vec<_>, Vec<_>) = nodes.into_iter().map(|started| (started.ready, started.ended)).unzip();
+    if try_join_all(ready).await.is_ok() {
         launch.announce_ready();
     }
 
-    let interrupted_tasks = started.ended.await?.map_err(|cause| anyhow!(cause))?;
+    let endings = ended.into_iter().map(async |ended| ended.await?.map_err(|cause| anyhow!(cause)));
+    let interrupted_tasks = try_join_all(endings).await?.into_iter().sum();
     tracing::info!(interrupted_tasks, "agent stopped");
     std::fs::remove_file(home.socket()).ok();
     Ok(lock.record(&Stopped { interrupted_tasks })?)
+}
+
+fn start_simulated(
+    count: u32,
+    endpoint: &Arc<Endpoint>,
+    join: &Join,
+    stop: &(impl Future<Output = ()> + Clone + 'static),
+) -> anyhow::Result<Vec<Started>> {
+    if let Some(limit) =
+        getrlimit(Resource::Nofile).current.filter(|limit| u64::from(count) + SPARE_DESCRIPTORS > *limit)
+    {
+        bail!("each simulated node takes a descriptor, and the hard limit on open files is {limit}");
+    }
+    let meter = Meter::summed("agents");
+    let start = |number| {
+        let spec = NodeSpec { name: format!("{}-{number}", join.spec.name), simulated: true, ..join.spec.clone() };
+        Agent::start(meter.clone(), endpoint.clone(), Join { spec, ..*join }, Simulated::default(), stop.clone()).1
+    };
+    Ok((0..count).map(start).collect())
 }
 
 fn endpoint(folder: &Folder, config: &AgentConfig, launch: Launch) -> anyhow::Result<Endpoint> {

@@ -36,6 +36,10 @@ pub struct ServerConfig {
     pub shards: Option<usize>,
     #[serde(deserialize_with = "lease")]
     pub lease: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    pub retention: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    pub output_retention: Option<Duration>,
     pub allow_simulated: bool,
 }
 

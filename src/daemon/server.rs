@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::config::ServerConfig;
 use super::launch::Launch;
 use crate::actors::cluster::ServerSettings;
+use crate::actors::janitor::Retention;
 use crate::actors::listener;
 use crate::actors::supervisor::{Supervisor, ToSupervisor};
 use crate::exec::hardware;
@@ -54,6 +55,7 @@ pub async fn run(folder: &Folder, config: ServerConfig, launch: Launch) -> anyho
         owner: own_user(),
         owner_token,
         listen: address.to_string(),
+        retention: Retention { jobs: config.retention, output: config.output_retention },
     };
     let (cluster, ended) =
         Supervisor::start(settings).with_context(|| format!("cannot open {}", store.database().display()))?;

@@ -297,24 +297,12 @@ impl Step {
             }
         }
         let (exit_code, signal) = self.status.map_or((None, None), |status| (status.code(), status.signal()));
-        let (reason, error) = match self.cause {
-            Some(StopCause::Cancel) => (Some(Reason::Cancelled), None),
-            Some(StopCause::TimeLimit) => (Some(Reason::TimeLimit), None),
-            Some(StopCause::Shutdown) => (Some(Reason::NodeLost), Some("its node shut down".into())),
-            Some(StopCause::Disowned) => (Some(Reason::NodeLost), Some("its node was lost".into())),
-            None if signal.is_some() => (Some(Reason::Signal), None),
-            None => ((exit_code != Some(0)).then_some(Reason::Exit), None),
-        };
-        let outcome = Outcome {
-            started_at: Some(self.started_at),
-            finished_at,
-            reason,
-            exit_code,
-            signal,
-            error: error.or_else(|| stuck.then(|| "it left a process that cannot be killed".into())),
-            usage: Some(self.usage),
-            interrupted: self.cause == Some(StopCause::Shutdown),
-        };
+        let reason =
+            if signal.is_some() { Some(Reason::Signal) } else { (exit_code != Some(0)).then_some(Reason::Exit) };
+        let error = stuck.then(|| "it left a process that cannot be killed".into());
+        let (started_at, usage) = (Some(self.started_at), Some(self.usage));
+        let outcome = Outcome { started_at, finished_at, reason, exit_code, signal, error, usage, interrupted: false };
+        let outcome = self.cause.into_iter().fold(outcome, |outcome, cause| cause.overrule(outcome));
         self.announce_at = None;
         agent.queue(&FromRunner::Ended { outcome, stuck });
     }

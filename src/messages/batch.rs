@@ -14,7 +14,7 @@ use crate::model::outcome::Outcome;
 use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::state::Counts;
-use crate::model::task_map::Run;
+use crate::model::task_map::{Run, TaskMap};
 use crate::model::time::Timestamp;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +78,13 @@ pub enum Change {
         offset: u64,
         content: Content,
     },
+    /// The job, or only its output, is gone from this commit on. Its rows go with later sweeps.
+    Pruned {
+        job: JobId,
+        output_only: bool,
+    },
+    /// Deletes a bounded number of these pruned jobs' rows, and gives some free space back.
+    Sweep(Vec<JobId>),
     Node(Box<NodeRecord>),
     NodeForgotten(NodeId),
     Credential {
@@ -108,5 +115,5 @@ pub struct Snapshot {
 pub struct StoredJob {
     pub definition: Arc<JobDefinition>,
     pub started_at: Option<Timestamp>,
-    pub runs: Vec<Run>,
+    pub tasks: TaskMap,
 }

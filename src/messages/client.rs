@@ -2,6 +2,8 @@
 //!
 //! A connection carries one request at a time. The answer is any number of replies, then `Done` or `Refused`.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::hello::TokenKind;
@@ -37,6 +39,17 @@ pub enum Request {
     AwaitIdle(Vec<String>),
     Token(TokenKind),
     Status,
+    Sql {
+        query: String,
+        limit: Duration,
+    },
+    /// With no targets, every job that is old enough.
+    Prune {
+        targets: Vec<Target>,
+        older_than: Option<Duration>,
+        output_only: bool,
+    },
+    Ping(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -61,6 +74,19 @@ pub enum Reply {
     NodeTasks(Vec<NodeTask>),
     Token(String),
     Status(Box<StatusView>),
+    Columns(Vec<String>),
+    Rows(Vec<Vec<SqlValue>>),
+    /// How many jobs.
+    Pruned(u64),
+    Pong(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum SqlValue {
+    Null,
+    Integer(i64),
+    Real(f64),
+    Text(String),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -86,7 +112,6 @@ pub enum Misfit {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Controlled {
-    pub jobs: u64,
     pub tasks: u64,
     /// Cancelled tasks that their nodes have yet to give up.
     pub ending: Vec<Selection>,
@@ -94,7 +119,6 @@ pub struct Controlled {
 
 impl Controlled {
     pub fn add(&mut self, other: Controlled) {
-        self.jobs += other.jobs;
         self.tasks += other.tasks;
         self.ending.extend(other.ending);
     }

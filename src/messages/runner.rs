@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Outcome, Reason};
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::time::Timestamp;
 
@@ -70,4 +70,17 @@ pub enum FromRunner {
         stuck: bool,
     },
     Freed,
+}
+
+impl StopCause {
+    /// The cause of a kill overrides whatever the process's status says.
+    pub fn overrule(self, outcome: Outcome) -> Outcome {
+        let (reason, error) = match self {
+            Self::Cancel => (Reason::Cancelled, None),
+            Self::TimeLimit => (Reason::TimeLimit, None),
+            Self::Shutdown => (Reason::NodeLost, Some("its node shut down".into())),
+            Self::Disowned => (Reason::NodeLost, Some("its node was lost".into())),
+        };
+        Outcome { reason: Some(reason), error: error.or(outcome.error), interrupted: self == Self::Shutdown, ..outcome }
+    }
 }

@@ -138,7 +138,8 @@ impl Array {
         self.parts.partition_point(|(first, _)| *first <= position) - 1
     }
 
-    fn positions_between(&self, low: u32, high: u32) -> Range<Position> {
+    /// Of the indices from `low` to `high`, ends included.
+    pub fn positions_between(&self, low: u32, high: u32) -> Range<Position> {
         self.count_below(u64::from(low))..self.count_below(u64::from(high) + 1)
     }
 

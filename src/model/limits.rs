@@ -12,3 +12,7 @@ pub const NODES_PER_LIST: usize = 1_000_000;
 pub const FRAME_BYTES: usize = 2 * SUBMIT_BYTES;
 /// All that a peer can make the server hold before it is authenticated.
 pub const HELLO_BYTES: usize = 64 << 10;
+pub const SQL_BYTES: usize = 256 << 10;
+/// One value, or one row of a result.
+pub const SQL_ROW_BYTES: usize = 1 << 20;
+pub const SQL_TIME: std::time::Duration = std::time::Duration::from_secs(3600);

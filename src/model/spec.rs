@@ -64,6 +64,27 @@ pub enum Stream {
 }
 
 impl JobSpec {
+    /// One task of this command, in the root folder, with every option at its default.
+    pub fn command(command: impl Into<OsText>) -> Self {
+        let command = command.into();
+        Self {
+            name: command.to_string(),
+            program: Program::Command(command),
+            args: Vec::new(),
+            cwd: "/".into(),
+            env: Vec::new(),
+            umask: 0o022,
+            array: Array::single(),
+            max_running: None,
+            resources: Resources { cpus: 1, mem: 0 },
+            time_limit_ms: None,
+            stdout: Sink::Capture,
+            stderr: Sink::Capture,
+            retries: 0,
+            rerun: true,
+        }
+    }
+
     /// The program or script, then its arguments.
     pub fn command_line(&self) -> impl Iterator<Item = &OsText> {
         let (Program::Command(first) | Program::Script { file_name: first, .. }) = &self.program;

@@ -81,6 +81,11 @@ impl Selection {
         spans.get(spans.partition_point(|span| span.end <= position)).is_some_and(|span| span.start <= position)
     }
 
+    pub fn within(&self, bounds: Range<Position>) -> Self {
+        let clipped = self.spans().iter().map(|span| span.start.max(bounds.start)..span.end.min(bounds.end));
+        Self { job: self.job, positions: Some(clipped.filter(|span| !span.is_empty()).collect()) }
+    }
+
     pub fn spans(&self) -> &[Range<Position>] {
         self.positions.as_deref().unwrap_or(std::slice::from_ref(&(0..Position::MAX)))
     }
@@ -93,4 +98,12 @@ pub enum Action {
     Hold,
     Release,
     Retry,
+}
+
+impl Action {
+    /// Such an action goes from the last task to the first, so that the room that it frees does not start a task that it
+    /// is about to stop.
+    pub fn stops_work(self) -> bool {
+        matches!(self, Self::Cancel | Self::Hold)
+    }
 }

@@ -151,8 +151,12 @@ impl TaskMap {
         self.looked_up(Some(node))
     }
 
+    pub fn placed(&self) -> impl Iterator<Item = (NodeId, Run)> {
+        self.lookup.iter().filter_map(|(node, first)| Some(((*node)?, self.runs[first].clone())))
+    }
+
     /// The runs that overlap `span`, cut to it.
-    pub fn within(&self, span: Range<Position>) -> impl Iterator<Item = Run> {
+    pub fn within(&self, span: Range<Position>) -> impl DoubleEndedIterator<Item = Run> {
         let first = self.run_at(span.start).map_or(span.start, |run| run.span.start);
         let end = if span.is_empty() { first } else { span.end };
         self.runs.range(first..end).map(move |(_, run)| run.clipped(&span))

@@ -8,6 +8,9 @@ use crate::messages::shard::{Demand, FromShard, Placed, Room, ToShard};
 use crate::model::ids::LinkId;
 use crate::model::resources::{Resources, Shape};
 
+/// Keeps the handlers on both sides short. The rest of an offer is handed back, and offered again at once.
+const PLACEMENTS_PER_ANSWER: usize = 256;
+
 #[derive(Debug, Default)]
 pub struct Shard {
     index: usize,
@@ -75,6 +78,7 @@ impl Shard {
 
     fn place(&mut self, mut demand: Demand, placed: &mut Vec<Placed>) {
         while demand.slots > 0
+            && placed.len() < PLACEMENTS_PER_ANSWER
             && let Some((free, link)) = self.best_fit(demand.shape)
         {
             let slots = free.count_of(demand.shape).min(demand.slots);

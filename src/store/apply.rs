@@ -3,12 +3,13 @@
 use rusqlite::{CachedStatement, Connection, Params, params};
 
 use super::columns::Json;
-use super::{Result, Writer};
+use super::{Result, Writer, prune};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
 use crate::messages::node::Content;
 use crate::model::ids::{Digest, Fence, JobId};
 use crate::model::node::NodeRecord;
 use crate::model::outcome::Outcome;
+use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 use crate::model::task_map::Run;
 
@@ -33,7 +34,7 @@ impl Writer {
     }
 }
 
-fn execute(connection: &Connection, sql: &str, params: impl Params) -> Result<usize> {
+pub(super) fn execute(connection: &Connection, sql: &str, params: impl Params) -> Result<usize> {
     Ok(connection.prepare_cached(sql)?.execute(params)?)
 }
 
@@ -86,6 +87,8 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
             let values = (id, job, index, attempt, step, stream, offset, content.length(), segment, position, data);
             execute(db, "INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
         }
+        Change::Pruned { job, output_only } => prune::mark(db, *job, *output_only),
+        Change::Sweep(jobs) => prune::sweep(db, jobs),
         Change::Node(record) => write_node(db, record),
         Change::NodeForgotten(id) => execute(db, "DELETE FROM node_records WHERE id = ?", [id]),
         Change::Credential { digest, kind, created_at } => {
@@ -96,7 +99,7 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
 
 fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>) -> Result<usize> {
     let variables = &job.environment.0.0;
-    let digest = Digest::of(variables);
+    let (digest, Resources { cpus, mem }) = (Digest::of(variables), job.spec.resources);
     execute(db, "INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)", (digest, variables))?;
     execute(
         db,
@@ -105,9 +108,9 @@ fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>) -> Result<
     )?;
     execute(
         db,
-        "INSERT INTO job_records (id, name, uid, user, submit_key, revision, state, submitted_at)
-         VALUES (?, ?, ?, ?, ?, ?, 'waiting', ?)",
-        (job.id, &job.spec.name, job.owner.uid, &job.owner.name, key, job.revision, job.submitted_at),
+        "INSERT INTO job_records (id, name, uid, user, submit_key, revision, cpus, mem, state, submitted_at)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'waiting', ?)",
+        (job.id, &job.spec.name, job.owner.uid, &job.owner.name, key, job.revision, cpus, mem, job.submitted_at),
     )
 }
 

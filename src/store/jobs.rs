@@ -14,6 +14,7 @@ use crate::messages::views::{JobView, QueueTotals};
 use crate::model::ids::{JobId, Position};
 use crate::model::spec::{Environment, JobDefinition, JobSpec, User};
 use crate::model::state::{Counts, State};
+use crate::model::task_map::TaskMap;
 use crate::model::text::OsText;
 
 /// A listing is read, and sent, in pages of this many rows, so that none holds a read transaction for long.
@@ -119,8 +120,8 @@ impl Reader {
                 }
             };
             let definition = JobDefinition { id, revision, owner: User { uid, name }, submitted_at, spec, environment };
-            let runs = self.runs(id, 0..Position::MAX, &[], u32::MAX as usize)?;
-            jobs.push(StoredJob { definition: Arc::new(definition), started_at, runs });
+            let tasks = TaskMap::from_stored(self.runs(id, 0..Position::MAX, &[], u32::MAX as usize)?);
+            jobs.push(StoredJob { definition: Arc::new(definition), started_at, tasks });
         }
         Ok(jobs)
     }

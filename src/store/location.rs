@@ -7,9 +7,9 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{IntoRawFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once};
+use std::sync::Once;
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
@@ -24,12 +24,13 @@ const VFS: &CStr = c"dunlin";
 #[derive(Debug, Clone)]
 pub struct Location {
     folder: PathBuf,
-    handle: Arc<File>,
+    /// Never closed: SQLite goes by the path until its last connection has gone, and must not find another folder there.
+    handle: RawFd,
 }
 
 impl Location {
     pub fn new(folder: &Path) -> std::io::Result<Self> {
-        Ok(Self { folder: folder.into(), handle: Arc::new(File::open(folder)?) })
+        Ok(Self { folder: folder.into(), handle: File::open(folder)?.into_raw_fd() })
     }
 
     pub fn database(&self) -> PathBuf {
@@ -47,7 +48,7 @@ impl Location {
     pub(super) fn connect(&self, flags: OpenFlags) -> Result<Connection> {
         static REGISTER: Once = Once::new();
         REGISTER.call_once(register_vfs);
-        let path = format!("/proc/self/fd/{}/{DATABASE}", self.handle.as_raw_fd());
+        let path = format!("/proc/self/fd/{}/{DATABASE}", self.handle);
         let connection = Connection::open_with_flags_and_vfs(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX, VFS)?;
         connection.set_prepared_statement_cache_capacity(64);
         connection.busy_timeout(Duration::from_secs(5))?;

@@ -3,29 +3,30 @@
 //! One [`Writer`] applies batches. Any number of [`Reader`]s see exactly what has been committed.
 
 mod apply;
+mod checkpoint;
 mod columns;
 mod jobs;
 mod location;
 mod nodes;
 mod output;
+mod prune;
 pub mod segments;
+pub mod sql;
 mod tasks;
-
-use std::fs::File;
-use std::io::{self, Write};
+#[cfg(test)]
+mod tests;
 
 use rusqlite::{Connection, OpenFlags, Params, Row};
 
+use self::checkpoint::Checkpointer;
 pub use self::jobs::PAGE_ROWS;
 pub use self::location::Location;
 pub use self::output::LogCursor;
 use self::segments::Segments;
-use crate::messages::batch::{Counters, Snapshot};
+use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
 const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql")];
-/// A little more than the 1,000 pages at which SQLite starts the log over.
-const LOG_BYTES: u64 = 4400 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -41,6 +42,7 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 
 pub struct Writer {
     connection: Connection,
+    checkpointer: Checkpointer,
 }
 
 impl Writer {
@@ -51,7 +53,7 @@ impl Writer {
         let pending = MIGRATIONS.get(version..).ok_or(StoreError::TooNew(version))?;
         connection.execute_batch(
             "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-             PRAGMA cache_size = -16384",
+             PRAGMA cache_size = -16384; PRAGMA journal_size_limit = 67108864",
         )?;
         if !pending.is_empty() {
             let transaction = connection.transaction()?;
@@ -59,23 +61,16 @@ impl Writer {
             transaction.pragma_update(None, "user_version", MIGRATIONS.len())?;
             transaction.commit()?;
         }
-        // A read opens the log, if nothing has yet.
-        connection.pragma_query_value(None, "user_version", |_| Ok(()))?;
-        if let Err(error) = extend_log(location) {
-            tracing::warn!(%error, "cannot extend the store's log ahead of need");
-        }
-        Ok(Self { connection })
+        let checkpointer = Checkpointer::start(location, &mut connection)?;
+        Ok(Self { connection, checkpointer })
     }
-}
 
-/// Fills the write-ahead log with zeroes, which SQLite takes for the end of it. Syncing a file that grows costs
-/// about twice as much as syncing one that is overwritten.
-fn extend_log(location: &Location) -> io::Result<()> {
-    let mut log = File::options().append(true).open(location.log())?;
-    let missing = LOG_BYTES.saturating_sub(log.metadata()?.len());
-    // Page by page: a larger write makes a larger unit in the page cache, all of which each sync would then write.
-    (0..missing.div_ceil(4096)).try_for_each(|_| log.write_all(&[0; 4096]))?;
-    log.sync_data()
+    /// To be called after each batch, once those who waited for it have been told.
+    pub fn tend(&mut self, batch: &Batch) {
+        // The file shrinks only at a checkpoint.
+        let swept = batch.changes.iter().any(|change| matches!(change, Change::Sweep(_)));
+        self.checkpointer.tend(&self.connection, swept);
+    }
 }
 
 pub struct Reader {

@@ -67,6 +67,9 @@ impl Page {
 impl Reader {
     /// One page, in order of index. Empty at the end.
     pub fn logs(&self, query: &LogQuery, cursor: &mut LogCursor) -> Result<Vec<OutputChunk>> {
+        if self.is_being_pruned(cursor.job)? {
+            return Ok(Vec::new());
+        }
         let mut page = Page::default();
         let mut statement = self.connection.prepare_cached(select_chunks!(
             "WHERE job = ? AND stream = ? AND task_index = ? AND attempt = ? AND step = 0 AND offset >= ? AND +id <= ?
@@ -98,6 +101,9 @@ impl Reader {
         after: &mut u64,
         wanted: impl Fn(u32, u32, Stream) -> bool,
     ) -> Result<(Vec<OutputChunk>, bool)> {
+        if self.is_being_pruned(job)? {
+            return Ok((Vec::new(), false));
+        }
         let sql = select_chunks!("INDEXED BY output_by_arrival WHERE job = ? AND id > ? ORDER BY id");
         let mut statement = self.connection.prepare_cached(sql)?;
         let mut rows = statement.query((job, *after))?;

@@ -57,6 +57,13 @@ impl Segments {
         Ok(bytes)
     }
 
+    pub fn remove(&self, job: JobId) -> io::Result<()> {
+        match fs::remove_dir_all(self.folder.join(job.to_string())) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
     fn open_to_append(&self, job: JobId, segment: i64) -> io::Result<File> {
         let path = self.path(job, segment);
         if !path.exists() {

@@ -179,6 +179,19 @@ impl Cluster {
         cluster
     }
 
+    /// Simulated nodes, sim-0 and on.
+    pub fn simulating(nodes: u64, cpus: u32, server_options: &[&str]) -> Self {
+        let cluster = Self::without_nodes(&[server_options, &["--allow-simulated"]].concat());
+        let options = ["--simulate", &nodes.to_string(), "--cpus", &cpus.to_string()];
+        cluster.adopt_node("sim", &mut cluster.agent_command("sim", &options));
+        cluster.await_nodes_up(nodes);
+        cluster
+    }
+
+    pub fn await_nodes_up(&self, count: u64) {
+        until("all nodes are up", || self.json(&["status"])["nodes"]["states"]["up"] == count);
+    }
+
     pub fn start_server(&self) {
         self.server.replace(Some(Process::start(self.command(&["server"]).args(&self.server_options))));
         until("the server answers", || self.call(&["status"]).code == 0);
@@ -288,6 +301,11 @@ impl Cluster {
     #[track_caller]
     pub fn json(&self, arguments: &[&str]) -> Value {
         serde_json::from_str(&self.ok(&[arguments, &["--json"]].concat())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn sql(&self, query: &str) -> Value {
+        self.json(&["sql", query])
     }
 
     /// Submits shell code, and gives the job's id.

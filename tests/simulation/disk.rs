@@ -8,7 +8,7 @@ use dunlin::model::ids::{JobId, NodeId};
 use dunlin::model::node::NodeRecord;
 use dunlin::model::spec::JobDefinition;
 use dunlin::model::state::{Counts, State};
-use dunlin::model::task_map::Run;
+use dunlin::model::task_map::{Run, TaskMap};
 
 #[derive(Default)]
 pub struct Disk {
@@ -30,7 +30,11 @@ impl DiskJob {
     }
 
     pub fn stored(&self) -> StoredJob {
-        StoredJob { definition: self.definition.clone(), started_at: None, runs: self.runs.values().cloned().collect() }
+        StoredJob {
+            definition: self.definition.clone(),
+            started_at: None,
+            tasks: TaskMap::from_stored(self.runs.values().cloned()),
+        }
     }
 
     fn check_counts(&self) {

@@ -7,7 +7,7 @@ use dunlin::messages::client::{NodeAction, Submission};
 use dunlin::messages::node::{FromAgent, ToAgent};
 use dunlin::model::ids::{JobId, LinkId};
 use dunlin::model::resources::Resources;
-use dunlin::model::spec::{Environment, JobSpec, Program, Sink, User};
+use dunlin::model::spec::{Environment, JobSpec, User};
 use dunlin::model::state::State;
 use dunlin::model::target::{Action, Selection};
 use dunlin::sched::queue::{Dispatch, Link, TICK};
@@ -50,19 +50,12 @@ impl World {
         let rng = &mut self.rng;
         let spec = JobSpec {
             name: if plain { 60_000 } else { [5, 5, 50, 900][rng.random_range(0..4)] }.to_string(),
-            program: Program::Command("task".into()),
-            args: Vec::new(),
-            cwd: "/".into(),
-            env: Vec::new(),
-            umask: 0,
             array: format!("1-{}", [1, 3, 10, 60][rng.random_range(0..if plain { 3 } else { 4 })]).parse().unwrap(),
             max_running: (!plain && rng.random_bool(0.3)).then(|| rng.random_range(1..5)),
             resources,
-            time_limit_ms: None,
-            stdout: Sink::Capture,
-            stderr: Sink::Capture,
             retries: rng.random_range(0..2),
             rerun: rng.random_bool(0.8),
+            ..JobSpec::command("task")
         };
         let submission =
             Submission { spec, environment: Environment::default(), hold: !plain && rng.random_bool(0.1), key: None };

@@ -4,16 +4,20 @@
 mod relay;
 mod runners;
 mod scripts;
+mod simulated;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
+use futures_util::FutureExt;
+use tokio::sync::{Semaphore, oneshot};
 
 pub use self::relay::relay;
 pub use self::runners::Runners;
-use super::mailbox::{Behaviour, Mailbox, This, Unstarted};
+pub use self::simulated::Simulated;
+use super::mailbox::{Behaviour, Mailbox, This};
+use super::meter::Meter;
 use crate::exec::process::since_boot;
 use crate::messages::hello::{Join, Role};
 use crate::messages::node::{FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
@@ -36,7 +40,7 @@ pub trait Executor: Sized + Unpin + 'static {
     fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, agent: &Mailbox<Agent<Self>>);
     fn handle(&mut self, event: Self::Event, local: &mut Local, agent: &Mailbox<Agent<Self>>);
     /// Called after every batch of messages, to follow changes in the lease and in unsent output.
-    fn follow(&mut self, _local: &Local, _agent: &Mailbox<Agent<Self>>) {}
+    fn follow(&mut self, local: &mut Local, agent: &Mailbox<Agent<Self>>);
 }
 
 pub enum ToAgentActor<E: Executor> {
@@ -96,13 +100,15 @@ pub struct Started {
 }
 
 impl<E: Executor> Agent<E> {
+    /// On the current Arbiter. It leaves the cluster when `stop` resolves.
     pub fn start(
-        unstarted: Unstarted<Self>,
-        mailbox: &Mailbox<Self>,
+        meter: Arc<Meter>,
         endpoint: Arc<Endpoint>,
         join: Join,
         executor: E,
-    ) -> Started {
+        stop: impl Future<Output = ()> + 'static,
+    ) -> (Mailbox<Self>, Started) {
+        let (mailbox, unstarted) = Mailbox::new(&join.spec.name, meter);
         let ((ready, is_ready), (ending, ended)) = (oneshot::channel(), oneshot::channel());
         unstarted.start(Self {
             endpoint,
@@ -120,7 +126,8 @@ impl<E: Executor> Agent<E> {
             ending: Some(ending),
         });
         mailbox.send(ToAgentActor::Connect);
-        Started { ready: is_ready, ended }
+        mailbox.send_when(stop.map(|()| ToAgentActor::Shutdown));
+        (mailbox, Started { ready: is_ready, ended })
     }
 
     fn on_welcome(&mut self, Welcomed { connection, lease, hello_at }: Welcomed, this: &This<Self>) {
@@ -129,11 +136,16 @@ impl<E: Executor> Agent<E> {
         let duplex = connection.into_duplex(move |message| inbox.send(ToAgentActor::Server(number, message)));
         self.server = Some(Server { duplex, lease, unanswered: 0 });
         self.local.connected(lease, hello_at);
-        if !self.join.spec.simulated {
+        if self.speaks() {
             tracing::info!(node = self.join.spec.name, "joined the cluster {}", self.endpoint);
         }
         self.trouble = None;
         this.mailbox.send(ToAgentActor::Beat(number));
+    }
+
+    /// Of simulated nodes, only every thousandth logs.
+    fn speaks(&self) -> bool {
+        !self.join.spec.simulated || ["-0", "000"].iter().any(|end| self.join.spec.name.ends_with(end))
     }
 
     fn on_server(&mut self, message: ToAgent) {
@@ -166,7 +178,7 @@ impl<E: Executor> Agent<E> {
             self.connections += 1;
             self.local.disconnected();
         }
-        if self.trouble.as_ref() != Some(&trouble) && !self.join.spec.simulated {
+        if self.trouble.as_ref() != Some(&trouble) && self.speaks() {
             tracing::warn!(
                 node = self.join.spec.name,
                 "no contact with the cluster {}: {trouble}; trying again",
@@ -195,6 +207,9 @@ impl<E: Executor> Agent<E> {
 }
 
 async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed, Rebuff>> {
+    // Thousands of simulated nodes at once would spend their time-outs waiting for each other.
+    static DIALLING: Semaphore = Semaphore::const_new(256);
+    let _turn = DIALLING.acquire().await;
     let hello_at = since_boot();
     let mut connection = endpoint.connect(Role::Node(join)).await?;
     connection.flush().await?;
@@ -249,7 +264,7 @@ impl<E: Executor> Behaviour for Agent<E> {
         while let Some(start) = self.local.next_start(now) {
             self.executor.start(start, &mut self.local, &this.mailbox);
         }
-        self.executor.follow(&self.local, &this.mailbox);
+        self.executor.follow(&mut self.local, &this.mailbox);
         if let Some(server) = &self.server
             && let Some(report) = self.local.take_report()
         {

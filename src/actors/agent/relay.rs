@@ -13,7 +13,7 @@ use crate::net::unix;
 /// Passes each client of the Agent's own user on to the server, byte for byte, over a connection of its own.
 pub async fn relay(listener: UnixListener, endpoint: Arc<Endpoint>, role: Role) {
     loop {
-        let (client, _) = accept(|| listener.accept()).await;
+        let (client, _) = accept(async || listener.accept().await).await;
         if unix::is_own_user(&client) {
             let (endpoint, role) = (endpoint.clone(), role.clone());
             actix_rt::spawn(async move {

@@ -3,7 +3,7 @@
 //! The Agent is a subreaper too. If a runner dies, its task's processes come to the Agent, which kills them before it
 //! reports the task.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
+use rustix::process::{Pid, Resource, Signal, WaitOptions, getpid, getrlimit, kill_process, waitpid};
 
 use super::scripts::{ScriptFile, Scripts};
 use super::{Agent, Executor, ToAgentActor};
@@ -40,6 +40,8 @@ const WARM_RUNNERS: u64 = 256;
 const WARM_INTERVAL: Duration = Duration::from_millis(1);
 /// A start that has not finished this long after it was told to stop hangs on a file, and is killed from outside.
 const HUNG_START_AFTER: Duration = Duration::from_secs(1);
+/// Kept for the server and for tasks that call `dunlin`.
+const OWN_DESCRIPTORS: u64 = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// After this many sweeps, what is left has SIGKILL pending and can do nothing more.
 const MOST_SWEEPS: u32 = 250;
@@ -57,6 +59,9 @@ pub struct Runners {
     lock: Rc<Lock>,
     scripts: Scripts,
     runners: HashMap<u64, Runner>,
+    /// Each takes a descriptor. Tasks beyond this many wait in the backlog.
+    most_runners: usize,
+    backlog: VecDeque<Start>,
     last_number: u64,
     /// The most recently used last: it is the likeliest to have the next task's job.
     idle: Vec<u64>,
@@ -88,6 +93,10 @@ impl Runners {
             lock,
             scripts: Scripts::new(folder.0.join("scripts"))?,
             runners: HashMap::new(),
+            most_runners: getrlimit(Resource::Nofile)
+                .current
+                .map_or(usize::MAX, |limit| (limit - (limit / 2).min(OWN_DESCRIPTORS)) as usize),
+            backlog: VecDeque::new(),
             last_number: 0,
             idle: Vec::new(),
             busy: HashMap::new(),
@@ -225,6 +234,10 @@ impl Runners {
         }
     }
 
+    fn has_room(&self) -> bool {
+        !self.idle.is_empty() || self.runners.len() < self.most_runners
+    }
+
     fn runner_of(&self, key: AttemptKey) -> Option<&Runner> {
         self.runners.get(self.busy.get(&key)?)
     }
@@ -249,13 +262,20 @@ impl Executor for Runners {
     type Event = RunnerEvent;
 
     fn start(&mut self, start: Start, local: &mut Local, agent: &AgentMailbox) {
+        if !self.has_room() {
+            return self.backlog.push_back(start);
+        }
         let key = start.key;
         if let Err(error) = self.hand_over(start, local.lease_end(), agent) {
             local.ended(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()));
         }
     }
 
-    fn stop(&mut self, key: AttemptKey, cause: StopCause, _: &mut Local, agent: &AgentMailbox) {
+    fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, agent: &AgentMailbox) {
+        if let Some(at) = self.backlog.iter().position(|start| start.key == key) {
+            self.backlog.remove(at);
+            return local.ended(key, cause.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() }));
+        }
         let Some(runner) = self.runner_of(key) else { return };
         runner.socket.send(ToRunner::Stop(cause));
         if !runner.started {
@@ -265,7 +285,7 @@ impl Executor for Runners {
 
     fn handle(&mut self, event: RunnerEvent, local: &mut Local, agent: &AgentMailbox) {
         match event {
-            RunnerEvent::Warm(count) if self.runners.len() as u64 >= count => {}
+            RunnerEvent::Warm(count) if self.runners.len() >= self.most_runners.min(count as usize) => {}
             RunnerEvent::Warm(count) => match self.add_runner(agent) {
                 Ok(()) => agent.send_after(WARM_INTERVAL, ToAgentActor::Executor(RunnerEvent::Warm(count))),
                 Err(error) => tracing::warn!(%error, "cannot start a runner"),
@@ -282,7 +302,12 @@ impl Executor for Runners {
         }
     }
 
-    fn follow(&mut self, local: &Local, _: &AgentMailbox) {
+    fn follow(&mut self, local: &mut Local, agent: &AgentMailbox) {
+        while self.has_room()
+            && let Some(start) = self.backlog.pop_front()
+        {
+            self.start(start, local, agent);
+        }
         if self.lease_end != local.lease_end() {
             self.lease_end = local.lease_end();
             self.busy.values().for_each(|number| self.runners[number].socket.send(ToRunner::Lease(self.lease_end)));

@@ -1,24 +1,27 @@
 //! Requests that change something. Each is answered only once the change is on disk.
 
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, RandomState};
+use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::resolve::resolve;
 use super::{Exchange, Failure, Served, refuse};
+use crate::actors::janitor;
+use crate::messages::batch::Change;
 use crate::messages::client::{Controlled, NodeAction, Reply, Submission, Submitted};
 use crate::messages::hello::{Secret, TokenKind};
+use crate::model::ids::JobId;
 use crate::model::limits;
 use crate::model::state::State;
-use crate::model::target::{Action, Selection, Selector};
+use crate::model::target::{Action, Selection, Selector, Target};
 use crate::model::time::Timestamp;
 use crate::net::token::Token;
 use crate::sched::queue::Queue;
 
-/// Bulk work reaches the Queue in messages of this many jobs, with this many messages on their way at once.
-const JOBS_PER_MESSAGE: usize = 128;
-const MESSAGES_AT_ONCE: usize = 4;
+/// Bulk work reaches the Queue in messages of this many jobs.
+const JOBS_PER_MESSAGE: usize = 512;
 
 /// Lets a session read the store and then act on what it read, while no other does the same for that key or job.
 pub struct Turns {
@@ -90,45 +93,83 @@ impl Exchange {
             }
             return self.reply(Reply::Controlled(done));
         }
-        if action != Action::Release {
-            // Newest first, so that the room that one job frees does not start another that is about to be stopped.
+        if action.stops_work() {
             selections.reverse();
         }
-        for wave in selections.chunks(JOBS_PER_MESSAGE * MESSAGES_AT_ONCE) {
-            let messages = wave.chunks(JOBS_PER_MESSAGE).map(|selections| {
-                let (selections, states) = (selections.to_vec(), states.clone());
-                self.change(move |queue, _| {
-                    selections
-                        .iter()
-                        .filter_map(|selection| queue.control(action, selection, &states))
-                        .collect::<Vec<_>>()
-                })
+        let mut pending = VecDeque::from(selections);
+        while !pending.is_empty() {
+            let mut slice: VecDeque<Selection> = pending.drain(..pending.len().min(JOBS_PER_MESSAGE)).collect();
+            let states = states.clone();
+            let applying = self.change(move |queue, _| {
+                let mut done = Controlled::default();
+                while let Some(selection) = slice.pop_front() {
+                    let (part, rest) = queue.control(action, &selection, &states).unwrap_or_default();
+                    done.add(part);
+                    if let Some(rest) = rest {
+                        slice.push_front(rest);
+                        break;
+                    }
+                }
+                (done, slice)
             });
-            try_join_all(messages).await?.into_iter().flatten().for_each(|part| done.add(part));
+            let (part, left) = applying.await?;
+            done.add(part);
+            left.into_iter().rev().for_each(|selection| pending.push_front(selection));
         }
         self.reply(Reply::Controlled(done))
     }
 
     /// A finished job has left the Queue, and is brought back from the store.
-    async fn retry(&self, selection: Selection, states: &[State]) -> Served<Controlled> {
+    async fn retry(&self, mut selection: Selection, states: &[State]) -> Served<Controlled> {
         let job = selection.job;
         let _turn = self.cluster.turns.take(job).await;
+        let _unpruned = self.cluster.janitor.finished_jobs.read().await;
+        // New output must not be swept away with the old.
+        janitor::finish_sweeping(&self.cluster, job).await?;
+        let mut done = Controlled::default();
         loop {
-            let (state, stored) =
-                self.read(move |store| Ok((store.job(job)?.map(|job| job.state), store.retriable_job(job)?))).await?;
+            let reading = self.read(move |store| Ok((store.job(job)?.map(|job| job.state), store.retriable_job(job)?)));
+            let (state, stored) = reading.await?;
             if state.is_none_or(|state| state == State::Succeeded) {
-                return Ok(Controlled::default());
-            }
-            let (selection, states) = (selection.clone(), states.to_vec());
-            let retried = self.change(move |queue, _| {
-                stored.into_iter().for_each(|stored| queue.restore_job(stored));
-                queue.control(Action::Retry, &selection, &states)
-            });
-            // None: it finished between the read and now, so the next read finds it finished.
-            if let Some(done) = retried.await? {
                 return Ok(done);
             }
+            let (slice, states) = (selection.clone(), states.to_vec());
+            let retrying = self.change(move |queue, _| {
+                stored.into_iter().for_each(|stored| queue.restore_job(stored));
+                queue.control(Action::Retry, &slice, &states)
+            });
+            // None: it finished between the read and now, so the next read finds it finished.
+            let Some((part, rest)) = retrying.await? else { continue };
+            done.add(part);
+            let Some(rest) = rest else { return Ok(done) };
+            selection = rest;
         }
+    }
+
+    pub(super) async fn prune(
+        &mut self,
+        targets: Vec<Target>,
+        older_than: Option<Duration>,
+        output_only: bool,
+    ) -> Served {
+        let before = older_than.map(|age| Timestamp::now().minus(age));
+        let count = if targets.is_empty() {
+            let Some(before) = before else { refuse!("name jobs to prune, or an age") };
+            janitor::prune_ended(&self.cluster, Timestamp(0), before, output_only).await?
+        } else {
+            let uid = self.uid();
+            let checking = self.read(move |store| {
+                let jobs: Vec<JobId> = resolve(store, uid, &targets, None)?.iter().map(|one| one.job).collect();
+                for job in jobs.iter().filter(|_| before.is_none()) {
+                    if store.job(*job)?.is_some_and(|job| job.finished_at.is_none()) {
+                        refuse!("job {job} has not finished; cancel it first, or leave it out");
+                    }
+                }
+                Ok(jobs)
+            });
+            janitor::prune(&self.cluster, &checking.await?, before, output_only).await?
+        };
+        self.reply(Reply::Pruned(count))
     }
 
     pub(super) async fn change_nodes(&mut self, action: NodeAction, names: Vec<String>) -> Served {
@@ -144,7 +185,7 @@ impl Exchange {
         }
         let token = Token { kind, secret: Secret::generate(), ..self.cluster.settings.owner_token.clone() };
         let digest = token.secret.digest();
-        self.change(move |queue, now| queue.add_credential(digest, kind, now)).await?;
+        self.change(move |queue, now| queue.record(vec![Change::Credential { digest, kind, created_at: now }])).await?;
         self.reply(Reply::Token(token.to_string()))
     }
 }

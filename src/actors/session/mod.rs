@@ -5,6 +5,7 @@
 mod changes;
 mod listings;
 mod resolve;
+mod sql;
 mod status;
 mod watch;
 
@@ -15,6 +16,8 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 pub use self::changes::Turns;
+pub use self::sql::QUERIES_AT_ONCE;
+use super::admission::Place;
 use super::cluster::Cluster;
 use super::mailbox::{Behaviour, Mailbox, This};
 use crate::messages::client::{Reply, Request};
@@ -27,6 +30,7 @@ pub struct Caller {
     pub name: String,
     /// Vouched for by a node's Agent.
     pub through_node: bool,
+    pub place: Place,
 }
 
 pub enum ToSession {
@@ -66,7 +70,7 @@ impl From<Invalid> for Failure {
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
-        Self::Refused(format!("the server cannot read its store: {error}"))
+        Self::Refused(format!("the server cannot use its store: {error}"))
     }
 }
 
@@ -142,6 +146,9 @@ impl Exchange {
             Request::Logs(query) => self.logs(query).await,
             Request::Nodes(names) => self.nodes(names).await,
             Request::NodeTasks(name) => self.node_tasks(name).await,
+            Request::Sql { query, limit } => self.sql(query, limit).await,
+            Request::Prune { targets, older_than, output_only } => self.prune(targets, older_than, output_only).await,
+            Request::Ping(payload) => self.reply(Reply::Pong(payload)),
             Request::Status => self.status().await,
         }
     }

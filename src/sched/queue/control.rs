@@ -11,13 +11,28 @@ use crate::model::state::State;
 use crate::model::target::{Action, Selection};
 use crate::model::task_map::{Order, Phase, Placement, Run, Standing, Tries};
 
+/// One call looks at this many runs, so that a job whose tasks stand in a million runs holds nobody up.
+const RUNS_PER_CALL: usize = 2048;
+
 impl Queue {
-    /// Applies the action to the selected tasks that are in one of `states`. Returns None if the job is not in the
-    /// queue, because it has finished.
-    pub fn control(&mut self, action: Action, selection: &Selection, states: &[State]) -> Option<Controlled> {
+    /// Applies the action to selected tasks that are in one of `states`. Returns what it did, and what is left for
+    /// another call; or None if the job is not in the queue, because it has finished.
+    pub fn control(
+        &mut self,
+        action: Action,
+        selection: &Selection,
+        states: &[State],
+    ) -> Option<(Controlled, Option<Selection>)> {
         let id = selection.job;
         let job = self.jobs.get_mut(&id)?;
-        let runs: Vec<Run> = selection.spans().iter().flat_map(|span| job.tasks.within(span.clone())).collect();
+        let selected = selection.spans().iter().flat_map(|span| job.tasks.within(span.clone()));
+        let runs: Vec<Run> = match action.stops_work() {
+            true => selected.rev().take(RUNS_PER_CALL).collect(),
+            false => selected.take(RUNS_PER_CALL).collect(),
+        };
+        let rest = runs.get(RUNS_PER_CALL - 1).map(|last| {
+            selection.within(if action.stops_work() { 0..last.span.start } else { last.span.end..Position::MAX })
+        });
         let mut tasks = 0;
         let mut on_nodes: BTreeMap<NodeId, Vec<Range<Position>>> = BTreeMap::new();
         for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
@@ -31,7 +46,7 @@ impl Queue {
                 on_nodes.entry(placed.node).or_default().push(run.span);
             }
         }
-        let mut done = Controlled { jobs: u64::from(tasks > 0), tasks, ending: Vec::new() };
+        let mut done = Controlled { tasks, ending: Vec::new() };
         if action == Action::Cancel && !on_nodes.is_empty() {
             let mut spans: Vec<_> = on_nodes.values().flatten().cloned().collect();
             spans.sort_by_key(|span| span.start);
@@ -46,7 +61,7 @@ impl Queue {
         }
         self.changed_jobs.insert(id);
         self.settle(id);
-        Some(done)
+        Some((done, rest))
     }
 }
 

@@ -25,10 +25,9 @@ use self::offers::ShardView;
 use self::ready::Ready;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot, StoredJob};
 use crate::messages::client::{Misfit, Submission, Submitted};
-use crate::messages::hello::TokenKind;
 use crate::messages::node::Command;
 use crate::messages::shard::ToShard;
-use crate::model::ids::{Digest, JobId, LinkId, NodeId};
+use crate::model::ids::{JobId, LinkId, NodeId};
 use crate::model::spec::{Environment, JobDefinition, User};
 use crate::model::task_map::{Phase, TaskMap};
 use crate::model::time::Timestamp;
@@ -122,8 +121,9 @@ impl Queue {
         Submitted { job: id, misfit }
     }
 
-    pub fn add_credential(&mut self, digest: Digest, kind: TokenKind, now: Timestamp) {
-        self.changes.push(Change::Credential { digest, kind, created_at: now });
+    /// Adds changes that do not concern scheduling to the next batch.
+    pub fn record(&mut self, changes: Vec<Change>) {
+        self.changes.extend(changes);
     }
 
     /// Takes in a job from the store: at start-up, or a finished one that is about to be retried.
@@ -133,13 +133,9 @@ impl Queue {
             return;
         }
         let mut placed: BTreeMap<NodeId, u32> = BTreeMap::new();
-        for run in &stored.runs {
-            if let Some(placement) = run.standing.placement() {
-                *placed.entry(placement.node).or_default() += run.count();
-            }
-        }
+        stored.tasks.placed().for_each(|(node, run)| *placed.entry(node).or_default() += run.count());
         let shape = stored.definition.spec.resources;
-        let job = Job::new(stored.definition, TaskMap::from_stored(stored.runs), stored.started_at);
+        let job = Job::new(stored.definition, stored.tasks, stored.started_at);
         if job.tasks.counts().unfinished() == 0 {
             self.changed_jobs.insert(id);
         }

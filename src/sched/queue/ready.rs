@@ -86,3 +86,34 @@ impl Ready {
         self.heads = fitting.filter_map(|(shape, jobs)| Some((*jobs.first()?, *shape))).collect();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The jobs that a pass visits when only one CPU is free.
+    fn visits(jobs: impl Iterator<Item = Shape>) -> Vec<u64> {
+        let mut ready = Ready::default();
+        ready.add_capacity(Resources { cpus: 32, mem: 0 });
+        jobs.zip(1..).for_each(|(shape, id)| ready.set(JobId(id), shape, true));
+        let mut visited = Vec::new();
+        ready.pass(|job, shape| {
+            visited.push(job.0);
+            if shape.cpus == 1 { Next::Continue } else { Next::SkipShape }
+        });
+        visited
+    }
+
+    const SMALL: Shape = Shape { cpus: 1, mem: 0 };
+
+    #[test]
+    fn a_crowded_queue_costs_a_visit_for_each_shape() {
+        let crowd = (0..4000).map(|job| Shape { cpus: 3 + job % 30, mem: 0 });
+        assert_eq!(visits(crowd.chain([SMALL; 2])), (1..=30).chain([4001, 4002]).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn shapes_that_fit_nowhere_cost_nothing() {
+        assert_eq!(visits((0..10_000).map(|job| Shape { cpus: 33 + job, mem: 0 }).chain([SMALL])), [10_001]);
+    }
+}

@@ -18,6 +18,8 @@ CREATE TABLE job_records (
     user         TEXT NOT NULL,
     submit_key   TEXT,
     revision     INTEGER NOT NULL,
+    cpus         INTEGER NOT NULL,
+    mem          INTEGER NOT NULL,
     state        TEXT NOT NULL,
     submitted_at INTEGER NOT NULL,
     started_at   INTEGER,
@@ -40,6 +42,7 @@ CREATE TABLE specs (
     spec        TEXT NOT NULL, -- JSON
     PRIMARY KEY (job, revision)
 ) STRICT, WITHOUT ROWID;
+CREATE INDEX specs_by_environment ON specs (environment);
 
 CREATE TABLE environments (
     id        INTEGER PRIMARY KEY,
@@ -136,3 +139,9 @@ CREATE TABLE credentials (
     kind       TEXT NOT NULL,
     created_at INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
+
+-- Jobs whose rows are still to be swept away.
+CREATE TABLE pruned (
+    job         INTEGER PRIMARY KEY,
+    output_only INTEGER NOT NULL
+) STRICT;

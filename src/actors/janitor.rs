@@ -1,0 +1,134 @@
+//! Prunes history, on request and by the configured retention, and sweeps up afterwards. All of it goes through the
+//! Queue in small changes, so other work shares every commit.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Mutex, Notify, RwLock};
+
+use super::cluster::Cluster;
+use crate::messages::batch::Change;
+use crate::model::ids::JobId;
+use crate::model::time::Timestamp;
+use crate::store::{Reader, Result, StoreError};
+
+const JOBS_PER_CHANGE: usize = 256;
+/// Retention is checked ten times in its span, within these bounds.
+const CHECK_INTERVALS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(600));
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Janitor {
+    /// Pruning holds this alone, and `retry` shares it: a job must not come back to life while it is being pruned.
+    pub finished_jobs: RwLock<()>,
+    sweeping: Mutex<()>,
+    work: Notify,
+}
+
+/// How long history is kept. None is for ever.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Retention {
+    pub jobs: Option<Duration>,
+    pub output: Option<Duration>,
+}
+
+pub fn start(cluster: &Arc<Cluster>) {
+    actix_rt::spawn(sweep_for_ever(cluster.clone()));
+    let Retention { jobs, output } = cluster.settings.retention;
+    for (span, output_only) in [(jobs, false), (output, true)] {
+        span.map(|span| actix_rt::spawn(retain(cluster.clone(), span, output_only)));
+    }
+}
+
+/// Prunes those of `jobs` that have finished, before `before` if given. Returns how many had anything to prune.
+pub async fn prune(cluster: &Cluster, jobs: &[JobId], before: Option<Timestamp>, output_only: bool) -> Result<u64> {
+    let mut count = 0;
+    for jobs in jobs.chunks(JOBS_PER_CHANGE).map(<[JobId]>::to_vec) {
+        let _alone = cluster.janitor.finished_jobs.write().await;
+        let changes = cluster.readers.read(move |store| {
+            let mut changes = Vec::new();
+            for job in jobs {
+                let ended = store.job(job)?.and_then(|job| job.finished_at);
+                if ended.is_some_and(|at| before.is_none_or(|before| at < before))
+                    && (!output_only || store.has_output(job)?)
+                {
+                    changes.push(Change::Pruned { job, output_only });
+                }
+            }
+            Result::Ok(changes)
+        });
+        let changes = changes.await?;
+        count += changes.len() as u64;
+        commit(cluster, changes).await?;
+        cluster.janitor.work.notify_one();
+    }
+    Ok(count)
+}
+
+/// Prunes the jobs that ended from `since` until `before`.
+pub async fn prune_ended(cluster: &Cluster, since: Timestamp, before: Timestamp, output_only: bool) -> Result<u64> {
+    let (mut after, mut count) = ((since, JobId(0)), 0);
+    loop {
+        let ended = cluster.readers.read(move |store| store.jobs_ended_before(before, after, JOBS_PER_CHANGE)).await?;
+        let Some(last) = ended.last() else { return Ok(count) };
+        after = *last;
+        let jobs: Vec<JobId> = ended.into_iter().map(|(_, job)| job).collect();
+        count += prune(cluster, &jobs, Some(before), output_only).await?;
+    }
+}
+
+async fn commit(cluster: &Cluster, changes: Vec<Change>) -> Result<()> {
+    let committed = cluster.queue.change(|queue, _| queue.record(changes)).await;
+    committed.ok_or_else(|| StoreError::Io(std::io::Error::other("a commit failed")))
+}
+
+async fn retain(cluster: Arc<Cluster>, span: Duration, output_only: bool) {
+    let mut since = Timestamp(0);
+    loop {
+        let before = Timestamp::now().minus(span);
+        match prune_ended(&cluster, since, before, output_only).await {
+            // With a margin for jobs that had ended but were not yet on disk.
+            Ok(_) => since = before.minus(CHECK_INTERVALS.1),
+            Err(error) => tracing::warn!(%error, "cannot prune history"),
+        }
+        tokio::time::sleep((span / 10).clamp(CHECK_INTERVALS.0, CHECK_INTERVALS.1)).await;
+    }
+}
+
+async fn sweep_for_ever(cluster: Arc<Cluster>) {
+    loop {
+        let began = Instant::now();
+        match sweep(&cluster, Reader::next_sweep).await {
+            Ok(false) => cluster.janitor.work.notified().await,
+            // Resting three times as long as it worked leaves most commits free of sweeping.
+            Ok(true) => tokio::time::sleep((3 * began.elapsed()).min(RETRY_AFTER)).await,
+            Err(error) => {
+                tracing::warn!(%error, "cannot sweep pruned history");
+                tokio::time::sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+}
+
+/// Sweeps this job ahead of its turn.
+pub async fn finish_sweeping(cluster: &Cluster, job: JobId) -> Result<()> {
+    while sweep(cluster, move |store| Ok(store.is_being_pruned(job)?.then(|| vec![job]))).await? {}
+    Ok(())
+}
+
+/// Returns whether `choose` found anything to sweep.
+async fn sweep(
+    cluster: &Cluster,
+    choose: impl FnOnce(&Reader) -> Result<Option<Vec<JobId>>> + Send + 'static,
+) -> Result<bool> {
+    let _alone = cluster.janitor.sweeping.lock().await;
+    let segments = cluster.settings.store.segments();
+    let next = cluster.readers.read(move |store| {
+        let jobs = choose(store)?;
+        // The files go first: the mark that leads to them must outlast a crash.
+        jobs.iter().flatten().try_for_each(|job| segments.remove(*job))?;
+        Result::Ok(jobs)
+    });
+    let Some(jobs) = next.await? else { return Ok(false) };
+    commit(cluster, vec![Change::Sweep(jobs)]).await.map(|()| true)
+}

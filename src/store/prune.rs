@@ -1,0 +1,108 @@
+//! Removing history. A pruned job vanishes in one commit; its rows are then swept away in slices, each a short commit.
+
+use rusqlite::Connection;
+
+use super::apply::execute;
+use super::{Reader, Result};
+use crate::model::ids::JobId;
+use crate::model::time::Timestamp;
+
+/// What one sweep deletes, in rows. A row of output may hold several pages, and each job costs some look-ups.
+const SWEEP_ROWS: usize = 2000;
+const OUTPUT_ROW_COST: usize = 8;
+const JOB_COST: usize = 16;
+/// What one sweep gives back to the file system.
+const VACUUM: &str = "PRAGMA incremental_vacuum(128)";
+
+/// Deletes a job's first rows, by a column that orders them.
+macro_rules! delete_first {
+    ($table:literal, $order:literal) => {
+        concat!(
+            "DELETE FROM ",
+            $table,
+            " WHERE job = ?1 AND ",
+            $order,
+            " <= coalesce((SELECT ",
+            $order,
+            " FROM ",
+            $table,
+            " WHERE job = ?1 ORDER BY ",
+            $order,
+            " LIMIT 1 OFFSET ?2), 9223372036854775807)"
+        )
+    };
+}
+
+const OUTPUT: (&str, usize) = (delete_first!("output", "id"), OUTPUT_ROW_COST);
+const RECORDS: [(&str, usize); 3] = [
+    (delete_first!("steps", "task_index"), 1),
+    (delete_first!("allocations", "fence"), 1),
+    (delete_first!("task_runs", "first"), 1),
+];
+
+pub(super) fn mark(db: &Connection, job: JobId, output_only: bool) -> Result<usize> {
+    if !output_only {
+        execute(db, "DELETE FROM job_records WHERE id = ?", [job])?;
+    }
+    execute(db, "INSERT OR REPLACE INTO pruned VALUES (?, ?)", (job, output_only))
+}
+
+/// Goes through `jobs` until the slice is used up.
+pub(super) fn sweep(db: &Connection, jobs: &[JobId]) -> Result<usize> {
+    let mut budget = SWEEP_ROWS;
+    'jobs: for job in jobs {
+        let output_only: bool = db
+            .prepare_cached("SELECT total(output_only) > 0 FROM pruned WHERE job = ?")?
+            .query_row([job], |row| row.get(0))?;
+        for (sql, cost) in [OUTPUT].iter().chain(if output_only { &[] } else { &RECORDS[..] }) {
+            let allowed = budget / cost;
+            let deleted = execute(db, sql, (job, allowed))?;
+            if deleted > allowed {
+                break 'jobs;
+            }
+            budget -= deleted * cost;
+        }
+        if !output_only {
+            let sql = "DELETE FROM environments WHERE id IN (SELECT environment FROM specs WHERE job = ?1)
+                       AND NOT EXISTS (SELECT 1 FROM specs WHERE environment = environments.id AND job != ?1)";
+            execute(db, sql, [job])?;
+            execute(db, "DELETE FROM specs WHERE job = ?", [job])?;
+        }
+        execute(db, "DELETE FROM pruned WHERE job = ?", [job])?;
+        let Some(left) = budget.checked_sub(JOB_COST) else { break };
+        budget = left;
+    }
+    // It frees one page for each step.
+    Ok(db.prepare_cached(VACUUM)?.query_map([], |_| Ok(()))?.count())
+}
+
+impl Reader {
+    /// Up to `limit` finished jobs that ended before `before` and come after `after`, by end and then id.
+    pub fn jobs_ended_before(
+        &self,
+        before: Timestamp,
+        after: (Timestamp, JobId),
+        limit: usize,
+    ) -> Result<Vec<(Timestamp, JobId)>> {
+        let sql = "SELECT finished_at, id FROM job_records INDEXED BY jobs_by_end
+                   WHERE finished_at < ?1 AND finished_at >= ?2 AND (finished_at > ?2 OR id > ?3) ORDER BY finished_at, id LIMIT ?4";
+        self.all(sql, (before, after.0, after.1, limit), |row| row.try_into())
+    }
+
+    pub fn has_output(&self, job: JobId) -> Result<bool> {
+        Ok(self.first("SELECT 1 FROM output WHERE job = ?", [job], |_| Ok(()))?.is_some()
+            && !self.is_being_pruned(job)?)
+    }
+
+    pub fn is_being_pruned(&self, job: JobId) -> Result<bool> {
+        Ok(self.first("SELECT 1 FROM pruned WHERE job = ?", [job], |_| Ok(()))?.is_some())
+    }
+
+    /// The jobs for the next sweep, or None if it has nothing to do.
+    pub fn next_sweep(&self) -> Result<Option<Vec<JobId>>> {
+        let jobs =
+            self.all("SELECT job FROM pruned ORDER BY job LIMIT ?", [SWEEP_ROWS / JOB_COST], |row| row.get(0))?;
+        let free_pages: Option<u64> = self.first("PRAGMA freelist_count", [], |row| row.get(0))?;
+        Ok(Some(jobs).filter(|jobs| !jobs.is_empty() || free_pages > Some(128)))
+    }
+}

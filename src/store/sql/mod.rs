@@ -1,0 +1,136 @@
+//! Users' SQL: read-only, on a connection of its own, over the views in `views.sql`.
+
+mod indices;
+
+use rusqlite::functions::FunctionFlags;
+use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
+use rusqlite::limits::Limit;
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+use super::{Location, PAGE_ROWS, Reader, Result, StoreError};
+use crate::messages::client::SqlValue;
+use crate::model::limits::{SQL_BYTES, SQL_ROW_BYTES};
+use crate::model::time::Timestamp;
+
+/// How many of SQLite's instructions run between two checks of whether to go on.
+const INSTRUCTIONS_PER_CHECK: i32 = 100;
+const PAGE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SqlError {
+    #[error("the query was stopped")]
+    Stopped,
+    #[error("only a SELECT over jobs, tasks, attempts and nodes is allowed")]
+    Forbidden,
+    #[error("a value or a row of the result is over the limit of {} MiB", SQL_ROW_BYTES >> 20)]
+    TooLarge,
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<rusqlite::Error> for SqlError {
+    fn from(error: rusqlite::Error) -> Self {
+        let code = match &error {
+            rusqlite::Error::SqlInputError { error, .. } => Some(error.code),
+            other => other.sqlite_error_code(),
+        };
+        match (code, error) {
+            (Some(ErrorCode::OperationInterrupted), _) => Self::Stopped,
+            (Some(ErrorCode::AuthorizationForStatementDenied | ErrorCode::ReadOnly), _) => Self::Forbidden,
+            (Some(ErrorCode::TooBig), _) => Self::TooLarge,
+            (_, rusqlite::Error::MultipleStatement) => Self::Other("give one statement at a time".into()),
+            (_, rusqlite::Error::SqlInputError { msg, .. }) => Self::Other(msg),
+            (_, other) => Self::Other(other.to_string()),
+        }
+    }
+}
+
+impl From<StoreError> for SqlError {
+    fn from(error: StoreError) -> Self {
+        Self::Other(format!("the server cannot read its store: {error}"))
+    }
+}
+
+pub enum SqlPage {
+    /// Comes first.
+    Columns(Vec<String>),
+    Rows(Vec<Vec<SqlValue>>),
+}
+
+/// Runs one query against one committed state. It stops when `should_stop` says so, or `deliver` returns false.
+pub fn query(
+    location: &Location,
+    sql: &str,
+    should_stop: impl FnMut() -> bool + Send + 'static,
+    mut deliver: impl FnMut(SqlPage) -> bool,
+) -> std::result::Result<(), SqlError> {
+    let mut connection = open(location)?;
+    connection.progress_handler(INSTRUCTIONS_PER_CHECK, Some(should_stop))?;
+    let mut deliver = |page| deliver(page).then_some(()).ok_or(SqlError::Stopped);
+    let mut statement = connection.prepare(sql)?;
+    let width = statement.column_count();
+    if !statement.readonly() || width == 0 {
+        return Err(SqlError::Forbidden);
+    }
+    deliver(SqlPage::Columns(statement.column_names().map(Into::into).collect()))?;
+    let mut rows = statement.query([])?;
+    let (mut page, mut page_bytes) = (Vec::new(), 0);
+    while let Some(row) = rows.next()? {
+        let values = (0..width).map(|column| row.get_ref_unwrap(column));
+        let bytes: usize = values.clone().map(|value| value.as_bytes().map_or(8, <[u8]>::len)).sum();
+        if bytes > SQL_ROW_BYTES {
+            return Err(SqlError::TooLarge);
+        }
+        page.push(values.map(value).collect());
+        page_bytes += bytes + width;
+        if page.len() == PAGE_ROWS || page_bytes >= PAGE_BYTES {
+            page_bytes = 0;
+            deliver(SqlPage::Rows(std::mem::take(&mut page)))?;
+        }
+    }
+    deliver(SqlPage::Rows(page))
+}
+
+fn open(location: &Location) -> Result<Connection> {
+    let mut connection = location.connect(OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    let flags = FunctionFlags::SQLITE_UTF8 | FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
+    connection.create_scalar_function("rfc3339", 1, flags, |call| {
+        Ok(call.get::<Option<Timestamp>>(0)?.map(|time| time.to_string()))
+    })?;
+    indices::register(&connection, Reader::open(location)?)?;
+    connection.execute_batch(include_str!("views.sql"))?;
+    connection.pragma_update(None, "query_only", true)?;
+    connection.set_limit(Limit::SQLITE_LIMIT_LENGTH, SQL_ROW_BYTES as i32)?;
+    connection.set_limit(Limit::SQLITE_LIMIT_SQL_LENGTH, SQL_BYTES as i32)?;
+    connection.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
+    connection.set_limit(Limit::SQLITE_LIMIT_COLUMN, 200)?;
+    connection.set_limit(Limit::SQLITE_LIMIT_VDBE_OP, 250_000)?;
+    connection.authorizer(Some(authorize))?;
+    Ok(connection)
+}
+
+/// The tables beneath the views can be read, since a query can pose as a view. Scripts, environments, output and keys
+/// are in none of them.
+fn authorize(context: AuthContext) -> Authorization {
+    const PRIVATE: [&str; 4] = ["specs", "environments", "output", "credentials"];
+    match context.action {
+        AuthAction::Select | AuthAction::Recursive | AuthAction::Function { .. } => Authorization::Allow,
+        AuthAction::Read { table_name, column_name }
+            if !PRIVATE.contains(&table_name) && !["key_digest", "submit_key"].contains(&column_name) =>
+        {
+            Authorization::Allow
+        }
+        _ => Authorization::Deny,
+    }
+}
+
+fn value(value: ValueRef) -> SqlValue {
+    match value {
+        ValueRef::Null => SqlValue::Null,
+        ValueRef::Integer(number) => SqlValue::Integer(number),
+        ValueRef::Real(number) => SqlValue::Real(number),
+        ValueRef::Text(bytes) => SqlValue::Text(String::from_utf8_lossy(bytes).into()),
+        ValueRef::Blob(bytes) => SqlValue::Text(bytes.iter().map(|byte| format!("{byte:02x}")).collect()),
+    }
+}

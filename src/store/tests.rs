@@ -1,0 +1,74 @@
+//! What the store does must not grow with its history. These tests count SQLite's instructions.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::*;
+use crate::messages::client::JobFilter;
+use crate::model::ids::JobId;
+use crate::model::spec::{JobDefinition, JobSpec, User};
+use crate::model::state::{Counts, State};
+use crate::model::task_map::{Phase, Run, Standing};
+use crate::model::time::Timestamp;
+
+fn job(id: u64, finished: bool) -> [Change; 3] {
+    let (id, owner, spec) = (JobId(id), User { uid: 1, name: "user".into() }, JobSpec::command("true"));
+    let job = JobDefinition { id, revision: 1, owner, submitted_at: Timestamp(1), spec, environment: Arc::default() };
+    let (phase, state) = if finished { (Phase::Succeeded, State::Succeeded) } else { (Phase::Waiting, State::Waiting) };
+    let mut counts = Counts::default();
+    counts.add(state, 1);
+    [
+        Change::Submitted { job: Arc::new(job), key: Some(id.to_string()) },
+        Change::Run { job: id, first: 0, run: Some(Run { span: 0..1, standing: Standing::fresh(phase) }) },
+        Change::Progress { job: id, counts, started_at: None, finished_at: finished.then_some(Timestamp(2)) },
+    ]
+}
+
+fn batch(sequence: u64, changes: impl IntoIterator<Item = Change>) -> Batch {
+    Batch { counters: Counters { sequence, ..Counters::default() }, changes: changes.into_iter().collect() }
+}
+
+fn count_instructions(connection: &mut Connection, count: &Arc<AtomicU64>) {
+    let count = count.clone();
+    connection.progress_handler(1, Some(move || count.fetch_add(1, Ordering::Relaxed) == u64::MAX)).unwrap();
+}
+
+/// Of a submit, a start-up and the everyday queries, after this many finished jobs.
+fn everyday_work(history: u64) -> u64 {
+    let folder = tempfile::tempdir().unwrap();
+    let location = Location::new(folder.path()).unwrap();
+    let (mut writer, count) = (Writer::open(&location).unwrap(), Arc::default());
+    writer.apply(&batch(1, (1..=history).flat_map(|id| job(id, true)))).unwrap();
+    let mut reader = Reader::open(&location).unwrap();
+    count_instructions(&mut writer.connection, &count);
+    count_instructions(&mut reader.connection, &count);
+
+    let id = JobId(history + 1);
+    writer.apply(&batch(2, job(id.0, false))).unwrap();
+    assert_eq!(reader.snapshot().unwrap().jobs.len(), 1);
+    assert_eq!(reader.jobs(&JobFilter::default(), JobId(0)).unwrap().len(), 1);
+    assert_eq!(reader.job(id).unwrap().unwrap().state, State::Waiting);
+    assert_eq!(reader.unfinished_job_ids(1, None).unwrap(), [id]);
+    assert_eq!(
+        (reader.last_job_id(1).unwrap(), reader.job_id_by_key(1, &id.to_string()).unwrap()),
+        (Some(id), Some(id))
+    );
+    assert_eq!(reader.queue_totals().unwrap().jobs, 1);
+    count.load(Ordering::Relaxed)
+}
+
+#[test]
+fn everyday_work_does_not_grow_with_history() {
+    assert_eq!(everyday_work(5000), everyday_work(10));
+}
+
+#[test]
+fn a_batch_is_applied_whole_and_in_sequence_or_not_at_all() {
+    let folder = tempfile::tempdir().unwrap();
+    let location = Location::new(folder.path()).unwrap();
+    let mut writer = Writer::open(&location).unwrap();
+    assert!(writer.apply(&batch(2, job(1, false))).is_err());
+    assert!(writer.apply(&batch(1, [job(1, false), job(1, false)].concat())).is_err());
+    assert!(Reader::open(&location).unwrap().snapshot().unwrap().jobs.is_empty());
+    writer.apply(&batch(1, job(1, false))).unwrap();
+}
