@@ -61,7 +61,11 @@ async fn apply(action: Action, selector: Selector, place: &Place) -> Done {
         Action::Release => ("released", "held"),
         Action::Retry => ("queued again", "failed or cancelled"),
     };
+    if action == Action::Hold && done.running > 0 {
+        say!("going on, and held if they come to run again: {}", plural(done.running, "running task"));
+    }
     match done.tasks {
+        0 if done.running > 0 => {}
         0 => say!("nothing to do: no {eligible} task was selected"),
         tasks => say!("{verb}: {}", plural(tasks, "task")),
     }

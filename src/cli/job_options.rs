@@ -69,7 +69,7 @@ struct JobOptions {
     #[arg(long)]
     hold: bool,
     /// Submit at most once: the same submit with the same key gives the first job
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     key: Option<String>,
     /// Accept a script that has another scheduler's option lines, and ignore them
     #[arg(long)]
@@ -174,8 +174,8 @@ impl JobArgs {
             max_running: options.max_running,
             resources: Resources { cpus: options.cpus.unwrap_or(1).into(), mem: options.mem.unwrap_or(0) },
             time_limit_ms: options.time.map(|time| time.as_millis() as u64),
-            stdout: sink(options.stdout),
-            stderr: sink(options.stderr),
+            stdout: sink(options.stdout, "/dev/stdout"),
+            stderr: sink(options.stderr, "/dev/stderr"),
             retries: options.retries.unwrap_or(0),
             rerun: !options.no_rerun,
         };
@@ -184,8 +184,8 @@ impl JobArgs {
     }
 }
 
-fn sink(path: Option<PathBuf>) -> Sink {
-    match path {
+fn sink(path: Option<PathBuf>, itself: &str) -> Sink {
+    match path.filter(|path| path != Path::new(itself)) {
         None => Sink::Capture,
         Some(path) if path.as_os_str().as_bytes() == b"none" => Sink::Discard,
         Some(path) => Sink::File(path.into()),

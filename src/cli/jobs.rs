@@ -15,7 +15,7 @@ use crate::messages::client::{JobFilter, Reply, Request};
 use crate::messages::views::{JobView, TaskView};
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::state::State;
-use crate::model::target::{Jobs, Target};
+use crate::model::target::Target;
 use crate::model::time::Timestamp;
 use crate::model::units::format_duration;
 
@@ -82,7 +82,7 @@ async fn each_page(
     client.call(&Request::Jobs(filter), take).await
 }
 
-async fn mention_failures(client: &mut Client, filter: JobFilter) -> Done {
+pub async fn mention_failures(client: &mut Client, filter: JobFilter) -> Done {
     let filter =
         JobFilter { states: vec![State::Failed], finished_since: Some(Timestamp::now().minus(RECENT)), ..filter };
     let (mut count, mut latest) = (0, None);
@@ -142,7 +142,7 @@ impl JobDetail {
 
 impl ShowJob {
     pub async fn execute(self, place: &Place) -> Done {
-        let is_range = matches!(self.target.jobs, Jobs::Ids(first, last) if first != last);
+        let is_range = self.target.is_range();
         let mut listing = Listing::new(self.json && is_range);
         let mut shown = 0;
         let show = |reply| {
@@ -228,6 +228,9 @@ impl ListTasks {
     pub async fn execute(self, place: &Place) -> Done {
         let Self { target, states, ids, json } = self;
         let mut client = place.client()?;
+        if ids && target.is_range() {
+            return Err(Failure::Usage("--ids takes one job".into()));
+        }
         if ids {
             return print_ids(&mut client, Request::TaskIds { target, states }).await;
         }

@@ -12,7 +12,7 @@ use crate::client::Client;
 use crate::messages::client::{Follow, LogQuery, Reply, Request, Watched};
 use crate::model::spec::{Sink, Stream};
 use crate::model::state::{Counts, State};
-use crate::model::target::{Jobs, Target};
+use crate::model::target::Target;
 
 #[derive(Args)]
 pub struct Logs {
@@ -39,7 +39,7 @@ pub struct Logs {
 impl Logs {
     pub async fn execute(self, place: &Place) -> Done {
         let Self { target, stderr, states, attempt, tail, follow } = self;
-        if follow && matches!(target.jobs, Jobs::Ids(first, last) if first != last) {
+        if follow && target.is_range() {
             return Err(Failure::Usage("--follow takes one job".into()));
         }
         let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
@@ -61,6 +61,9 @@ impl Logs {
         };
         client.call(&Request::Logs(LogQuery { target: target.clone(), stream, states, attempt, tail }), take).await?;
         out.flush()?;
+        if let Some(attempt) = attempt.filter(|_| is_empty && !follow) {
+            say!("note: there is no output of an attempt {attempt}; `dunlin tasks` shows how many there were");
+        }
         if is_empty {
             explain_silence(&mut client, target, stream).await?;
         }

@@ -95,12 +95,18 @@ async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> D
         }
     };
     watcher.clear_bar();
-    if let Err(Failure::ClosedPipe) = watched {
-        cancel(&mut canceller, job).await?;
-        return Err(killed_by(libc::SIGPIPE));
+    match watched {
+        Ok(()) => conclude(&watcher, is_single, signal),
+        Err(Failure::Unreachable(cause)) => {
+            Err(Failure::Unreachable(format!("{cause}. Job {job} is not cancelled: see `dunlin job {job}`")))
+        }
+        Err(failure @ Failure::Exit(_)) => Err(failure),
+        // Its output has nowhere to go.
+        Err(failure) => {
+            cancel(&mut canceller, job).await?;
+            Err(if matches!(failure, Failure::ClosedPipe) { killed_by(libc::SIGPIPE) } else { failure })
+        }
     }
-    watched?;
-    conclude(&watcher, is_single, signal)
 }
 
 async fn cancel(client: &mut Client, job: JobId) -> Done {

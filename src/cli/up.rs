@@ -1,7 +1,8 @@
 //! `up` and `down`: a server and one node in the background. They are two processes, so tasks outlast the server.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fmt::Display;
+use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -14,16 +15,20 @@ use super::output::{plural, say};
 use super::{Place, nodes};
 use crate::client::Client;
 use crate::daemon::agent::node_name;
+use crate::daemon::config::Config;
 use crate::daemon::launch::Launch;
 use crate::messages::client::Request;
 use crate::model::node::NodeState;
 use crate::model::resources::Resources;
+use crate::model::text::OsText;
 use crate::net::endpoint::Endpoint;
-use crate::net::folder::Folder;
+use crate::net::folder::{Folder, read_or_create, write_durably};
 use crate::net::lock::{Holder, Lock, Stopped};
 
 /// For another `up` or `down` to finish, and for a node that was running already to find the new server.
 const PATIENCE: Duration = Duration::from_secs(60);
+const SERVER_FLAGS: [&str; 4] = ["listen", "advertise", "shards", "allow-simulated"];
+const NODE_FLAGS: [&str; 2] = ["cpus", "mem"];
 
 #[derive(Args)]
 pub struct Up {
@@ -38,51 +43,68 @@ pub struct Up {
     common: Common,
 }
 
+/// Flags by name. An empty value is a flag that takes none.
+type Flags = BTreeMap<String, OsText>;
+
 impl Up {
     pub async fn execute(self, place: &Place) -> Done {
-        let name = node_name(&self.common.load()?.agent);
+        self.common.load()?;
         let folder = place.folder()?;
         folder.create().with_context(|| format!("cannot use {}", folder.0.display()))?;
         let _turn = take_turn(&folder)?;
+        // A plain `up` after a crash must bring back the same cluster, on the same address and with the same capacity.
+        let memory = folder.0.join("up.json");
+        let earlier: Flags = read_or_create(&memory, || Ok(Flags::new()))?;
+        let flags: Flags = earlier.clone().into_iter().chain(self.flags()?).collect();
+        let config = flags.get("config").map(|path| Config::load(path.as_os_str().as_ref())).transpose()?;
+        let name = node_name(&config.unwrap_or_default().agent);
+
         let mut client = Client::new(Endpoint::Folder(folder.clone()));
-        let server_ran = client.tell(&Request::Nodes(vec![])).await.is_ok();
-        if !server_ran {
-            drop(Launch::Background.start("server", &folder, &self.server_options())?);
-        }
+        let server_ran = client.tell(&Request::Ping(Vec::new())).await.is_ok();
         let node_ran = self.no_node || is_running(&folder.node(&name));
-        if !node_ran {
-            drop(Launch::Background.start("agent", &folder, &self.agent_options())?);
+        let mut in_force = earlier;
+        for (daemon, ran, foreign) in [("server", server_ran, &NODE_FLAGS[..]), ("agent", node_ran, &SERVER_FLAGS[..])]
+        {
+            let own: Flags = flags.clone().into_iter().filter(|(name, _)| !foreign.contains(&name.as_str())).collect();
+            if !ran {
+                drop(Launch::Background.start(daemon, &folder, &own.iter().map(argument).collect::<Vec<_>>())?);
+                in_force.extend(own);
+                write_durably(&memory, &serde_json::to_vec(&in_force).map_err(io::Error::from)?)?;
+            }
         }
         let state = if server_ran && node_ran { "is up already" } else { "is up" };
         let node =
             if self.no_node { String::new() } else { format!(", with {}", await_node(&mut client, &name).await?) };
         say!("the cluster in {} {state}{node}", folder.0.display());
+        for flag in flags.iter().filter(|(name, value)| in_force.get(*name) != Some(value)) {
+            say!("warning: {} was not applied; to change what runs, `dunlin down` first", argument(flag).display());
+        }
         Ok(())
     }
 
-    fn server_options(&self) -> Vec<OsString> {
-        let ServerFlags { listen, advertise, shards, allow_simulated } = &self.server;
-        let own = [flag("listen", listen), flag("advertise", advertise), flag("shards", shards)];
-        self.with_common(own.into_iter().chain([allow_simulated.then(|| "--allow-simulated".into())]))
-    }
-
-    fn agent_options(&self) -> Vec<OsString> {
-        let Capacity { cpus, mem } = &self.capacity;
-        self.with_common([flag("cpus", cpus), flag("mem", &mem.map(|bytes| format!("{bytes}B")))])
-    }
-
-    fn with_common(&self, own: impl IntoIterator<Item = Option<OsString>>) -> Vec<OsString> {
-        let Common { config, log_format, log_level } = &self.common;
-        let config = config.as_ref().map(|path| [OsString::from("--config="), path.into()].into_iter().collect());
-        own.into_iter()
-            .chain([config, flag("log-format", log_format), flag("log-level", log_level)])
-            .flatten()
-            .collect()
+    fn flags(&self) -> io::Result<Flags> {
+        fn text(value: Option<impl ToString>) -> Option<OsText> {
+            value.map(|value| value.to_string().into())
+        }
+        let (ServerFlags { listen, advertise, shards, allow_simulated }, common) = (&self.server, &self.common);
+        let values = [
+            ("listen", text(*listen)),
+            ("advertise", text(advertise.as_ref())),
+            ("shards", text(*shards)),
+            ("allow-simulated", text(allow_simulated.then_some(""))),
+            ("cpus", text(self.capacity.cpus)),
+            ("mem", text(self.capacity.mem.map(|bytes| format!("{bytes}B")))),
+            ("config", common.config.as_ref().map(std::path::absolute).transpose()?.map(Into::into)),
+            ("log-format", text(common.log_format)),
+            ("log-level", text(common.log_level)),
+        ];
+        Ok(values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
     }
 }
 
-fn flag(name: &str, value: &Option<impl Display>) -> Option<OsString> {
-    value.as_ref().map(|value| format!("--{name}={value}").into())
+fn argument((name, value): (&String, &OsText)) -> OsString {
+    let equals = if value.0.is_empty() { "" } else { "=" };
+    [format!("--{name}{equals}").as_ref(), value.as_os_str()].into_iter().collect()
 }
 
 fn take_turn(folder: &Folder) -> anyhow::Result<Lock> {
@@ -144,7 +166,7 @@ fn stop(daemon: &Folder) -> Result<bool, Failure> {
     let holder = Holder::current(&daemon.lock()).filter(|holder| holder.background && !holder.is_elsewhere());
     let Some(holder) = holder else { return Ok(false) };
     if let Some(pid) = Pid::from_raw(holder.pid.max(0)).filter(|_| holder.is_alive()) {
-        rustix::process::kill_process(pid, Signal::TERM).map_err(std::io::Error::from)?;
+        rustix::process::kill_process(pid, Signal::TERM).map_err(io::Error::from)?;
     }
     Lock::wait_for_release(&daemon.lock())?;
     Ok(true)

@@ -6,8 +6,9 @@ use clap::Args;
 
 use super::Place;
 use super::error::{Done, Failure};
+use super::jobs::mention_failures;
 use super::progress::Watcher;
-use crate::messages::client::Watched;
+use crate::messages::client::{JobFilter, Watched};
 use crate::model::target::Target;
 use crate::model::units::{format_duration, parse_duration};
 
@@ -41,6 +42,9 @@ impl Wait {
                 .map_err(|_| Failure::TimedOut(format!("still not finished after {}", format_duration(timeout))))??,
         }
         watcher.report_unsuccessful();
+        if self.all && watcher.unsuccessful.is_empty() {
+            mention_failures(&mut client, JobFilter::default()).await?;
+        }
         if watcher.unsuccessful.is_empty() { Ok(()) } else { Err(Failure::Exit(1)) }
     }
 }

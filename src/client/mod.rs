@@ -5,6 +5,9 @@ mod watch;
 
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
+
+use tokio::time::timeout;
 
 use crate::messages::client::{Controlled, Reply, Request, Submission, Submitted};
 use crate::messages::hello::Role;
@@ -14,6 +17,9 @@ use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
 use crate::net::token::Token;
+
+/// For a server that has taken a connection and then says nothing.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -30,7 +36,8 @@ pub fn folder(named: Option<PathBuf>) -> Result<Folder, Invalid> {
     std::path::absolute(&folder).map(Folder).map_err(|error| Invalid(format!("{}: {error}", folder.display())))
 }
 
-/// A named folder that holds a cluster, then `DUNLIN_TOKEN`, then `DUNLIN_SOCKET`, then the standard folder.
+/// A named folder that holds a cluster, then `DUNLIN_TOKEN`, then `DUNLIN_SOCKET`, then the standard folder. A
+/// folder with no server but a node leads to that node's cluster.
 pub fn locate(named: Option<PathBuf>) -> Result<Endpoint, Invalid> {
     let named = named.map(Folder);
     if let Some(folder) = named.as_ref().filter(|folder| folder.holds_cluster()) {
@@ -40,7 +47,10 @@ pub fn locate(named: Option<PathBuf>) -> Result<Endpoint, Invalid> {
     Ok(match (Token::from_environment()?, named, socket) {
         (Some(token), ..) => Endpoint::Token(token),
         (None, None, Some(socket)) => Endpoint::Socket(socket.into()),
-        (None, named, _) => Endpoint::Folder(named.map_or_else(|| folder(None), Ok)?),
+        (None, named, _) => {
+            let folder = named.map_or_else(|| folder(None), Ok)?;
+            folder.lone_node().map_or(Endpoint::Folder(folder), |node| Endpoint::Socket(node.socket()))
+        }
     })
 }
 
@@ -71,9 +81,13 @@ impl Client {
         };
         connection.queue(request).map_err(|error| ClientError::Refused(error.to_string()))?;
         // A server that refuses the caller may close before it has read all of this; its reason can still be read.
-        let _ = connection.flush().await;
+        let patience = if request.may_take_long() { Duration::MAX } else { PATIENCE };
+        let _ = timeout(PATIENCE, connection.flush()).await;
         loop {
-            let last = match connection.receive().await {
+            let last = match timeout(patience, connection.receive())
+                .await
+                .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+            {
                 Ok(Some(Reply::Done)) => Ok(()),
                 Ok(Some(Reply::Refused(message))) => Err(ClientError::Refused(message).into()),
                 Ok(Some(reply)) => {

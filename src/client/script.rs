@@ -7,12 +7,16 @@ use crate::model::limits::SUBMIT_BYTES;
 use crate::model::{Invalid, invalid};
 
 /// How each scheduler's option lines begin.
-const PREFIXES: [(&str, Scheduler); 7] = [
+const PREFIXES: [(&str, Scheduler); 11] = [
     ("DUNLIN", Scheduler::Dunlin),
     ("SBATCH", Scheduler::Other("Slurm")),
     ("PBS", Scheduler::Other("PBS")),
     ("$", Scheduler::Other("Grid Engine")),
     ("BSUB", Scheduler::Other("LSF")),
+    ("OAR", Scheduler::Other("OAR")),
+    ("COBALT", Scheduler::Other("Cobalt")),
+    ("MSUB", Scheduler::Other("Moab")),
+    ("PJM", Scheduler::Other("Fujitsu TCS")),
     ("HQ", Scheduler::Other("HyperQueue")),
     ("FLUX:", Scheduler::Other("Flux")),
 ];

@@ -7,23 +7,29 @@ pub mod logging;
 pub mod server;
 
 use std::io;
+use std::task::Poll;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Resolves on SIGINT or SIGTERM. The handlers are in place once this returns.
+use crate::exec::process;
+
+/// Resolves on SIGINT or SIGTERM, and on SIGHUP unless that is ignored, as under `nohup`. The handlers are in place
+/// once this returns.
 pub fn termination() -> io::Result<impl Future<Output = i32>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => libc::SIGINT,
-            _ = terminate.recv() => libc::SIGTERM,
-        }
-    })
+    let numbers = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter();
+    let numbers = numbers.filter(|number| *number != libc::SIGHUP || !process::is_ignored(*number));
+    let mut signals =
+        numbers.map(|number| Ok((number, signal(SignalKind::from_raw(number))?))).collect::<io::Result<Vec<_>>>()?;
+    Ok(std::future::poll_fn(move |context| {
+        let arrived =
+            signals.iter_mut().find_map(|(number, signal)| signal.poll_recv(context).is_ready().then_some(*number));
+        arrived.map_or(Poll::Pending, Poll::Ready)
+    }))
 }
 
 /// Returns the soft limit on open files as it was.
 fn prepare_process() -> io::Result<Option<u64>> {
     // All that a daemon creates is private. Tasks get their submitter's umask.
     rustix::process::umask(rustix::fs::Mode::from_bits_truncate(0o077));
-    crate::exec::process::raise_open_file_limit()
+    process::raise_open_file_limit()
 }

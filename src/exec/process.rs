@@ -75,6 +75,15 @@ pub fn take_over_signals() -> io::Result<OwnedFd> {
     }
 }
 
+pub fn is_ignored(signal: libc::c_int) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action this only writes the present one, and all zeroes is a valid `sigaction`.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
 pub(super) fn set_signal_mask(blocked: u64) {
     // SAFETY: the kernel only reads the mask.
     unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &blocked, 0usize, size_of::<u64>()) };

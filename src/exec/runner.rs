@@ -25,6 +25,8 @@ pub const ARGUMENT: &str = "__runner";
 pub fn main() -> io::Result<()> {
     process::close_inherited_descriptors()?;
     let child_ended = process::take_over_signals()?;
+    // A signal to the Agent's whole group must leave the runner alive to end its task.
+    rustix::process::setsid()?;
     process::become_subreaper()?;
     rustix::thread::set_name(c"dunlin-runner")?;
     let null = File::options().read(true).write(true).open("/dev/null")?;

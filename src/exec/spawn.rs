@@ -43,6 +43,12 @@ pub enum Outlet<'a> {
     },
 }
 
+impl Outlet<'_> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        if let Self::Descriptor(descriptor) = self { Some(*descriptor) } else { None }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Process,
@@ -97,6 +103,9 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
     rustix::process::umask(Mode::from_bits_truncate(plan.umask));
     rustix::process::chdir(plan.cwd).map_err(at(Stage::Folder))?;
     rustix::stdio::dup2_stdin(plan.stdin).map_err(at(Stage::Process))?;
+    // The runner's own streams go before any file is opened, since a path such as /dev/stdout would lead to them.
+    rustix::stdio::dup2_stdout(plan.stdout.descriptor().unwrap_or(plan.stdin)).map_err(at(Stage::Process))?;
+    rustix::stdio::dup2_stderr(plan.stderr.descriptor().unwrap_or(plan.stdin)).map_err(at(Stage::Process))?;
     redirect(&plan.stdout, |to| rustix::stdio::dup2_stdout(to)).map_err(at(Stage::Stdout))?;
     redirect(&plan.stderr, |to| rustix::stdio::dup2_stderr(to)).map_err(at(Stage::Stderr))?;
     set_signal_mask(0);
@@ -105,7 +114,7 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
 
 fn redirect(outlet: &Outlet, dup: fn(BorrowedFd) -> Result<(), Errno>) -> Result<(), Errno> {
     match outlet {
-        Outlet::Descriptor(descriptor) => dup(*descriptor),
+        Outlet::Descriptor(_) => Ok(()),
         Outlet::File { path, folders, truncate } => dup(open(path, folders, *truncate)?.as_fd()),
     }
 }

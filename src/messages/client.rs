@@ -52,6 +52,12 @@ pub enum Request {
     Ping(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
+impl Request {
+    pub fn may_take_long(&self) -> bool {
+        matches!(self, Self::Watch(_) | Self::AwaitIdle(_) | Self::Sql { .. } | Self::Prune { .. } | Self::Control(..))
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Reply {
     Done,
@@ -113,6 +119,8 @@ pub enum Misfit {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Controlled {
     pub tasks: u64,
+    /// Running tasks that a hold or release concerns only if they come to run again.
+    pub running: u64,
     /// Cancelled tasks that their nodes have yet to give up.
     pub ending: Vec<Selection>,
 }
@@ -120,6 +128,7 @@ pub struct Controlled {
 impl Controlled {
     pub fn add(&mut self, other: Controlled) {
         self.tasks += other.tasks;
+        self.running += other.running;
         self.ending.extend(other.ending);
     }
 }

@@ -25,6 +25,12 @@ pub enum Jobs {
     Ids(JobId, JobId),
 }
 
+impl Target {
+    pub fn is_range(&self) -> bool {
+        matches!(self.jobs, Jobs::Ids(first, last) if first != last)
+    }
+}
+
 impl From<JobId> for Target {
     fn from(job: JobId) -> Self {
         Self { jobs: Jobs::Ids(job, job), tasks: None }

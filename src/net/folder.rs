@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::lock::Holder;
 use super::unix::own_uid;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,6 +35,14 @@ impl Folder {
     /// Whether a server has ever started here. A folder that cannot be read may well hold one.
     pub fn holds_cluster(&self) -> bool {
         self.lock().try_exists().unwrap_or(true)
+    }
+
+    /// A node that serves a socket here, in a folder that has no server.
+    pub fn lone_node(&self) -> Option<Folder> {
+        let nodes = (!self.holds_cluster()).then(|| self.nodes().read_dir().ok())??;
+        let serving = nodes.flatten().map(|entry| Folder(entry.path())).filter(|node| node.socket().exists());
+        // A shared home holds the folders of other hosts' nodes too.
+        serving.max_by_key(|node| Holder::current(&node.lock()).is_some_and(|holder| !holder.is_elsewhere()))
     }
 
     pub fn socket(&self) -> PathBuf {

@@ -12,6 +12,7 @@ use crate::messages::batch::StoredJob;
 use crate::messages::client::JobFilter;
 use crate::messages::views::{JobView, QueueTotals};
 use crate::model::ids::{JobId, Position};
+use crate::model::resources::{Frontier, Resources};
 use crate::model::spec::{Environment, JobDefinition, JobSpec, User};
 use crate::model::state::{Counts, State};
 use crate::model::task_map::TaskMap;
@@ -92,6 +93,17 @@ impl Reader {
         let sql = "SELECT sum(waiting), sum(held), sum(running), sum(succeeded), sum(failed), sum(cancelled), count(*)
                    FROM job_records WHERE finished_at IS NULL HAVING count(*) > 0";
         Ok(self.first(sql, [], |row| Ok(QueueTotals { tasks: counts(row)?, jobs: row.get(6)? }))?.unwrap_or_default())
+    }
+
+    /// The jobs with waiting tasks that no known node could fit: how many, and the first.
+    pub fn unfit_jobs(&self) -> Result<Option<(u64, JobId)>> {
+        let shape = |row: &Row| Ok(Resources { cpus: row.get(0)?, mem: row.get(1)? });
+        let nodes = self.all("SELECT cpus, max(mem) FROM node_records WHERE NOT removed GROUP BY cpus", [], shape)?;
+        let largest: Frontier = nodes.into_iter().collect();
+        let sql = "SELECT cpus, mem, id FROM job_records WHERE finished_at IS NULL AND waiting > 0 ORDER BY id";
+        let waiting = self.all(sql, [], |row| Ok((shape(row)?, row.get(2)?)))?;
+        let mut unfit = waiting.into_iter().filter(|(shape, _)| !largest.covers(*shape));
+        Ok(unfit.next().map(|(_, first)| (1 + unfit.count() as u64, first)))
     }
 
     /// None unless the job has finished with something to retry.

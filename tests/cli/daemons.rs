@@ -78,3 +78,14 @@ fn logs_can_be_json() {
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(lines.iter().any(|line| line["message"] == "node joined" && line["node"] == "n1"), "{log}");
 }
+
+#[test]
+fn up_brings_back_the_cluster_that_it_started() {
+    let cluster = Cluster::unstarted();
+    cluster.ok(&["up", "--cpus", "77", "--listen", "127.0.0.2:0"]);
+    let address = cluster.json(&["status"])["listen"].clone();
+    cluster.call(&["up", "--cpus", "5"]).fails(0, &["--cpus=5 was not applied"]);
+    cluster.ok(&["down"]);
+    cluster.call(&["up", "--mem", "1G"]).fails(0, &["77 CPUs and 1G"]);
+    assert_eq!(cluster.json(&["status"])["listen"], address);
+}

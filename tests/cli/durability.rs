@@ -1,5 +1,7 @@
 //! What survives `kill -9`.
 
+use std::os::unix::process::CommandExt;
+
 use crate::common::*;
 
 #[test]
@@ -72,12 +74,13 @@ fn a_cancel_outlasts_the_server_and_reaches_a_node_that_was_away() {
 
 #[test]
 fn a_killed_agent_takes_its_tasks_along_and_they_run_again() {
-    let cluster = Cluster::with_cpus(2);
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.adopt_node("n1", cluster.agent_command("n1", &["--cpus", "2"]).process_group(0));
     let code = "[ $DUNLIN_ATTEMPT = 2 ] || { setsid sleep 1000 & echo $! >> pids; wait; }";
     let jobs = [cluster.submit(&[], code), cluster.submit(&["--no-rerun"], code)];
     let pids = cluster.pids("pids", 2);
     jobs.iter().for_each(|job| cluster.await_count(job, "running", 1));
-    cluster.take_node("n1").signal(Signal::KILL);
+    cluster.shell(&format!("kill -KILL -- -{}", cluster.node_pid("n1"))).ok();
     until("the tasks end", || pids.iter().all(|pid| process_state(*pid).is_none()));
     cluster.await_node("n1", "lost");
     cluster.add_node("n1", &["--cpus", "2"]);

@@ -66,3 +66,18 @@ fn writers_that_share_a_file_lose_nothing() {
     cluster.run(&["--array", "1-50", "--stdout", "shared"], "echo $DUNLIN_TASK_ID").ok();
     assert_each_once(&cluster.read("shared"), 1..=50);
 }
+
+#[test]
+fn device_paths_mean_the_tasks_own_streams() {
+    let cluster = Cluster::with_cpus(1);
+    let lock = cluster.read("hosts/nodes/n1/lock");
+    let streams = |options: &[&str]| {
+        let ended = cluster.run(options, "echo out; echo err >&2");
+        (ended.stderr.clone(), ended.ok())
+    };
+    assert_eq!(streams(&["--stdout", "/dev/stdout"]), ("err\n".into(), "out\n".into()));
+    assert_eq!(streams(&["--stdout", "/dev/stderr"]), ("out\nerr\n".into(), String::new()));
+    assert_eq!(streams(&["--stderr", "/dev/stdout"]), (String::new(), "out\nerr\n".into()));
+    assert_eq!(streams(&["--stdout", "/proc/self/fd/1"]), ("err\n".into(), String::new()));
+    assert_eq!(cluster.read("hosts/nodes/n1/lock"), lock);
+}

@@ -122,3 +122,20 @@ fn a_progress_bar_shows_on_a_terminal() {
     assert!(client.wait().unwrap().success());
     assert_eq!(cluster.call(&["wait", "1"]).stderr, "");
 }
+
+#[test]
+fn run_cancels_when_its_terminal_or_its_output_is_gone() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.shell("dunlin run -- sh -c 'echo a; exec sleep 1000' > /dev/full").fails(1, &["No space"]);
+    let client = cluster.spawn(&["run", "--", "sh", "-c", "echo $$ > pid; exec sleep 1000"]);
+    cluster.pids("pid", 1);
+    client.signal(Signal::HUP);
+    client.finish().fails(129, &[]);
+    assert_eq!([cluster.count("1", "cancelled"), cluster.count("2", "cancelled")], [1, 1]);
+}
+
+#[test]
+fn a_nodes_folder_leads_to_its_cluster() {
+    let cluster = Cluster::with_cpus(1);
+    assert_eq!(cluster.run(&["--dir", "hosts"], "echo $DUNLIN_NODE").ok(), "n1\n");
+}

@@ -112,11 +112,7 @@ impl Exchange {
     }
 
     pub(super) async fn task_ids(&mut self, target: Target, states: Vec<State>) -> Served {
-        let selections = self.resolve(vec![target]).await?;
-        if selections.len() > 1 {
-            refuse!("--ids takes one job");
-        }
-        let mut walk = Walk::new(selections);
+        let mut walk = Walk::new(self.resolve(vec![target]).await?);
         self.send_pages(move |store| {
             let runs = walk.next_runs(store, &states, |_, array, span| array.parts_of(span).collect::<Vec<_>>())?;
             Ok(runs.map(|runs| {

@@ -3,18 +3,20 @@
 use super::{Exchange, Served};
 use crate::messages::client::Reply;
 use crate::messages::views::{ActorView, NodeTotals, QueueTotals, StatusView};
+use crate::model::ids::JobId;
 use crate::model::node::NodeState;
 
 impl Exchange {
     pub(super) async fn status(&mut self) -> Served {
-        let (nodes, queue) = self.read(|store| Ok((store.node_totals()?, store.queue_totals()?))).await?;
+        let (nodes, queue, unfit) =
+            self.read(|store| Ok((store.node_totals()?, store.queue_totals()?, store.unfit_jobs()?))).await?;
         let actors: Vec<ActorView> = self.cluster.meters.iter().map(|meter| meter.view()).collect();
         self.reply(Reply::Status(Box::new(StatusView {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
             started_at: self.cluster.started_at,
             listen: self.cluster.settings.listen.clone(),
-            problems: problems(&nodes, &queue, &actors),
+            problems: problems(&nodes, &queue, unfit, &actors),
             nodes,
             queue,
             actors,
@@ -22,7 +24,7 @@ impl Exchange {
     }
 }
 
-fn problems(nodes: &NodeTotals, queue: &QueueTotals, actors: &[ActorView]) -> Vec<String> {
+fn problems(nodes: &NodeTotals, queue: &QueueTotals, unfit: Option<(u64, JobId)>, actors: &[ActorView]) -> Vec<String> {
     let mut problems = Vec::new();
     if let Some(lost) = nodes.states.get(&NodeState::Lost) {
         problems.push(format!("lost nodes: {lost}; see `dunlin nodes`"));
@@ -34,7 +36,11 @@ fn problems(nodes: &NodeTotals, queue: &QueueTotals, actors: &[ActorView]) -> Ve
         ));
     }
     if queue.tasks.waiting > 0 && !nodes.states.contains_key(&NodeState::Up) {
-        problems.push("tasks are waiting and no node is up; start one with `dunlin agent` or `dunlin up`".into());
+        let drained = [NodeState::Draining, NodeState::Drained].iter().any(|state| nodes.states.contains_key(state));
+        let remedy = if drained { "see `dunlin resume`" } else { "start one with `dunlin agent` or `dunlin up`" };
+        problems.push(format!("tasks are waiting and no node is up; {remedy}"));
+    } else if let Some((count, first)) = unfit {
+        problems.push(format!("jobs that no node is large enough for: {count}; see `dunlin job {first}`"));
     }
     let restarted = actors.iter().filter(|actor| actor.restarts > 0);
     problems.extend(

@@ -33,20 +33,17 @@ impl Queue {
         let rest = runs.get(RUNS_PER_CALL - 1).map(|last| {
             selection.within(if action.stops_work() { 0..last.span.start } else { last.span.end..Position::MAX })
         });
-        let mut tasks = 0;
+        let mut done = Controlled::default();
         let mut on_nodes: BTreeMap<NodeId, Vec<Range<Position>>> = BTreeMap::new();
         for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
             let Some(standing) = after(action, run.standing) else { continue };
             job.tasks.set(run.span.clone(), standing);
-            // A hold leaves a running task alone, unless it comes to run again.
-            if action == Action::Cancel || run.standing.state() != State::Running {
-                tasks += u64::from(run.count());
-            }
+            let goes_on = action != Action::Cancel && run.standing.state() == State::Running;
+            *(if goes_on { &mut done.running } else { &mut done.tasks }) += u64::from(run.count());
             if let Some(placed) = standing.placement().filter(|placed| placed.order.is_some()) {
                 on_nodes.entry(placed.node).or_default().push(run.span);
             }
         }
-        let mut done = Controlled { tasks, ending: Vec::new() };
         if action == Action::Cancel && !on_nodes.is_empty() {
             let mut spans: Vec<_> = on_nodes.values().flatten().cloned().collect();
             spans.sort_by_key(|span| span.start);
