@@ -45,6 +45,13 @@ pub fn millis(since: Instant) -> f64 {
     since.elapsed().as_secs_f64() * 1000.0
 }
 
+/// In MiB.
+pub fn peak_memory(pid: Pid) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).expect("the process runs");
+    let kib = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok());
+    kib.expect("a size") / 1024.0
+}
+
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
@@ -100,6 +107,23 @@ impl Cluster {
         millis(began)
     }
 
+    pub fn node_pid(&self, number: usize) -> Pid {
+        Pid::from_child(&self.agents[number])
+    }
+
+    /// Kills a node's agent, and starts another in its place.
+    pub fn restart_node(&mut self, number: usize, slots: u32) {
+        stop([self.agents.remove(number)], Signal::KILL);
+        self.start_node(&mut self.node(number, slots), 0);
+        self.agents[number..].rotate_right(1);
+    }
+
+    fn node(&self, number: usize, slots: u32) -> Command {
+        let mut node = self.either(&["agent", "--name", &format!("n{number}")], &["worker", "start"]);
+        node.args(["--cpus", &slots.to_string()]);
+        node
+    }
+
     pub fn stop_nodes(&mut self) {
         // Both systems end their tasks on SIGINT.
         stop(std::mem::take(&mut self.agents), Signal::INT);
@@ -120,20 +144,18 @@ impl Cluster {
         answer.lines().last().and_then(|line| line.parse().ok()).expect("a number")
     }
 
-    fn server_files(&self) -> PathBuf {
-        format!("/proc/{}", self.server.as_ref().expect("there is a server").id()).into()
+    fn server_pid(&self) -> Pid {
+        Pid::from_child(self.server.as_ref().expect("there is a server"))
     }
 
-    /// The server's, in MiB.
+    /// The server's.
     pub fn peak_memory(&self) -> f64 {
-        let status = std::fs::read_to_string(self.server_files().join("status")).expect("the server runs");
-        let kib = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok());
-        kib.expect("a size") / 1024.0
+        peak_memory(self.server_pid())
     }
 
     /// Of each of the server's threads, by name.
     pub fn cpu_seconds(&self) -> BTreeMap<String, f64> {
-        let threads = self.server_files().join("task").read_dir().expect("the server runs");
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.server_pid())).expect("the server runs");
         let read = |thread: std::fs::DirEntry| {
             let [name, times] =
                 ["comm", "schedstat"].map(|file| std::fs::read_to_string(thread.path().join(file)).ok());
@@ -145,8 +167,7 @@ impl Cluster {
     /// dunlin's nodes join by token, over TLS, as they would from another host.
     pub fn add_nodes(&mut self, count: usize, slots: u32) {
         for number in self.nodes..self.nodes + count {
-            let mut node = self.either(&["agent", "--name", &format!("n{number}")], &["worker", "start"]);
-            self.start_node(node.args(["--cpus", &slots.to_string()]), 1);
+            self.start_node(&mut self.node(number, slots), 1);
         }
         self.await_nodes();
         // So that the first measurement does not share the machine with the end of start-up.

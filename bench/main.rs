@@ -3,6 +3,7 @@
 //! `HQ=/path/to/hq cargo bench [-- WORKLOAD...]`. docs/performance.md explains the workloads.
 
 mod bulk;
+mod chaos;
 mod cluster;
 mod crowds;
 mod everyday;
@@ -17,7 +18,7 @@ pub type Workload = (&'static str, fn(&mut Report));
 
 fn main() -> ExitCode {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let all = [everyday::WORKLOADS, crowds::WORKLOADS, simulated::WORKLOADS].concat();
+    let all = [everyday::WORKLOADS, crowds::WORKLOADS, simulated::WORKLOADS, chaos::WORKLOADS].concat();
     if let Some(unknown) = chosen.iter().find(|name| all.iter().all(|(known, _)| known != name)) {
         let names: Vec<&str> = all.iter().map(|(name, _)| *name).collect();
         eprintln!("there is no workload {unknown}; choose from {}", names.join(", "));

@@ -10,7 +10,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("exec", &["model", "messages"]),
     ("net", &["model", "messages"]),
     ("actors", &["model", "messages", "sched", "store", "exec", "net"]),
-    ("daemon", &["model", "messages", "store", "exec", "net", "actors"]),
+    ("daemon", &["model", "messages", "sched", "store", "exec", "net", "actors"]),
     ("client", &["model", "messages", "net"]),
     ("cli", &["model", "messages", "net", "client", "daemon"]),
 ];

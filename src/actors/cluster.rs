@@ -17,13 +17,16 @@ use super::watches::Watches;
 use crate::model::spec::User;
 use crate::model::time::Timestamp;
 use crate::net::token::Token;
-use crate::store::Location;
+use crate::store::{Location, Space};
 
 #[derive(Debug, Clone)]
 pub struct ServerSettings {
     pub store: Location,
     pub shards: usize,
     pub lease: Duration,
+    pub bench_time: Duration,
+    /// Whether a server has run in this folder before, so that a missing store is a loss.
+    pub has_run: bool,
     pub allow_simulated: bool,
     /// The one user that the server serves.
     pub owner: User,
@@ -43,6 +46,7 @@ pub struct Cluster {
     pub turns: Turns,
     pub sql_turns: Arc<Semaphore>,
     pub janitor: Janitor,
+    pub space: Arc<Space>,
     pub admission: Admission,
     pub node_meter: Arc<Meter>,
     pub session_meter: Arc<Meter>,

@@ -1,4 +1,4 @@
-//! Prunes history, on request and by the configured retention, and sweeps up afterwards. All of it goes through the
+//! Prunes history, on request and by the configured retention, sweeps up afterwards, and watches free space. All of it goes through the
 //! Queue in small changes, so other work shares every commit.
 
 use std::sync::Arc;
@@ -15,13 +15,14 @@ use crate::store::{Reader, Result, StoreError};
 const JOBS_PER_CHANGE: usize = 256;
 /// Retention is checked ten times in its span, within these bounds.
 const CHECK_INTERVALS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(600));
+const SPACE_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Janitor {
     /// Pruning holds this alone, and `retry` shares it: a job must not come back to life while it is being pruned.
     pub finished_jobs: RwLock<()>,
-    sweeping: Mutex<()>,
+    pub sweeping: Mutex<()>,
     work: Notify,
 }
 
@@ -34,6 +35,7 @@ pub struct Retention {
 
 pub fn start(cluster: &Arc<Cluster>) {
     actix_rt::spawn(sweep_for_ever(cluster.clone()));
+    actix_rt::spawn(watch_space(cluster.clone()));
     let Retention { jobs, output } = cluster.settings.retention;
     for (span, output_only) in [(jobs, false), (output, true)] {
         span.map(|span| actix_rt::spawn(retain(cluster.clone(), span, output_only)));
@@ -92,6 +94,27 @@ async fn retain(cluster: Arc<Cluster>, span: Duration, output_only: bool) {
             Err(error) => tracing::warn!(%error, "cannot prune history"),
         }
         tokio::time::sleep((span / 10).clamp(CHECK_INTERVALS.0, CHECK_INTERVALS.1)).await;
+    }
+}
+
+/// Pauses the Queue while the disk is full. Looks only while something is written, or while it is full.
+async fn watch_space(cluster: Arc<Cluster>) {
+    let mut was_short = false;
+    loop {
+        if !was_short {
+            cluster.watches.commits.notified().await;
+        }
+        tokio::time::sleep(SPACE_INTERVAL).await;
+        let shortage = cluster.space.shortage();
+        let is_short = shortage.is_some();
+        match shortage {
+            Some(cause) if !was_short => tracing::error!("{cause}; no more tasks start until there is room"),
+            None if was_short => tracing::info!("there is room on the disk again"),
+            _ => {}
+        }
+        if std::mem::replace(&mut was_short, is_short) || is_short {
+            cluster.queue.change(move |queue, _| queue.set_paused(is_short)).await;
+        }
     }
 }
 

@@ -153,6 +153,7 @@ impl<B: Behaviour> Handler<Letter<B>> for Shell<B> {
         }
         let began = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
+            this.mailbox.gauge.meter.count();
             behaviour.handle(message, this);
             *undrained += began.elapsed();
             if this.mailbox.gauge.depth.load(Ordering::Relaxed) == 0 || *undrained >= DRAIN_EVERY {

@@ -10,6 +10,7 @@ use crate::messages::views::{ActorView, WorstActor};
 
 /// Percentiles and the busy share cover the present window and the one before it.
 const WINDOW: Duration = Duration::from_secs(30);
+pub const PANIC_VARIABLE: &str = "DUNLIN_PANIC";
 const LONGEST_MICROS: u64 = 3_600_000_000;
 
 pub struct Meter {
@@ -19,6 +20,8 @@ pub struct Meter {
     pub(super) depth: AtomicU64,
     pub(super) restarts: AtomicU64,
     handled: AtomicU64,
+    /// `DUNLIN_PANIC=queue:100` makes that actor panic on its 100th message, to show that it is healed.
+    panic_at: Option<u64>,
     /// The earlier window, then the present one.
     windows: Mutex<[Window; 2]>,
 }
@@ -51,13 +54,20 @@ impl Meter {
         let now = Instant::now();
         let [actors, depth, restarts, handled] = [0; 4].map(AtomicU64::new);
         let windows = Mutex::new([Window::new(now), Window::new(now)]);
-        Arc::new(Self { name: name.into(), summed, actors, depth, restarts, handled, windows })
+        let panic_at = std::env::var(PANIC_VARIABLE)
+            .ok()
+            .and_then(|drill| drill.strip_prefix(name)?.strip_prefix(':')?.parse().ok());
+        Arc::new(Self { name: name.into(), summed, actors, depth, restarts, handled, panic_at, windows })
+    }
+
+    pub(super) fn count(&self) {
+        let number = self.handled.fetch_add(1, Ordering::Relaxed) + 1;
+        assert!(self.panic_at != Some(number), "a drill, asked for by {PANIC_VARIABLE}");
     }
 
     pub(super) fn record(&self, actor: &str, wait: Duration, began: Instant) {
         let now = Instant::now();
         let (wait_us, handle_us) = (wait.as_micros() as u64, (now - began).as_micros() as u64);
-        self.handled.fetch_add(1, Ordering::Relaxed);
         let window = &mut self.windows(now)[1];
         window.wait.saturating_record(wait_us);
         window.handle.saturating_record(handle_us);

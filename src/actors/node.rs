@@ -26,7 +26,8 @@ pub enum ToNode {
     Verdict(Result<(), Refusal>),
     Dispatch(Vec<Dispatch>),
     /// A report whose large output is now in segment files.
-    Filed(io::Result<Vec<Event>>),
+    /// None if there was no room.
+    Filed(Option<Vec<Event>>),
     CheckPulse,
     Close(&'static str),
 }
@@ -64,7 +65,9 @@ impl NodeActor {
         let inbox = mailbox.clone();
         let agent = connection.into_duplex(move |message| inbox.send(ToNode::Agent(message)));
         mailbox.send_after(heartbeat_interval(cluster.settings.lease), ToNode::CheckPulse);
-        cluster.queue.send(ToQueue::Join(link, Box::new(join), mailbox));
+        let (reply, verdict) = tokio::sync::oneshot::channel();
+        mailbox.send_when(async { verdict.await.map_or(ToNode::Close("the queue restarted"), ToNode::Verdict) });
+        cluster.queue.send(ToQueue::Join(link, Box::new(join), mailbox, reply));
         let (defined, segment) = (VecDeque::new(), rand::random());
         unstarted.start(Self {
             _place: place,
@@ -87,12 +90,35 @@ impl NodeActor {
         if std::mem::replace(&mut self.reporting, true) || events.iter().any(is_forged) {
             return self.close("it broke the protocol", this);
         }
-        if !Segments::has_large_output(&events) {
-            return self.cluster.queue.send(ToQueue::Report(self.link.id, events));
+        let (cluster, segment) = (self.cluster.clone(), self.segment);
+        let is_large = Segments::has_large_output(&events);
+        let file = move || {
+            let lengths = events.iter().filter_map(|event| {
+                if let Event::Output(output) = event { Some(output.content.length()) } else { None }
+            });
+            let _room = match lengths.reduce(u64::saturating_add) {
+                Some(bytes) => cluster.space.promise_output(bytes)?,
+                None => return Some(events),
+            };
+            let filed = cluster.settings.store.segments().file(segment, &mut events);
+            filed.inspect_err(|error| tracing::error!(%error, "cannot store captured output")).ok().map(|()| events)
+        };
+        if is_large {
+            let filing = tokio::task::spawn_blocking(file);
+            this.mailbox.send_when(async { ToNode::Filed(filing.await.ok().flatten()) });
+        } else {
+            self.on_filed(file());
         }
-        let (segments, segment) = (self.cluster.settings.store.segments(), self.segment);
-        let filing = tokio::task::spawn_blocking(move || segments.file(segment, &mut events).map(|()| events));
-        this.mailbox.send_when(async { ToNode::Filed(filing.await.unwrap_or_else(|panic| Err(panic.into()))) });
+    }
+
+    fn on_filed(&mut self, report: Option<Vec<Event>>) {
+        match report {
+            Some(events) => self.cluster.queue.send(ToQueue::Report(self.link.id, events)),
+            None => {
+                self.reporting = false;
+                self.agent.send(ToAgent::OutputRefused);
+            }
+        }
     }
 
     fn dispatch(&mut self, Dispatch { command, job, .. }: Dispatch) {
@@ -148,11 +174,7 @@ impl Behaviour for NodeActor {
                 self.agent.send(ToAgent::Refused { message, passing })
             }
             ToNode::Dispatch(dispatches) => dispatches.into_iter().for_each(|dispatch| self.dispatch(dispatch)),
-            ToNode::Filed(Ok(events)) => self.cluster.queue.send(ToQueue::Report(self.link.id, events)),
-            ToNode::Filed(Err(error)) => {
-                tracing::error!(%error, "cannot store captured output");
-                self.close("its output could not be stored", this);
-            }
+            ToNode::Filed(report) => self.on_filed(report),
             ToNode::CheckPulse if self.silent_checks >= MISSED_HEARTBEATS => self.close("its heartbeats stopped", this),
             ToNode::CheckPulse => {
                 self.silent_checks += 1;

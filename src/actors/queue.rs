@@ -20,7 +20,7 @@ use crate::messages::node::Event;
 use crate::messages::shard::FromShard;
 use crate::model::ids::LinkId;
 use crate::model::time::Timestamp;
-use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, TICK};
+use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, Refusal, TICK};
 
 /// A commit waits for an open offer, so that a submit and its grant share one; but no longer than this for a shard that
 /// is stuck.
@@ -29,18 +29,23 @@ const OFFER_PATIENCE: Duration = Duration::from_millis(2);
 /// A change that a session asks for. It returns the delivery of its answer.
 type Operation = Box<dyn FnOnce(&mut Queue, Timestamp) -> Consequence + Send>;
 
+pub type Verdict = oneshot::Sender<Result<(), Refusal>>;
+
 pub enum ToQueue {
     Operation(Operation),
-    Join(Link, Box<Join>, Mailbox<NodeActor>),
+    Join(Link, Box<Join>, Mailbox<NodeActor>, Verdict),
     Report(LinkId, Vec<Event>),
     Disconnected(LinkId),
     Shard(FromShard),
     ShardLost(usize),
     Committed {
         epoch: u64,
-        durable: bool,
     },
-    Tick,
+    /// A commit was given up, so the state here is ahead of the store's.
+    Rebuild,
+    Tick {
+        epoch: u64,
+    },
     StopWaitingForOffer,
     /// Only so that what is pending goes out.
     Wake,
@@ -96,14 +101,14 @@ impl QueueActor {
         }
     }
 
-    fn join(&mut self, link: Link, join: Join, node: Mailbox<NodeActor>, now: Timestamp) {
+    fn join(&mut self, link: Link, join: Join, node: Mailbox<NodeActor>, reply: Verdict, now: Timestamp) {
         let verdict = self.queue.join(link, join, now).map(|replaced| {
             if let Some(old) = replaced.and_then(|old| self.nodes.remove(&old)) {
                 old.send(ToNode::Close("a newer connection replaced it"));
             }
-            self.nodes.insert(link.id, node.clone());
+            self.nodes.insert(link.id, node);
         });
-        self.consequences.push(Box::new(move || node.send(ToNode::Verdict(verdict))));
+        self.consequences.push(Box::new(move || drop(reply.send(verdict))));
     }
 
     fn commit(&mut self) {
@@ -132,7 +137,7 @@ impl Behaviour for QueueActor {
         let now = Timestamp::now();
         match message {
             ToQueue::Operation(operation) => self.consequences.push(operation(&mut self.queue, now)),
-            ToQueue::Join(link, join, node) => self.join(link, *join, node, now),
+            ToQueue::Join(link, join, node, reply) => self.join(link, *join, node, reply, now),
             ToQueue::Report(link, events) => self.queue.on_report(link, events, now),
             ToQueue::Disconnected(link) => {
                 self.nodes.remove(&link);
@@ -143,10 +148,10 @@ impl Behaviour for QueueActor {
                 self.queue.on_shard(message);
             }
             ToQueue::ShardLost(shard) => self.queue.rebuild_shard(shard),
-            ToQueue::Committed { epoch, .. } if epoch != self.queue.epoch() => {}
-            ToQueue::Committed { durable: true, .. } => self.committing = false,
-            ToQueue::Committed { durable: false, .. } => self.recover(this),
-            ToQueue::Tick => {
+            ToQueue::Committed { epoch } | ToQueue::Tick { epoch } if epoch != self.queue.epoch() => {}
+            ToQueue::Committed { .. } => self.committing = false,
+            ToQueue::Rebuild => self.recover(this),
+            ToQueue::Tick { .. } => {
                 self.ticking = false;
                 self.queue.tick(now);
             }
@@ -160,7 +165,7 @@ impl Behaviour for QueueActor {
             self.peers.negotiators[shard].send(message);
         }
         if self.queue.needs_ticks() && !std::mem::replace(&mut self.ticking, true) {
-            this.mailbox.send_after(TICK, ToQueue::Tick);
+            this.mailbox.send_after(TICK, ToQueue::Tick { epoch: self.queue.epoch() });
         }
         if self.committing {
             return;
@@ -185,8 +190,9 @@ impl Behaviour for QueueActor {
         {
             Ok(mut snapshot) => {
                 snapshot.counters.epoch = snapshot.counters.epoch.max(self.queue.epoch());
-                self.queue = Queue::new(self.settings, snapshot, Timestamp::now());
-                self.committing = false;
+                self.queue =
+                    Queue::new(QueueSettings { seed: rand::random(), ..self.settings }, snapshot, Timestamp::now());
+                (self.committing, self.ticking, self.timing_offer) = (false, false, false);
                 self.peers.supervisor.send(ToSupervisor::Restarted(this.mailbox.name().into()));
                 this.mailbox.send(ToQueue::Wake);
             }

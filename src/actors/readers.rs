@@ -4,6 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::sync::Semaphore;
 
+use super::mailbox::Mailbox;
+use super::supervisor::{Supervisor, ToSupervisor};
 use crate::store::{Location, Reader, StoreError};
 
 /// Further reads wait their turn, so a storm of queries cannot take every core from scheduling.
@@ -13,11 +15,12 @@ pub struct Readers {
     location: Location,
     idle: Arc<Mutex<Vec<Reader>>>,
     turns: Semaphore,
+    supervisor: Mailbox<Supervisor>,
 }
 
 impl Readers {
-    pub fn new(location: Location) -> Self {
-        Self { location, idle: Arc::default(), turns: Semaphore::new(READERS) }
+    pub fn new(location: Location, supervisor: Mailbox<Supervisor>) -> Self {
+        Self { location, supervisor, idle: Arc::default(), turns: Semaphore::new(READERS) }
     }
 
     /// `read` sees one committed state, which includes everything acknowledged before this call.
@@ -27,12 +30,15 @@ impl Readers {
         E: From<StoreError> + Send + 'static,
     {
         let _turn = self.turns.acquire().await;
-        let (idle, location) = (self.idle.clone(), self.location.clone());
+        let (idle, location, supervisor) = (self.idle.clone(), self.location.clone(), self.supervisor.clone());
         let task = tokio::task::spawn_blocking(move || {
             let idle = || idle.lock().unwrap_or_else(PoisonError::into_inner);
             let reader = idle().pop();
             let reader = reader.map_or_else(|| Reader::open(&location), Ok)?;
             let result = reader.consistently(read);
+            if let Some(damage) = reader.take_damage() {
+                supervisor.send(ToSupervisor::Fatal(location.explain(&damage)));
+            }
             idle().push(reader);
             result
         });

@@ -1,21 +1,27 @@
 //! The Store: the one SQLite writer, on an Arbiter of its own because a commit blocks.
 //!
 //! What waits for a commit travels with its batch and is released from here, which saves a hop back through the Queue.
+//! A batch that finds no room on the disk is kept, and tried again until there is some.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::queue::{QueueActor, ToQueue};
 use super::supervisor::{Supervisor, ToSupervisor};
 use super::watches::Watches;
 use crate::messages::batch::{Batch, Snapshot};
-use crate::store::{self, Location, Reader, Writer};
+use crate::store::{self, Location, Reader, Space, Writer};
 
-/// Runs once the commit that it reflects is on disk, and is dropped if that commit fails.
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+/// Runs once the commit that it reflects is on disk, and is dropped if that commit is given up.
 pub type Consequence = Box<dyn FnOnce() + Send>;
 
 pub enum ToStore {
     Commit(Batch, Vec<Consequence>),
+    TryAgain,
     /// Comes after any commit that is still on its way, so the snapshot includes it.
     Load(mpsc::Sender<store::Result<Snapshot>>),
 }
@@ -23,43 +29,64 @@ pub enum ToStore {
 pub struct StoreActor {
     pub writer: Writer,
     pub location: Location,
+    pub space: Arc<Space>,
     pub queue: Mailbox<QueueActor>,
     pub supervisor: Mailbox<Supervisor>,
     pub watches: Arc<Watches>,
-    /// Of the batch that was last begun.
-    pub epoch: u64,
+    pub stalled: Option<(Batch, Vec<Consequence>)>,
+}
+
+impl StoreActor {
+    fn commit(&mut self, batch: Batch, consequences: Vec<Consequence>, this: &This<Self>) {
+        let result = self.writer.apply(&batch);
+        let was_stalled =
+            self.space.stalled.swap(result.as_ref().is_err_and(|error| error.may_pass()), Ordering::Relaxed);
+        let file = self.location.database();
+        match result {
+            Ok(()) => {
+                consequences.into_iter().for_each(|consequence| consequence());
+                self.watches.publish(&batch);
+                self.queue.send(ToQueue::Committed { epoch: batch.counters.epoch });
+                self.writer.tend(&batch);
+            }
+            Err(error) if error.may_pass() => {
+                if !was_stalled {
+                    tracing::error!(%error, file = %file.display(), "cannot commit; trying again until it works");
+                }
+                self.writer.make_room();
+                self.stalled = Some((batch, consequences));
+                this.mailbox.send_after(RETRY_AFTER, ToStore::TryAgain);
+            }
+            Err(error) if error.is_damage() => self.supervisor.send(ToSupervisor::Fatal(self.location.explain(&error))),
+            Err(error) => {
+                tracing::error!(%error, file = %file.display(), "a commit failed");
+                self.queue.send(ToQueue::Rebuild);
+            }
+        }
+    }
 }
 
 impl Behaviour for StoreActor {
     type Message = ToStore;
 
-    fn handle(&mut self, message: ToStore, _: &mut This<Self>) {
-        match message {
-            ToStore::Commit(batch, consequences) => {
-                self.epoch = batch.counters.epoch;
-                let result = self.writer.apply(&batch);
-                match &result {
-                    Ok(()) => {
-                        consequences.into_iter().for_each(|consequence| consequence());
-                        self.watches.publish(&batch);
-                    }
-                    Err(error) => {
-                        tracing::error!(%error, file = %self.location.database().display(), "a commit failed")
-                    }
-                }
-                self.queue.send(ToQueue::Committed { epoch: self.epoch, durable: result.is_ok() });
-                self.writer.tend(&batch);
+    fn handle(&mut self, message: ToStore, this: &mut This<Self>) {
+        match (message, self.stalled.take()) {
+            (ToStore::Commit(batch, consequences), _) | (ToStore::TryAgain, Some((batch, consequences))) => {
+                self.commit(batch, consequences, this);
             }
-            ToStore::Load(reply) => drop(reply.send(Reader::open(&self.location).and_then(|reader| reader.snapshot()))),
+            (ToStore::TryAgain, None) => {}
+            (ToStore::Load(reply), _) => {
+                drop(reply.send(Reader::open(&self.location).and_then(|reader| reader.snapshot())))
+            }
         }
     }
 
     fn recover(&mut self, this: &mut This<Self>) {
-        match Writer::open(&self.location) {
-            Ok(writer) => self.writer = writer,
-            Err(error) => self.supervisor.send(ToSupervisor::Fatal(format!("cannot open the store again: {error}"))),
+        self.stalled = None;
+        if let Err(error) = self.writer.abandon_transaction() {
+            self.supervisor.send(ToSupervisor::Fatal(self.location.explain(&error)));
         }
         self.supervisor.send(ToSupervisor::Restarted(this.mailbox.name().into()));
-        self.queue.send(ToQueue::Committed { epoch: self.epoch, durable: false });
+        self.queue.send(ToQueue::Rebuild);
     }
 }

@@ -17,7 +17,7 @@ use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use super::negotiator::Negotiator;
 use super::node::{Arrival, NodeActor};
-use super::queue::{Peers, QueueActor, ToQueue};
+use super::queue::{Peers, QueueActor};
 use super::readers::Readers;
 use super::session::QUERIES_AT_ONCE;
 use super::store::StoreActor;
@@ -25,9 +25,13 @@ use super::watches::Watches;
 use crate::model::ids::LinkId;
 use crate::model::time::Timestamp;
 use crate::sched::queue::{Link, QueueSettings};
-use crate::store::{self, Reader, Writer};
+use crate::store::{self, Reader, Space, Writer};
 
 const MOST_RESTARTS: usize = 10;
+/// The lease that a server grants as it stops, so that tasks go on through an upgrade or a reboot.
+const PARTING_LEASE: Duration = Duration::from_secs(15 * 60);
+/// How long it waits for nodes to take that, and hang up.
+const PARTING_PATIENCE: Duration = Duration::from_secs(3);
 const RESTART_MEMORY: Duration = Duration::from_secs(60);
 
 pub enum ToSupervisor {
@@ -36,6 +40,7 @@ pub enum ToSupervisor {
     Restarted(String),
     Fatal(String),
     Shutdown,
+    StopWaitingForNodes,
 }
 
 /// Ok after a shutdown that was asked for.
@@ -46,6 +51,7 @@ pub struct Supervisor {
     /// Each shard's Arbiter, and how many nodes it has.
     shards: Vec<(ArbiterHandle, usize)>,
     last_link: u64,
+    stopping: bool,
     restarts: VecDeque<Instant>,
     ending: Option<oneshot::Sender<Ending>>,
 }
@@ -54,7 +60,8 @@ impl Supervisor {
     /// Starts the whole tree. The Supervisor itself runs on the current Arbiter.
     pub fn start(settings: ServerSettings) -> store::Result<(Arc<Cluster>, oneshot::Receiver<Ending>)> {
         let location = settings.store.clone();
-        let writer = Writer::open(&location)?;
+        let writer = Writer::open(&location, settings.has_run)?;
+        let space = Arc::new(Space::new(location.clone()));
         let snapshot = Reader::open(&location)?.snapshot()?;
         let watches = Arc::new(Watches::default());
 
@@ -77,23 +84,29 @@ impl Supervisor {
             queue: queue.clone(),
             supervisor: supervisor.clone(),
             watches: watches.clone(),
-            epoch: 0,
+            space: space.clone(),
+            stalled: None,
         };
         on_own_arbiter("store".into(), move || unstarted_store.start(store_actor))?;
-        let queue_settings = QueueSettings { shards: settings.shards, lease: settings.lease, seed: rand::random() };
+        let queue_settings = QueueSettings {
+            shards: settings.shards,
+            lease: settings.lease,
+            bench_time: settings.bench_time,
+            seed: rand::random(),
+        };
         let queue_actor =
             QueueActor::new(queue_settings, snapshot, Peers { store, negotiators, supervisor: supervisor.clone() });
         on_own_arbiter("queue".into(), move || unstarted_queue.start(queue_actor))?;
-        queue.send(ToQueue::Wake);
 
         let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
         meters.extend([node_meter.clone(), session_meter.clone()]);
         let cluster = Arc::new(Cluster {
             settings,
             started_at: Timestamp::now(),
+            readers: Readers::new(location, supervisor.clone()),
             supervisor,
             queue,
-            readers: Readers::new(location),
+            space,
             watches,
             turns: Default::default(),
             sql_turns: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
@@ -110,6 +123,7 @@ impl Supervisor {
             cluster: cluster.clone(),
             shards,
             last_link: 0,
+            stopping: false,
             restarts,
             ending: Some(ending),
         });
@@ -149,14 +163,24 @@ fn on_own_arbiter(name: String, start: impl FnOnce() + Send + 'static) -> std::i
 impl Behaviour for Supervisor {
     type Message = ToSupervisor;
 
-    fn handle(&mut self, message: ToSupervisor, _: &mut This<Self>) {
+    fn handle(&mut self, message: ToSupervisor, this: &mut This<Self>) {
         match message {
+            ToSupervisor::NodeArrived(_) if self.stopping => {}
             ToSupervisor::NodeArrived(arrival) => self.assign(arrival),
             ToSupervisor::NodeLeft(link) => self.shards[link.shard].1 -= 1,
             ToSupervisor::Restarted(actor) => self.count_restart(&actor),
             ToSupervisor::Fatal(cause) => self.end(Err(cause)),
-            // Nothing needs flushing: whatever was acknowledged is on disk already.
-            ToSupervisor::Shutdown => self.end(Ok(())),
+            ToSupervisor::Shutdown => {
+                self.stopping = true;
+                let queue = self.cluster.queue.clone();
+                actix_rt::spawn(async move { queue.change(|queue, _| queue.extend_leases(PARTING_LEASE)).await });
+                this.mailbox.send_after(PARTING_PATIENCE, ToSupervisor::StopWaitingForNodes);
+            }
+            ToSupervisor::StopWaitingForNodes => self.end(Ok(())),
+        }
+        // Nothing needs flushing: whatever was acknowledged is on disk already.
+        if self.stopping && self.shards.iter().all(|(_, nodes)| *nodes == 0) {
+            self.end(Ok(()));
         }
     }
 

@@ -12,6 +12,8 @@ use crate::model::ids::JobId;
 pub struct Watches {
     by_job: Mutex<HashMap<JobId, Vec<Arc<Watcher>>>>,
     pub nodes: Notify,
+    /// For the one task that watches free space.
+    pub commits: Notify,
 }
 
 /// What wakes a watcher, besides the end of one of its jobs.
@@ -48,6 +50,7 @@ impl Watches {
     }
 
     pub fn publish(&self, batch: &Batch) {
+        self.commits.notify_one();
         let by_job = locked(&self.by_job);
         for change in &batch.changes {
             let (job, wakes): (_, fn(Interest) -> bool) = match change {

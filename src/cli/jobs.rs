@@ -48,7 +48,8 @@ impl Row for JobView {
             self.state.to_string(),
             local_time(Some(self.submitted_at)),
             elapsed(self.started_at, self.finished_at),
-            by_state(self.tasks),
+            by_state(self.tasks)
+                + &self.avoids.iter().map(|avoided| format!("; avoids {}", avoided.node)).collect::<String>(),
         ]
     }
 }
@@ -177,6 +178,14 @@ fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
         ("user", job.user.clone()),
         ("state", job.state.to_string()),
         ("tasks", by_state(job.tasks)),
+        (
+            "avoids",
+            job.avoids
+                .iter()
+                .map(|avoided| format!("{} ({})", avoided.node, avoided.cause))
+                .collect::<Vec<_>>()
+                .join("; "),
+        ),
         ("array", text((job.tasks.total > 1).then(|| spec.array.to_string()))),
         ("command", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()),
         ("folder", spec.cwd.to_string()),

@@ -1,5 +1,6 @@
 //! The command line. It only translates: arguments into requests, and replies into text or JSON.
 
+mod backup;
 mod control;
 mod daemons;
 mod embedded;
@@ -98,6 +99,8 @@ enum Command {
     Agent(daemons::Agent),
     /// Print a token with which another host can reach this cluster
     Token(nodes::MakeToken),
+    /// Copy the live store, with its output and keys, to a new folder
+    Backup(backup::Backup),
     /// Time round trips to the server, by size
     Ping(ping::Ping),
 }
@@ -149,6 +152,7 @@ async fn dispatch(command: Command, place: &Place) -> Done {
         Command::Retry(retry) => retry.execute(place).await,
         Command::Sql(sql) => sql.execute(place).await,
         Command::Prune(prune) => prune.execute(place).await,
+        Command::Backup(backup) => backup.execute(place).await,
         Command::Ping(ping) => ping.execute(place).await,
         Command::Up(up) => up.execute(place).await,
         Command::Down => up::down(place),

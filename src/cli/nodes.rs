@@ -16,6 +16,7 @@ use crate::messages::client::{NodeAction, Reply, Request};
 use crate::messages::hello::TokenKind;
 use crate::messages::views::{NodeTask, NodeView};
 use crate::model::hostlist;
+use crate::model::node::StuckTask;
 use crate::model::units::format_size;
 use crate::net::token::Token;
 
@@ -30,15 +31,16 @@ pub struct ListNodes {
 }
 
 impl Row for NodeView {
-    const HEADER: &[&str] = &["NAME", "STATE", "CPUS", "MEMORY", "NOTE"];
+    const HEADER: &[&str] = &["NAME", "STATE", "CPUS", "MEMORY", "LIMITS", "NOTE"];
 
     fn cells(&self) -> Vec<String> {
-        let stuck = (self.stuck_tasks > 0).then(|| plural(self.stuck_tasks.into(), "stuck task"));
+        let stuck = self.stuck.iter().map(|task| format!("stuck: {}", describe_stuck(task)));
         vec![
             self.name.clone(),
             self.state.to_string(),
             format!("{}/{}", self.cpus_used, self.cpus),
             format!("{}/{}", format_size(self.mem_used), format_size(self.mem)),
+            self.enforcement.to_string(),
             self.reason.iter().cloned().chain(stuck).collect::<Vec<_>>().join("; "),
         ]
     }
@@ -55,6 +57,10 @@ impl ListNodes {
         }
         Ok(())
     }
+}
+
+fn describe_stuck(StuckTask { job, index, pid, wchan, since, .. }: &StuckTask) -> String {
+    format!("pid {pid} of task {job}.{index}, in {wchan} since {}", local_time(Some(*since)))
 }
 
 fn expand(lists: &[String]) -> Result<Vec<String>, Failure> {
@@ -110,7 +116,15 @@ impl ShowNode {
             ("gpus", unless_zero(node.gpus)),
             ("resources", pairs(&node.resources)),
             ("labels", pairs(&node.labels)),
-            ("stuck tasks", unless_zero(node.stuck_tasks)),
+            (
+                "limits",
+                format!(
+                    "memory by {}; CPUs {}confined",
+                    node.enforcement,
+                    if node.confines_cpus { "" } else { "not " }
+                ),
+            ),
+            ("stuck", node.stuck.iter().map(describe_stuck).collect::<Vec<_>>().join("; ")),
         ])?;
         if !tasks.is_empty() {
             print_line("")?;

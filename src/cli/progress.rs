@@ -151,12 +151,6 @@ fn task_name(task: &TaskView) -> String {
 
 /// Why a task did not succeed, in words. Empty otherwise.
 pub fn ending(task: &TaskView) -> String {
-    match (task.reason, &task.error, task.exit_code, task.signal) {
-        (None, ..) | (Some(Reason::Cancelled), ..) => String::new(),
-        (Some(Reason::TimeLimit), ..) => "it reached its time limit".into(),
-        (Some(Reason::Exit), _, Some(code), _) => format!("exit code {code}"),
-        (Some(Reason::Signal), _, _, Some(signal)) => format!("killed by signal {signal}"),
-        (_, Some(error), ..) => error.clone(),
-        (Some(reason), ..) => reason.to_string(),
-    }
+    let reason = task.reason.filter(|reason| *reason != Reason::Cancelled || task.error.is_some());
+    reason.map(|reason| reason.describe(task.exit_code, task.signal, task.error.as_deref())).unwrap_or_default()
 }

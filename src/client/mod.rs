@@ -5,7 +5,7 @@ mod watch;
 
 use std::io;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 
@@ -20,6 +20,8 @@ use crate::net::token::Token;
 
 /// For a server that has taken a connection and then says nothing.
 const PATIENCE: Duration = Duration::from_secs(30);
+const RESUBMIT_FOR: Duration = Duration::from_secs(15);
+const RETRY_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -75,10 +77,7 @@ impl Client {
         request: &Request,
         mut take: impl FnMut(Reply) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => self.endpoint.connect(Role::Client).await.map_err(|error| self.unreachable(&error))?,
-        };
+        let mut connection = self.connect().await?;
         connection.queue(request).map_err(|error| ClientError::Refused(error.to_string()))?;
         // A server that refuses the caller may close before it has read all of this; its reason can still be read.
         let patience = if request.may_take_long() { Duration::MAX } else { PATIENCE };
@@ -95,6 +94,10 @@ impl Client {
                     continue;
                 }
                 Ok(None) => return Err(self.cut_off("it closed the connection").into()),
+                // Another version, or no dunlin at all: trying again would not help.
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    return Err(ClientError::Refused(error.to_string()).into());
+                }
                 Err(error) => return Err(self.cut_off(&error.to_string()).into()),
             };
             self.connection = Some(connection);
@@ -118,8 +121,34 @@ impl Client {
         self.call(request, |_| Ok(())).await
     }
 
+    /// If the answer is lost, asks again in a way that cannot make a second job.
     pub async fn submit(&mut self, submission: Submission) -> Result<Submitted, ClientError> {
-        self.ask(&Request::Submit(Box::new(submission)), pick!(Submitted)).await
+        self.connection = Some(self.connect().await?);
+        let mut request = Request::Submit { submission: Box::new(submission), nonce: rand::random(), repeated: false };
+        let mut lost_at = None;
+        loop {
+            match self.ask(&request, pick!(Submitted)).await {
+                Err(ClientError::Unreachable(cause))
+                    if lost_at.get_or_insert_with(Instant::now).elapsed() > RESUBMIT_FOR =>
+                {
+                    return Err(ClientError::Unreachable(format!(
+                        "{cause}. The job may or may not have been accepted"
+                    )));
+                }
+                Err(ClientError::Unreachable(_)) => tokio::time::sleep(RETRY_EVERY).await,
+                answer => return answer,
+            }
+            if let Request::Submit { repeated, .. } = &mut request {
+                *repeated = true;
+            }
+        }
+    }
+
+    async fn connect(&mut self) -> Result<Connection, ClientError> {
+        match self.connection.take() {
+            Some(connection) => Ok(connection),
+            None => self.endpoint.connect(Role::Client).await.map_err(|error| self.unreachable(&error)),
+        }
     }
 
     pub async fn control(&mut self, action: Action, selector: Selector) -> Result<Controlled, ClientError> {

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{Client, ClientError};
+use super::{Client, ClientError, RETRY_EVERY};
 use crate::messages::client::{Reply, Request, Watch, Watched};
 use crate::model::ids::JobId;
 use crate::model::target::Selection;
 
 /// How long a server that has gone away is waited for.
 const PATIENCE: Duration = Duration::from_secs(300);
-const RETRY_EVERY: Duration = Duration::from_millis(100);
 
 enum Interrupted<E> {
     Client(ClientError),

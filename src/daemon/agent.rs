@@ -1,5 +1,6 @@
 //! `dunlin agent`: makes this host a node, until it is told to stop.
 
+use std::os::unix::process::CommandExt;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,20 +12,20 @@ use rustix::process::{Resource, getrlimit};
 
 use super::config::AgentConfig;
 use super::launch::Launch;
-use crate::actors::agent::{Agent, Runners, Simulated, Started, relay};
-use crate::actors::meter::Meter;
+use super::real_node::{self, Home, Predecessor};
+use crate::actors::agent::{Agent, Failure, Simulated, Started};
+use crate::actors::meter::{Meter, PANIC_VARIABLE};
 use crate::exec::{hardware, process};
-use crate::messages::hello::{Join, Role, Secret};
-use crate::messages::runner::RunnerSetup;
+use crate::messages::hello::{Join, Secret};
 use crate::model::node::NodeSpec;
 use crate::model::resources::Resources;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::{Folder, read_or_create};
 use crate::net::lock::{Holder, Lock, Stopped};
 use crate::net::token::Token;
-use crate::net::unix;
+use crate::sched::local::Local;
 
-const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
 /// The runners of an Agent that was killed hold its lock until their tasks are dead, or found to be stuck.
 const LOCK_PATIENCE: Duration = Duration::from_secs(8);
 const SPARE_DESCRIPTORS: u64 = 32;
@@ -39,38 +40,40 @@ pub async fn run(folder: &Folder, config: AgentConfig, simulate: Option<u32>, la
     let endpoint = Arc::new(endpoint(folder, &config, launch)?);
     let spec = node_spec(&config)?;
     // No node's name has a '+', so simulated nodes do not share the folder of the real one that they are named after.
-    let home = folder.node(&format!("{}{}", spec.name, if simulate.is_some() { "+simulated" } else { "" }));
-    let in_use = || format!("cannot use {}", home.0.display());
+    let own = folder.node(&format!("{}{}", spec.name, if simulate.is_some() { "+simulated" } else { "" }));
+    let in_use = || format!("cannot use {}", own.0.display());
     folder.create().with_context(|| format!("cannot use {}", folder.0.display()))?;
-    let lock = Rc::new(take_folder(&home, launch).with_context(in_use)?);
-    let key = read_or_create(&home.keys(), || Ok(Secret::generate())).with_context(in_use)?;
-    let join = Join { spec, key, instance: rand::random() };
+    let home = take_folder(&own, launch).with_context(in_use)?;
+    let key = read_or_create(&own.keys(), || Ok(Secret::generate())).with_context(in_use)?;
+    let join = Join { spec, key, instance: rand::random(), seat: home.lock.seat()? };
     let stop_requested = launch.stop_requested()?.shared();
-
     let nodes = match simulate {
         Some(count) => start_simulated(count, &endpoint, &join, &stop_requested)?,
-        None => {
-            process::become_subreaper()?;
-            let (node, grace) = (join.spec.name.clone(), config.grace.unwrap_or(DEFAULT_GRACE));
-            let setup = RunnerSetup { node: node.clone(), socket: home.socket(), grace, open_files };
-            let runners = Runners::new(setup, &home, lock.clone()).with_context(in_use)?;
-            actix_rt::spawn(relay(unix::listen(&home.socket())?, endpoint.clone(), Role::Relay { node, key }));
-            let cpus = join.spec.capacity.cpus;
-            let (agent, started) = Agent::start(Meter::single("agent"), endpoint, join, runners, stop_requested);
-            Runners::attend(&agent, cpus)?;
-            vec![started]
-        }
+        None => vec![real_node::start(&home, &config, join, endpoint, open_files, stop_requested).await?],
     };
     let (ready, ended): (Vec<_>, Vec<_>) = nodes.into_iter().map(|started| (started.ready, started.ended)).unzip();
     if try_join_all(ready).await.is_ok() {
         launch.announce_ready();
     }
 
-    let endings = ended.into_iter().map(async |ended| ended.await?.map_err(|cause| anyhow!(cause)));
-    let interrupted_tasks = try_join_all(endings).await?.into_iter().sum();
+    let interrupted_tasks =
+        match try_join_all(ended.into_iter().map(async |ended| ended.await.unwrap_or(Err(Failure::Panicked)))).await {
+            Ok(counts) => counts.into_iter().sum(),
+            Err(Failure::Panicked) => return Err(start_afresh(open_files).await),
+            Err(fatal) => return Err(fatal.into()),
+        };
     tracing::info!(interrupted_tasks, "agent stopped");
-    std::fs::remove_file(home.socket()).ok();
-    Ok(lock.record(&Stopped { interrupted_tasks })?)
+    std::fs::remove_file(own.socket()).ok();
+    Ok(home.lock.record(&Stopped { interrupted_tasks })?)
+}
+
+/// Becomes a new Agent under the same pid, after a pause that keeps a lasting fault from spinning. Returns if that fails.
+async fn start_afresh(open_files: Option<u64>) -> anyhow::Error {
+    tokio::time::sleep(RESTART_PAUSE).await;
+    let mut command = process::own_binary();
+    command.args(std::env::args_os().skip(1)).env_remove(PANIC_VARIABLE);
+    anyhow!(process::set_open_file_limit(open_files).map_or_else(|error| error, |()| command.exec()))
+        .context("cannot restart the agent")
 }
 
 fn start_simulated(
@@ -87,7 +90,15 @@ fn start_simulated(
     let meter = Meter::summed("agents");
     let start = |number| {
         let spec = NodeSpec { name: format!("{}-{number}", join.spec.name), simulated: true, ..join.spec.clone() };
-        Agent::start(meter.clone(), endpoint.clone(), Join { spec, ..*join }, Simulated::default(), stop.clone()).1
+        Agent::start(
+            meter.clone(),
+            endpoint.clone(),
+            Join { spec, ..*join },
+            Local::default(),
+            Simulated::default(),
+            stop.clone(),
+        )
+        .1
     };
     Ok((0..count).map(start).collect())
 }
@@ -116,19 +127,25 @@ fn node_spec(config: &AgentConfig) -> anyhow::Result<NodeSpec> {
         gpus: config.gpus.unwrap_or_else(hardware::gpus),
         resources: config.resources.clone(),
         labels: config.labels.clone(),
-        simulated: false,
+        ..NodeSpec::default()
     };
     spec.validate().context("choose a name with --name")?;
     Ok(spec)
 }
 
-fn take_folder(home: &Folder, launch: Launch) -> anyhow::Result<Lock> {
-    home.create()?;
-    let agent_lives = Holder::current(&home.lock()).is_some_and(|holder| holder.is_alive());
+fn take_folder(folder: &Folder, launch: Launch) -> anyhow::Result<Home> {
+    folder.create()?;
+    let this = Holder::this_process(launch == Launch::Background);
+    let agent_lives = Holder::current(&folder.lock()).is_some_and(|holder| holder.is_alive() && holder.pid != this.pid);
     let patience = if agent_lives { LOCK_PATIENCE / 8 } else { LOCK_PATIENCE };
-    let Some(lock) = Lock::acquire(&home.lock(), patience)? else {
+    let Some(lock) = Lock::acquire(&folder.lock(), patience)? else {
         bail!("an agent of that name runs already; choose another with --name");
     };
-    lock.record(&Holder::this_process(launch == Launch::Background))?;
-    Ok(lock)
+    let predecessor = match Holder::recorded(&folder.lock()) {
+        Some(earlier) if earlier.boot == this.boot => Predecessor::Killed,
+        None if Stopped::recorded(&folder.lock()).is_some() => Predecessor::StoppedCleanly,
+        _ => Predecessor::LostWithItsHost,
+    };
+    lock.record(&this)?;
+    Ok(Home { folder: folder.clone(), lock: Rc::new(lock), predecessor })
 }

@@ -40,6 +40,8 @@ pub struct ServerConfig {
     pub retention: Option<Duration>,
     #[serde(deserialize_with = "duration")]
     pub output_retention: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    pub bench_time: Option<Duration>,
     pub allow_simulated: bool,
 }
 
@@ -55,6 +57,10 @@ pub struct AgentConfig {
     pub gpus: Option<u32>,
     #[serde(deserialize_with = "duration")]
     pub grace: Option<Duration>,
+    pub cgroups: Option<bool>,
+    pub health_check: Option<String>,
+    #[serde(deserialize_with = "duration")]
+    pub health_interval: Option<Duration>,
     pub resources: BTreeMap<String, u64>,
     pub labels: BTreeMap<String, String>,
 }

@@ -58,7 +58,8 @@ impl Launch {
     pub fn detach(self) -> io::Result<()> {
         if self != Self::Foreground {
             process::close_inherited_descriptors()?;
-            rustix::process::setsid()?;
+            // It fails for an Agent that has started itself afresh, and so leads a session already.
+            let _ = rustix::process::setsid();
             // Started through /proc/self/exe, it would be listed as "exe".
             rustix::thread::set_name(c"dunlin")?;
         }

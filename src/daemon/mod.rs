@@ -4,6 +4,7 @@ pub mod agent;
 pub mod config;
 pub mod launch;
 pub mod logging;
+mod real_node;
 pub mod server;
 
 use std::io;

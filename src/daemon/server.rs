@@ -24,6 +24,8 @@ use crate::net::unix;
 use crate::store::Location;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
+const DEFAULT_BENCH_TIME: Duration = Duration::from_secs(30);
+const FIRST_COMMIT_PATIENCE: Duration = Duration::from_secs(5);
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -42,9 +44,6 @@ pub async fn run(folder: &Folder, config: ServerConfig, launch: Launch) -> anyho
         authority: identity.authority.clone(),
         secret: identity.owner_secret,
     };
-    if previous.as_ref() != Some(&owner_token) {
-        write_durably(&folder.owner_token(), format!("{owner_token}\n").as_bytes())?;
-    }
 
     let store = Location::new(&folder.0)?;
     let settings = ServerSettings {
@@ -53,12 +52,19 @@ pub async fn run(folder: &Folder, config: ServerConfig, launch: Launch) -> anyho
         lease: config.lease.unwrap_or(DEFAULT_LEASE),
         allow_simulated: config.allow_simulated,
         owner: own_user(),
-        owner_token,
+        owner_token: owner_token.clone(),
+        bench_time: config.bench_time.unwrap_or(DEFAULT_BENCH_TIME),
+        has_run: previous.is_some(),
         listen: address.to_string(),
         retention: Retention { jobs: config.retention, output: config.output_retention },
     };
-    let (cluster, ended) =
-        Supervisor::start(settings).with_context(|| format!("cannot open {}", store.database().display()))?;
+    let (cluster, ended) = Supervisor::start(settings).map_err(|error| anyhow!(store.explain(&error)))?;
+    // After the store, so that a folder with this file has had one.
+    if previous.as_ref() != Some(&owner_token) {
+        write_durably(&folder.owner_token(), format!("{owner_token}\n").as_bytes())?;
+    }
+    // The first commit records that no node is connected yet. On a full disk, queries cannot wait for it.
+    let _ = tokio::time::timeout(FIRST_COMMIT_PATIENCE, cluster.queue.change(|_, _| ())).await;
     actix_rt::spawn(listener::serve_local(cluster.clone(), unix::listen(&folder.socket())?));
     actix_rt::spawn(listener::serve_tls(cluster.clone(), tcp, identity.acceptor()?));
     tracing::info!(folder = %folder.0.display(), %address, shards = cluster.settings.shards, "server ready");

@@ -68,7 +68,13 @@ impl Launcher {
     }
 
     /// The error names the path and what the system said.
-    pub fn launch(&self, index: u32, attempt: u32, null: BorrowedFd) -> Result<Launched, String> {
+    pub fn launch(
+        &self,
+        index: u32,
+        attempt: u32,
+        null: BorrowedFd,
+        cgroups: &[BorrowedFd],
+    ) -> Result<Launched, String> {
         let spec = &self.job.spec;
         let pipe = |sink: &Sink| (*sink == Sink::Capture).then(|| pipe_with(PipeFlags::CLOEXEC)).transpose();
         let pipes = pipe(&spec.stdout).and_then(|out| Ok([out, pipe(&spec.stderr)?]));
@@ -85,6 +91,7 @@ impl Launcher {
             envp: self.env.iter().chain(&own).map(CString::as_c_str).collect(),
             cwd: &self.cwd,
             umask: spec.umask,
+            cgroups,
             stdin: null,
             stdout,
             stderr,

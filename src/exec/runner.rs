@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use bytes::BytesMut;
 use rustix::net::SendFlags;
 
+use super::cgroup::TaskCgroup;
 use super::launch::Launcher;
 use super::process;
 use super::step::Step;
@@ -33,20 +34,32 @@ pub fn main() -> io::Result<()> {
     let mut agent = AgentSocket::new();
     let Some(ToRunner::Setup(setup)) = agent.wait_for_message() else { return Ok(()) };
     process::set_open_file_limit(setup.open_files)?;
-    let mut launcher = None;
+    let (mut launcher, mut cgroup) = (None, None);
     while let Some(message) = agent.wait_for_message() {
         match (message, &launcher) {
             (ToRunner::Job(job, script), _) => launcher = Some(Launcher::new(job, script, &setup)),
-            (ToRunner::Start { index, attempt, lease_end }, Some(launcher)) => {
+            (ToRunner::Start { index, attempt, lease_end, cpus }, Some(launcher)) => {
                 let spec = &launcher.job.spec;
                 let started_at = Timestamp::now();
+                let mut launch = || {
+                    if let Some(node) = &setup.cgroup {
+                        TaskCgroup::prepare(&mut cgroup, node, spec.resources.mem, &cpus)
+                            .map_err(|error| format!("cannot set up a cgroup on {}: {error}", setup.node))?;
+                    }
+                    launcher.launch(
+                        index,
+                        attempt,
+                        null.as_fd(),
+                        &cgroup.as_ref().map(TaskCgroup::entrances).unwrap_or_default(),
+                    )
+                };
                 let launched = if spec.rerun && process::since_boot() >= lease_end {
                     Err((Reason::NodeLost, "its node's lease ended before it could start".into()))
                 } else {
-                    launcher.launch(index, attempt, null.as_fd()).map_err(|error| (Reason::Launch, error))
+                    launch().map_err(|error| (Reason::Launch, error))
                 };
                 match launched {
-                    Ok(launched) => Step::new(launched, started_at, spec, setup.grace, lease_end)
+                    Ok(launched) => Step::new(launched, started_at, spec, setup.grace, lease_end, cgroup.as_mut())
                         .supervise(&mut agent, child_ended.as_fd())?,
                     Err((reason, error)) => {
                         let outcome = Outcome::without_status(reason, error, Timestamp::now());
@@ -58,6 +71,8 @@ pub fn main() -> io::Result<()> {
             _ => {}
         }
     }
+    drop(cgroup);
+    setup.cgroup.iter().for_each(super::cgroup::remove_if_empty);
     Ok(())
 }
 

@@ -28,6 +28,8 @@ pub struct Plan<'a> {
     pub envp: Vec<&'a CStr>,
     pub cwd: &'a CStr,
     pub umask: u32,
+    /// The child joins its cgroups by writing to these.
+    pub cgroups: &'a [BorrowedFd<'a>],
     pub stdin: BorrowedFd<'a>,
     pub stdout: Outlet<'a>,
     pub stderr: Outlet<'a>,
@@ -100,6 +102,9 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
     rustix::process::setsid().map_err(at(Stage::Process))?;
     // The last resort, for when the runner and the Agent are killed together.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(at(Stage::Process))?;
+    for cgroup in plan.cgroups {
+        rustix::io::write(cgroup, b"0").map_err(at(Stage::Process))?;
+    }
     rustix::process::umask(Mode::from_bits_truncate(plan.umask));
     rustix::process::chdir(plan.cwd).map_err(at(Stage::Folder))?;
     rustix::stdio::dup2_stdin(plan.stdin).map_err(at(Stage::Process))?;

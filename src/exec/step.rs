@@ -10,11 +10,12 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, getpid};
 
+use super::cgroup::TaskCgroup;
 use super::launch::Launched;
 use super::process::{Reaped, reap, since_boot};
 use super::runner::AgentSocket;
 use super::tree;
-use crate::messages::runner::{FromRunner, StopCause, ToRunner, output_charge};
+use crate::messages::runner::{FromRunner, STUCK_AFTER, StopCause, ToRunner, output_charge};
 use crate::model::outcome::{Outcome, Reason, Usage};
 use crate::model::spec::{JobSpec, Stream};
 use crate::model::time::Timestamp;
@@ -26,11 +27,14 @@ const LEFTOVER_WAIT: Duration = Duration::from_millis(100);
 const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
 /// SIGKILL is repeated, ever less often, since a process can fork between being listed and being killed.
 const KILL_INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_secs(1));
-const STUCK_AFTER: Duration = Duration::from_secs(5);
+const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 64 << 10;
 
 /// Times are since boot.
-pub struct Step {
+pub struct Step<'a> {
+    cgroup: Option<&'a mut TaskCgroup>,
+    /// When next to ask the cgroup whether the kernel has killed for memory, after which the rest of the task must go.
+    memory_check_at: Option<Duration>,
     pid: Pid,
     started_at: Timestamp,
     pipes: [Option<Pipe>; 2],
@@ -71,13 +75,14 @@ struct Pipe {
     mid_line: bool,
 }
 
-impl Step {
+impl<'a> Step<'a> {
     pub fn new(
         launched: Launched,
         started_at: Timestamp,
         spec: &JobSpec,
         grace: Duration,
         lease_end: Duration,
+        cgroup: Option<&'a mut TaskCgroup>,
     ) -> Self {
         let now = since_boot();
         let pipe = |end: Option<OwnedFd>, stream| {
@@ -85,6 +90,8 @@ impl Step {
         };
         let [stdout, stderr] = launched.pipes;
         Self {
+            memory_check_at: cgroup.is_some().then(|| now + MEMORY_CHECK_INTERVAL),
+            cgroup,
             pid: launched.pid,
             started_at,
             pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],
@@ -196,13 +203,19 @@ impl Step {
             Stage::Lingering { until } | Stage::Terminating { until } => (Some(until), self.lease_end),
             Stage::Killing { again_at, .. } => (Some(again_at), None),
         };
-        [self.announce_at, stage, lease].into_iter().flatten().min()
+        [self.announce_at, self.memory_check_at, stage, lease].into_iter().flatten().min()
     }
 
     fn keep_deadlines(&mut self, agent: &mut AgentSocket, now: Duration) {
         let passed = |deadline: Option<Duration>| deadline.is_some_and(|at| now >= at);
         if passed(self.announce_at) {
             self.announce(agent);
+        }
+        if passed(self.memory_check_at) {
+            self.memory_check_at = Some(now + MEMORY_CHECK_INTERVAL);
+            if self.was_killed_for_memory() {
+                self.stop(StopCause::OutOfMemory, now);
+            }
         }
         match self.stage {
             Stage::Running if passed(self.time_limit_at) => self.stop(StopCause::TimeLimit, now),
@@ -216,6 +229,13 @@ impl Step {
             Stage::Killing { since, again_at } if now >= again_at => self.kill(since, now),
             _ => {}
         }
+    }
+
+    /// If so that is the cause of its end, even if its command has not noticed.
+    fn was_killed_for_memory(&mut self) -> bool {
+        let killed = self.cgroup.as_mut().is_some_and(|cgroup| cgroup.take_memory_kill());
+        self.cause = self.cause.or(killed.then_some(StopCause::OutOfMemory));
+        killed
     }
 
     fn renew_lease(&mut self, end: Duration, now: Duration) {
@@ -238,7 +258,7 @@ impl Step {
             Stage::Killing { .. } => {}
             // Without a lease it may be running elsewhere, and must not be woken to handle SIGTERM.
             Stage::Frozen { .. } => self.kill(now, now),
-            _ if cause == StopCause::Disowned => self.kill(now, now),
+            _ if matches!(cause, StopCause::Disowned | StopCause::OutOfMemory) => self.kill(now, now),
             Stage::Running => self.terminate(now + self.grace),
             Stage::Lingering { .. } | Stage::Terminating { .. } => {}
         }
@@ -296,6 +316,7 @@ impl Step {
                 pipe.send(&[], agent);
             }
         }
+        self.was_killed_for_memory();
         let (exit_code, signal) = self.status.map_or((None, None), |status| (status.code(), status.signal()));
         let reason =
             if signal.is_some() { Some(Reason::Signal) } else { (exit_code != Some(0)).then_some(Reason::Exit) };
@@ -303,7 +324,7 @@ impl Step {
         let (started_at, usage) = (Some(self.started_at), Some(self.usage));
         let outcome = Outcome { started_at, finished_at, reason, exit_code, signal, error, usage, interrupted: false };
         let outcome = self.cause.into_iter().fold(outcome, |outcome, cause| cause.overrule(outcome));
-        self.announce_at = None;
+        (self.announce_at, self.memory_check_at) = (None, None);
         agent.queue(&FromRunner::Ended { outcome, stuck });
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::hello::TokenKind;
 use super::node::Content;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, Position, StepId};
-use crate::model::node::NodeRecord;
+use crate::model::node::{Avoided, NodeRecord};
 use crate::model::outcome::Outcome;
 use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
@@ -42,6 +42,11 @@ pub enum Change {
     Submitted {
         job: Arc<JobDefinition>,
         key: Option<String>,
+        nonce: i64,
+    },
+    Avoids {
+        job: JobId,
+        nodes: Vec<Avoided>,
     },
     Progress {
         job: JobId,
@@ -66,6 +71,8 @@ pub enum Change {
         fence: Fence,
         at: Timestamp,
     },
+    /// It was taken for lost, but its node has come back with it.
+    StepResumed(StepKey),
     StepEnded {
         step: StepKey,
         fence: Fence,
@@ -116,4 +123,6 @@ pub struct StoredJob {
     pub definition: Arc<JobDefinition>,
     pub started_at: Option<Timestamp>,
     pub tasks: TaskMap,
+    /// Its record names nodes that it avoided, which are given a new chance.
+    pub avoided_nodes: bool,
 }

@@ -13,11 +13,17 @@ use crate::model::resources::Resources;
 use crate::model::spec::{Environment, JobSpec, Stream};
 use crate::model::state::{Counts, State};
 use crate::model::target::{Action, Selection, Selector, Target};
+use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
-    Submit(Box<Submission>),
+    /// A submit whose answer was lost is sent again with the same `nonce`, as `repeated`.
+    Submit {
+        submission: Box<Submission>,
+        nonce: i64,
+        repeated: bool,
+    },
     Control(Action, Selector),
     Watch(Watch),
     Jobs(JobFilter),
@@ -49,12 +55,22 @@ pub enum Request {
         older_than: Option<Duration>,
         output_only: bool,
     },
+    /// To this folder on the server's host.
+    Backup(OsText),
     Ping(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 impl Request {
     pub fn may_take_long(&self) -> bool {
-        matches!(self, Self::Watch(_) | Self::AwaitIdle(_) | Self::Sql { .. } | Self::Prune { .. } | Self::Control(..))
+        matches!(
+            self,
+            Self::Watch(_)
+                | Self::AwaitIdle(_)
+                | Self::Sql { .. }
+                | Self::Prune { .. }
+                | Self::Control(..)
+                | Self::Backup(_)
+        )
     }
 }
 

@@ -88,7 +88,41 @@ pub fn take_frame<T: DeserializeOwned>(input: &mut BytesMut, limit: usize) -> Re
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::ChaCha8Rng;
+    use rand::{RngExt, SeedableRng};
+
     use super::*;
+    use crate::messages::client::Request;
+    use crate::messages::hello::Hello;
+    use crate::messages::node::FromAgent;
+    use crate::model::spec::JobSpec;
+    use crate::model::text::OsText;
+
+    #[test]
+    fn frames_survive_any_cutting_and_damage_is_never_a_panic() {
+        for seed in 0..2000 {
+            let mut rng = ChaCha8Rng::seed_from_u64(seed);
+            let mut text = || OsText((0..rng.random_range(0..300)).map(|_| rng.random()).collect());
+            let specs = [(); 3].map(|()| JobSpec { args: vec![text(), text()], cwd: text(), ..JobSpec::command("x") });
+            let mut bytes = Vec::new();
+            specs.iter().for_each(|spec| put_frame(&mut bytes, spec).unwrap());
+            let (mut input, mut taken) = (BytesMut::new(), Vec::<JobSpec>::new());
+            for piece in bytes.chunks(rng.random_range(1..500)) {
+                input.extend_from_slice(piece);
+                taken.extend(std::iter::from_fn(|| take_frame(&mut input, FRAME_BYTES).unwrap()));
+            }
+            assert_eq!(taken, specs, "seed {seed}");
+
+            for _ in 0..4 {
+                bytes[rng.random_range(HEADER..40)] = [0, 1, 5, 250, 252, 253, 255][rng.random_range(0..7)];
+            }
+            fn is_decided<T: DeserializeOwned>(bytes: &[u8]) -> bool {
+                !matches!(take_frame::<T>(&mut bytes.into(), FRAME_BYTES), Ok(None))
+            }
+            let decoders = [is_decided::<JobSpec>, is_decided::<Request>, is_decided::<Hello>, is_decided::<FromAgent>];
+            assert!(decoders.iter().all(|decode| decode(&bytes)), "seed {seed}");
+        }
+    }
 
     #[test]
     fn a_frame_is_taken_only_once_it_is_whole() {

@@ -31,6 +31,8 @@ pub struct Join {
     pub key: Secret,
     /// Drawn anew at each start of the Agent.
     pub instance: i64,
+    /// Names the lock that the Agent holds. An Agent with the same one has outlived the last, and all of its tasks.
+    pub seat: Digest,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
+use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
-use crate::model::resources::{Resources, Share};
+use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::time::Timestamp;
 
@@ -28,6 +29,8 @@ pub enum ToAgent {
     Define(Arc<JobDefinition>),
     /// The next grant of this job will define it again.
     Forget(JobId),
+    /// The last report was not taken, because the server has no room for its output.
+    OutputRefused,
     Command(Command),
 }
 
@@ -44,10 +47,13 @@ pub enum Command {
         job: JobId,
         count: u32,
     },
+    /// The spans are in order.
     Cancel {
         job: JobId,
         spans: Vec<Range<Position>>,
     },
+    /// The server is stopping, and will allow for a lease this long. The node hangs up.
+    Extend(Duration),
     /// The last report is on disk, and the next may be sent.
     Acknowledge,
 }
@@ -79,6 +85,7 @@ pub enum FromAgent {
     Report(Vec<Event>),
 }
 
+/// The JSON of the first three is the format of a node's journal.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     Started {
@@ -96,10 +103,11 @@ pub enum Event {
         job: JobId,
         runs: Vec<GrantedRun>,
     },
-    /// Follows whatever was left over from earlier connections: all that the node still runs.
+    /// Follows whatever was left over from earlier connections: all that the node still runs, or has output of.
     Inventory(Vec<AttemptKey>),
-    /// What is held, a task each, by processes that outlived their task because they cannot be killed.
-    Stuck(Vec<Resources>),
+    Stuck(Vec<StuckTask>),
+    /// What the node's health check says, if it fails.
+    Health(Option<String>),
     /// The node is ending its tasks and wants no more.
     Leaving,
     /// Nothing runs on the node any more.
@@ -119,7 +127,7 @@ pub struct Output {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// In one of the job's segment files on the server. Only the Node actor makes these, never an Agent.
+    /// In a file: of the node's journal, or of the job's output on the server. These never cross the wire.
     Filed {
         segment: i64,
         position: u64,

@@ -14,6 +14,9 @@ use crate::model::time::Timestamp;
 /// hung Agent and can always keep its deadlines.
 pub const OUTPUT_WINDOW: usize = 96 << 10;
 
+/// A process that outlives SIGKILL for this long is given up on.
+pub const STUCK_AFTER: Duration = Duration::from_secs(5);
+
 /// What a chunk costs of that window: small ones take more of a socket's buffer than their length.
 pub fn output_charge(length: usize) -> usize {
     length.max(2048)
@@ -25,10 +28,12 @@ pub enum ToRunner {
     Setup(RunnerSetup),
     /// The job of the steps that follow, and where its script is kept.
     Job(Arc<JobDefinition>, Option<PathBuf>),
+    /// No CPUs means any.
     Start {
         index: u32,
         attempt: u32,
         lease_end: Duration,
+        cpus: Vec<usize>,
     },
     /// The lease now ends at this time since boot.
     Lease(Duration),
@@ -44,12 +49,23 @@ pub struct RunnerSetup {
     pub grace: Duration,
     /// The soft limit that the Agent had before it raised its own.
     pub open_files: Option<u64>,
+    pub cgroup: Option<NodeCgroup>,
+}
+
+/// The folders of a node's cgroups. On v2 they are one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NodeCgroup {
+    pub v2: bool,
+    pub memory: PathBuf,
+    pub cpuset: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StopCause {
     Cancel,
     TimeLimit,
+    /// It gets no grace: the memory is needed now.
+    OutOfMemory,
     Shutdown,
     /// The task may be running elsewhere, so it gets no grace.
     Disowned,
@@ -78,6 +94,7 @@ impl StopCause {
         let (reason, error) = match self {
             Self::Cancel => (Reason::Cancelled, None),
             Self::TimeLimit => (Reason::TimeLimit, None),
+            Self::OutOfMemory => (Reason::OutOfMemory, None),
             Self::Shutdown => (Reason::NodeLost, Some("its node shut down".into())),
             Self::Disowned => (Reason::NodeLost, Some("its node was lost".into())),
         };

@@ -25,11 +25,12 @@ pub enum ToShard {
     Offer(Vec<Demand>),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Demand {
     pub job: JobId,
     pub shape: Shape,
     pub slots: u32,
+    pub avoid: Vec<LinkId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,13 +39,17 @@ pub struct FromShard {
     pub epoch: u64,
     /// The answer to an offer. What is not in it is handed back.
     pub placed: Option<Vec<Placed>>,
+    /// Jobs of that offer that fit only on nodes that they avoid.
+    pub refused: Vec<JobId>,
     pub room: Room,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Placed {
     pub link: LinkId,
-    pub demand: Demand,
+    pub job: JobId,
+    pub shape: Shape,
+    pub slots: u32,
 }
 
 /// What a shard could fit.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::ids::JobId;
-use crate::model::node::{NodeRecord, NodeState, Presence};
+use crate::model::node::{Avoided, Enforcement, NodeRecord, NodeState, Presence, StuckTask};
 use crate::model::outcome::Reason;
 use crate::model::state::{Counts, State};
 use crate::model::time::Timestamp;
@@ -20,6 +20,7 @@ pub struct JobView {
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
     pub tasks: Counts,
+    pub avoids: Vec<Avoided>,
 }
 
 /// A task with its latest attempt.
@@ -74,6 +75,9 @@ pub struct NodeView {
     pub labels: BTreeMap<String, String>,
     /// Tasks that have ended but left a process that cannot be killed.
     pub stuck_tasks: u32,
+    pub stuck: Vec<StuckTask>,
+    pub enforcement: Enforcement,
+    pub confines_cpus: bool,
     /// When it last joined or was lost.
     pub since: Timestamp,
 }
@@ -81,9 +85,12 @@ pub struct NodeView {
 impl From<NodeRecord> for NodeView {
     fn from(record: NodeRecord) -> Self {
         let state = record.state();
-        let NodeRecord { spec, used, since, presence, drain, stuck_tasks, .. } = record;
+        let NodeRecord { spec, used, since, presence, drain, ailment, bench, stuck, .. } = record;
         let reason = match presence {
-            Presence::Present => drain.filter(|reason| !reason.is_empty()),
+            Presence::Present => drain
+                .filter(|reason| !reason.is_empty())
+                .or(ailment.map(|ailment| format!("health check: {ailment}")))
+                .or(bench),
             Presence::Away => Some("out of contact; its lease has not ended yet".into()),
             Presence::Gone => Some("shut down, or out of contact beyond its lease".into()),
         };
@@ -98,7 +105,10 @@ impl From<NodeRecord> for NodeView {
             gpus: spec.gpus,
             resources: spec.resources,
             labels: spec.labels,
-            stuck_tasks,
+            stuck_tasks: stuck.len() as u32,
+            stuck,
+            enforcement: spec.enforcement,
+            confines_cpus: spec.confines_cpus,
             since,
         }
     }

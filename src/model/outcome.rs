@@ -11,6 +11,7 @@ named_enum!(
         Exit = "exit",
         Signal = "signal",
         TimeLimit = "time-limit",
+        OutOfMemory = "out-of-memory",
         Launch = "launch",
         NodeLost = "node-lost",
         Cancelled = "cancelled",
@@ -40,7 +41,27 @@ pub struct Usage {
     pub peak_mem: i64,
 }
 
+impl Reason {
+    /// In words.
+    pub fn describe(self, exit_code: Option<i32>, signal: Option<i32>, error: Option<&str>) -> String {
+        let cause = match (self, exit_code, signal) {
+            (Self::Exit, Some(code), _) => format!("exit code {code}"),
+            (Self::Signal, _, Some(signal)) => format!("killed by signal {signal}"),
+            (Self::TimeLimit, ..) => "it reached its time limit".into(),
+            (Self::OutOfMemory, ..) => "it ran out of memory; ask for more with --mem".into(),
+            _ => return error.unwrap_or(self.name()).into(),
+        };
+        error.map_or(cause.clone(), |error| format!("{cause}; {error}"))
+    }
+}
+
 impl Outcome {
+    pub fn describe(&self) -> String {
+        self.reason
+            .map(|reason| reason.describe(self.exit_code, self.signal, self.error.as_deref()))
+            .unwrap_or_default()
+    }
+
     /// An end that no exit status describes.
     pub fn without_status(reason: Reason, error: String, finished_at: Timestamp) -> Self {
         Self { reason: Some(reason), error: Some(error), finished_at, ..Self::default() }

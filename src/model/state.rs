@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 /// Declares an enum whose variants have fixed names in JSON, SQL and on the command line.
 macro_rules! named_enum {
-    ($(#[$doc:meta])* $name:ident { $($variant:ident = $text:literal),+ $(,)? }) => {
+    ($(#[$doc:meta])* $name:ident { $($(#[$mark:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         pub enum $name {
-            $(#[serde(rename = $text)] $variant),+
+            $($(#[$mark])* #[serde(rename = $text)] $variant),+
         }
 
         impl $name {

@@ -48,6 +48,16 @@ pub struct Tries {
     pub failures: u32,
     /// Those that went down with their node.
     pub losses: u32,
+    /// Until the task is granted again, the node that it was taken from can still bring its result.
+    pub lapsed: Option<Lapsed>,
+}
+
+/// A grant that was taken back because the node's lease had ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lapsed {
+    pub node: NodeId,
+    pub fence: Fence,
+    pub started: bool,
 }
 
 impl Standing {

@@ -93,6 +93,9 @@ pub fn format_duration(span: Duration) -> String {
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::ChaCha8Rng;
+    use rand::{RngExt, SeedableRng};
+
     use super::*;
 
     #[test]
@@ -106,6 +109,38 @@ mod tests {
             assert!(parse_size(text).is_err(), "{text}");
         }
         assert_eq!([100, 1536, 4 << 30].map(format_size), ["100B", "1.5K", "4G"]);
+    }
+
+    #[test]
+    fn any_well_formed_value_is_exact_and_nothing_panics() {
+        for seed in 0..5000 {
+            let mut rng = ChaCha8Rng::seed_from_u64(seed);
+            let (number, power) = (rng.random_range(0..1024u64), rng.random_range(1..5));
+            let text = format!("{number}{}{}", SIZE_PREFIXES[power], ["", "B", "iB", "ib"][rng.random_range(0..4)]);
+            assert_eq!(parse_size(&text), Ok(number << (10 * power)), "seed {seed}");
+            assert_eq!(parse_size(&format_size(number << (10 * power))), parse_size(&text), "seed {seed}");
+
+            let [days, hours, minutes, seconds] = [999, 24, 60, 60].map(|bound| rng.random_range(0..bound));
+            let expected = Ok(Duration::from_secs(((days * 24 + hours) * 60 + minutes) * 60 + seconds));
+            assert_eq!(parse_duration(&format!("{days}d{hours}h{minutes}m{seconds}s")), expected, "seed {seed}");
+            assert_eq!(
+                parse_duration(&format!("{days}-{hours:02}:{minutes:02}:{seconds:02}")),
+                expected,
+                "seed {seed}"
+            );
+
+            let pieces = ["0", "7", "99999999999", ".", ":", "-", ",", " ", "d", "h", "ms", "s", "G", "iB", "é", "e9"];
+            let noise: String =
+                (0..rng.random_range(0..7)).map(|_| pieces[rng.random_range(0..pieces.len())]).collect();
+            let has_unit = noise.contains(|c: char| c.is_alphabetic() || c == ':');
+            assert!(!parse_size(&noise).is_ok_and(|bytes| !has_unit || bytes > LARGEST_SIZE), "{noise:?}");
+            assert!(
+                !parse_duration(&noise).is_ok_and(|span| !has_unit || span.as_millis() > LONGEST_MILLIS.into()),
+                "{noise:?}"
+            );
+            let array = noise.parse::<crate::model::array::Array>();
+            assert!(array.is_err() || !noise.contains(char::is_alphabetic), "{noise:?}");
+        }
     }
 
     #[test]

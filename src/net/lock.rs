@@ -2,11 +2,13 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+
+use crate::model::ids::Digest;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
@@ -71,6 +73,12 @@ impl Lock {
         let text = serde_json::to_vec(note)?;
         self.0.write_all_at(&text, 0)?;
         self.0.set_len(text.len() as u64)
+    }
+
+    /// The same for whoever holds this very lock, and different for a copy of the file or after a reboot.
+    pub fn seat(&self) -> io::Result<Digest> {
+        let file = self.0.metadata()?;
+        Ok(Digest::of(format!("{} {} {}", Holder::this_process(false).boot, file.dev(), file.ino()).as_bytes()))
     }
 
     /// The lock lasts until every copy is closed.

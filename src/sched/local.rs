@@ -11,8 +11,8 @@ use super::outbox::Outbox;
 use crate::messages::node::{Command, Event, Grant, GrantedRun};
 use crate::messages::runner::StopCause;
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
+use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
-use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 
 /// While a job has prefetched tasks here it cannot end, and nobody waits for its results. They then gather for this long,
@@ -28,7 +28,8 @@ pub struct Local {
     /// Those with both a free slot and a task for it.
     startable: BTreeSet<JobId>,
     running: BTreeSet<AttemptKey>,
-    stuck: Vec<Resources>,
+    stuck: Vec<StuckTask>,
+    ailment: Option<String>,
     outbox: Outbox,
     contact: Option<Contact>,
     /// As time since boot. No task starts after it.
@@ -72,17 +73,25 @@ pub struct Start {
 }
 
 impl Local {
+    /// Begins with the events that an earlier Agent could not report.
+    pub fn resuming(events: Vec<Event>) -> Self {
+        let mut local = Self::default();
+        events.into_iter().for_each(|event| local.outbox.push(event));
+        local
+    }
+
     /// The server has welcomed a hello that was sent at `hello_at`.
     pub fn connected(&mut self, lease: Duration, hello_at: Duration) {
         self.contact = Some(Contact { lease, heard_at: hello_at, admitted: false });
-        if !self.stuck.is_empty() {
-            self.outbox.push(Event::Stuck(self.stuck.clone()));
-        }
+        self.lease_end = self.lease_end.min(hello_at + lease);
+        self.outbox.push(Event::Stuck(self.stuck.clone()));
+        self.outbox.push(Event::Health(self.ailment.clone()));
         if self.departure != Departure::Staying {
             self.departure = Departure::Leaving;
             self.outbox.push(Event::Leaving);
         }
-        self.outbox.push(Event::Inventory(self.running.iter().copied().collect()));
+        let own: BTreeSet<AttemptKey> = self.running.iter().copied().chain(self.outbox.backlogged()).collect();
+        self.outbox.push(Event::Inventory(own.into_iter().collect()));
     }
 
     /// Running tasks go on. Queued ones are dropped: the next inventory gives them back by leaving them out.
@@ -95,10 +104,6 @@ impl Local {
             job.queue.clear();
             job.running > 0
         });
-    }
-
-    pub fn is_connected(&self) -> bool {
-        self.contact.is_some()
     }
 
     pub fn is_admitted(&self) -> bool {
@@ -132,9 +137,12 @@ impl Local {
             // The server takes everything back at a goodbye, and would not hear an answer.
             _ if self.departure == Departure::SaidGoodbye => {}
             Command::Admit { disown } => {
-                let disowned = disown.into_iter().filter(|key| self.running.contains(key));
-                self.stops.extend(disowned.map(|key| (key, StopCause::Disowned)));
+                disown.into_iter().for_each(|key| self.stop(key, StopCause::Disowned));
                 self.contact.iter_mut().for_each(|contact| contact.admitted = true);
+                self.heartbeat_seen(Duration::ZERO);
+            }
+            Command::Extend(lease) => {
+                self.contact.iter_mut().for_each(|contact| contact.lease = contact.lease.max(lease));
                 self.heartbeat_seen(Duration::ZERO);
             }
             Command::Grant(grant) => self.accept(grant),
@@ -183,10 +191,22 @@ impl Local {
         }
     }
 
-    pub fn set_stuck(&mut self, held: Vec<Resources>) {
-        self.stuck = held;
+    pub fn set_stuck(&mut self, tasks: Vec<StuckTask>) {
+        self.stuck = tasks;
+        self.tell(Event::Stuck(self.stuck.clone()));
+    }
+
+    pub fn set_ailment(&mut self, ailment: Option<String>) {
+        if self.ailment != ailment {
+            self.ailment = ailment;
+            self.tell(Event::Health(self.ailment.clone()));
+        }
+    }
+
+    /// For news of the node itself, which each new connection begins with anyway.
+    fn tell(&mut self, event: Event) {
         if self.contact.is_some() && self.departure != Departure::SaidGoodbye {
-            self.outbox.push(Event::Stuck(self.stuck.clone()));
+            self.outbox.push(event);
         }
     }
 
@@ -194,9 +214,7 @@ impl Local {
     pub fn leave(&mut self) -> usize {
         if self.departure == Departure::Staying {
             self.departure = Departure::Leaving;
-            if self.contact.is_some() {
-                self.outbox.push(Event::Leaving);
-            }
+            self.tell(Event::Leaving);
             self.stops.extend(self.running.iter().map(|key| (*key, StopCause::Shutdown)));
         }
         self.running.len()
@@ -211,22 +229,19 @@ impl Local {
         self.departure == Departure::SaidGoodbye && self.contact.is_some() && self.outbox.is_empty()
     }
 
-    pub fn unsent_output(&self) -> u64 {
-        self.outbox.output_bytes()
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
     }
 
-    /// Whether events are gathering, so that `hurry` must be called within [`GATHER_FOR`].
-    pub fn is_gathering(&self) -> bool {
-        self.outbox.is_gathering()
-    }
-
-    pub fn hurry(&mut self) {
-        self.outbox.hurry();
+    /// Whenever events are gathering in it, it must be hurried within [`GATHER_FOR`].
+    pub fn outbox_mut(&mut self) -> &mut Outbox {
+        &mut self.outbox
     }
 
     pub fn take_report(&mut self) -> Option<Vec<Event>> {
         self.contact.as_ref()?;
-        if self.departure == Departure::Leaving && self.running.is_empty() {
+        if self.departure == Departure::Leaving && self.running.is_empty() && self.outbox.backlogged().next().is_none()
+        {
             self.departure = Departure::SaidGoodbye;
             self.outbox.push(Event::Goodbye);
         }
@@ -242,7 +257,8 @@ impl Local {
             queue: VecDeque::new(),
             patience: 0,
         });
-        job.slots = grant.slots;
+        // After a restore from backup, an id can name another job than that of a task that is still being killed.
+        (job.definition, job.slots) = (definition.clone(), grant.slots);
         job.queue.extend(grant.runs);
         let held = job.running + job.queue.iter().map(|run| run.span.len() as u32).sum::<u32>();
         job.patience = if grant.watched { 0 } else { held.saturating_sub(job.slots) / 2 };
@@ -275,11 +291,21 @@ impl Local {
         if self.jobs.get(&id).is_some_and(|job| job.queue.iter().any(overlaps)) {
             self.give_back(id, u32::MAX);
         }
-        let bound = |position| AttemptKey { job: id, position, fence: Fence(0) };
-        for span in spans.iter().filter(|span| !span.is_empty()) {
-            let running = self.running.range(bound(span.start)..bound(span.end));
-            self.stops.extend(running.map(|key| (*key, StopCause::Cancel)));
+        let is_meant = |key: &AttemptKey| {
+            let next = spans.get(spans.partition_point(|span| span.end <= key.position));
+            key.job == id && next.is_some_and(|span| span.start <= key.position)
+        };
+        let first = AttemptKey { job: id, position: 0, fence: Fence(0) };
+        let own = self.running.range(first..).copied().take_while(|key| key.job == id).chain(self.outbox.backlogged());
+        own.filter(is_meant).collect::<BTreeSet<_>>().into_iter().for_each(|key| self.stop(key, StopCause::Cancel));
+    }
+
+    fn stop(&mut self, key: AttemptKey, cause: StopCause) {
+        let runs = self.running.contains(&key);
+        if runs {
+            self.stops.push((key, cause));
         }
+        self.outbox.abandon(key, runs);
     }
 
     fn review(&mut self, id: JobId) {

@@ -1,45 +1,96 @@
-//! A node's events, kept in order until the server has them on disk.
+//! A node's events, kept until the server has them on disk.
+//!
+//! Each attempt's output waits in a queue of its own, with the attempt's end behind it. So one chatty task delays no
+//! other's result, and nor does a server that has no room for output.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
-use crate::messages::node::{Content, Event, Output};
-use crate::model::ids::{AttemptKey, StepId};
-use crate::model::spec::Stream;
+use crate::messages::node::Event;
+use crate::messages::runner::output_charge;
+use crate::model::ids::AttemptKey;
+use crate::model::outcome::Reason;
+use crate::model::units::format_size;
 
 /// A report is bounded so that it delays heartbeats, and the Queue, only briefly.
 const REPORT_EVENTS: usize = 512;
 const REPORT_BYTES: u64 = 4 << 20;
-const CHUNK_BYTES: usize = 1 << 20;
+/// A cancel waits for this much unsent output, and drops more.
+const CANCEL_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, Default)]
 pub struct Outbox {
-    events: VecDeque<Event>,
-    /// How many events have been acknowledged, which numbers the first one.
-    acknowledged: usize,
-    /// How many of the first events are in the report that is on its way.
-    in_flight: usize,
-    /// How many of the first events should leave as soon as they can.
-    due: usize,
-    output_bytes: u64,
-    /// The number of each stream's last chunk, while it has never been sent and so can still grow.
-    growing: HashMap<(AttemptKey, StepId, Stream), usize>,
+    main: VecDeque<Entry>,
+    backlogs: BTreeMap<AttemptKey, Backlog>,
+    /// Attempts that nobody wants the rest of, and how many of their bytes have been dropped.
+    abandoned: BTreeMap<AttemptKey, u64>,
+    next_number: u64,
+    in_flight: Option<InFlight>,
+    /// Whether something should leave as soon as it can.
+    due: bool,
+    /// The server has refused output, so only the rest is sent.
+    output_held: bool,
+    /// The backlog that had the last turn.
+    last_served: Option<AttemptKey>,
+    /// Over all backlogs.
+    charge: u64,
+}
+
+#[derive(Debug)]
+struct Entry {
+    number: u64,
+    event: Event,
+}
+
+#[derive(Debug, Default)]
+struct Backlog {
+    entries: VecDeque<Entry>,
+    charge: u64,
+}
+
+/// How many of the first entries of each queue are in the report that is on its way.
+#[derive(Debug)]
+struct InFlight {
+    main: usize,
+    backlogs: BTreeMap<AttemptKey, usize>,
+}
+
+fn length(event: &Event) -> Option<u64> {
+    if let Event::Output(output) = event { Some(output.content.length()) } else { None }
+}
+
+/// Tiny chunks count for more than their length, which bounds how many there can be.
+fn charge(event: &Event) -> u64 {
+    length(event).map_or(0, |length| output_charge(length as usize) as u64)
 }
 
 impl Outbox {
     pub fn is_empty(&self) -> bool {
-        self.events.is_empty()
+        self.main.is_empty() && self.backlogs.is_empty()
     }
 
     pub fn output_bytes(&self) -> u64 {
-        self.output_bytes
+        self.charge
+    }
+
+    /// Those with output that the server does not have yet.
+    pub fn backlogged(&self) -> impl Iterator<Item = AttemptKey> {
+        self.backlogs.keys().copied()
+    }
+
+    /// Events are numbered as they come. All before this range have been acknowledged, and none after it exists.
+    pub fn open_numbers(&self) -> Range<u64> {
+        let firsts =
+            self.backlogs.values().map(|backlog| &backlog.entries).chain([&self.main]).filter_map(VecDeque::front);
+        firsts.map(|entry| entry.number).min().unwrap_or(self.next_number)..self.next_number
     }
 
     pub fn is_gathering(&self) -> bool {
-        self.events.len() > self.due
+        !self.due && !self.is_empty() && !self.output_held
     }
 
     pub fn hurry(&mut self) {
-        self.due = self.events.len();
+        self.due = true;
     }
 
     pub fn push(&mut self, event: Event) {
@@ -49,59 +100,143 @@ impl Outbox {
 
     /// Adds an event that does not cause a report by itself.
     pub fn gather(&mut self, event: Event) {
-        if let Event::Output(Output { key, step, stream, content: Content::Bytes(bytes), .. }) = &event {
-            self.output_bytes += bytes.len() as u64;
-            let stream = (*key, *step, *stream);
-            if let Some(number) = self.growing.get(&stream)
-                && let Event::Output(Output { content: Content::Bytes(chunk), .. }) =
-                    &mut self.events[number - self.acknowledged]
-                && !bytes.is_empty()
-                && chunk.len() + bytes.len() <= CHUNK_BYTES
-            {
-                return chunk.extend_from_slice(bytes);
-            }
-            self.growing.insert(stream, self.acknowledged + self.events.len());
-        }
-        self.events.push_back(event);
+        let (number, cost) = (self.next_number, charge(&event));
+        self.next_number += 1;
+        let key = match &event {
+            Event::Output(output) => output.key,
+            Event::Ended { key, .. } if self.backlogs.contains_key(key) => *key,
+            _ => return self.main.push_back(Entry { number, event }),
+        };
+        let backlog = self.backlogs.entry(key).or_default();
+        backlog.entries.push_back(Entry { number, event });
+        backlog.charge += cost;
+        self.charge += cost;
+        self.shed(key);
     }
 
-    /// None while a report is on its way, or if there is nothing to say.
+    /// Its output is still sent if that is quick.
+    pub fn abandon(&mut self, key: AttemptKey, still_runs: bool) {
+        if still_runs || self.backlogs.contains_key(&key) {
+            self.abandoned.entry(key).or_default();
+            self.shed(key);
+        }
+    }
+
+    fn shed(&mut self, key: AttemptKey) {
+        let Some((dropped, backlog)) = self.abandoned.get_mut(&key).zip(self.backlogs.get_mut(&key)) else { return };
+        // Once anything is dropped, all that follows is too: what is kept has no gap.
+        if *dropped == 0 && !self.output_held && backlog.charge <= CANCEL_BYTES {
+            return;
+        }
+        let sent = self.in_flight.as_ref().and_then(|report| report.backlogs.get(&key)).copied().unwrap_or(0);
+        for entry in backlog.entries.split_off(sent) {
+            backlog.charge -= charge(&entry.event);
+            self.charge -= charge(&entry.event);
+            match length(&entry.event) {
+                Some(length) => *dropped += length,
+                None => backlog.entries.push_back(entry),
+            }
+        }
+        if backlog.entries.is_empty() {
+            self.backlogs.remove(&key);
+        }
+        self.due = true;
+    }
+
+    /// None while a report is on its way, or if there is nothing to say yet.
     pub fn take_report(&mut self) -> Option<Vec<Event>> {
-        if self.in_flight > 0 || (self.due == 0 && self.events.len() < REPORT_EVENTS) {
+        if self.in_flight.is_some() || !(self.due || self.main.len() >= REPORT_EVENTS) {
             return None;
         }
-        self.growing.clear();
-        let mut bytes = 0;
-        let fitting = self.events.iter().take(REPORT_EVENTS).take_while(|event| {
-            let has_room = bytes < REPORT_BYTES;
-            bytes += output_length(event);
-            has_room
-        });
-        let report: Vec<Event> = fitting.cloned().collect();
-        self.in_flight = report.len();
-        self.due = self.due.max(self.in_flight);
-        Some(report)
+        let mut report: Vec<Event> = self.main.iter().take(REPORT_EVENTS).map(|entry| entry.event.clone()).collect();
+        let main = report.len();
+        let backlogs = self.add_backlogs(&mut report);
+        self.due = main < self.main.len() || !backlogs.is_empty();
+        if !self.abandoned.is_empty() {
+            report.iter_mut().for_each(|event| self.own_up(event));
+        }
+        self.in_flight = (!report.is_empty()).then_some(InFlight { main, backlogs });
+        Some(report).filter(|report| !report.is_empty())
+    }
+
+    /// Gives the backlogs equal turns. Returns how many entries each gave.
+    fn add_backlogs(&mut self, report: &mut Vec<Event>) -> BTreeMap<AttemptKey, usize> {
+        // Output must not overtake its own start.
+        let horizon = self.main.get(report.len()).map_or(u64::MAX, |entry| entry.number);
+        let keys: Vec<AttemptKey> = match (self.output_held, self.last_served) {
+            (true, _) => self.abandoned.keys().copied().filter(|key| self.backlogs.contains_key(key)).collect(),
+            (false, None) => self.backlogged().take(REPORT_EVENTS).collect(),
+            (false, Some(last)) => {
+                let in_turn = self.backlogs.range(last..).chain(self.backlogs.range(..last));
+                in_turn.map(|(key, _)| *key).take(REPORT_EVENTS).collect()
+            }
+        };
+        let (share, mut total, mut taken) = (REPORT_BYTES / keys.len().max(1) as u64, 0, BTreeMap::new());
+        for key in keys {
+            self.last_served = Some(key);
+            if total >= REPORT_BYTES {
+                break;
+            }
+            let (before, mut bytes) = (report.len(), 0);
+            for Entry { number, event } in &self.backlogs[&key].entries {
+                if *number >= horizon || (bytes >= share && length(event).is_some()) {
+                    break;
+                }
+                bytes += charge(event);
+                report.push(event.clone());
+            }
+            total += bytes;
+            taken.extend((report.len() > before).then_some((key, report.len() - before)));
+        }
+        taken
+    }
+
+    /// An attempt whose output is incomplete says so, and has not succeeded.
+    fn own_up(&self, event: &mut Event) {
+        if let Event::Ended { key, outcome, .. } = event
+            && let Some(dropped @ 1..) = self.abandoned.get(key)
+        {
+            outcome.reason.get_or_insert(Reason::Cancelled);
+            outcome.error =
+                Some(format!("the cancel dropped its last {} of output, not yet sent", format_size(*dropped)));
+        }
     }
 
     pub fn acknowledge(&mut self) {
-        let count = std::mem::take(&mut self.in_flight);
-        self.acknowledged += count;
-        self.due -= count;
-        self.output_bytes -= self.events.drain(..count).map(|event| output_length(&event)).sum::<u64>();
+        let Some(InFlight { main, backlogs }) = self.in_flight.take() else { return };
+        let mut forget = |entry: Entry| {
+            if let Event::Ended { key, .. } = entry.event {
+                self.abandoned.remove(&key);
+            }
+        };
+        self.main.drain(..main).for_each(&mut forget);
+        for (key, count) in backlogs {
+            let Some(backlog) = self.backlogs.get_mut(&key) else { continue };
+            for entry in backlog.entries.drain(..count) {
+                backlog.charge -= charge(&entry.event);
+                self.charge -= charge(&entry.event);
+                forget(entry);
+            }
+            if backlog.entries.is_empty() {
+                self.backlogs.remove(&key);
+            }
+        }
+        self.due &= !self.is_empty();
+    }
+
+    /// The report on its way was refused for its output. The rest of it goes again at once.
+    pub fn hold_output(&mut self) {
+        (self.in_flight, self.output_held, self.due) = (None, true, true);
+        self.abandoned.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| self.shed(key));
+    }
+
+    pub fn release_output(&mut self) {
+        (self.output_held, self.due) = (false, true);
     }
 
     /// The connection is gone. What happened to tasks will be sent again; what described that connection will not.
     pub fn rewind(&mut self) {
-        self.in_flight = 0;
-        self.growing.clear();
-        self.events.retain(|event| matches!(event, Event::Started { .. } | Event::Output(_) | Event::Ended { .. }));
-        self.hurry();
-    }
-}
-
-fn output_length(event: &Event) -> u64 {
-    match event {
-        Event::Output(output) => output.content.length(),
-        _ => 0,
+        self.in_flight = None;
+        self.main.retain(|entry| matches!(entry.event, Event::Started { .. } | Event::Ended { .. }));
     }
 }

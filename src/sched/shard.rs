@@ -5,7 +5,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::messages::shard::{Demand, FromShard, Placed, Room, ToShard};
-use crate::model::ids::LinkId;
+use crate::model::ids::{JobId, LinkId};
 use crate::model::resources::{Resources, Shape};
 
 /// Keeps the handlers on both sides short. The rest of an offer is handed back, and offered again at once.
@@ -53,10 +53,15 @@ impl Shard {
             ToShard::Charge(link, amount) => self.change(link, |node| node.used = node.used.plus(amount)),
             ToShard::Release(link, amount) => self.change(link, |node| node.used = node.used.minus(amount)),
             ToShard::Offer(demands) => {
-                let mut placed = Vec::new();
-                demands.into_iter().for_each(|demand| self.place(demand, &mut placed));
+                let (mut placed, mut refused) = (Vec::new(), Vec::new());
+                for demand in demands {
+                    let is_met = self.place(&demand, &mut placed);
+                    if !is_met && !demand.avoid.is_empty() && placed.len() < PLACEMENTS_PER_ANSWER {
+                        refused.push(demand.job);
+                    }
+                }
                 self.told = self.room();
-                return self.tell(Some(placed));
+                return self.tell(Some(placed), refused);
             }
         }
         None
@@ -69,31 +74,34 @@ impl Shard {
             return None;
         }
         self.told = room;
-        self.tell(None)
+        self.tell(None, Vec::new())
     }
 
-    fn tell(&self, placed: Option<Vec<Placed>>) -> Option<FromShard> {
-        Some(FromShard { shard: self.index, epoch: self.epoch?, placed, room: self.told.clone() })
+    fn tell(&self, placed: Option<Vec<Placed>>, refused: Vec<JobId>) -> Option<FromShard> {
+        Some(FromShard { shard: self.index, epoch: self.epoch?, placed, refused, room: self.told.clone() })
     }
 
-    fn place(&mut self, mut demand: Demand, placed: &mut Vec<Placed>) {
-        while demand.slots > 0
+    /// Returns whether all of it was placed.
+    fn place(&mut self, Demand { job, shape, slots: wanted, avoid }: &Demand, placed: &mut Vec<Placed>) -> bool {
+        let mut left = *wanted;
+        while left > 0
             && placed.len() < PLACEMENTS_PER_ANSWER
-            && let Some((free, link)) = self.best_fit(demand.shape)
+            && let Some((free, link)) = self.best_fit(*shape, avoid)
         {
-            let slots = free.count_of(demand.shape).min(demand.slots);
-            self.change(link, |node| node.used = node.used.plus(demand.shape.times(slots)));
-            placed.push(Placed { link, demand: Demand { slots, ..demand } });
-            demand.slots -= slots;
+            let slots = free.count_of(*shape).min(left);
+            self.change(link, |node| node.used = node.used.plus(shape.times(slots)));
+            placed.push(Placed { link, job: *job, shape: *shape, slots });
+            left -= slots;
         }
+        left == 0
     }
 
     /// The fullest node that fits, which keeps empty nodes whole for wide tasks. Takes a look-up for each distinct
     /// number of free CPUs at most.
-    fn best_fit(&self, shape: Shape) -> Option<(Resources, LinkId)> {
+    fn best_fit(&self, shape: Shape, avoid: &[LinkId]) -> Option<(Resources, LinkId)> {
         let mut from = shape;
         loop {
-            let &(free, link) = self.by_room.range((from, LinkId(0))..).next()?;
+            let &(free, link) = self.by_room.range((from, LinkId(0))..).find(|(_, link)| !avoid.contains(link))?;
             if free.covers(shape) {
                 return Some((free, link));
             }

@@ -1,6 +1,6 @@
 //! Applies a batch: the store's only writer. It decides nothing, and reads no clock.
 
-use rusqlite::{CachedStatement, Connection, Params, params};
+use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, params};
 
 use super::columns::Json;
 use super::{Result, Writer, prune};
@@ -10,8 +10,8 @@ use crate::model::ids::{Digest, Fence, JobId};
 use crate::model::node::NodeRecord;
 use crate::model::outcome::Outcome;
 use crate::model::resources::Resources;
-use crate::model::spec::JobDefinition;
-use crate::model::task_map::Run;
+use crate::model::spec::{JobDefinition, Stream};
+use crate::model::task_map::{Run, Tries};
 
 /// A step that ends without word from its node keeps the start that is on record.
 const END_STEP: &str = "
@@ -27,10 +27,14 @@ impl Writer {
             write(connection, batch)?;
             execute(connection, "COMMIT", [])
         });
-        if result.is_err() && !connection.is_autocommit() {
-            execute(connection, "ROLLBACK", [])?;
+        if result.is_err() {
+            self.abandon_transaction()?;
         }
         result.map(drop)
+    }
+
+    pub fn abandon_transaction(&self) -> Result<()> {
+        if self.connection.is_autocommit() { Ok(()) } else { execute(&self.connection, "ROLLBACK", []).map(drop) }
     }
 }
 
@@ -52,7 +56,12 @@ fn write(db: &Connection, batch: &Batch) -> Result<()> {
 
 fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change) -> Result<usize> {
     match change {
-        Change::Submitted { job, key } => write_job(db, job, key.as_deref()),
+        Change::Submitted { job, key, nonce } => write_job(db, job, key.as_deref(), *nonce),
+        Change::Avoids { job, nodes } => execute(
+            db,
+            "UPDATE job_records SET avoids = ? WHERE id = ?",
+            ((!nodes.is_empty()).then_some(Json(nodes)), job),
+        ),
         Change::Progress { job, counts: n, started_at, finished_at } => {
             // Naming finished_at rewrites its index entry, so it is set only when it changes.
             let sql = "UPDATE job_records SET finished_at = ?2 WHERE id = ?1 AND finished_at IS NOT ?2";
@@ -77,16 +86,14 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
             "INSERT INTO steps (job, task_index, attempt, step, fence, started_at) VALUES (?, ?, ?, ?, ?, ?)",
             (step.job, step.index, step.attempt, step.step, fence, at),
         ),
+        Change::StepResumed(step) => execute(
+            db,
+            "UPDATE steps SET finished_at = NULL, reason = NULL, error = NULL
+             WHERE job = ? AND task_index = ? AND attempt = ? AND step = ?",
+            (step.job, step.index, step.attempt, step.step),
+        ),
         Change::StepEnded { step, fence, outcome } => write_end(end_step, step, *fence, outcome),
-        Change::Output { id, step, stream, offset, content } => {
-            let (segment, position, data) = match content {
-                Content::Bytes(bytes) => (None, None, Some(bytes)),
-                Content::Filed { segment, position, .. } => (Some(segment), Some(position), None),
-            };
-            let StepKey { job, index, attempt, step } = step;
-            let values = (id, job, index, attempt, step, stream, offset, content.length(), segment, position, data);
-            execute(db, "INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
-        }
+        Change::Output { id, step, stream, offset, content } => write_output(db, *id, step, *stream, *offset, content),
         Change::Pruned { job, output_only } => prune::mark(db, *job, *output_only),
         Change::Sweep(jobs) => prune::sweep(db, jobs),
         Change::Node(record) => write_node(db, record),
@@ -97,7 +104,7 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
     }
 }
 
-fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>) -> Result<usize> {
+fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>, nonce: i64) -> Result<usize> {
     let variables = &job.environment.0.0;
     let (digest, Resources { cpus, mem }) = (Digest::of(variables), job.spec.resources);
     execute(db, "INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)", (digest, variables))?;
@@ -108,21 +115,60 @@ fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>) -> Result<
     )?;
     execute(
         db,
-        "INSERT INTO job_records (id, name, uid, user, submit_key, revision, cpus, mem, state, submitted_at)
-         VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'waiting', ?)",
-        (job.id, &job.spec.name, job.owner.uid, &job.owner.name, key, job.revision, cpus, mem, job.submitted_at),
+        "INSERT INTO job_records (id, name, uid, user, submit_key, nonce, revision, cpus, mem, state, submitted_at)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'waiting', ?)",
+        (job.id, &job.spec.name, job.owner.uid, &job.owner.name, key, nonce, job.revision, cpus, mem, job.submitted_at),
     )
 }
 
 fn write_run(db: &Connection, job: JobId, run: &Run) -> Result<usize> {
-    let (tries, placed) = (run.standing.tries, run.standing.placement());
-    let (node, fence, order) = (placed.map(|p| p.node), placed.map(|p| p.fence), placed.and_then(|p| p.order));
-    let state = run.standing.state();
+    let (Tries { attempts, failures, losses, lapsed }, placed) = (run.standing.tries, run.standing.placement());
+    let (node, fence) = placed.map(|p| (p.node, p.fence)).or(lapsed.map(|l| (l.node, l.fence))).unzip();
+    let (lapsed, order) = (lapsed.map(|lapsed| lapsed.started), placed.and_then(|placed| placed.order));
     execute(
         db,
-        "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (job, run.span.start, run.count(), state, tries.attempts, tries.failures, tries.losses, node, fence, order),
+        "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            job,
+            run.span.start,
+            run.count(),
+            run.standing.state(),
+            attempts,
+            failures,
+            losses,
+            lapsed,
+            node,
+            fence,
+            order,
+        ),
     )
+}
+
+/// Stores only what lies beyond the bytes on record. Output that is sent again may be cut into other chunks.
+fn write_output(
+    db: &Connection,
+    id: u64,
+    step: &StepKey,
+    stream: Stream,
+    offset: u64,
+    content: &Content,
+) -> Result<usize> {
+    let StepKey { job, index, attempt, step } = step;
+    let sql = "SELECT offset + length FROM output WHERE job = ? AND stream = ? AND task_index = ? AND attempt = ? AND step = ?
+               ORDER BY offset DESC LIMIT 1";
+    let stored: Option<u64> =
+        db.prepare_cached(sql)?.query_row((job, stream, index, attempt, step), |row| row.get(0)).optional()?;
+    let known = stored.unwrap_or(0).saturating_sub(offset);
+    if known > 0 && known >= content.length() {
+        return Ok(0);
+    }
+    let (segment, position, data) = match content {
+        Content::Bytes(bytes) => (None, None, Some(&bytes[known as usize..])),
+        Content::Filed { segment, position, .. } => (Some(segment), Some(position + known), None),
+    };
+    let values =
+        (id, job, index, attempt, step, stream, offset + known, content.length() - known, segment, position, data);
+    execute(db, "INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
 }
 
 fn write_end(statement: &mut CachedStatement, step: &StepKey, fence: Fence, outcome: &Outcome) -> Result<usize> {
@@ -135,15 +181,32 @@ fn write_end(statement: &mut CachedStatement, step: &StepKey, fence: Fence, outc
 }
 
 fn write_node(db: &Connection, record: &NodeRecord) -> Result<usize> {
-    let NodeRecord { id, spec, key, instance, presence, since, drain, removed, used, stuck_tasks } = record;
+    let NodeRecord {
+        id,
+        spec,
+        key,
+        instance,
+        seat,
+        lease,
+        presence,
+        since,
+        drain,
+        ailment,
+        bench,
+        removed,
+        used,
+        stuck,
+    } = record;
     // A node's name never changes, and leaving it out of the update spares its index a write.
     execute(
         db,
-        "INSERT INTO node_records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)
+        "INSERT INTO node_records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17,
+             ?18, ?19, ?20, ?21, ?22, ?23, ?24, ?25)
          ON CONFLICT DO UPDATE SET
              (state, cpus, mem, cpus_used, mem_used, stuck_tasks, gpus, resources, labels, simulated, key_digest,
-              instance, presence, since, drain, removed)
-           = (?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)",
+              instance, presence, since, drain, removed, seat, lease_ms, ailment, bench, stuck, enforcement, pins_cpus)
+           = (?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
+              ?23, ?24, ?25)",
         params![
             id,
             spec.name,
@@ -152,7 +215,7 @@ fn write_node(db: &Connection, record: &NodeRecord) -> Result<usize> {
             spec.capacity.mem,
             used.cpus,
             used.mem,
-            stuck_tasks,
+            stuck.len(),
             spec.gpus,
             Json(&spec.resources),
             Json(&spec.labels),
@@ -163,6 +226,13 @@ fn write_node(db: &Connection, record: &NodeRecord) -> Result<usize> {
             since,
             drain,
             removed,
+            seat,
+            lease.as_millis() as u64,
+            ailment,
+            bench,
+            Json(stuck),
+            spec.enforcement,
+            spec.confines_cpus,
         ],
     )
 }

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 
 use rusqlite::{Connection, OpenFlags};
+use rustix::fs::{FallocateFlags, fallocate};
 
 use super::{Location, Result};
 
@@ -20,6 +21,8 @@ const FEW_PAGES: i64 = 32;
 const MOST_PASSES: usize = 4;
 /// A little more than the log holds on a quiet cluster.
 const LOG_BYTES: u64 = 4400 << 10;
+/// The database and the log each own this much room ahead of need, which whoever fills the disk cannot take.
+const RESERVE_BYTES: u64 = 6 << 20;
 
 pub struct Checkpointer {
     /// The log's length after the last commit.
@@ -46,6 +49,16 @@ impl Checkpointer {
         if let Err(error) = extend_log(location) {
             tracing::warn!(%error, "cannot extend the store's log ahead of need");
         }
+        // Never closed, since closing any descriptor of a file drops the locks that SQLite has on it.
+        let database = Box::leak(Box::new(File::options().write(true).open(location.database())?));
+        let log = File::options().write(true).open(location.log())?;
+        let reserve = move || {
+            // Not every file system can, and a full one cannot. The reserve is then merely smaller.
+            let length = database.metadata().map_or(0, |metadata| metadata.len());
+            let _ = fallocate(&*database, FallocateFlags::KEEP_SIZE, length, RESERVE_BYTES);
+            let _ = fallocate(&log, FallocateFlags::KEEP_SIZE, 0, RESERVE_BYTES);
+        };
+        reserve();
         let ((begin, begun), done) = (mpsc::sync_channel(1), nearly_done.clone());
         std::thread::Builder::new().name("checkpoint".into()).spawn(move || {
             for () in begun {
@@ -53,6 +66,7 @@ impl Checkpointer {
                     Ok(()) => done.store(true, Ordering::Relaxed),
                     Err(error) => tracing::warn!(%error, "a checkpoint failed"),
                 }
+                reserve();
             }
         })?;
         Ok(Self { pages, begun_at: 0, begin, nearly_done })

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::messages::hello::TokenKind;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, StepId};
-use crate::model::node::{NodeState, Presence};
+use crate::model::node::{Enforcement, NodeState, Presence};
 use crate::model::outcome::Reason;
 use crate::model::spec::Stream;
 use crate::model::state::State;
@@ -35,7 +35,7 @@ column!(JobId, NodeId, Fence, StepId, Digest, Timestamp:
     |this| this.0,
     |value| FromSql::column_result(value).map(Self));
 
-column!(State, Reason, Order, Presence, NodeState, TokenKind:
+column!(State, Reason, Order, Presence, NodeState, Enforcement, TokenKind:
     |this| this.name(),
     |value| value.as_str()?.parse().map_err(FromSqlError::other));
 

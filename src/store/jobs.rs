@@ -25,7 +25,7 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT waiting, held, running, succeeded, failed, cancelled, id, name, user, submitted_at, started_at,
-                 finished_at FROM job_records ",
+                 finished_at, avoids FROM job_records ",
             $rest
         )
     };
@@ -34,7 +34,7 @@ macro_rules! select_jobs {
 macro_rules! select_definitions {
     ($rest:literal) => {
         concat!(
-            "SELECT id, job_records.revision, uid, user, submitted_at, started_at, environment, spec
+            "SELECT id, job_records.revision, uid, user, submitted_at, started_at, environment, spec, avoids NOT NULL
              FROM job_records JOIN specs ON job = id AND specs.revision = job_records.revision ",
             $rest
         )
@@ -89,6 +89,13 @@ impl Reader {
         self.first("SELECT id FROM job_records WHERE uid = ? AND submit_key = ?", (uid, key), |row| row.get(0))
     }
 
+    /// Only for a submit that is repeated, so it needs no index: such a job is among the newest.
+    pub fn job_id_by_nonce(&self, nonce: i64) -> Result<Option<JobId>> {
+        let sql =
+            "SELECT id FROM job_records WHERE id > (SELECT job - 2000000 FROM counters) AND nonce = ? ORDER BY id DESC";
+        self.first(sql, [nonce], |row| row.get(0))
+    }
+
     pub fn queue_totals(&self) -> Result<QueueTotals> {
         let sql = "SELECT sum(waiting), sum(held), sum(running), sum(succeeded), sum(failed), sum(cancelled), count(*)
                    FROM job_records WHERE finished_at IS NULL HAVING count(*) > 0";
@@ -122,7 +129,8 @@ impl Reader {
         let mut statement = self.connection.prepare_cached(sql)?;
         let mut rows = statement.query(params)?;
         while let Some(row) = rows.next()? {
-            let (id, revision, uid, name, submitted_at, started_at, environment, Json(spec)) = row.try_into()?;
+            let (id, revision, uid, name, submitted_at, started_at, environment, Json(spec), avoided_nodes) =
+                row.try_into()?;
             let environment = match environments.entry(environment) {
                 Entry::Occupied(known) => known.get().clone(),
                 Entry::Vacant(new) => {
@@ -133,7 +141,7 @@ impl Reader {
             };
             let definition = JobDefinition { id, revision, owner: User { uid, name }, submitted_at, spec, environment };
             let tasks = TaskMap::from_stored(self.runs(id, 0..Position::MAX, &[], u32::MAX as usize)?);
-            jobs.push(StoredJob { definition: Arc::new(definition), started_at, tasks });
+            jobs.push(StoredJob { definition: Arc::new(definition), started_at, tasks, avoided_nodes });
         }
         Ok(jobs)
     }
@@ -159,5 +167,6 @@ fn job_view(row: &Row) -> rusqlite::Result<JobView> {
         started_at: row.get(10)?,
         finished_at: row.get(11)?,
         tasks,
+        avoids: row.get::<_, Option<Json<_>>>(12)?.map(|Json(nodes)| nodes).unwrap_or_default(),
     })
 }

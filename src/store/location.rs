@@ -7,7 +7,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
-use std::os::fd::{IntoRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, ffi};
 
-use super::Result;
 use super::segments::Segments;
+use super::{Result, StoreError};
 
 const DATABASE: &str = "store.db";
 const VFS: &CStr = c"dunlin";
@@ -25,16 +25,45 @@ const VFS: &CStr = c"dunlin";
 pub struct Location {
     folder: PathBuf,
     /// Never closed: SQLite goes by the path until its last connection has gone, and must not find another folder there.
-    handle: RawFd,
+    handle: &'static File,
 }
 
 impl Location {
     pub fn new(folder: &Path) -> std::io::Result<Self> {
-        Ok(Self { folder: folder.into(), handle: File::open(folder)?.into_raw_fd() })
+        Ok(Self { folder: folder.into(), handle: Box::leak(Box::new(File::open(folder)?)) })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(super) fn handle(&self) -> &File {
+        self.handle
     }
 
     pub fn database(&self) -> PathBuf {
-        self.folder.join(DATABASE)
+        Self::database_in(&self.folder)
+    }
+
+    pub(super) fn database_in(folder: &Path) -> PathBuf {
+        folder.join(DATABASE)
+    }
+
+    pub(super) fn short_path(folder: &File) -> String {
+        format!("/proc/self/fd/{}/{DATABASE}", folder.as_raw_fd())
+    }
+
+    /// Names the file, and for damage the way forward.
+    pub fn explain(&self, error: &StoreError) -> String {
+        let file = self.database();
+        if !error.is_damage() {
+            return format!("cannot use {}: {error}", file.display());
+        }
+        format!(
+            "{} is damaged: {error}. Move the folder aside, and put a copy of a `dunlin backup` in its place; \
+             without one, `sqlite3 {DATABASE} .recover` may save most of it, or start afresh in an empty folder",
+            file.display()
+        )
     }
 
     pub(super) fn log(&self) -> PathBuf {
@@ -48,7 +77,7 @@ impl Location {
     pub(super) fn connect(&self, flags: OpenFlags) -> Result<Connection> {
         static REGISTER: Once = Once::new();
         REGISTER.call_once(register_vfs);
-        let path = format!("/proc/self/fd/{}/{DATABASE}", self.handle);
+        let path = Self::short_path(self.handle);
         let connection = Connection::open_with_flags_and_vfs(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX, VFS)?;
         connection.set_prepared_statement_cache_capacity(64);
         connection.busy_timeout(Duration::from_secs(5))?;

@@ -3,30 +3,37 @@
 //! One [`Writer`] applies batches. Any number of [`Reader`]s see exactly what has been committed.
 
 mod apply;
+pub mod backup;
 mod checkpoint;
 mod columns;
 mod jobs;
+pub mod journal;
 mod location;
 mod nodes;
 mod output;
 mod prune;
 pub mod segments;
+mod space;
 pub mod sql;
 mod tasks;
 #[cfg(test)]
 mod tests;
 
-use rusqlite::{Connection, OpenFlags, Params, Row};
+use std::cell::Cell;
+
+use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row};
 
 use self::checkpoint::Checkpointer;
 pub use self::jobs::PAGE_ROWS;
 pub use self::location::Location;
 pub use self::output::LogCursor;
 use self::segments::Segments;
+pub use self::space::Space;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
 const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql")];
+const CHECKED_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -36,6 +43,24 @@ pub enum StoreError {
     Io(#[from] std::io::Error),
     #[error("its format is version {0}, and this dunlin knows only up to {known}; use a newer dunlin", known = MIGRATIONS.len())]
     TooNew(usize),
+    #[error("{0}")]
+    Damaged(String),
+}
+
+impl StoreError {
+    fn code(&self) -> Option<ErrorCode> {
+        if let Self::Sql(error) = self { error.sqlite_error_code() } else { None }
+    }
+
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged(_))
+            || matches!(self.code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+    }
+
+    /// A full disk, a quota, or a file server that is away.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::DatabaseBusy))
+    }
 }
 
 pub type Result<T> = std::result::Result<T, StoreError>;
@@ -46,11 +71,14 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Creates the store if there is none, and brings its format up to date.
-    pub fn open(location: &Location) -> Result<Self> {
-        let mut connection = location.connect(OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
-        let version: usize = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    /// Brings the store's format up to date. Creates the store, unless it is `expected` to be there.
+    pub fn open(location: &Location, expected: bool) -> Result<Self> {
+        let version = if location.database().exists() { Reader::open(location)?.inspect(location)? } else { 0 };
+        if version == 0 && expected {
+            return Err(StoreError::Damaged("it is missing or empty".into()));
+        }
         let pending = MIGRATIONS.get(version..).ok_or(StoreError::TooNew(version))?;
+        let mut connection = location.connect(OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
         connection.execute_batch(
             "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
              PRAGMA cache_size = -16384; PRAGMA journal_size_limit = 67108864",
@@ -65,6 +93,11 @@ impl Writer {
         Ok(Self { connection, checkpointer })
     }
 
+    /// After a commit found no room: a checkpoint lets the log start over.
+    pub fn make_room(&mut self) {
+        self.checkpointer.tend(&self.connection, true);
+    }
+
     /// To be called after each batch, once those who waited for it have been told.
     pub fn tend(&mut self, batch: &Batch) {
         // The file shrinks only at a checkpoint.
@@ -76,12 +109,26 @@ impl Writer {
 pub struct Reader {
     connection: Connection,
     segments: Segments,
+    /// What a read has found, kept here because callers turn errors into messages.
+    damage: Cell<Option<StoreError>>,
 }
 
 impl Reader {
     pub fn open(location: &Location) -> Result<Self> {
         let connection = location.connect(OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-        Ok(Self { connection, segments: location.segments() })
+        Ok(Self { connection, segments: location.segments(), damage: Cell::new(None) })
+    }
+
+    /// Returns the format's version. A small store is checked whole; in a large one, damage is found when it is read.
+    fn inspect(&self, location: &Location) -> Result<usize> {
+        let version = self.connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if version <= MIGRATIONS.len() && location.database().metadata()?.len() <= CHECKED_BYTES {
+            let verdict: String = self.connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+            if verdict != "ok" {
+                return Err(StoreError::Damaged(verdict.lines().last().unwrap_or_default().into()));
+            }
+        }
+        Ok(version)
     }
 
     /// Runs `read` against one committed state.
@@ -112,7 +159,7 @@ impl Reader {
     }
 
     fn all<T>(&self, sql: &str, params: impl Params, read: impl FnMut(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
-        Ok(self.connection.prepare_cached(sql)?.query_map(params, read)?.collect::<rusqlite::Result<_>>()?)
+        self.heeding_damage(|| self.connection.prepare_cached(sql)?.query_map(params, read)?.collect())
     }
 
     fn first<T>(
@@ -121,6 +168,18 @@ impl Reader {
         params: impl Params,
         read: impl FnOnce(&Row) -> rusqlite::Result<T>,
     ) -> Result<Option<T>> {
-        Ok(self.connection.prepare_cached(sql)?.query(params)?.next()?.map(read).transpose()?)
+        self.heeding_damage(|| self.connection.prepare_cached(sql)?.query(params)?.next()?.map(read).transpose())
+    }
+
+    fn heeding_damage<T>(&self, read: impl FnOnce() -> rusqlite::Result<T>) -> Result<T> {
+        read().map_err(StoreError::from).inspect_err(|error| {
+            if error.is_damage() {
+                self.damage.set(Some(StoreError::Damaged(error.to_string())));
+            }
+        })
+    }
+
+    pub fn take_damage(&self) -> Option<StoreError> {
+        self.damage.take()
     }
 }

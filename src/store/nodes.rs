@@ -1,5 +1,7 @@
 //! Reading nodes, and the credentials that let them in.
 
+use std::time::Duration;
+
 use rusqlite::Row;
 
 use super::columns::Json;
@@ -14,7 +16,8 @@ macro_rules! select_nodes {
     ($rest:literal) => {
         concat!(
             "SELECT name, cpus, mem, gpus, resources, labels, simulated, id, key_digest, instance, presence, since, drain,
-                 removed, cpus_used, mem_used, stuck_tasks FROM node_records ",
+                 removed, cpus_used, mem_used, seat, lease_ms, ailment, bench, stuck, enforcement, pins_cpus
+             FROM node_records ",
             $rest
         )
     };
@@ -79,7 +82,16 @@ impl Reader {
 fn node_record(row: &Row) -> rusqlite::Result<NodeRecord> {
     let (name, cpus, mem, gpus, Json(resources), Json(labels), simulated) = row.try_into()?;
     Ok(NodeRecord {
-        spec: NodeSpec { name, capacity: Resources { cpus, mem }, gpus, resources, labels, simulated },
+        spec: NodeSpec {
+            name,
+            capacity: Resources { cpus, mem },
+            gpus,
+            resources,
+            labels,
+            simulated,
+            enforcement: row.get(21)?,
+            confines_cpus: row.get(22)?,
+        },
         id: row.get(7)?,
         key: row.get(8)?,
         instance: row.get(9)?,
@@ -88,6 +100,10 @@ fn node_record(row: &Row) -> rusqlite::Result<NodeRecord> {
         drain: row.get(12)?,
         removed: row.get(13)?,
         used: Resources { cpus: row.get(14)?, mem: row.get(15)? },
-        stuck_tasks: row.get(16)?,
+        seat: row.get(16)?,
+        lease: Duration::from_millis(row.get(17)?),
+        ailment: row.get(18)?,
+        bench: row.get(19)?,
+        stuck: row.get::<_, Json<_>>(20)?.0,
     })
 }

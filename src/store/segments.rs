@@ -7,7 +7,7 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::messages::node::{Content, Event};
 use crate::model::ids::JobId;
@@ -23,6 +23,10 @@ pub struct Segments {
 impl Segments {
     pub(super) fn new(folder: PathBuf) -> Self {
         Self { folder }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     pub fn has_large_output(events: &[Event]) -> bool {
@@ -44,7 +48,8 @@ impl Segments {
                     Entry::Vacant(new) => new.insert(self.open_to_append(output.key.job, segment)?),
                 };
                 let position = file.seek(SeekFrom::End(0))?;
-                file.write_all(bytes)?;
+                // A failed write must not keep the room that it took.
+                file.write_all(bytes).inspect_err(|_| drop(file.set_len(position)))?;
                 output.content = Content::Filed { segment, position, length: bytes.len() as u64 };
             }
         }

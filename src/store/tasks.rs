@@ -13,12 +13,12 @@ use crate::model::ids::{JobId, Position};
 use crate::model::outcome::Reason;
 use crate::model::state::{Counts, State};
 use crate::model::target::Selection;
-use crate::model::task_map::{Phase, Placement, Run, Standing, Tries};
+use crate::model::task_map::{Lapsed, Phase, Placement, Run, Standing, Tries};
 
 impl Reader {
     /// The first `limit` runs within `span` that are in one of `states`, cut to the span.
     pub fn runs(&self, job: JobId, span: Range<Position>, states: &[State], limit: usize) -> Result<Vec<Run>> {
-        let sql = "SELECT first, count, state, attempts, failures, losses, node, fence, ordered FROM task_runs
+        let sql = "SELECT first, count, state, attempts, failures, losses, lapsed, node, fence, ordered FROM task_runs
                    WHERE job = ?1 AND first >= (SELECT max(first) FROM task_runs WHERE job = ?1 AND first <= ?2)
                        AND first < ?3 AND first + count > ?2 AND ?2 < ?3 AND instr(?4, state)
                    ORDER BY first LIMIT ?5";
@@ -131,9 +131,21 @@ impl Reader {
 }
 
 fn run(row: &Row) -> rusqlite::Result<Run> {
-    let (first, count, state, attempts, failures, losses, node, fence, order): (u32, u32, _, _, _, _, Option<_>, _, _) =
-        row.try_into()?;
-    let phase = match (node.zip(fence), state) {
+    let (first, count, state, attempts, failures, losses, lapsed, node, fence, order): (
+        u32,
+        u32,
+        _,
+        _,
+        _,
+        _,
+        _,
+        Option<_>,
+        _,
+        _,
+    ) = row.try_into()?;
+    let grant = node.zip(fence);
+    let lapsed = grant.zip(lapsed).map(|((node, fence), started)| Lapsed { node, fence, started });
+    let phase = match (grant.filter(|_| lapsed.is_none()), state) {
         (Some((node, fence)), _) => Phase::Placed(Placement { node, fence, started: state == State::Running, order }),
         (None, State::Waiting | State::Running) => Phase::Waiting,
         (None, State::Held) => Phase::Held,
@@ -141,5 +153,8 @@ fn run(row: &Row) -> rusqlite::Result<Run> {
         (None, State::Failed) => Phase::Failed,
         (None, State::Cancelled) => Phase::Cancelled,
     };
-    Ok(Run { span: first..first + count, standing: Standing { phase, tries: Tries { attempts, failures, losses } } })
+    Ok(Run {
+        span: first..first + count,
+        standing: Standing { phase, tries: Tries { attempts, failures, losses, lapsed } },
+    })
 }

@@ -18,7 +18,7 @@ fn job(id: u64, finished: bool) -> [Change; 3] {
     let mut counts = Counts::default();
     counts.add(state, 1);
     [
-        Change::Submitted { job: Arc::new(job), key: Some(id.to_string()) },
+        Change::Submitted { job: Arc::new(job), key: Some(id.to_string()), nonce: 0 },
         Change::Run { job: id, first: 0, run: Some(Run { span: 0..1, standing: Standing::fresh(phase) }) },
         Change::Progress { job: id, counts, started_at: None, finished_at: finished.then_some(Timestamp(2)) },
     ]
@@ -37,7 +37,7 @@ fn count_instructions(connection: &mut Connection, count: &Arc<AtomicU64>) {
 fn everyday_work(history: u64) -> u64 {
     let folder = tempfile::tempdir().unwrap();
     let location = Location::new(folder.path()).unwrap();
-    let (mut writer, count) = (Writer::open(&location).unwrap(), Arc::default());
+    let (mut writer, count) = (Writer::open(&location, false).unwrap(), Arc::default());
     writer.apply(&batch(1, (1..=history).flat_map(|id| job(id, true)))).unwrap();
     let mut reader = Reader::open(&location).unwrap();
     count_instructions(&mut writer.connection, &count);
@@ -66,7 +66,7 @@ fn everyday_work_does_not_grow_with_history() {
 fn a_batch_is_applied_whole_and_in_sequence_or_not_at_all() {
     let folder = tempfile::tempdir().unwrap();
     let location = Location::new(folder.path()).unwrap();
-    let mut writer = Writer::open(&location).unwrap();
+    let mut writer = Writer::open(&location, false).unwrap();
     assert!(writer.apply(&batch(2, job(1, false))).is_err());
     assert!(writer.apply(&batch(1, [job(1, false), job(1, false)].concat())).is_err());
     assert!(Reader::open(&location).unwrap().snapshot().unwrap().jobs.is_empty());

@@ -122,3 +122,10 @@ fn a_start_that_hangs_can_be_cancelled() {
     cluster.ok(&["cancel", &hung]);
     cluster.await_count(&hung, "cancelled", 1);
 }
+
+#[test]
+fn a_start_that_hangs_is_bound_by_the_time_limit() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.shell("mkfifo unread").ok();
+    cluster.run(&["--stdout", "unread", "--time", "100ms"], "true").fails(137, &["time limit"]);
+}

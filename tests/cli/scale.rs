@@ -92,9 +92,7 @@ fn a_listing_that_nobody_reads_costs_the_server_nothing() {
     );
     until("it has begun", || stalled.stdout().lines().count() == 2);
     cluster.run(&["--array", "1-50"], "true").ok();
-    let status = std::fs::read_to_string(format!("/proc/{}/status", cluster.server_pid())).unwrap();
-    let peak_kib: u64 = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    assert!(peak_kib < 100 << 10, "{peak_kib} KiB");
+    assert!(peak_mib(cluster.server_pid()) < 100);
 }
 
 #[test]

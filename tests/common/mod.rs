@@ -45,6 +45,11 @@ pub fn process_state(pid: i32) -> Option<char> {
     stat.rsplit_once(") ")?.1.chars().next().filter(|state| !"ZX".contains(*state))
 }
 
+pub fn peak_mib(pid: i32) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
+}
+
 pub fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
@@ -207,6 +212,10 @@ impl Cluster {
         server.finish();
     }
 
+    pub fn server_log(&self) -> String {
+        self.server.borrow().as_ref().unwrap().stderr()
+    }
+
     pub fn server_pid(&self) -> i32 {
         self.server.borrow().as_ref().unwrap().pid()
     }
@@ -365,6 +374,29 @@ impl Drop for Cluster {
             assert!(restarted.is_empty(), "a hidden panic: {restarted:?}");
         }
     }
+}
+
+/// Shell code that takes this many MiB, and keeps them until the file `go` exists.
+pub fn hog(mib: u32) -> String {
+    format!("{{ head -c {mib}M /dev/zero; touch full-$DUNLIN_JOB_ID; {UNTIL_GO}; }} | tail -n 1 > /dev/null")
+}
+
+/// What must hold on a node with 400M, however its memory is enforced.
+pub fn assert_memory_is_enforced(cluster: &Cluster) {
+    // The command itself never notices, and would exit 0.
+    let over = cluster.submit(&["--mem", "30M"], &format!("({}) & sleep 1000", hog(100)));
+    cluster.call(&["wait", &over]).fails(1, &["out of memory", "--mem"]);
+    cluster.assert_task(&over, json!({"state": "failed", "reason": "out-of-memory"}));
+    let greedy = cluster.submit(&[], &hog(600));
+    cluster.call(&["wait", &greedy]).fails(1, &["out of memory"]);
+
+    let borrower = cluster.submit(&[], &hog(250));
+    until("it has what nobody else needs", || cluster.path(format!("full-{borrower}")).exists());
+    let owner = cluster.submit(&["--mem", "350M"], &hog(280));
+    cluster.call(&["wait", &borrower]).fails(1, &["out of memory"]);
+    until("the reservation is honoured", || cluster.path(format!("full-{owner}")).exists());
+    cluster.write("go", "");
+    cluster.ok(&["wait", &owner]);
 }
 
 /// Asserts that the text's lines are these numbers, each once, in any order.

@@ -15,13 +15,18 @@ pub struct Disk {
     counters: Counters,
     pub jobs: BTreeMap<JobId, DiskJob>,
     pub nodes: BTreeMap<NodeId, NodeRecord>,
+    /// At any time so far.
+    pub benched: BTreeSet<String>,
     ended: BTreeSet<(JobId, u32, u32)>,
+    /// How many bytes of each attempt's output there are.
+    printed: BTreeMap<(JobId, u32, u32), u64>,
 }
 
 pub struct DiskJob {
     pub definition: Arc<JobDefinition>,
     pub runs: BTreeMap<u32, Run>,
     pub counts: Counts,
+    pub avoids: Vec<String>,
 }
 
 impl DiskJob {
@@ -33,6 +38,7 @@ impl DiskJob {
         StoredJob {
             definition: self.definition.clone(),
             started_at: None,
+            avoided_nodes: false,
             tasks: TaskMap::from_stored(self.runs.values().cloned()),
         }
     }
@@ -54,7 +60,12 @@ impl Disk {
         for change in batch.changes {
             match change {
                 Change::Submitted { job, .. } => {
-                    let new = DiskJob { definition: job.clone(), runs: BTreeMap::new(), counts: Counts::default() };
+                    let new = DiskJob {
+                        definition: job.clone(),
+                        runs: BTreeMap::new(),
+                        counts: Counts::default(),
+                        avoids: Vec::new(),
+                    };
                     assert!(self.jobs.insert(job.id, new).is_none(), "an id is never reused");
                 }
                 Change::Run { job, first, run } => {
@@ -68,10 +79,30 @@ impl Disk {
                     job.counts = counts;
                     job.check_counts();
                 }
-                Change::StepEnded { step, .. } => {
-                    assert!(self.ended.insert((step.job, step.index, step.attempt)), "an attempt has one result");
+                Change::Output { step, offset, content, .. } => {
+                    let stored = self.printed.entry((step.job, step.index, step.attempt)).or_default();
+                    assert!(offset <= *stored, "output has no gap");
+                    *stored = (offset + content.length()).max(*stored);
                 }
-                Change::Node(record) => drop(self.nodes.insert(record.id, *record)),
+                Change::StepEnded { step, outcome, .. } => {
+                    let attempt = (step.job, step.index, step.attempt);
+                    assert!(self.ended.insert(attempt), "an attempt has one result");
+                    if let (Some(usage), None) = (outcome.usage, outcome.error) {
+                        assert_eq!(
+                            self.printed.get(&attempt).copied().unwrap_or(0),
+                            usage.peak_mem as u64,
+                            "no output is lost"
+                        );
+                    }
+                }
+                Change::StepResumed(step) => assert!(self.ended.remove(&(step.job, step.index, step.attempt))),
+                Change::Avoids { job, nodes } => {
+                    self.jobs.get_mut(&job).unwrap().avoids = nodes.into_iter().map(|avoided| avoided.node).collect()
+                }
+                Change::Node(record) => {
+                    self.benched.extend(record.bench.as_ref().map(|_| record.spec.name.clone()));
+                    self.nodes.insert(record.id, *record);
+                }
                 Change::NodeForgotten(id) => drop(self.nodes.remove(&id)),
                 _ => {}
             }

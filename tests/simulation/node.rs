@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use dunlin::messages::hello::{Join, Secret};
-use dunlin::messages::node::{Event, FromAgent, ToAgent};
+use dunlin::messages::node::{Content, Event, FromAgent, Output, ToAgent};
 use dunlin::messages::runner::StopCause;
-use dunlin::model::ids::{AttemptKey, LinkId, StepId};
+use dunlin::model::ids::{AttemptKey, Digest, LinkId, StepId};
 use dunlin::model::node::NodeSpec;
-use dunlin::model::outcome::{Outcome, Reason};
+use dunlin::model::outcome::{Outcome, Reason, Usage};
 use dunlin::model::resources::Resources;
+use dunlin::model::spec::Stream;
 use dunlin::model::time::Timestamp;
 use dunlin::sched::local::{Local, Start};
 use rand::RngExt;
@@ -22,6 +23,7 @@ pub struct Node {
     pub wire: Option<Wire>,
     /// Packets to and from it are held up.
     pub cut_off: bool,
+    pub is_black_hole: bool,
 }
 
 pub struct Wire {
@@ -35,14 +37,22 @@ pub struct Process {
     length: Duration,
     left: Duration,
     announced: bool,
+    printed: u64,
     pub stop: Option<StopCause>,
 }
 
 impl Node {
     pub fn new(number: usize, capacity: Resources) -> Self {
         let spec = NodeSpec { name: format!("n{number}"), capacity, ..NodeSpec::default() };
-        let join = Join { spec, key: Secret([number as u8; 32]), instance: 0 };
-        Self { join, local: Local::default(), processes: BTreeMap::new(), wire: None, cut_off: false }
+        let join = Join { spec, key: Secret([number as u8; 32]), instance: 0, seat: Digest([0; 32]) };
+        Self {
+            join,
+            local: Local::default(),
+            processes: BTreeMap::new(),
+            wire: None,
+            cut_off: false,
+            is_black_hole: false,
+        }
     }
 
     /// Its runners kill their trees, and a new Agent takes the lock.
@@ -55,6 +65,7 @@ impl Node {
     pub fn receive(&mut self, message: ToAgent) {
         match message {
             ToAgent::HeartbeatSeen(at) => self.local.heartbeat_seen(at),
+            ToAgent::OutputRefused => self.local.outbox_mut().hold_output(),
             ToAgent::Define(job) => self.local.define(job),
             ToAgent::Command(command) => self.local.obey(command),
             other => unreachable!("{other:?}"),
@@ -77,7 +88,8 @@ impl Node {
             let usual: u64 = start.job.spec.name.parse().unwrap();
             let length = Duration::from_millis(if rng.random_bool(0.03) { 8000 } else { 1 } + usual);
             started.push(start.key);
-            self.processes.insert(start.key, Process { start, length, left: length, announced: false, stop: None });
+            self.processes
+                .insert(start.key, Process { start, length, left: length, announced: false, printed: 0, stop: None });
         }
         if let Some(wire) = &mut self.wire {
             wire.up.extend(self.local.take_report().map(FromAgent::Report));
@@ -99,21 +111,34 @@ impl Node {
                 self.end(key, rng);
             } else if !std::mem::replace(&mut process.announced, true) {
                 self.local.record(key.job, Event::Started { key, step: StepId::MAIN, at: Timestamp(0) });
+            } else if runs && rng.random_bool(0.2) {
+                let (offset, content) = (process.printed, Content::Bytes(vec![0; 3]));
+                process.printed += content.length();
+                self.local.record(
+                    key.job,
+                    Event::Output(Output { key, step: StepId::MAIN, stream: Stream::Stdout, offset, content }),
+                );
             }
         }
-        self.local.hurry();
+        self.local.outbox_mut().hurry();
+        if rng.random_bool(0.2) {
+            self.local.outbox_mut().release_output();
+        }
     }
 
     fn end(&mut self, key: AttemptKey, rng: &mut ChaCha8Rng) {
         let process = self.processes.remove(&key).unwrap();
         let reason = match process.stop {
+            None if self.is_black_hole => Some(if process.announced { Reason::Exit } else { Reason::Launch }),
             None => rng.random_bool(0.1).then_some(Reason::Exit),
             Some(StopCause::Cancel) => Some(Reason::Cancelled),
             Some(_) => Some(Reason::NodeLost),
         };
         let (started_at, finished_at) = (Some(Timestamp(0)), Timestamp(process.length.as_micros() as i64));
         let interrupted = process.stop == Some(StopCause::Shutdown);
-        self.local.ended(key, Outcome { started_at, finished_at, reason, interrupted, ..Outcome::default() });
+        // Its usage carries how much it printed, for the disk to check.
+        let usage = Some(Usage { cpu_micros: 0, peak_mem: process.printed as i64 });
+        self.local.ended(key, Outcome { started_at, finished_at, reason, interrupted, usage, ..Outcome::default() });
     }
 
     pub fn used(&self) -> Resources {

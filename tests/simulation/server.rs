@@ -31,7 +31,7 @@ impl Server {
     pub fn start(disk: &Disk, shards: usize, seed: u64) -> Self {
         let negotiator =
             |index| Negotiator { shard: Shard::new(index), inbox: VecDeque::new(), outbox: VecDeque::new() };
-        let queue = Queue::new(QueueSettings { shards, lease: LEASE, seed }, disk.snapshot(), NOW);
+        let queue = Queue::new(QueueSettings { shards, lease: LEASE, bench_time: LEASE, seed }, disk.snapshot(), NOW);
         Self { queue, shards: (0..shards).map(negotiator).collect(), committing: None }
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use dunlin::messages::client::{NodeAction, Submission};
-use dunlin::messages::node::{FromAgent, ToAgent};
+use dunlin::messages::node::{Event, FromAgent, ToAgent};
 use dunlin::model::ids::{JobId, LinkId};
 use dunlin::model::resources::Resources;
 use dunlin::model::spec::{Environment, JobSpec, User};
@@ -25,6 +25,7 @@ pub struct World {
     rng: ChaCha8Rng,
     now: Duration,
     disk: Disk,
+    disk_full: bool,
     shards: usize,
     server: Option<Server>,
     nodes: Vec<Node>,
@@ -43,7 +44,7 @@ impl World {
         let nodes = (0..nodes).map(|number| Node::new(number, capacity(number))).collect();
         let disk = Disk::default();
         let server = Some(Server::start(&disk, shards, seed));
-        Self { rng, now: STEP, disk, shards, server, nodes, links: BTreeMap::new(), last_link: 0 }
+        Self { rng, now: STEP, disk, disk_full: false, shards, server, nodes, links: BTreeMap::new(), last_link: 0 }
     }
 
     fn submit(&mut self, resources: Resources, plain: bool) {
@@ -60,7 +61,7 @@ impl World {
         let submission =
             Submission { spec, environment: Environment::default(), hold: !plain && rng.random_bool(0.1), key: None };
         if let Some(server) = &mut self.server {
-            server.queue.submit(User { uid: 0, name: "user".into() }, submission, NOW);
+            server.queue.submit(User { uid: 0, name: "user".into() }, submission, 0, NOW);
         }
     }
 
@@ -107,6 +108,17 @@ impl World {
             }
             (34..40, Some(server)) => drop(server.queue.change_nodes(&NodeAction::Resume, &name)),
             (40..46, Some(server)) => drop(server.queue.change_nodes(&NodeAction::Remove, &name)),
+            (46..48, Some(server)) => {
+                self.disk_full ^= true;
+                server.queue.set_paused(self.disk_full && self.rng.random_bool(0.5));
+            }
+            (48..50, _) => self.nodes[at].is_black_hole ^= true,
+            (50, Some(server)) => {
+                server.queue.extend_leases(4 * LEASE);
+                self.stir();
+                self.server = None;
+                self.links.clear();
+            }
             _ => {}
         }
     }
@@ -119,8 +131,12 @@ impl World {
     }
 
     pub fn heal(&mut self) {
-        self.server.get_or_insert_with(|| Server::start(&self.disk, self.shards, 0));
-        self.nodes.iter_mut().for_each(|node| node.cut_off = false);
+        self.disk_full = false;
+        self.server
+            .get_or_insert_with(|| Server::start(&self.disk, self.shards, self.rng.random()))
+            .queue
+            .set_paused(false);
+        self.nodes.iter_mut().for_each(|node| (node.cut_off, node.is_black_hole) = (false, false));
     }
 
     /// Moves some of the messages, in any order.
@@ -187,6 +203,11 @@ impl World {
             (Some(FromAgent::Heartbeat(sent_at)), Some((_, silence))) => {
                 *silence = 0;
                 wire.down.push_back(ToAgent::HeartbeatSeen(sent_at));
+            }
+            (Some(FromAgent::Report(events)), Some(_))
+                if self.disk_full && events.iter().any(|event| matches!(event, Event::Output(_))) =>
+            {
+                wire.down.push_back(ToAgent::OutputRefused);
             }
             (Some(FromAgent::Report(events)), Some(_)) => server.queue.on_report(wire.link, events, NOW),
         }
@@ -260,7 +281,11 @@ impl World {
             let running: BTreeSet<u32> = processes.map(|key| key.position).collect();
             let waits = spec.array.all().any(|at| job.state_of(at) == State::Waiting && !running.contains(&at));
             if waits && spec.max_running.is_none_or(|most| (running.len() as u32) < most) {
-                let has_room = |node: &&Node| node.join.spec.capacity.minus(node.used()).covers(spec.resources);
+                let is_shunned = |name: &String| job.avoids.contains(name) || self.disk.benched.contains(name);
+                let has_room = |node: &&Node| {
+                    !is_shunned(&node.join.spec.name)
+                        && node.join.spec.capacity.minus(node.used()).covers(spec.resources)
+                };
                 let idle = self.nodes.iter().find(has_room).map(|node| &node.join.spec.name);
                 assert_eq!(idle, None, "job {id} waits");
             }

@@ -1,6 +1,7 @@
 //! The Agent: a node's end of the conversation with the server. It keeps the node's queue and lease, and hands tasks to
 //! an [`Executor`]. It never waits for a task's file or process.
 
+mod health;
 mod relay;
 mod runners;
 mod scripts;
@@ -13,14 +14,15 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::{Semaphore, oneshot};
 
+pub use self::health::HealthCheck;
 pub use self::relay::relay;
-pub use self::runners::Runners;
+pub use self::runners::{Confinement, Runners};
 pub use self::simulated::Simulated;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use crate::exec::process::since_boot;
 use crate::messages::hello::{Join, Role};
-use crate::messages::node::{FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
+use crate::messages::node::{Command, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
 use crate::messages::runner::StopCause;
 use crate::model::ids::AttemptKey;
 use crate::net::connection::{Connection, Duplex};
@@ -28,6 +30,7 @@ use crate::net::endpoint::Endpoint;
 use crate::sched::local::{GATHER_FOR, Local, Start};
 
 const RECONNECT_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+const OFFER_OUTPUT_AFTER: Duration = Duration::from_secs(1);
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a node that is leaving waits for the server to take its last words.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,6 +44,10 @@ pub trait Executor: Sized + Unpin + 'static {
     fn handle(&mut self, event: Self::Event, local: &mut Local, agent: &Mailbox<Agent<Self>>);
     /// Called after every batch of messages, to follow changes in the lease and in unsent output.
     fn follow(&mut self, local: &mut Local, agent: &Mailbox<Agent<Self>>);
+    /// Makes a report ready to be sent.
+    fn load(&self, report: Vec<Event>) -> io::Result<Vec<Event>> {
+        Ok(report)
+    }
 }
 
 pub enum ToAgentActor<E: Executor> {
@@ -50,7 +57,9 @@ pub enum ToAgentActor<E: Executor> {
     Server(u64, io::Result<ToAgent>),
     Beat(u64),
     Executor(E::Event),
+    Health(Option<String>),
     StopGathering,
+    OfferOutput,
     Shutdown,
     GoodbyeTimedOut,
 }
@@ -67,7 +76,15 @@ pub struct Rebuff {
 }
 
 /// How many running tasks the shutdown interrupted, or why the Agent cannot go on.
-pub type Ending = Result<usize, String>;
+pub type Ending = Result<usize, Failure>;
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Fatal(String),
+    #[error("the agent panicked; the log above says where")]
+    Panicked,
+}
 
 pub struct Agent<E: Executor> {
     endpoint: Arc<Endpoint>,
@@ -105,6 +122,7 @@ impl<E: Executor> Agent<E> {
         meter: Arc<Meter>,
         endpoint: Arc<Endpoint>,
         join: Join,
+        local: Local,
         executor: E,
         stop: impl Future<Output = ()> + 'static,
     ) -> (Mailbox<Self>, Started) {
@@ -113,7 +131,7 @@ impl<E: Executor> Agent<E> {
         unstarted.start(Self {
             endpoint,
             join,
-            local: Local::default(),
+            local,
             executor,
             server: None,
             connections: 0,
@@ -148,12 +166,20 @@ impl<E: Executor> Agent<E> {
         !self.join.spec.simulated || ["-0", "000"].iter().any(|end| self.join.spec.name.ends_with(end))
     }
 
-    fn on_server(&mut self, message: ToAgent) {
+    fn on_server(&mut self, message: ToAgent, this: &This<Self>) {
         self.server.iter_mut().for_each(|server| server.unanswered = 0);
         match message {
             ToAgent::HeartbeatSeen(sent_at) => self.local.heartbeat_seen(sent_at),
             ToAgent::Define(job) => self.local.define(job),
             ToAgent::Forget(job) => self.local.forget(job),
+            ToAgent::OutputRefused => {
+                self.local.outbox_mut().hold_output();
+                this.mailbox.send_after(OFFER_OUTPUT_AFTER, ToAgentActor::OfferOutput);
+            }
+            ToAgent::Command(command @ Command::Extend(_)) => {
+                self.local.obey(command);
+                self.reconnect("the server is stopping".into(), this);
+            }
             ToAgent::Command(command) => self.local.obey(command),
             ToAgent::Welcome { .. } | ToAgent::Refused { .. } => {}
         }
@@ -194,8 +220,13 @@ impl<E: Executor> Agent<E> {
     fn leave(&mut self, failure: Option<String>) {
         if self.outcome.is_none() {
             let interrupted = self.local.leave();
-            self.outcome = Some(failure.map_or(Ok(interrupted), Err));
+            self.outcome = Some(failure.map_or(Ok(interrupted), |cause| Err(Failure::Fatal(cause))));
         }
+    }
+
+    fn fail(&mut self, failure: Failure, this: &mut This<Self>) {
+        self.outcome = Some(Err(failure));
+        self.end(this);
     }
 
     fn end(&mut self, this: &mut This<Self>) {
@@ -242,14 +273,16 @@ impl<E: Executor> Behaviour for Agent<E> {
                 self.leave(Some(format!("cannot join the cluster {}: {message}", self.endpoint)));
             }
             ToAgentActor::Server(number, _) | ToAgentActor::Beat(number) if number != self.connections => {}
-            ToAgentActor::Server(_, Ok(message)) => self.on_server(message),
+            ToAgentActor::Server(_, Ok(message)) => self.on_server(message, this),
             ToAgentActor::Server(_, Err(error)) => self.reconnect(error.to_string(), this),
             ToAgentActor::Beat(_) => self.beat(this),
             ToAgentActor::Executor(event) => self.executor.handle(event, &mut self.local, &this.mailbox),
             ToAgentActor::StopGathering => {
                 self.gathering = false;
-                self.local.hurry();
+                self.local.outbox_mut().hurry();
             }
+            ToAgentActor::OfferOutput => self.local.outbox_mut().release_output(),
+            ToAgentActor::Health(ailment) => self.local.set_ailment(ailment),
             ToAgentActor::Shutdown => self.leave(None),
             ToAgentActor::GoodbyeTimedOut => self.end(this),
         }
@@ -268,9 +301,13 @@ impl<E: Executor> Behaviour for Agent<E> {
         if let Some(server) = &self.server
             && let Some(report) = self.local.take_report()
         {
-            server.duplex.send(FromAgent::Report(report));
+            match self.executor.load(report) {
+                Ok(report) => server.duplex.send(FromAgent::Report(report)),
+                Err(error) => return self.fail(Failure::Fatal(format!("cannot read the journal: {error}")), this),
+            }
         }
-        if self.local.is_gathering() && !std::mem::replace(&mut self.gathering, true) {
+        if self.server.is_some() && self.local.outbox().is_gathering() && !std::mem::replace(&mut self.gathering, true)
+        {
             this.mailbox.send_after(GATHER_FOR, ToAgentActor::StopGathering);
         }
         if let Some(ready) = self.ready.take_if(|_| self.local.is_admitted()) {
@@ -285,9 +322,8 @@ impl<E: Executor> Behaviour for Agent<E> {
         }
     }
 
-    /// What runs is known nowhere else. Ending the process makes each runner kill its tree, which is safe.
+    /// What runs is known nowhere else. So each runner kills its tree, and a new process takes over.
     fn recover(&mut self, this: &mut This<Self>) {
-        self.outcome = Some(Err("the agent panicked; the log above says where".into()));
-        self.end(this);
+        self.fail(Failure::Panicked, this);
     }
 }

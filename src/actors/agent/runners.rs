@@ -1,4 +1,4 @@
-//! The pool of runner processes that run a real node's tasks.
+//! The pool of runner processes that run a real node's tasks. All that they report goes through the journal.
 //!
 //! The Agent is a subreaper too. If a runner dies, its task's processes come to the Agent, which kills them before it
 //! reports the task.
@@ -16,47 +16,59 @@ use rustix::process::{Pid, Resource, Signal, WaitOptions, getpid, getrlimit, kil
 use super::scripts::{ScriptFile, Scripts};
 use super::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
-use crate::exec::process::{Reaped, own_binary, reap};
-use crate::exec::{runner, tree};
+use crate::exec::process::{Reaped, own_binary, reap, since_boot};
+use crate::exec::{cgroup, memory, runner, tree};
 use crate::messages::node::{Content, Event, Output};
-use crate::messages::runner::{FromRunner, OUTPUT_WINDOW, RunnerSetup, StopCause, ToRunner, output_charge};
+use crate::messages::runner::{
+    FromRunner, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, ToRunner, output_charge,
+};
 use crate::model::ids::{AttemptKey, StepId};
+use crate::model::node::StuckTask;
 use crate::model::outcome::{Outcome, Reason};
-use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Duplex, Stream};
 use crate::net::folder::Folder;
 use crate::net::lock::Lock;
 use crate::sched::local::{Local, Start};
+use crate::store::journal::Journal;
 
-/// With this much output unsent, tasks' pipes block. It is small while the server listens, so that one chatty task does
-/// not hold up the others' results, and large while it is away, so that tasks go on.
-const UNSENT_WITH_SERVER: u64 = 8 << 20;
-const UNSENT_WITHOUT_SERVER: u64 = 256 << 20;
+/// With this much output unsent, tasks' pipes block: what may wait on disk, and in memory if the disk fails.
+const SPOOL_BYTES: u64 = 1 << 30;
+const MEMORY_BYTES: u64 = 8 << 20;
 /// Up to this many are started ahead of need, one for each CPU, so that a first burst of tasks does not wait for them.
 const WARM_RUNNERS: u64 = 256;
 /// They start one by one, so that the Agent goes on answering.
 const WARM_INTERVAL: Duration = Duration::from_millis(1);
-/// A start that has not finished this long after it was told to stop hangs on a file, and is killed from outside.
-const HUNG_START_AFTER: Duration = Duration::from_secs(1);
-/// Kept for the server and for tasks that call `dunlin`.
+/// Kept for the server, the journal, and tasks that call `dunlin`.
 const OWN_DESCRIPTORS: u64 = 256;
+/// How often starts that may hang, and memory that no cgroup limits, are looked at while there are any.
+const PATROL_INTERVAL: Duration = Duration::from_millis(200);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
-/// After this many sweeps, what is left has SIGKILL pending and can do nothing more.
-const MOST_SWEEPS: u32 = 250;
 
 pub enum RunnerEvent {
     Warm(u64),
     Message(u64, io::Result<FromRunner>),
     ChildEnded,
-    CheckStart(AttemptKey),
-    Sweep(u32),
+    /// With the tasks that use too much memory.
+    Patrol(Vec<AttemptKey>),
+    /// Goes on until this time since boot.
+    Sweep(Duration),
+}
+
+/// What confines a node's tasks.
+pub struct Confinement {
+    /// The memory that all of them together may use.
+    pub memory: u64,
+    /// The CPUs to hand out, if each task is confined to its own.
+    pub cpus: VecDeque<usize>,
 }
 
 pub struct Runners {
     setup: RunnerSetup,
+    confinement: Confinement,
     lock: Rc<Lock>,
+    journal: Journal,
     scripts: Scripts,
     runners: HashMap<u64, Runner>,
     /// Each takes a descriptor. Tasks beyond this many wait in the backlog.
@@ -71,31 +83,56 @@ pub struct Runners {
     /// Tasks whose runner died.
     orphaned: Vec<AttemptKey>,
     lease_end: Duration,
+    patrolling: bool,
 }
 
 struct Runner {
     pid: Pid,
     socket: Duplex<ToRunner>,
     job: Option<(Arc<JobDefinition>, Option<Rc<ScriptFile>>)>,
-    task: Option<AttemptKey>,
-    started: bool,
-    /// What its last task's unkillable processes still hold.
-    stuck: Option<Resources>,
+    task: Option<Task>,
+    cpus: Vec<usize>,
+    /// What its last task left that cannot be killed.
+    stuck: Option<StuckTask>,
     credit_owed: usize,
+}
+
+struct Task {
+    key: AttemptKey,
+    started: bool,
+    /// A runner cannot act while its task's start hangs on a file. From this time on, the Agent ends such a start.
+    abort: Option<(Duration, StopCause)>,
 }
 
 type AgentMailbox = Mailbox<Agent<Runners>>;
 
+/// The runner holds `lock` for as long as it lives.
+pub fn start_runner(lock: &Lock) -> io::Result<(Pid, Connection)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let stream = Stream::Unix(tokio::net::UnixStream::from_std(ours)?);
+    let mut command = own_binary();
+    command.arg(runner::ARGUMENT).env_clear().stdin(OwnedFd::from(theirs)).stdout(lock.share()?);
+    Ok((Pid::from_child(&command.spawn()?), Connection::within_one_binary(stream)))
+}
+
 impl Runners {
-    pub fn new(setup: RunnerSetup, folder: &Folder, lock: Rc<Lock>) -> io::Result<Self> {
+    pub fn new(
+        setup: RunnerSetup,
+        confinement: Confinement,
+        folder: &Folder,
+        lock: Rc<Lock>,
+        journal: Journal,
+    ) -> io::Result<Self> {
+        let descriptors = getrlimit(Resource::Nofile).current;
         Ok(Self {
             setup,
+            confinement,
             lock,
+            journal,
             scripts: Scripts::new(folder.0.join("scripts"))?,
             runners: HashMap::new(),
-            most_runners: getrlimit(Resource::Nofile)
-                .current
-                .map_or(usize::MAX, |limit| (limit - (limit / 2).min(OWN_DESCRIPTORS)) as usize),
+            most_runners: descriptors.map_or(usize::MAX, |limit| (limit - (limit / 2).min(OWN_DESCRIPTORS)) as usize),
             backlog: VecDeque::new(),
             last_number: 0,
             idle: Vec::new(),
@@ -103,12 +140,14 @@ impl Runners {
             owed: HashSet::new(),
             orphaned: Vec::new(),
             lease_end: Duration::ZERO,
+            patrolling: false,
         })
     }
 
     /// Reaps the Agent's children from now on, and starts the first runners.
     pub fn attend(agent: &AgentMailbox, cpus: u64) -> io::Result<()> {
         let mut signals = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
+        agent.send(ToAgentActor::Executor(RunnerEvent::ChildEnded));
         agent.send(ToAgentActor::Executor(RunnerEvent::Warm(cpus.min(WARM_RUNNERS))));
         let agent = agent.clone();
         actix_rt::spawn(async move {
@@ -120,19 +159,16 @@ impl Runners {
     }
 
     fn add_runner(&mut self, agent: &AgentMailbox) -> io::Result<()> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let stream = Stream::Unix(tokio::net::UnixStream::from_std(ours)?);
-        let mut command = own_binary();
-        command.arg(runner::ARGUMENT).env_clear().stdin(OwnedFd::from(theirs)).stdout(self.lock.share()?);
-        let pid = Pid::from_child(&command.spawn()?);
+        let (pid, connection) = start_runner(&self.lock)?;
         self.last_number += 1;
         let (number, agent) = (self.last_number, agent.clone());
-        let socket = Connection::within_one_binary(stream)
+        let socket = connection
             .into_duplex(move |message| agent.send(ToAgentActor::Executor(RunnerEvent::Message(number, message))));
         socket.send(ToRunner::Setup(self.setup.clone()));
-        self.runners
-            .insert(number, Runner { pid, socket, job: None, task: None, started: false, stuck: None, credit_owed: 0 });
+        self.runners.insert(
+            number,
+            Runner { pid, socket, job: None, task: None, cpus: Vec::new(), stuck: None, credit_owed: 0 },
+        );
         self.idle.push(number);
         Ok(())
     }
@@ -143,103 +179,182 @@ impl Runners {
         lease_end: Duration,
         agent: &AgentMailbox,
     ) -> Result<(), String> {
-        let node = self.setup.node.clone();
-        let script = self.scripts.file_for(&job);
-        let script = script.map_err(|error| {
-            format!("cannot write the script to {} on {node}: {error}", self.scripts.folder().display())
+        let script = self.scripts.file_for(&job).map_err(|error| {
+            format!("cannot write the script to {} on {}: {error}", self.scripts.folder().display(), self.setup.node)
         })?;
         if self.idle.is_empty() {
-            self.add_runner(agent).map_err(|error| format!("cannot start a runner on {node}: {error}"))?;
+            self.add_runner(agent).map_err(|error| format!("cannot start a runner on {}: {error}", self.setup.node))?;
         }
         let number = self.idle.pop().expect("a runner was just added");
         let runner = self.runners.get_mut(&number).expect("idle runners are in the pool");
-        let index = job.spec.array.index_at(key.position);
+        let (spec, free) = (&job.spec, &mut self.confinement.cpus);
+        // Too few are free only for a moment, beside a task that is being killed. This one then goes unconfined.
+        runner.cpus =
+            free.drain(..Some(spec.resources.cpus as usize).filter(|need| *need <= free.len()).unwrap_or(0)).collect();
+        let start =
+            ToRunner::Start { index: spec.array.index_at(key.position), attempt, lease_end, cpus: runner.cpus.clone() };
+        let abort = spec.time_limit_ms.map(|limit| (since_boot() + Duration::from_millis(limit), StopCause::TimeLimit));
         if !runner.job.as_ref().is_some_and(|(known, _)| Arc::ptr_eq(known, &job)) {
             runner.socket.send(ToRunner::Job(job.clone(), script.as_ref().map(|script| script.path.clone())));
             runner.job = Some((job, script));
         }
-        runner.socket.send(ToRunner::Start { index, attempt, lease_end });
-        (runner.task, runner.started) = (Some(key), false);
+        runner.socket.send(start);
+        runner.task = Some(Task { key, started: false, abort });
         self.busy.insert(key, number);
         Ok(())
+    }
+
+    fn record(&mut self, key: AttemptKey, event: Event, local: &mut Local) {
+        local.record(key.job, self.journal.append(event));
+    }
+
+    fn end(&mut self, key: AttemptKey, outcome: Outcome, local: &mut Local) {
+        self.journal.append(Event::Ended { key, step: StepId::MAIN, outcome: outcome.clone() });
+        local.ended(key, outcome);
     }
 
     fn on_message(&mut self, number: u64, message: FromRunner, local: &mut Local) {
         let Some(runner) = self.runners.get_mut(&number) else { return };
         let step = StepId::MAIN;
-        match (message, runner.task) {
-            (FromRunner::Started(at), Some(key)) => {
-                runner.started = true;
-                local.record(key.job, Event::Started { key, step, at });
+        match (message, &mut runner.task) {
+            (FromRunner::Started(at), Some(Task { key, started, .. })) => {
+                *started = true;
+                let key = *key;
+                self.record(key, Event::Started { key, step, at }, local);
             }
-            (FromRunner::Output { stream, offset, data }, Some(key)) => {
+            (FromRunner::Output { stream, offset, data }, task) => {
                 runner.credit_owed += output_charge(data.len());
                 if runner.credit_owed >= OUTPUT_WINDOW / 2 {
                     self.owed.insert(number);
                 }
-                local.record(
-                    key.job,
-                    Event::Output(Output { key, step, stream, offset, content: Content::Bytes(data) }),
-                );
-            }
-            (FromRunner::Ended { outcome, stuck }, Some(key)) => {
-                runner.task = None;
-                self.busy.remove(&key);
-                if stuck {
-                    tracing::warn!(job = %key.job, runner = %runner.pid, "a task left a process that cannot be killed");
-                    runner.stuck = runner.job.as_ref().map(|(job, _)| job.spec.resources);
-                    self.report_stuck(local);
-                } else {
-                    self.idle.push(number);
+                if let Some(key) = task.as_ref().map(|task| task.key) {
+                    self.record(
+                        key,
+                        Event::Output(Output { key, step, stream, offset, content: Content::Bytes(data) }),
+                        local,
+                    );
                 }
-                local.ended(key, outcome);
             }
-            (FromRunner::Freed, _) => {
+            (FromRunner::Ended { outcome, stuck }, Some(_)) => self.on_end(number, outcome, stuck, local),
+            // The Agent has ended this task itself, and its start has now come unstuck.
+            (FromRunner::Ended { stuck: false, .. }, None) | (FromRunner::Freed, _) => {
                 runner.stuck = None;
-                self.idle.push(number);
+                self.rest(number);
                 self.report_stuck(local);
             }
             (_, None) => {}
         }
     }
 
+    fn on_end(&mut self, number: u64, outcome: Outcome, stuck: bool, local: &mut Local) {
+        let Some(runner) = self.runners.get_mut(&number) else { return };
+        let Some((Task { key, .. }, (job, _))) = runner.task.take().zip(runner.job.as_ref()) else { return };
+        self.busy.remove(&key);
+        if stuck {
+            let (pid, wchan) = tree::first_sleeper(runner.pid);
+            tracing::warn!(job = %key.job, pid, wchan, "a task left a process that cannot be killed");
+            let (index, resources) = (job.spec.array.index_at(key.position), job.spec.resources);
+            runner.stuck = Some(StuckTask {
+                job: key.job,
+                index,
+                resources,
+                pid,
+                wchan,
+                since: Timestamp::now().minus(STUCK_AFTER),
+            });
+            self.report_stuck(local);
+        } else {
+            self.rest(number);
+        }
+        self.end(key, outcome, local);
+    }
+
+    fn rest(&mut self, number: u64) {
+        if let Some(runner) = self.runners.get_mut(&number) {
+            // To the front, so that this runner's next task gets the same ones.
+            runner.cpus.drain(..).rev().for_each(|cpu| self.confinement.cpus.push_front(cpu));
+            self.idle.push(number);
+        }
+    }
+
     fn report_stuck(&self, local: &mut Local) {
-        local.set_stuck(self.runners.values().filter_map(|runner| runner.stuck).collect());
+        local.set_stuck(self.runners.values().filter_map(|runner| runner.stuck.clone()).collect());
     }
 
     fn on_runner_lost(&mut self, number: u64, local: &mut Local, agent: &AgentMailbox) {
         let Some(runner) = self.runners.remove(&number) else { return };
         tracing::warn!(runner = %runner.pid, "a runner died");
         self.idle.retain(|idle| *idle != number);
+        self.confinement.cpus.extend(runner.cpus);
         if runner.stuck.is_some() {
             self.report_stuck(local);
         }
-        if let Some(key) = runner.task {
+        if let Some(Task { key, .. }) = runner.task {
             self.busy.remove(&key);
             self.orphaned.push(key);
-            self.sweep(0, local, agent);
+            self.sweep(since_boot() + STUCK_AFTER, local, agent);
         }
     }
 
-    /// Kills every child that is not a runner. Once none is left, the orphaned tasks have really ended.
-    fn sweep(&mut self, sweeps: u32, local: &mut Local, agent: &AgentMailbox) {
+    /// Kills every child that is not a runner. Once none is left, or what is left has long had SIGKILL pending, the
+    /// orphaned tasks have really ended.
+    fn sweep(&mut self, until: Duration, local: &mut Local, agent: &AgentMailbox) {
         reap_all();
         let runners: HashSet<Pid> = self.runners.values().map(|runner| runner.pid).collect();
         let strays = tree::children(getpid()).into_iter().filter(|child| !runners.contains(child)).collect();
-        if !tree::signal(strays, Signal::KILL).is_empty() && sweeps < MOST_SWEEPS {
-            return agent.send_after(SWEEP_INTERVAL, ToAgentActor::Executor(RunnerEvent::Sweep(sweeps + 1)));
+        if !tree::signal(strays, Signal::KILL).is_empty() && since_boot() < until {
+            return agent.send_after(SWEEP_INTERVAL, ToAgentActor::Executor(RunnerEvent::Sweep(until)));
         }
-        for key in self.orphaned.drain(..) {
-            local.ended(key, Outcome::without_status(Reason::NodeLost, "its runner died".into(), Timestamp::now()));
+        for key in std::mem::take(&mut self.orphaned) {
+            self.end(key, Outcome::without_status(Reason::NodeLost, "its runner died".into(), Timestamp::now()), local);
+        }
+    }
+
+    fn tasks(&self) -> impl Iterator<Item = (u64, &Runner, &Task)> {
+        self.busy.values().filter_map(|number| {
+            self.runners.get(number).and_then(|runner| Some((*number, runner, runner.task.as_ref()?)))
+        })
+    }
+
+    fn send_patrol(&mut self, agent: &AgentMailbox) {
+        let watches_memory = self.setup.cgroup.is_none();
+        if self.patrolling || !self.tasks().any(|(.., task)| watches_memory || (!task.started && task.abort.is_some()))
+        {
+            return;
+        }
+        self.patrolling = true;
+        let watched = |(_, runner, task): (u64, &Runner, &Task)| {
+            Some((task.key, runner.pid, runner.job.as_ref()?.0.spec.resources.mem))
+        };
+        let (tasks, limit): (Vec<_>, _) =
+            (self.tasks().filter(|_| watches_memory).filter_map(watched).collect(), self.confinement.memory);
+        agent.send_when(async move {
+            tokio::time::sleep(PATROL_INTERVAL).await;
+            let measuring = tokio::task::spawn_blocking(move || memory::offenders(&tasks, limit));
+            ToAgentActor::Executor(RunnerEvent::Patrol(measuring.await.unwrap_or_default()))
+        });
+    }
+
+    fn end_hung_starts(&mut self, local: &mut Local) {
+        let now = since_boot();
+        let hung = |(number, runner, task): (u64, &Runner, &Task)| {
+            let (at, cause) = task.abort.filter(|(at, _)| !task.started && now >= *at + PATROL_INTERVAL)?;
+            runner.socket.send(ToRunner::Stop(cause));
+            tree::signal_descendants(runner.pid, Signal::KILL);
+            (now >= at + STUCK_AFTER).then_some((number, cause))
+        };
+        for (number, cause) in self.tasks().filter_map(hung).collect::<Vec<_>>() {
+            let outcome = Outcome::without_status(
+                Reason::Launch,
+                "its start hangs, and cannot be killed".into(),
+                Timestamp::now(),
+            );
+            self.on_end(number, cause.overrule(outcome), true, local);
         }
     }
 
     fn has_room(&self) -> bool {
         !self.idle.is_empty() || self.runners.len() < self.most_runners
-    }
-
-    fn runner_of(&self, key: AttemptKey) -> Option<&Runner> {
-        self.runners.get(self.busy.get(&key)?)
     }
 }
 
@@ -250,6 +365,10 @@ impl Drop for Runners {
         idle.iter().for_each(|pid| kill_process(*pid, Signal::KILL).unwrap_or_default());
         for pid in idle {
             let _ = waitpid(Some(pid), WaitOptions::empty());
+        }
+        self.setup.cgroup.iter().for_each(cgroup::remove);
+        if let Err(error) = self.journal.sync() {
+            tracing::warn!(%error, "cannot sync the journal");
         }
     }
 }
@@ -267,20 +386,26 @@ impl Executor for Runners {
         }
         let key = start.key;
         if let Err(error) = self.hand_over(start, local.lease_end(), agent) {
-            local.ended(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()));
+            self.end(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()), local);
         }
     }
 
-    fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, agent: &AgentMailbox) {
+    fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, _: &AgentMailbox) {
         if let Some(at) = self.backlog.iter().position(|start| start.key == key) {
             self.backlog.remove(at);
-            return local.ended(key, cause.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() }));
+            return self.end(
+                key,
+                cause.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() }),
+                local,
+            );
         }
-        let Some(runner) = self.runner_of(key) else { return };
+        let Some(runner) = self.busy.get(&key).and_then(|number| self.runners.get_mut(number)) else { return };
         runner.socket.send(ToRunner::Stop(cause));
-        if !runner.started {
-            agent.send_after(HUNG_START_AFTER, ToAgentActor::Executor(RunnerEvent::CheckStart(key)));
-        }
+        let now = since_boot();
+        runner
+            .task
+            .iter_mut()
+            .for_each(|task| task.abort = task.abort.filter(|(at, _)| *at < now).or(Some((now, cause))));
     }
 
     fn handle(&mut self, event: RunnerEvent, local: &mut Local, agent: &AgentMailbox) {
@@ -293,12 +418,12 @@ impl Executor for Runners {
             RunnerEvent::Message(number, Ok(message)) => self.on_message(number, message, local),
             RunnerEvent::Message(number, Err(_)) => self.on_runner_lost(number, local, agent),
             RunnerEvent::ChildEnded => reap_all(),
-            RunnerEvent::CheckStart(key) => {
-                if let Some(runner) = self.runner_of(key).filter(|runner| !runner.started) {
-                    tree::signal_descendants(runner.pid, Signal::KILL);
-                }
+            RunnerEvent::Patrol(offenders) => {
+                self.patrolling = false;
+                offenders.into_iter().for_each(|key| self.stop(key, StopCause::OutOfMemory, local, agent));
+                self.end_hung_starts(local);
             }
-            RunnerEvent::Sweep(sweeps) => self.sweep(sweeps, local, agent),
+            RunnerEvent::Sweep(until) => self.sweep(until, local, agent),
         }
     }
 
@@ -308,16 +433,22 @@ impl Executor for Runners {
         {
             self.start(start, local, agent);
         }
+        self.journal.flush(local.outbox().is_empty(), || local.outbox().open_numbers());
         if self.lease_end != local.lease_end() {
             self.lease_end = local.lease_end();
-            self.busy.values().for_each(|number| self.runners[number].socket.send(ToRunner::Lease(self.lease_end)));
+            self.tasks().for_each(|(_, runner, _)| runner.socket.send(ToRunner::Lease(self.lease_end)));
         }
-        if local.unsent_output() < if local.is_connected() { UNSENT_WITH_SERVER } else { UNSENT_WITHOUT_SERVER } {
+        if local.outbox().output_bytes() < if self.journal.failing { MEMORY_BYTES } else { SPOOL_BYTES } {
             for number in self.owed.drain() {
                 if let Some(runner) = self.runners.get_mut(&number) {
                     runner.socket.send(ToRunner::Credit(std::mem::take(&mut runner.credit_owed)));
                 }
             }
         }
+        self.send_patrol(agent);
+    }
+
+    fn load(&self, report: Vec<Event>) -> io::Result<Vec<Event>> {
+        self.journal.load(report)
     }
 }

@@ -10,7 +10,7 @@ use crate::model::spec::{JobDefinition, Program};
 
 pub struct Scripts {
     folder: PathBuf,
-    written: HashMap<(JobId, u32), Weak<ScriptFile>>,
+    written: HashMap<(JobId, u32, i64), Weak<ScriptFile>>,
 }
 
 /// Removed when dropped.
@@ -36,7 +36,9 @@ impl Scripts {
     /// None for a job that is a command.
     pub fn file_for(&mut self, job: &JobDefinition) -> io::Result<Option<Rc<ScriptFile>>> {
         let Program::Script { file_name, text } = &job.spec.program else { return Ok(None) };
-        if let Some(file) = self.written.get(&(job.id, job.revision)).and_then(Weak::upgrade) {
+        // With its time, since an id can come again after a restore from backup.
+        let key = (job.id, job.revision, job.submitted_at.0);
+        if let Some(file) = self.written.get(&key).and_then(Weak::upgrade) {
             return Ok(Some(file));
         }
         let folder = tempfile::TempDir::with_prefix_in(format!("{}-", job.id), &self.folder)?;
@@ -44,7 +46,7 @@ impl Scripts {
         std::fs::write(&path, &text.0)?;
         let file = Rc::new(ScriptFile { path, _folder: folder });
         self.written.retain(|_, file| file.strong_count() > 0);
-        self.written.insert((job.id, job.revision), Rc::downgrade(&file));
+        self.written.insert(key, Rc::downgrade(&file));
         Ok(Some(file))
     }
 }

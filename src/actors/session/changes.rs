@@ -26,7 +26,7 @@ const JOBS_PER_MESSAGE: usize = 512;
 /// Lets a session read the store and then act on what it read, while no other does the same for that key or job.
 pub struct Turns {
     hasher: RandomState,
-    locks: [Mutex<()>; 256],
+    locks: [Mutex<()>; 1024],
 }
 
 impl Default for Turns {
@@ -50,19 +50,22 @@ impl Exchange {
         result.ok_or_else(|| Failure::Refused("the server could not store this change; its log says why".into()))
     }
 
-    pub(super) async fn submit(&mut self, submission: Submission) -> Served {
+    pub(super) async fn submit(&mut self, submission: Submission, nonce: i64, repeated: bool) -> Served {
         submission.spec.validate(&submission.environment)?;
-        let submitted = self.submit_once(submission).await?;
+        let submitted = self.submit_once(submission, nonce, repeated).await?;
         self.reply(Reply::Submitted(submitted))
     }
 
-    async fn submit_once(&self, submission: Submission) -> Served<Submitted> {
-        let mut _turn = None;
+    async fn submit_once(&self, submission: Submission, nonce: i64, repeated: bool) -> Served<Submitted> {
+        // The first try may still be on its way to the disk, in another session.
+        let _turn = self.cluster.turns.take(submission.key.as_ref().ok_or(nonce)).await;
+        if repeated && let Some(job) = self.read(move |store| Ok(store.job_id_by_nonce(nonce)?)).await? {
+            return Ok(Submitted { job, misfit: None });
+        }
         if let Some(key) = submission.key.clone() {
             if key.is_empty() || key.len() > limits::NAME_BYTES {
                 refuse!("a key has 1 to {} bytes", limits::NAME_BYTES);
             }
-            _turn = Some(self.cluster.turns.take(&key).await);
             let uid = self.uid();
             let earlier = self.read(move |store| {
                 let job = store.job_id_by_key(uid, &key)?;
@@ -79,8 +82,16 @@ impl Exchange {
                 None => {}
             }
         }
+        if let Some(cause) = self.cluster.space.shortage() {
+            refuse!("{cause}; free some room, perhaps with `dunlin prune`");
+        }
         let owner = self.cluster.settings.owner.clone();
-        self.change(move |queue, now| queue.submit(owner, submission, now)).await
+        // If the Queue restarts, hanging up makes the client try again.
+        self.cluster
+            .queue
+            .change(move |queue, now| queue.submit(owner, submission, nonce, now))
+            .await
+            .ok_or(Failure::Connection)
     }
 
     pub(super) async fn control(&mut self, action: Action, Selector { targets, name, states }: Selector) -> Served {

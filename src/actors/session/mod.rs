@@ -2,6 +2,7 @@
 //!
 //! Changes go to the Queue. Everything else is read from the store, which holds exactly what has been acknowledged.
 
+mod backup;
 mod changes;
 mod listings;
 mod resolve;
@@ -133,7 +134,8 @@ impl Exchange {
 
     async fn serve(&mut self, request: Request) -> Served {
         match request {
-            Request::Submit(submission) => self.submit(*submission).await,
+            Request::Submit { submission, nonce, repeated } => self.submit(*submission, nonce, repeated).await,
+            Request::Backup(target) => self.backup(target).await,
             Request::Control(action, selector) => self.control(action, selector).await,
             Request::ChangeNodes(action, names) => self.change_nodes(action, names).await,
             Request::Token(kind) => self.token(kind).await,

@@ -16,18 +16,29 @@ impl Exchange {
             version: env!("CARGO_PKG_VERSION").into(),
             started_at: self.cluster.started_at,
             listen: self.cluster.settings.listen.clone(),
-            problems: problems(&nodes, &queue, unfit, &actors),
+            problems: self.space_problem().into_iter().chain(problems(&nodes, &queue, unfit, &actors)).collect(),
             nodes,
             queue,
             actors,
         })))
     }
+
+    fn space_problem(&self) -> Option<String> {
+        let space = &self.cluster.space;
+        let no_output = || {
+            space
+                .promise_output(0)
+                .is_none()
+                .then(|| "the server's disk is nearly full, so output waits on the nodes".into())
+        };
+        space.shortage().map(|cause| format!("{cause}; no task starts until there is room")).or_else(no_output)
+    }
 }
 
 fn problems(nodes: &NodeTotals, queue: &QueueTotals, unfit: Option<(u64, JobId)>, actors: &[ActorView]) -> Vec<String> {
     let mut problems = Vec::new();
-    if let Some(lost) = nodes.states.get(&NodeState::Lost) {
-        problems.push(format!("lost nodes: {lost}; see `dunlin nodes`"));
+    for state in [NodeState::Lost, NodeState::Benched] {
+        problems.extend(nodes.states.get(&state).map(|count| format!("{state} nodes: {count}; see `dunlin nodes`")));
     }
     if nodes.stuck_tasks > 0 {
         problems.push(format!(

@@ -153,7 +153,7 @@ impl Exchange {
             names = self
                 .read(move |store| {
                     while let Some(name) = names.last()
-                        && existing_node(store, name)?.used.cpus == 0
+                        && !existing_node(store, name)?.has_tasks()
                     {
                         names.pop();
                     }

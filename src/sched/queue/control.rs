@@ -49,7 +49,8 @@ impl Queue {
             spans.sort_by_key(|span| span.start);
             done.ending.push(Selection { job: id, positions: Some(spans) });
         }
-        for (node, spans) in on_nodes {
+        for (node, mut spans) in on_nodes {
+            spans.sort_by_key(|span| span.start);
             // Those that were not meant come back too, and are granted again.
             self.recall(id, node, u32::MAX);
             if action == Action::Cancel {

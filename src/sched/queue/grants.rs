@@ -4,13 +4,13 @@
 //! that node. Then it goes back to the shard, and the usual order decides.
 
 use super::Queue;
-use super::job::Holding;
+use super::job::{Holding, NodeQueue};
 use crate::messages::batch::Change;
 use crate::messages::node::{Command, Grant, GrantedRun};
 use crate::messages::shard::ToShard;
 use crate::model::ids::{Fence, JobId, NodeId};
 use crate::model::resources::{Shape, Share};
-use crate::model::task_map::{Phase, Placement};
+use crate::model::task_map::{Phase, Placement, Standing, Tries};
 
 impl Queue {
     /// Takes slots that a shard has just placed.
@@ -33,21 +33,30 @@ impl Queue {
         }
     }
 
+    pub(super) fn may_start_on(&self, id: JobId, node: NodeId) -> bool {
+        !self.paused && self.members[&node].takes_work() && !self.jobs[&id].track.avoided.contains_key(&node)
+    }
+
     /// After tasks have left a node: refills their slots, or gives them up.
     pub(super) fn resupply(&mut self, id: JobId, node: NodeId) {
-        let member = &self.members[&node];
-        if member.takes_work() && !self.ready.outranks(id, member.record.spec.capacity) {
-            let job = &self.jobs[&id];
+        let (job, capacity) = (&self.jobs[&id], self.members[&node].record.spec.capacity);
+        let keeps_slots = self.may_start_on(id, node) && job.allowance() >= 0 && !self.ready.outranks(id, capacity);
+        if keeps_slots {
             let holding = job.holding(node);
             let wanted_elsewhere = job.empty_slots.sum - holding.empty_slots();
-            let depth =
-                if wanted_elsewhere == 0 && holding.recalled == 0 { job.prefetch_depth(holding.slots) } else { 0 };
+            let depth = if wanted_elsewhere == 0 && holding.recalled == 0 && !job.track.is_failing_on(node) {
+                job.prefetch_depth(holding.slots)
+            } else {
+                0
+            };
             // Topping up only from half empty makes grants fewer and larger.
-            if depth > 0 && holding.prefetched() <= depth / 2 && job.tasks.unplaced() > 0 {
+            if depth > 0 && holding.tasks <= holding.slots + depth / 2 && job.tasks.unplaced() > 0 {
                 self.grant(id, node, holding.slots + depth - holding.tasks);
             }
         } else {
             self.release_slots(id, node, u32::MAX);
+        }
+        if !keeps_slots || self.jobs[&id].track.is_failing_on(node) {
             self.recall(id, node, u32::MAX);
         }
         self.settle(id);
@@ -93,9 +102,9 @@ impl Queue {
     pub(super) fn recall(&mut self, id: JobId, node: NodeId, count: u32) {
         let holding = self.jobs[&id].holding(node);
         let count = count.min(holding.tasks.saturating_sub(holding.slots));
-        if count > holding.recalled {
+        if count > holding.recalled && holding.queue != NodeQueue::Empty {
             self.command(node, Command::Recall { job: id, count: count - holding.recalled });
-            self.change_holding(id, node, |holding| holding.recalled = count);
+            self.change_holding(id, node, |holding| (holding.recalled, holding.queue) = (count, NodeQueue::Asked));
             self.recalls.entry((id, node)).or_insert(false);
         }
     }
@@ -127,14 +136,17 @@ impl Queue {
         {
             let span = run.span.start..run.span.start + run.count().min(count - granted);
             let placed = Phase::Placed(Placement { node, fence, started: false, order: None });
-            job.tasks.set(span.clone(), run.standing.with(placed));
+            job.tasks
+                .set(span.clone(), Standing { phase: placed, tries: Tries { lapsed: None, ..run.standing.tries } });
             granted += span.end - span.start;
             runs.push(GrantedRun { span, fence, attempt: run.standing.tries.attempts + 1 });
         }
         let (slots, resources, watched) = (job.holding(node).slots, job.shape(), job.watched);
         let allocation = vec![Share { node: self.members[&node].record.spec.name.clone(), resources }];
         if granted > 0 {
-            self.change_holding(id, node, |holding| holding.tasks += granted);
+            self.change_holding(id, node, |holding| {
+                (holding.tasks, holding.queue) = (holding.tasks + granted, NodeQueue::Granted)
+            });
             self.changed_jobs.insert(id);
             self.changes.push(Change::Allocation { job: id, fence, shares: allocation.clone() });
         }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::suspicion::Track;
 use crate::model::ids::NodeId;
 use crate::model::resources::Shape;
 use crate::model::spec::JobDefinition;
@@ -27,6 +28,7 @@ pub struct Job {
     pub ready: bool,
     /// Whether anyone has waited for single tasks of it.
     pub watched: bool,
+    pub track: Track,
     holdings: BTreeMap<NodeId, Holding>,
     slots: u32,
     pub empty_slots: Tally,
@@ -46,6 +48,18 @@ pub struct Holding {
     pub recalled: u32,
     /// The node does not answer, so nothing should wait for its prefetched tasks.
     pub silent: bool,
+    pub queue: NodeQueue,
+}
+
+/// What is known of the node's own queue. A task that has ended there, but whose output is still on its way, looks like
+/// a prefetched one, and asking for it again and again would never end.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum NodeQueue {
+    #[default]
+    Granted,
+    /// A recall has left since the last grant.
+    Asked,
+    Empty,
 }
 
 impl Holding {
@@ -55,7 +69,7 @@ impl Holding {
 
     /// The prefetched tasks that a recall could bring back.
     pub fn prefetched(self) -> u32 {
-        if self.silent { 0 } else { self.tasks.saturating_sub(self.slots) }
+        if self.silent || self.queue == NodeQueue::Empty { 0 } else { self.tasks.saturating_sub(self.slots) }
     }
 }
 
@@ -86,6 +100,7 @@ impl Job {
             offered: 0,
             ready: false,
             watched: false,
+            track: Track::default(),
             holdings: BTreeMap::new(),
             slots: 0,
             empty_slots: Tally::default(),
@@ -117,7 +132,12 @@ impl Job {
     /// How many more slots it could use. Prefetched tasks count: they would rather start elsewhere than wait.
     pub fn demand(&self) -> u32 {
         let startable = (self.tasks.unplaced() + self.prefetched.sum).saturating_sub(self.empty_slots.sum);
-        self.definition.spec.max_running.map_or(startable, |most| startable.min(most.saturating_sub(self.slots)))
+        self.allowance().clamp(0, startable.into()) as u32
+    }
+
+    /// How many more slots `--max-running` allows; negative after a node has come back with more than was known.
+    pub fn allowance(&self) -> i64 {
+        self.definition.spec.max_running.map_or(i64::MAX, |most| i64::from(most) - i64::from(self.slots))
     }
 
     pub fn record_runtime(&mut self, runtime: Duration) {

@@ -6,11 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Queue;
+use super::reports::Loss;
+use super::suspicion::Reputation;
 use crate::messages::client::NodeAction;
 use crate::messages::hello::Join;
+use crate::messages::node::Command;
 use crate::messages::shard::ToShard;
 use crate::model::ids::{JobId, LinkId, NodeId};
-use crate::model::node::{NodeRecord, Presence};
+use crate::model::node::{NodeRecord, Presence, StuckTask};
 use crate::model::resources::Resources;
 use crate::model::time::Timestamp;
 
@@ -26,7 +29,7 @@ pub struct Member {
     pub restarted: bool,
     instance: i64,
     leaving: bool,
-    stuck: Resources,
+    pub reputation: Reputation,
     /// Those with a holding here.
     pub jobs: BTreeSet<JobId>,
 }
@@ -46,12 +49,16 @@ pub struct Refusal {
 
 impl Member {
     fn new(record: NodeRecord) -> Self {
-        let (instance, stuck, jobs) = (record.instance, Resources::default(), BTreeSet::new());
-        Self { record, link: None, admitted: false, restarted: false, instance, leaving: false, stuck, jobs }
+        let (instance, reputation, jobs) = (record.instance, Reputation::default(), BTreeSet::new());
+        Self { record, link: None, admitted: false, restarted: false, instance, leaving: false, reputation, jobs }
     }
 
-    fn is_open(&self) -> bool {
-        self.admitted && !self.leaving && self.record.drain.is_none()
+    pub fn is_open(&self) -> bool {
+        self.admitted && !self.leaving && !self.record.is_drained() && self.reputation.may_get_work()
+    }
+
+    pub fn was_lost(&self) -> bool {
+        self.record.presence == Presence::Gone
     }
 
     /// Stuck processes can put a node over its capacity until it has given up slots.
@@ -70,15 +77,15 @@ impl Member {
 impl Queue {
     /// Returns the link that this one replaces.
     pub fn join(&mut self, link: Link, join: Join, now: Timestamp) -> Result<Option<LinkId>, Refusal> {
-        let Join { spec, key, instance } = join;
+        let Join { spec, key, instance, seat } = join;
         let (key, name) = (key.digest(), &spec.name);
         let known = self.by_name.get(name).map(|id| &self.members[id]);
         if let Some(member) = known {
-            let same_node = member.record.key == key;
+            let same_node = (member.record.key, member.record.seat) == (key, seat);
             if member.link.is_some() && !(same_node && member.instance == instance) {
                 let message = format!("a node named {name} is connected already; choose another with --name");
-                // With the same key this is a restart, which has overtaken the end of the old connection.
-                return Err(Refusal { message, passing: same_node });
+                // With the same key this may be a restart, which has overtaken the end of the old connection.
+                return Err(Refusal { message, passing: member.record.key == key });
             }
             if !same_node && !member.jobs.is_empty() {
                 let message = format!("another node named {name} may still be running tasks; its lease must end first");
@@ -95,26 +102,33 @@ impl Queue {
         self.by_link.insert(link.id, id);
         self.away.remove(&id);
         self.changed_nodes.insert(id);
+        if self.members.contains_key(&id) {
+            self.on_stuck(id, Vec::new());
+        }
         let member = self.members.entry(id).or_insert_with(|| {
             Member::new(NodeRecord {
                 id,
                 spec: spec.clone(),
                 key,
                 instance,
+                seat,
+                lease: Duration::ZERO,
+                ailment: None,
+                bench: None,
                 presence: Presence::Away,
                 since: now,
                 drain: None,
                 removed: false,
                 used: Resources::default(),
-                stuck_tasks: 0,
+                stuck: Vec::new(),
             })
         });
+        (member.record.seat, member.record.lease) = (seat, member.record.lease.max(self.settings.lease));
         let capacity = spec.capacity;
         let shrunk = !capacity.covers(member.record.spec.capacity);
         (member.record.spec, member.record.key, member.record.removed) = (spec, key, false);
         (member.link, member.instance, member.leaving) = (Some(link), instance, false);
         member.restarted = member.record.instance != instance;
-        self.on_stuck(id, &[]);
         self.ready.add_capacity(capacity);
         if shrunk {
             self.recount_capacities();
@@ -133,15 +147,26 @@ impl Queue {
     }
 
     pub fn needs_ticks(&self) -> bool {
-        !self.away.is_empty() || !self.recalls.is_empty()
+        !(self.away.is_empty() && self.recalls.is_empty() && self.avoiding.is_empty() && self.on_trial.is_empty())
     }
 
     /// To be called no sooner than [`TICK`] after the last call.
     pub fn tick(&mut self, now: Timestamp) {
         self.age_recalls();
+        self.age_suspicions();
         self.away.values_mut().for_each(|ticks| *ticks -= 1);
         let expired: Vec<NodeId> = self.away.extract_if(.., |_, ticks| *ticks == 0).map(|(node, _)| node).collect();
-        expired.into_iter().for_each(|node| self.lose(node, true, now));
+        expired.into_iter().for_each(|node| self.lose(node, Loss::Lease, now));
+    }
+
+    /// For a server that is stopping: lets tasks go on for longer than usual without it.
+    pub fn extend_leases(&mut self, lease: Duration) {
+        for node in self.by_link.values().copied().collect::<BTreeSet<_>>() {
+            let record = &mut self.member_mut(node).record;
+            record.lease = record.lease.max(lease);
+            self.changed_nodes.insert(node);
+            self.command(node, Command::Extend(lease));
+        }
     }
 
     /// All or nothing. The error names the node at fault.
@@ -157,10 +182,10 @@ impl Queue {
         }
         for node in nodes {
             self.changed_nodes.insert(node);
-            let record = &mut self.member_mut(node).record;
+            let Member { record, reputation, .. } = self.member_mut(node);
             match action {
                 NodeAction::Drain { reason } => record.drain = Some(reason.clone()),
-                NodeAction::Resume => record.drain = None,
+                NodeAction::Resume => (record.drain, record.bench, *reputation) = (None, None, Reputation::default()),
                 NodeAction::Remove => (record.removed, record.drain) = (true, None),
             }
             self.reconsider(node);
@@ -178,7 +203,9 @@ impl Queue {
             self.ready.add_capacity(record.spec.capacity);
         }
         self.by_name.insert(record.spec.name.clone(), id);
-        self.members.insert(id, Member::new(NodeRecord { used: Resources::default(), stuck_tasks: 0, ..record }));
+        let bench = record.bench.clone();
+        self.members.insert(id, Member::new(NodeRecord { used: Resources::default(), stuck: Vec::new(), ..record }));
+        bench.into_iter().for_each(|reason| self.bench(id, reason));
         if !gone {
             self.start_absence(id, now);
         }
@@ -186,8 +213,10 @@ impl Queue {
 
     pub(super) fn admit(&mut self, node: NodeId, now: Timestamp) {
         self.set_presence(node, Presence::Present, now);
+        let lease = self.settings.lease;
         let member = self.member_mut(node);
-        (member.admitted, member.record.instance) = (true, member.instance);
+        // The node gave up any longer lease before it sent its inventory.
+        (member.admitted, member.record.instance, member.record.lease) = (true, member.instance, lease);
         let introduction = member.introduction();
         self.to_shards.extend(introduction);
     }
@@ -199,22 +228,28 @@ impl Queue {
 
     pub(super) fn on_goodbye(&mut self, node: NodeId, vacated: BTreeSet<JobId>, now: Timestamp) {
         let member = &self.members[&node];
-        let may_have_run = member.restarted && !member.admitted;
+        let loss = if member.restarted && !member.admitted { Loss::Restart } else { Loss::Accounted };
         if let Some(link) = member.link {
             self.unlink(link.id);
         }
-        self.lose(node, may_have_run, now);
+        self.lose(node, loss, now);
         vacated.into_iter().for_each(|id| self.settle(id));
     }
 
-    pub(super) fn on_stuck(&mut self, node: NodeId, held: &[Resources]) {
-        let member = self.member_mut(node);
-        let capacity = member.record.spec.capacity;
-        let new = held.iter().fold(Resources::default(), |sum, one| sum.plus(*one));
-        let new = Resources { cpus: new.cpus.min(capacity.cpus), mem: new.mem.min(capacity.mem) };
-        let old = std::mem::replace(&mut member.stuck, new);
-        member.record.used = member.record.used.plus(new).minus(old);
-        member.record.stuck_tasks = held.len() as u32;
+    pub(super) fn on_health(&mut self, node: NodeId, ailment: Option<String>) {
+        if self.members[&node].record.ailment != ailment {
+            self.member_mut(node).record.ailment = ailment;
+            self.changed_nodes.insert(node);
+            self.reconsider(node);
+        }
+    }
+
+    pub(super) fn on_stuck(&mut self, node: NodeId, tasks: Vec<StuckTask>) {
+        let record = &mut self.member_mut(node).record;
+        let old = record.held_by_stuck();
+        record.stuck = tasks;
+        let new = record.held_by_stuck();
+        record.used = record.used.plus(new).minus(old);
         self.changed_nodes.insert(node);
         if new != old {
             self.tell_shard(node, |link| ToShard::Charge(link, new));
@@ -230,10 +265,14 @@ impl Queue {
         }
     }
 
-    /// After a change in whether the node takes work.
-    fn reconsider(&mut self, node: NodeId) {
+    pub(super) fn tell_whether_open(&mut self, node: NodeId) {
         let open = self.members[&node].is_open();
         self.tell_shard(node, |link| ToShard::SetOpen(link, open));
+    }
+
+    /// After a change in whether the node takes work.
+    fn reconsider(&mut self, node: NodeId) {
+        self.tell_whether_open(node);
         self.members[&node].jobs.clone().into_iter().for_each(|id| self.resupply(id, node));
     }
 
@@ -248,14 +287,15 @@ impl Queue {
     /// The node's lease began before now, so it ends within one lease from now. The margin covers the first, partial
     /// tick, clocks that run at different rates, and the time that a freeze takes.
     fn start_absence(&mut self, node: NodeId, now: Timestamp) {
-        let wait = self.settings.lease + self.settings.lease / 10;
+        let lease = self.members[&node].record.lease;
+        let wait = lease + lease / 10;
         self.away.insert(node, wait.div_duration_f64(TICK).ceil() as u32 + 2);
         self.set_presence(node, Presence::Away, now);
     }
 
-    fn lose(&mut self, node: NodeId, may_have_run: bool, now: Timestamp) {
-        let jobs = self.take_back(node, &BTreeMap::new(), may_have_run, "its node was lost", now);
-        self.on_stuck(node, &[]);
+    fn lose(&mut self, node: NodeId, loss: Loss, now: Timestamp) {
+        let jobs = self.take_back(node, &BTreeMap::new(), loss, now);
+        self.on_stuck(node, Vec::new());
         self.set_presence(node, Presence::Gone, now);
         jobs.into_iter().for_each(|id| self.settle(id));
         self.forget_if_removed(node);

@@ -10,13 +10,14 @@ mod membership;
 mod offers;
 mod ready;
 mod reports;
+mod suspicion;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
 
 use self::job::Job;
 use self::membership::Member;
@@ -36,6 +37,8 @@ use crate::model::time::Timestamp;
 pub struct QueueSettings {
     pub shards: usize,
     pub lease: Duration,
+    /// How long a node is benched at first.
+    pub bench_time: Duration,
     pub seed: u64,
 }
 
@@ -63,6 +66,12 @@ pub struct Queue {
     by_link: HashMap<LinkId, NodeId>,
     /// Nodes out of contact, and the ticks left until their tasks are taken back.
     away: BTreeMap<NodeId, u32>,
+    /// Jobs that avoid some node.
+    avoiding: BTreeSet<JobId>,
+    /// Nodes that are benched, or running their probe.
+    on_trial: BTreeSet<NodeId>,
+    /// No task is granted while the store has no room for its result.
+    paused: bool,
     shards: Vec<ShardView>,
     /// Whether demand or room has changed since offers were last made.
     worth_offering: bool,
@@ -76,7 +85,11 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(settings: QueueSettings, snapshot: Snapshot, now: Timestamp) -> Self {
-        let counters = Counters { epoch: snapshot.counters.epoch + 1, ..snapshot.counters };
+        let mut rng = ChaCha8Rng::seed_from_u64(settings.seed);
+        // Fences are only ever compared for equality. Starting them anywhere keeps those of this run apart from any that
+        // a node has from another cluster, or from after the backup that this store was restored from.
+        let fence = rng.random_range(0..1 << 46);
+        let counters = Counters { epoch: snapshot.counters.epoch + 1, fence, ..snapshot.counters };
         let mut queue = Self {
             settings,
             counters,
@@ -89,9 +102,12 @@ impl Queue {
             by_name: HashMap::new(),
             by_link: HashMap::new(),
             away: BTreeMap::new(),
+            avoiding: BTreeSet::new(),
+            on_trial: BTreeSet::new(),
+            paused: false,
             shards: vec![ShardView::default(); settings.shards],
             worth_offering: false,
-            rng: ChaCha8Rng::seed_from_u64(settings.seed),
+            rng,
             changes: Vec::new(),
             changed_jobs: BTreeSet::new(),
             changed_nodes: BTreeSet::new(),
@@ -103,7 +119,7 @@ impl Queue {
         queue
     }
 
-    pub fn submit(&mut self, owner: User, submission: Submission, now: Timestamp) -> Submitted {
+    pub fn submit(&mut self, owner: User, submission: Submission, nonce: i64, now: Timestamp) -> Submitted {
         let Submission { spec, environment, hold, key } = submission;
         self.counters.job += 1;
         let id = JobId(self.counters.job);
@@ -114,7 +130,7 @@ impl Queue {
         let tasks = TaskMap::new(spec.array.count(), if hold { Phase::Held } else { Phase::Waiting });
         let environment = self.environments.share(environment);
         let definition = Arc::new(JobDefinition { id, revision: 1, owner, submitted_at: now, spec, environment });
-        self.changes.push(Change::Submitted { job: definition.clone(), key });
+        self.changes.push(Change::Submitted { job: definition.clone(), key, nonce });
         self.jobs.insert(id, Job::new(definition, tasks, None));
         self.changed_jobs.insert(id);
         self.rerank(id);
@@ -140,6 +156,9 @@ impl Queue {
             self.changed_jobs.insert(id);
         }
         self.jobs.insert(id, job);
+        if stored.avoided_nodes {
+            self.changes.push(Change::Avoids { job: id, nodes: Vec::new() });
+        }
         for (node, tasks) in placed {
             // How many of these hold a slot is unknown until the node's inventory, so assume as many as could.
             let slots = tasks.min(self.members[&node].record.spec.capacity.count_of(shape));
@@ -148,6 +167,12 @@ impl Queue {
             });
         }
         self.rerank(id);
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        if std::mem::replace(&mut self.paused, paused) != paused {
+            self.worth_offering = true;
+        }
     }
 
     pub fn epoch(&self) -> u64 {
@@ -173,6 +198,7 @@ impl Queue {
             }
             if finished_at.is_some() {
                 self.jobs.remove(&id);
+                self.avoiding.remove(&id);
             }
         }
         for id in std::mem::take(&mut self.changed_nodes) {

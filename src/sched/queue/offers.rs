@@ -3,6 +3,8 @@
 //! A shard has at most one offer open. While a job's offer may still come back, no later job is offered room that the
 //! first could use. That is why any number of shards give the same order.
 
+use std::collections::BTreeSet;
+
 use rand::RngExt;
 
 use super::Queue;
@@ -18,6 +20,8 @@ pub struct ShardView {
     room: Room,
     /// Empty while no offer is open.
     offer: Vec<Demand>,
+    /// Jobs that avoid every node that this room is on.
+    refused: BTreeSet<JobId>,
 }
 
 /// A shard that can still be offered something in this pass.
@@ -37,7 +41,12 @@ impl Queue {
         if message.epoch != self.counters.epoch {
             return;
         }
-        self.shards[message.shard].room = message.room;
+        let view = &mut self.shards[message.shard];
+        if view.room != message.room {
+            view.refused.clear();
+        }
+        view.room = message.room;
+        view.refused.extend(message.refused);
         self.worth_offering = true;
         if let Some(placed) = message.placed {
             self.close_offer(message.shard);
@@ -52,6 +61,11 @@ impl Queue {
         self.to_shards.push((shard, ToShard::Reset { epoch: self.counters.epoch }));
         let nodes = self.members.values().filter_map(|member| member.introduction());
         self.to_shards.extend(nodes.filter(|(owner, _)| *owner == shard));
+    }
+
+    pub(super) fn forget_refusals(&mut self) {
+        self.shards.iter_mut().for_each(|shard| shard.refused.clear());
+        self.worth_offering = true;
     }
 
     /// Brings the job's place among the ready up to date.
@@ -69,11 +83,11 @@ impl Queue {
     }
 
     pub(super) fn make_offers(&mut self) {
-        if !std::mem::take(&mut self.worth_offering) {
+        if !std::mem::take(&mut self.worth_offering) || self.paused {
             return;
         }
         let mut candidates = self.candidates();
-        let jobs = &mut self.jobs;
+        let (jobs, members, shards) = (&mut self.jobs, &self.members, &self.shards);
         self.ready.pass(|id, shape| {
             if candidates.iter().all(|candidate| candidate.closed) {
                 return Next::Stop;
@@ -82,12 +96,14 @@ impl Queue {
             let Some(job) = candidates.iter().any(fits).then(|| jobs.get_mut(&id)).flatten() else {
                 return Next::SkipShape;
             };
+            let fits = |candidate: &Candidate| fits(candidate) && !shards[candidate.shard].refused.contains(&id);
+            let avoid: Vec<_> = job.track.avoided.keys().filter_map(|node| Some(members.get(node)?.link?.id)).collect();
             for candidate in candidates.iter_mut().filter(|candidate| fits(candidate)) {
                 let slots = job.demand().saturating_sub(job.offered).min(candidate.room.bound(shape));
                 if slots > 0 {
                     job.offered += slots;
                     candidate.room.total = candidate.room.total.minus(shape.times(slots));
-                    candidate.offer.push(Demand { job: id, shape, slots });
+                    candidate.offer.push(Demand { job: id, shape, slots, avoid: avoid.clone() });
                 }
             }
             for candidate in &mut candidates {
@@ -129,14 +145,15 @@ impl Queue {
     }
 
     /// Keeps the slots that are still wanted, and gives back the rest.
-    fn take_slots(&mut self, shard: usize, Placed { link, demand }: Placed) {
-        let node = self.by_link.get(&link).copied().filter(|node| self.members[node].takes_work());
-        let wanted = node.and(self.jobs.get(&demand.job)).map_or(0, |job| job.demand().min(demand.slots));
-        if wanted < demand.slots {
-            self.to_shards.push((shard, ToShard::Release(link, demand.shape.times(demand.slots - wanted))));
+    fn take_slots(&mut self, shard: usize, Placed { link, job: id, shape, slots }: Placed) {
+        let node =
+            self.by_link.get(&link).copied().filter(|node| self.jobs.contains_key(&id) && self.may_start_on(id, *node));
+        let wanted = node.map_or(0, |node| self.slots_on_trial(node, self.jobs[&id].demand().min(slots)));
+        if wanted < slots {
+            self.to_shards.push((shard, ToShard::Release(link, shape.times(slots - wanted))));
         }
         if let Some(node) = node.filter(|_| wanted > 0) {
-            self.add_slots(demand.job, node, wanted);
+            self.add_slots(id, node, wanted);
         }
     }
 }

@@ -6,15 +6,27 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::Queue;
+use super::job::NodeQueue;
 use crate::messages::batch::{Change, StepKey};
 use crate::messages::node::{Command, Event, GrantedRun, Output};
 use crate::model::ids::{AttemptKey, JobId, LinkId, NodeId, Position, StepId};
 use crate::model::outcome::{Outcome, Reason};
-use crate::model::task_map::{Order, Phase, Placement, Run, Standing};
+use crate::model::task_map::{Lapsed, Order, Phase, Placement, Run, Standing};
 use crate::model::time::Timestamp;
 
 /// A task that has gone down with its node this often is probably the cause.
 const MOST_LOSSES: u32 = 3;
+
+/// Why a node's tasks are taken back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Loss {
+    /// The Agent that was granted them has said what became of each that it started.
+    Accounted,
+    /// A new Agent is there, and they are dead.
+    Restart,
+    /// They are frozen or dead, and the node may yet come back with them.
+    Lease,
+}
 
 impl Queue {
     pub fn on_report(&mut self, link: LinkId, events: Vec<Event>, now: Timestamp) {
@@ -22,6 +34,7 @@ impl Queue {
         self.command(node, Command::Acknowledge);
         let mut vacated = BTreeSet::new();
         for event in events {
+            self.reclaim_those_in(&event, node);
             match event {
                 Event::Started { key, step, at } => self.on_started(node, key, step, at),
                 Event::Output(output) => self.on_output(node, output),
@@ -37,7 +50,8 @@ impl Queue {
                 }
                 Event::Returned { .. } => {}
                 Event::Inventory(running) => self.on_inventory(node, &running, now),
-                Event::Stuck(held) => self.on_stuck(node, &held),
+                Event::Stuck(tasks) => self.on_stuck(node, tasks),
+                Event::Health(ailment) => self.on_health(node, ailment),
                 Event::Leaving => self.on_leaving(node),
                 Event::Goodbye => return self.on_goodbye(node, vacated, now),
             }
@@ -49,6 +63,40 @@ impl Queue {
         let standing = self.jobs.get(&key.job)?.tasks.get(key.position)?;
         let placement = standing.placement().filter(|placed| placed.node == node && placed.fence == key.fence)?;
         Some((standing, placement))
+    }
+
+    fn reclaim_those_in(&mut self, event: &Event, node: NodeId) {
+        match event {
+            Event::Started { key, .. } | Event::Ended { key, .. } if !self.members[&node].admitted => {
+                self.reclaim(node, *key)
+            }
+            Event::Inventory(keys) => keys.iter().for_each(|key| self.reclaim(node, *key)),
+            _ => {}
+        }
+    }
+
+    /// Gives a task back to the node that it was taken from, if it has been granted to no other since.
+    fn reclaim(&mut self, node: NodeId, key: AttemptKey) {
+        let Some(mut standing) = self.jobs.get(&key.job).and_then(|job| job.tasks.get(key.position)) else { return };
+        let lapsed = standing.tries.lapsed.take().filter(|lapsed| (lapsed.node, lapsed.fence) == (node, key.fence));
+        let (Some(Lapsed { fence, started, .. }), Phase::Waiting | Phase::Held) = (lapsed, standing.phase) else {
+            return;
+        };
+        let order = (standing.phase == Phase::Held).then_some(Order::Hold);
+        standing.tries.losses -= u32::from(started);
+        let placed = standing.with(Phase::Placed(Placement { node, fence, started, order }));
+        self.job_mut(key.job).tasks.set(key.position..key.position + 1, placed);
+        self.change_holding(key.job, node, |holding| (holding.tasks, holding.silent) = (holding.tasks + 1, true));
+        self.changed_jobs.insert(key.job);
+        if started {
+            self.changes.push(Change::StepResumed(self.step_key(
+                key.job,
+                key.position,
+                standing.tries.attempts,
+                StepId::MAIN,
+            )));
+        }
+        self.settle(key.job);
     }
 
     fn step_key(&self, job: JobId, position: Position, attempt: u32, step: StepId) -> StepKey {
@@ -78,6 +126,7 @@ impl Queue {
     }
 
     fn on_returned(&mut self, node: NodeId, id: JobId, returned: Vec<GrantedRun>) {
+        let had_none = returned.is_empty();
         for GrantedRun { span, fence, .. } in returned {
             let unstarted = |run: &Run| {
                 run.standing
@@ -89,7 +138,12 @@ impl Queue {
         }
         self.recalls.remove(&(id, node));
         let silent = !self.members[&node].admitted;
-        self.change_holding(id, node, |holding| (holding.recalled, holding.silent) = (0, silent));
+        self.change_holding(id, node, |holding| {
+            (holding.recalled, holding.silent) = (0, silent);
+            if holding.queue != NodeQueue::Granted {
+                holding.queue = if had_none { NodeQueue::Empty } else { NodeQueue::Asked };
+            }
+        });
     }
 
     /// Records an attempt's end, and decides whether the task runs again.
@@ -102,6 +156,11 @@ impl Queue {
         outcome: Outcome,
     ) {
         standing.tries.attempts += u32::from(!placed.started);
+        let has_retries = standing.tries.failures < self.jobs[&id].definition.spec.retries;
+        let is_victim = self.note_failure(id, placed.node, &outcome, has_retries);
+        if outcome.reason.is_none() {
+            self.note_success(id, placed.node);
+        }
         let job = self.job_mut(id);
         if let Some(started_at) = outcome.started_at {
             job.started_at.get_or_insert(started_at);
@@ -116,9 +175,10 @@ impl Queue {
                 tries.losses += u32::from(!outcome.interrupted);
                 again(spec.rerun && tries.losses < MOST_LOSSES)
             }
+            Some(_) if is_victim => Phase::Waiting,
             Some(_) => {
                 tries.failures = tries.failures.saturating_add(1);
-                again(tries.failures <= spec.retries)
+                again(has_retries)
             }
         };
         let step = self.step_key(id, position, standing.tries.attempts, StepId::MAIN);
@@ -147,15 +207,23 @@ impl Queue {
         if self.members[&node].admitted {
             return;
         }
-        let (own, disown): (Vec<AttemptKey>, _) = running.iter().partition(|key| self.current(node, **key).is_some());
-        let mut kept: BTreeMap<JobId, BTreeSet<Position>> = BTreeMap::new();
-        for key in own {
-            kept.entry(key.job).or_default().insert(key.position);
+        let (mut kept, mut disown) = (BTreeMap::<JobId, BTreeSet<Position>>::new(), Vec::new());
+        for key in running {
+            // While the node was taken for lost, other tasks may have used up what `--max-running` allows.
+            let room = self.current(node, *key).map(|_| {
+                self.jobs[&key.job].allowance().saturating_add(self.jobs[&key.job].holding(node).slots.into())
+            });
+            let kept = kept.entry(key.job).or_default();
+            if room.is_some_and(|room| !self.members[&node].was_lost() || (kept.len() as i64) < room) {
+                kept.insert(key.position);
+            } else {
+                disown.push(*key);
+            }
         }
         self.command(node, Command::Admit { disown });
         // The Agent that was granted a task knows that it never started it. A new Agent cannot know.
-        let may_have_run = self.members[&node].restarted;
-        let jobs = self.take_back(node, &kept, may_have_run, "its node restarted", now);
+        let loss = if self.members[&node].restarted { Loss::Restart } else { Loss::Accounted };
+        let jobs = self.take_back(node, &kept, loss, now);
         for &id in &jobs {
             let cancelled = |run: &Run| run.standing.placement().is_some_and(|p| p.order == Some(Order::Cancel));
             let spans: Vec<_> = self.jobs[&id].tasks.placed_on(node).filter(cancelled).map(|run| run.span).collect();
@@ -172,19 +240,20 @@ impl Queue {
         &mut self,
         node: NodeId,
         kept: &BTreeMap<JobId, BTreeSet<Position>>,
-        may_have_run: bool,
-        cause: &str,
+        loss: Loss,
         now: Timestamp,
     ) -> BTreeSet<JobId> {
         let jobs = self.members[&node].jobs.clone();
+        let cause = if loss == Loss::Restart { "its node restarted" } else { "its node was lost" };
         for &id in &jobs {
             let rerun = self.jobs[&id].definition.spec.rerun;
-            for run in self.jobs[&id].tasks.placed_on(node).collect::<Vec<_>>() {
-                let Some(placed) = run.standing.placement() else { continue };
+            for mut run in self.jobs[&id].tasks.placed_on(node).collect::<Vec<_>>() {
+                let Some(placed @ Placement { fence, started, .. }) = run.standing.placement() else { continue };
+                run.standing.tries.lapsed = (loss == Loss::Lease).then_some(Lapsed { node, fence, started });
                 let mut from = run.span.start;
                 let stops = kept.get(&id).into_iter().flat_map(|kept| kept.range(run.span.clone()).copied());
                 for stop in stops.chain([run.span.end]) {
-                    if placed.started || (may_have_run && !rerun) {
+                    if started || (loss != Loss::Accounted && !rerun) {
                         for position in from..stop {
                             let outcome = Outcome::without_status(Reason::NodeLost, cause.into(), now);
                             self.end_attempt(id, position, run.standing, placed, outcome);

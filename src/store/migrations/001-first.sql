@@ -17,6 +17,8 @@ CREATE TABLE job_records (
     uid          INTEGER NOT NULL,
     user         TEXT NOT NULL,
     submit_key   TEXT,
+    nonce        INTEGER NOT NULL,
+    avoids       TEXT, -- JSON
     revision     INTEGER NOT NULL,
     cpus         INTEGER NOT NULL,
     mem          INTEGER NOT NULL,
@@ -59,7 +61,9 @@ CREATE TABLE task_runs (
     attempts INTEGER NOT NULL,
     failures INTEGER NOT NULL,
     losses   INTEGER NOT NULL,
-    -- Only while a node holds them:
+    -- Set if the node and fence are those of a lapsed grant, to whether it had started:
+    lapsed   INTEGER,
+    -- Only while a node holds them, or may come back with them:
     node     INTEGER,
     fence    INTEGER,
     ordered  TEXT,
@@ -130,7 +134,14 @@ CREATE TABLE node_records (
     presence    TEXT NOT NULL,
     since       INTEGER NOT NULL,
     drain       TEXT,
-    removed     INTEGER NOT NULL
+    removed     INTEGER NOT NULL,
+    seat        BLOB NOT NULL,
+    lease_ms    INTEGER NOT NULL,
+    ailment     TEXT,
+    bench       TEXT,
+    stuck       TEXT NOT NULL, -- JSON
+    enforcement TEXT NOT NULL,
+    pins_cpus   INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX nodes_by_name ON node_records (name);
 

@@ -117,7 +117,7 @@ fn authorize(context: AuthContext) -> Authorization {
     match context.action {
         AuthAction::Select | AuthAction::Recursive | AuthAction::Function { .. } => Authorization::Allow,
         AuthAction::Read { table_name, column_name }
-            if !PRIVATE.contains(&table_name) && !["key_digest", "submit_key"].contains(&column_name) =>
+            if !PRIVATE.contains(&table_name) && !["key_digest", "submit_key", "nonce"].contains(&column_name) =>
         {
             Authorization::Allow
         }

@@ -1,0 +1,213 @@
+//! Confining tasks with cgroups, v1 or v2, made only beneath the Agent's own.
+//!
+//! A node has one group, limited to its memory, and each runner one beneath it that its tasks join. A task with `--mem`
+//! has that limit of its own. One without shares what is left, and is the first that the kernel kills when the node's
+//! group is full, so it can never keep memory from a reservation or from the system.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Pid, Signal};
+
+use crate::messages::runner::NodeCgroup;
+
+/// On v2 a group with processes of its own can give its children no controllers, so the Agent moves here.
+const AGENT_LEAF: &str = "agent";
+
+/// Where this process's own group is, in the v1 hierarchy with this controller, or with None in the v2 one.
+fn own_group(controller: Option<&str>) -> Option<PathBuf> {
+    let has = |list: &str| list.split(',').any(|name| name == controller.unwrap_or_default());
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let group =
+        groups.lines().find_map(|line| line.split_once(':')?.1.split_once(':').filter(|(list, _)| has(list)))?.1;
+    fs::read_to_string("/proc/self/mountinfo").ok()?.lines().find_map(|line| {
+        let (mount, system) = line.split_once(" - ")?;
+        let ([_, _, _, root, point, ..], [kind, _, options]) =
+            (&mount.split(' ').collect::<Vec<_>>()[..], &system.split(' ').collect::<Vec<_>>()[..])
+        else {
+            return None;
+        };
+        let fits = if controller.is_some() { *kind == "cgroup" && has(options) } else { *kind == "cgroup2" };
+        Path::new(group).strip_prefix(root).ok().filter(|_| fits).map(|within| Path::new(point).join(within))
+    })
+}
+
+/// The lowest memory limit on this process's own group and those above it.
+pub fn own_memory_limit() -> Option<u64> {
+    let (group, file) = own_group(Some("memory"))
+        .map(|group| (group, "memory.limit_in_bytes"))
+        .or_else(|| Some((own_group(None)?, "memory.max")))?;
+    group.ancestors().filter_map(|group| fs::read_to_string(group.join(file)).ok()?.trim().parse().ok()).min()
+}
+
+/// Makes the node's group, in place of one of that name that an earlier Agent left. The error says why there is none.
+pub fn create(name: &str, memory: u64) -> io::Result<NodeCgroup> {
+    let node = match own_group(Some("memory")) {
+        Some(own) => NodeCgroup {
+            v2: false,
+            memory: own.join(name),
+            cpuset: own_group(Some("cpuset")).map(|own| own.join(name)),
+        },
+        None => {
+            let own = own_group(None).ok_or_else(|| io::Error::other("no hierarchy has the memory controller"))?;
+            let own = if own.ends_with(AGENT_LEAF) { own.parent().unwrap_or(&own).to_owned() } else { own };
+            let has_cpuset = delegate(&own)?;
+            NodeCgroup { v2: true, memory: own.join(name), cpuset: has_cpuset.then(|| own.join(name)) }
+        }
+    };
+    remove(&node);
+    fs::create_dir_all(&node.memory)?;
+    if node.v2 {
+        fs::write(
+            node.memory.join("cgroup.subtree_control"),
+            if node.cpuset.is_some() { "+memory +cpuset" } else { "+memory" },
+        )?;
+        // Absent on a kernel without swap.
+        let _ = fs::write(node.memory.join("memory.swap.max"), "0");
+    } else {
+        // Older kernels must be told; children inherit both.
+        let _ = fs::write(node.memory.join("memory.use_hierarchy"), "1");
+        fs::write(node.memory.join("memory.swappiness"), "0")?;
+    }
+    set_limit(&node, &node.memory, memory)?;
+    let cpuset = node.cpuset.clone().filter(|cpuset| node.v2 || make_v1_cpuset(cpuset).is_ok());
+    Ok(NodeCgroup { cpuset, ..node })
+}
+
+/// Lets the children of `own` have the memory controller. Returns whether they have the cpuset one too.
+fn delegate(own: &Path) -> io::Result<bool> {
+    let control = own.join("cgroup.subtree_control");
+    if fs::write(&control, "+memory").is_err() {
+        if fs::read_to_string(own.join("cgroup.procs"))?.lines().count() != 1 {
+            return Err(io::Error::other(format!("{} is not delegated to the agent alone", own.display())));
+        }
+        fs::create_dir_all(own.join(AGENT_LEAF))?;
+        fs::write(own.join(AGENT_LEAF).join("cgroup.procs"), "0")?;
+        fs::write(&control, "+memory")?;
+    }
+    Ok(fs::write(&control, "+cpuset").is_ok())
+}
+
+/// A new v1 cpuset admits nobody until it has CPUs and memory nodes.
+fn make_v1_cpuset(group: &Path) -> io::Result<()> {
+    fs::create_dir_all(group)?;
+    ["cpuset.cpus", "cpuset.mems"]
+        .iter()
+        .try_for_each(|file| fs::write(group.join(file), fs::read(group.join("..").join(file))?))
+}
+
+/// Zero is no limit.
+fn set_limit(node: &NodeCgroup, group: &Path, bytes: u64) -> io::Result<()> {
+    let (file, unlimited) = if node.v2 { ("memory.max", "max") } else { ("memory.limit_in_bytes", "-1") };
+    fs::write(group.join(file), if bytes == 0 { unlimited.into() } else { bytes.to_string() })
+}
+
+/// Kills whatever is left in the node's groups, and removes those that are empty.
+pub fn remove(node: &NodeCgroup) {
+    for parent in [&node.memory].into_iter().chain(&node.cpuset) {
+        for group in
+            parent.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir())
+        {
+            let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+            for pid in members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+                let _ = rustix::process::kill_process(pid, Signal::KILL);
+            }
+            let _ = fs::remove_dir(group);
+        }
+    }
+    remove_if_empty(node);
+}
+
+/// For the last runner of an Agent that has died.
+pub fn remove_if_empty(node: &NodeCgroup) {
+    [&node.memory].into_iter().chain(&node.cpuset).for_each(|group| drop(fs::remove_dir(group)));
+}
+
+/// A runner's group, which its tasks use one after another.
+pub struct TaskCgroup {
+    node: NodeCgroup,
+    memory: PathBuf,
+    limit: u64,
+    cpus: Vec<usize>,
+    /// A task joins by writing "0" to these.
+    entrances: Vec<File>,
+    usage: File,
+    events: File,
+    kills_seen: u64,
+}
+
+impl TaskCgroup {
+    /// Makes `group` fit for a task with this limit and these CPUs, where zero and none mean any.
+    pub fn prepare(group: &mut Option<Self>, node: &NodeCgroup, limit: u64, cpus: &[usize]) -> io::Result<()> {
+        // What earlier tasks left charged to the group, such as files in /dev/shm, must not count against the next.
+        let is_fit = |group: &Self| {
+            let is_clean =
+                || limit == 0 || number(&group.usage, "").is_ok_and(|used| used <= (limit / 32).max(1 << 20));
+            group.limit == limit && group.cpus.is_empty() == cpus.is_empty() && is_clean()
+        };
+        let mut fit = group.take().filter(is_fit).map_or_else(|| Self::create(node, limit, !cpus.is_empty()), Ok)?;
+        if let Some(cpuset) = fit.cpuset().filter(|_| fit.cpus != cpus) {
+            fs::write(cpuset.join("cpuset.cpus"), cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))?;
+            fit.cpus = cpus.into();
+        }
+        *group = Some(fit);
+        Ok(())
+    }
+
+    fn create(node: &NodeCgroup, limit: u64, with_cpus: bool) -> io::Result<Self> {
+        let name = format!("runner-{}", rustix::process::getpid());
+        let memory = node.memory.join(&name);
+        fs::create_dir(&memory).or_else(|error| if memory.exists() { Ok(()) } else { Err(error) })?;
+        set_limit(node, &memory, limit)?;
+        // Tasks inherit this. The runner itself is too small ever to be the kernel's choice.
+        fs::write("/proc/self/oom_score_adj", if limit == 0 { "1000" } else { "0" })
+            .or_else(|error| if limit == 0 { Err(error) } else { Ok(()) })?;
+        // On v1, joining as a thread spares the kernel's global lock. The task has only one at that point.
+        let [entrance, usage, events] = if node.v2 {
+            ["cgroup.procs", "memory.current", "memory.events"]
+        } else {
+            ["tasks", "memory.usage_in_bytes", "memory.oom_control"]
+        };
+        let enter = |group: &Path| File::options().write(true).open(group.join(entrance));
+        let mut entrances = vec![enter(&memory)?];
+        if let Some(cpuset) = node.cpuset.as_ref().filter(|_| with_cpus && !node.v2).map(|parent| parent.join(&name)) {
+            make_v1_cpuset(&cpuset)?;
+            entrances.push(enter(&cpuset)?);
+        }
+        let (usage, events) = (File::open(memory.join(usage))?, File::open(memory.join(events))?);
+        let kills_seen = number(&events, "oom_kill ")?;
+        Ok(Self { node: node.clone(), memory, limit, cpus: Vec::new(), entrances, usage, events, kills_seen })
+    }
+
+    fn cpuset(&self) -> Option<PathBuf> {
+        Some(self.node.cpuset.as_ref()?.join(self.memory.file_name()?))
+    }
+
+    pub fn entrances(&self) -> Vec<BorrowedFd<'_>> {
+        self.entrances.iter().map(AsFd::as_fd).collect()
+    }
+
+    /// Whether the kernel has killed a process here for memory since the last call.
+    pub fn take_memory_kill(&mut self) -> bool {
+        number(&self.events, "oom_kill ").is_ok_and(|kills| std::mem::replace(&mut self.kills_seen, kills) != kills)
+    }
+}
+
+impl Drop for TaskCgroup {
+    fn drop(&mut self) {
+        [self.memory.clone()].into_iter().chain(self.cpuset()).for_each(|group| drop(fs::remove_dir(group)));
+    }
+}
+
+/// The number on the line of a control file that begins with `label`.
+fn number(file: &File, label: &str) -> io::Result<u64> {
+    let mut text = [0; 256];
+    let length = file.read_at(&mut text, 0)?;
+    let number = str::from_utf8(&text[..length])
+        .ok()
+        .and_then(|text| text.lines().find_map(|line| line.strip_prefix(label)?.parse().ok()));
+    number.ok_or_else(|| io::Error::other("the kernel is too old to count kills for memory"))
+}

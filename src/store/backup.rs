@@ -1,0 +1,33 @@
+//! Copying a live store.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use super::{Location, Reader, Result};
+
+impl Reader {
+    /// Copies one committed state into the empty folder `target`. Nothing may be swept meanwhile.
+    pub fn back_up(&self, source: &Location, target: &Path) -> Result<()> {
+        let folder = File::open(target)?;
+        self.connection.execute("VACUUM INTO ?", [Location::short_path(&folder)])?;
+        File::open(Location::database_in(target))?.sync_all()?;
+        // Segments only grow, and were synced before the rows just copied, so a later copy has all that those point at.
+        let segments = source.segments();
+        if segments.folder().exists() {
+            copy_durably(segments.folder(), &target.join(segments.folder().file_name().unwrap_or_default()))?;
+        }
+        Ok(folder.sync_all()?)
+    }
+}
+
+pub fn copy_durably(from: &Path, to: &Path) -> io::Result<()> {
+    if from.is_dir() {
+        fs::create_dir(to)?;
+        from.read_dir()?
+            .try_for_each(|entry| entry.and_then(|entry| copy_durably(&entry.path(), &to.join(entry.file_name()))))?;
+    } else {
+        fs::copy(from, to)?;
+    }
+    File::open(to)?.sync_all()
+}

@@ -1,0 +1,65 @@
+//! Free space on the store's file system. As it runs out, output is refused first, then new work; the last of it is for
+//! results, cancels and pruning.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use super::Location;
+use crate::model::units::format_size;
+
+/// New work needs this much to be free, and output twice as much; on a small file system, a sixteenth of it.
+const FLOOR_BYTES: u64 = 64 << 20;
+
+pub struct Space {
+    location: Location,
+    /// Output that has been let in and is still being written.
+    promised: AtomicU64,
+    /// A commit is being tried again and again. This also catches a quota, which free space does not show.
+    pub stalled: AtomicBool,
+}
+
+/// Room for some output, until this is dropped.
+pub struct Promise<'a>(&'a Space, u64);
+
+impl Drop for Promise<'_> {
+    fn drop(&mut self) {
+        self.0.promised.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
+impl Space {
+    pub fn new(location: Location) -> Self {
+        Self { location, promised: AtomicU64::new(0), stalled: AtomicBool::new(false) }
+    }
+
+    /// What is free, and the floor.
+    fn measure(&self) -> io::Result<(u64, u64)> {
+        let system = rustix::fs::fstatvfs(self.location.handle())?;
+        Ok((
+            system.f_bavail.saturating_mul(system.f_frsize),
+            (system.f_blocks.saturating_mul(system.f_frsize) / 16).min(FLOOR_BYTES),
+        ))
+    }
+
+    /// Why no new work can be taken, if that is so.
+    pub fn shortage(&self) -> Option<String> {
+        let folder = self.location.folder().display();
+        match self.measure() {
+            Ok((free, floor)) if free < floor => Some(format!(
+                "the server's disk is full: {} is free in {folder}, and {} must be",
+                format_size(free),
+                format_size(floor)
+            )),
+            _ => self
+                .stalled
+                .load(Ordering::Relaxed)
+                .then(|| format!("the server cannot write to {folder}: its disk is full or failing")),
+        }
+    }
+
+    pub fn promise_output(&self, bytes: u64) -> Option<Promise<'_>> {
+        let promised = self.promised.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        Some(Promise(self, bytes))
+            .filter(|_| self.measure().is_ok_and(|(free, floor)| floor == 0 || free >= 2 * floor + promised))
+    }
+}

@@ -1,0 +1,139 @@
+//! Damaged stores, backups, and other versions.
+
+use std::io::{Read, Write};
+use std::os::unix::fs::FileExt;
+
+use crate::common::*;
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+
+/// Stopped, with everything in `store.db` and nothing in its log.
+fn restored(cluster: &Cluster) {
+    cluster.ok(&["backup", "saved"]);
+    drop(cluster.take_server());
+    cluster.shell("mv cluster lost && cp -r saved cluster").ok();
+}
+
+fn overwrite(cluster: &Cluster, offset: u64, bytes: &[u8]) {
+    std::fs::File::options()
+        .write(true)
+        .open(cluster.dir.join("store.db"))
+        .unwrap()
+        .write_all_at(bytes, offset)
+        .unwrap();
+}
+
+#[test]
+fn a_torn_log_recovers_unaided() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.submit(&["--name", "whole"], "true");
+    cluster.submit(&["--name", "torn-in-the-middle"], "true");
+    cluster.kill_server();
+    let log = std::fs::read(cluster.dir.join("store.db-wal")).unwrap();
+    let middle = log.windows(18).position(|window| window == b"torn-in-the-middle").unwrap();
+    std::fs::write(cluster.dir.join("store.db-wal"), [&log[..middle], b"rubbish"].concat()).unwrap();
+    cluster.start_server();
+    assert_eq!(cluster.sql("SELECT name FROM jobs"), json!([{"name": "whole"}]));
+    cluster.submit(&[], "true");
+}
+
+#[test]
+fn deeper_damage_stops_the_server_with_the_file_and_a_way_forward() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.submit(&[], "true");
+    restored(&cluster);
+    let whole = std::fs::read(cluster.dir.join("store.db")).unwrap();
+    let harms: [&dyn Fn(); 4] = [
+        &|| overwrite(&cluster, 0, b"rubbish"),
+        &|| overwrite(&cluster, 5 * 4096, &[0xaa; 3 * 4096]),
+        &|| cluster.write("cluster/store.db", ""),
+        &|| drop(cluster.shell("rm cluster/store.db")),
+    ];
+    for harm in harms {
+        cluster.write("cluster/store.db", &whole);
+        harm();
+        cluster.call(&["server"]).fails(1, &["cluster/store.db is damaged", "dunlin backup"]);
+    }
+}
+
+#[test]
+fn a_store_from_a_newer_version_is_refused_untouched() {
+    let cluster = Cluster::without_nodes(&[]);
+    restored(&cluster);
+    overwrite(&cluster, 60, &99u32.to_be_bytes());
+    let before = std::fs::read(cluster.dir.join("store.db")).unwrap();
+    cluster.call(&["server"]).fails(1, &["store.db", "version 99", "newer dunlin"]);
+    assert!(std::fs::read(cluster.dir.join("store.db")).unwrap() == before);
+}
+
+#[test]
+fn a_peer_on_another_protocol_is_told_so() {
+    let cluster = Cluster::without_nodes(&[]);
+    let mut newer_client = std::os::unix::net::UnixStream::connect(cluster.dir.join("socket")).unwrap();
+    newer_client.write_all(b"DUNLIN\0\x63").unwrap();
+    let mut answer = Vec::new();
+    newer_client.read_to_end(&mut answer).unwrap();
+    assert_eq!(answer, b"DUNLIN\0\x01");
+
+    cluster.kill_server();
+    std::fs::remove_file(cluster.dir.join("socket")).unwrap();
+    let newer_server = std::os::unix::net::UnixListener::bind(cluster.dir.join("socket")).unwrap();
+    for command in ["jobs", "agent"] {
+        let peer = cluster.spawn(&[command]);
+        let mut connection = newer_server.accept().unwrap().0;
+        connection.write_all(b"DUNLIN\0\x63").unwrap();
+        peer.finish().fails(1, &["protocol 99", "same version"]);
+    }
+}
+
+#[test]
+fn a_backup_of_a_busy_cluster_restores() {
+    let cluster = Cluster::with_cpus(3);
+    let printed = cluster.run(&[], "seq 100000").ok();
+    cluster.submit(&[], UNTIL_GO);
+    cluster.submit(&["--array", "1-1500"], "echo $DUNLIN_TASK_ID");
+    until("it is under way", || cluster.count("3", "succeeded") > 100);
+    cluster.ok(&["backup", "saved"]);
+    cluster.call(&["backup", "saved"]).fails(1, &["exists already"]);
+    assert_eq!(cluster.shell("find saved -perm /077").ok(), "");
+    cluster.ok(&["wait", "3"]);
+    // After the restore this job is unknown, and another takes its id.
+    cluster.submit(&[], "echo $$ > pid; exec sleep 1000");
+    let forgotten = cluster.pids("pid", 1)[0];
+    cluster.kill_server();
+    cluster.shell("mv cluster lost && cp -r saved cluster").ok();
+    cluster.start_server();
+    assert_eq!((cluster.run(&[], "echo $DUNLIN_JOB_ID").ok(), process_state(forgotten)), ("4\n".into(), None));
+    cluster.write("go", "");
+    cluster.ok(&["wait", "2", "3"]);
+    cluster.assert_task("2", json!({"attempts": 1}));
+    assert_each_once(&cluster.ok(&["logs", "3"]), 1..=1500);
+    assert!(cluster.ok(&["logs", "1"]) == printed);
+}
+
+/// tests/fixtures/README.md says what is in it.
+#[test]
+fn a_folder_of_format_1_opens_whole() {
+    let cluster = Cluster::unstarted();
+    cluster.shell(&format!("cp -r {FIXTURES}/format-1 cluster; chmod -R u+w,go= cluster")).ok();
+    cluster.start_server();
+    let jobs =
+        "id,name,state,tasks\n1,mixed,failed,4\n2,large,succeeded,1\n3,script.sh,held,50\n4,unreported,running,1\n";
+    assert_eq!(cluster.ok(&["sql", "--csv", "SELECT id, name, state, tasks FROM jobs"]), jobs);
+    assert_eq!(cluster.of_tasks("1", "state"), json!(["succeeded", "succeeded", "failed", "cancelled"]));
+    assert_eq!(cluster.of_tasks("1", "attempts"), json!([1, 2, 2, 0]));
+    assert_eq!(cluster.ok(&["logs", "1", "--stderr"]), "1.1\n2.2\n3.2\n");
+    cluster.shell("dunlin logs 2 | cmp - <(seq 6000)").ok();
+    assert_eq!(cluster.json(&["node", "n1"])["labels"], json!({"rack": "r1"}));
+    let again = ["submit", "--key", "k", "--name", "other", "--", "true"];
+    cluster.call(&again).fails(1, &["job 2"]);
+
+    // The node's journal has the end of job 4. Its lock is a copy, so the server waits out its lease of 1 s.
+    cluster.adopt_node("n1", &mut cluster.command(&["agent", "--name", "n1", "--cpus", "2", "--mem", "1G"]));
+    cluster.ok(&["wait", "4"]);
+    cluster.assert_task("4", json!({"attempts": 1}));
+    assert_eq!(cluster.ok(&["logs", "4"]), "from the journal\n");
+    cluster.ok(&["release", "3.10"]);
+    assert_eq!(cluster.call(&["logs", "-f", "3.10"]).stdout, b"10 kept \xff\n");
+    assert_eq!(cluster.submit(&[], "true"), "5");
+}

@@ -1,0 +1,131 @@
+//! Cgroups, and processes that cannot be killed.
+
+use std::path::PathBuf;
+
+use crate::common::*;
+
+#[test]
+#[ignore = "needs root"]
+fn cgroups_enforce_memory_and_are_removed() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.add_node("n1", &["--cpus", "4", "--mem", "400M"]);
+    assert!(cluster.json(&["nodes"])[0]["enforcement"].as_str().unwrap().starts_with("cgroup"));
+    let group = cluster.run(&[], "grep -o 'dunlin-[0-9a-f]*' /proc/self/cgroup | head -n 1").ok();
+    // What one task leaves in memory is not held against the next on its runner.
+    let left = format!("/dev/shm/{}", group.trim());
+    let code = format!("head -c 20M /dev/zero > {left}-$DUNLIN_TASK_ID");
+    let ended = cluster.run(&["--array", "1-3", "--max-running", "1", "--mem", "32M"], &code);
+    cluster.shell(&format!("rm {left}-*")).ok();
+    ended.ok();
+    assert_memory_is_enforced(&cluster);
+    drop(cluster.take_node("n1"));
+    assert_eq!(cluster.shell(&format!("find /sys/fs/cgroup -name {}", group.trim())).stdout, b"");
+}
+
+#[test]
+#[ignore = "needs root and two CPUs"]
+fn cpu_sets_confine() {
+    let cluster = Cluster::with_cpus(2);
+    assert_eq!(cluster.json(&["nodes"])[0]["confines_cpus"], true);
+    // It tries to get out first.
+    let code =
+        format!("taskset -pc 0-1023 $$ > /dev/null; nproc; grep Cpus_allowed_list /proc/$$/status >> cpus; {UNTIL_GO}");
+    cluster.submit(&["--array", "1-2"], &code);
+    until("both have looked", || cluster.read("cpus").lines().count() == 2);
+    cluster.write("go", "");
+    assert_eq!(cluster.ok(&["logs", "-f", "1"]), "1\n1\n");
+    assert_ne!(cluster.read("cpus").lines().next(), cluster.read("cpus").lines().last());
+    assert_eq!(cluster.run(&["--cpus", "2"], "nproc").ok(), "2\n");
+}
+
+/// A FUSE mount whose server never answers, in a mount namespace of its own. Closing its device ends it.
+struct HungMount {
+    device: Option<std::fs::File>,
+    holder: Process,
+}
+
+impl HungMount {
+    fn new(cluster: &Cluster) -> Self {
+        let device = std::fs::File::options().read(true).write(true).open("/dev/fuse").unwrap();
+        let mount = "mkdir hung && mount -i -t fuse -o fd=0,rootmode=40000,user_id=0,group_id=0 hung hung && echo ready && exec sleep 600 <&-";
+        let holder = Process::start(
+            cluster.program("unshare").args(["--mount", "sh", "-c", mount]).stdin(device.try_clone().unwrap()),
+        );
+        until("it is mounted", || holder.stdout() == "ready\n");
+        Self { device: Some(device), holder }
+    }
+
+    fn path(&self, cluster: &Cluster) -> String {
+        format!("/proc/{}/root{}", self.holder.pid(), cluster.path("hung").display())
+    }
+}
+
+#[test]
+#[ignore = "needs root and FUSE"]
+fn a_hung_mount_blocks_nobody_else_and_its_tasks_can_be_cancelled() {
+    let cluster = Cluster::with_cpus(3);
+    let mut mount = HungMount::new(&cluster);
+    let path = mount.path(&cluster);
+    cluster.submit(&["--cwd", &format!("{path}/folder")], "true");
+    cluster.submit(&["--stdout", &format!("{path}/out")], "true");
+    cluster.run(&["--array", "1-20"], "true").ok();
+    assert_eq!(cluster.json(&["nodes"])[0]["cpus_used"], 2);
+    cluster.ok(&["cancel", "1", "2"]);
+    cluster.call(&["wait", "1", "2"]).fails(1, &["job 1 was cancelled", "job 2 was cancelled"]);
+    mount.device.take();
+}
+
+/// A frozen cgroup v1 freezer: not even SIGKILL acts on what is in it.
+struct Freezer(PathBuf);
+
+impl Freezer {
+    fn holding(pid: i32) -> Self {
+        let freezer = Self(format!("/sys/fs/cgroup/freezer/dunlin-test-{pid}").into());
+        std::fs::create_dir(&freezer.0).unwrap();
+        std::fs::write(freezer.0.join("cgroup.procs"), pid.to_string()).unwrap();
+        std::fs::write(freezer.0.join("freezer.state"), "FROZEN").unwrap();
+        until("it is frozen", || std::fs::read_to_string(freezer.0.join("freezer.state")).unwrap() == "FROZEN\n");
+        freezer
+    }
+}
+
+impl Drop for Freezer {
+    fn drop(&mut self) {
+        std::fs::write(self.0.join("freezer.state"), "THAWED").unwrap();
+        until("the freezer is empty", || {
+            let members = std::fs::read_to_string(self.0.join("cgroup.procs")).unwrap();
+            members.lines().for_each(|pid| drop(std::fs::write("/sys/fs/cgroup/freezer/cgroup.procs", pid)));
+            std::fs::remove_dir(&self.0).is_ok()
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root and the cgroup v1 freezer"]
+fn an_unkillable_process_costs_its_own_cpus() {
+    let cluster = Cluster::configured("[agent]\ngrace = '100ms'\ncgroups = false");
+    cluster.add_node("n1", &["--cpus", "4"]);
+    let freezers = ["1", "2"].map(|job| {
+        cluster.submit(&[], &format!("echo $$ > pid-{job}; exec sleep 1000"));
+        let pid = cluster.pids(&format!("pid-{job}"), 1)[0];
+        (pid, Freezer::holding(pid))
+    });
+    cluster.ok(&["cancel", "1", "2"]);
+    cluster.call(&["wait", "1", "2"]).fails(1, &["cancelled"]);
+    let [(first, thawed_first), (second, _frozen)] = freezers;
+    let node = cluster.json(&["node", "n1"]);
+    assert_eq!(json!([node["state"], node["cpus_used"], node["stuck_tasks"]]), json!(["up", 2, 2]));
+    let stuck = node["stuck"].as_array().unwrap().iter().find(|task| task["job"] == 1).unwrap();
+    assert!(stuck["pid"] == first && stuck["wchan"] != "" && stuck["since"].is_string(), "{stuck}");
+    assert!(cluster.ok(&["nodes"]).contains(&format!("pid {second}")));
+
+    let others = cluster.submit(&["--array", "1-4"], UNTIL_GO);
+    cluster.await_count(&others, "running", 2);
+    assert_eq!(cluster.count(&others, "waiting"), 2);
+    drop(thawed_first);
+    cluster.await_count(&others, "running", 3);
+    let agent = cluster.take_node("n1");
+    agent.signal(Signal::TERM);
+    agent.finish().ok();
+    cluster.add_node("n1", &["--cpus", "4"]);
+}

@@ -1,0 +1,93 @@
+//! Full disks.
+
+use crate::common::*;
+
+/// A small tmpfs in a mount namespace of its own, reached through the process that holds it.
+fn small_disk(size: &str) -> (Process, String) {
+    let mount = format!("mount -t tmpfs -o size={size},mode=700 none /mnt && echo ready && exec sleep 600");
+    let holder = Process::start(std::process::Command::new("unshare").args(["--mount", "sh", "-c", &mount]));
+    until("it is mounted", || holder.stdout() == "ready\n");
+    let path = format!("/proc/{}/root/mnt", holder.pid());
+    (holder, path)
+}
+
+fn cluster_on(disk: &str) -> Cluster {
+    let mut cluster = Cluster::unstarted();
+    cluster.dir = format!("{disk}/cluster").into();
+    cluster.start_server();
+    cluster
+}
+
+#[test]
+#[ignore = "needs root"]
+fn on_a_full_disk_submits_are_refused_and_the_rest_goes_on() {
+    let (_holder, disk) = small_disk("64m");
+    let cluster = cluster_on(&disk);
+    cluster.add_node("n1", &["--cpus", "3"]);
+    let printer = cluster.submit(&[], &format!("{UNTIL_GO}; seq 200000; touch printed"));
+    let quiet = cluster.submit(&[], UNTIL_GO);
+    let doomed = cluster.submit(&["--array", "1-1000"], &format!("{UNTIL_GO}; echo unsent; touch spoke; sleep 1000"));
+    cluster.await_count(&doomed, "running", 1);
+    cluster.shell(&format!("cat /dev/zero > {disk}/filler")).fails(1, &["No space"]);
+
+    cluster.call(&["submit", "--", "true"]).fails(1, &["disk is full"]);
+    assert!(cluster.ok(&["status"]).contains("disk is full"));
+    cluster.write("go", "");
+    until("running tasks go on", || cluster.path("printed").exists() && cluster.path("spoke").exists());
+    cluster.ok(&["wait", &quiet]);
+    cluster.ok(&["cancel", &doomed]);
+    cluster.await_count(&doomed, "cancelled", 1000);
+    assert!(cluster.json(&["tasks", "3.1"])[0]["error"].as_str().unwrap().contains("dropped its last 7B"));
+    assert_eq!(cluster.count(&printer, "running"), 1);
+
+    cluster.shell(&format!("rm {disk}/filler")).ok();
+    cluster.ok(&["wait", &printer]);
+    cluster.shell("dunlin logs 1 | cmp - <(seq 200000)").ok();
+    cluster.run(&[], "true").ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn output_never_takes_the_last_space_and_a_prune_makes_room_for_it() {
+    let (_holder, disk) = small_disk("96m");
+    let cluster = cluster_on(&disk);
+    cluster.add_node("n1", &["--cpus", "2"]);
+    cluster.submit(&[], "head -c 50M /dev/zero");
+    cluster.ok(&["wait", "1"]);
+    cluster.submit(&[], "head -c 50M /dev/zero; touch printed");
+    until("it is all spooled", || cluster.path("printed").exists());
+    cluster.call(&["wait", "2", "--timeout", "2s"]).fails(124, &[]);
+    cluster.run(&["--array", "1-100"], "true").ok();
+    cluster.ok(&["prune", "1"]);
+    cluster.ok(&["wait", "2"]);
+    assert_eq!(cluster.shell("dunlin logs 2 | wc -c").ok().trim(), (50 << 20).to_string());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_commit_that_finds_no_room_at_all_waits_for_some() {
+    let (_holder, disk) = small_disk("64m");
+    let cluster = cluster_on(&disk);
+    cluster.submit(&["--array", "1-1000000"], "true");
+    cluster.shell(&format!("cat /dev/zero > {disk}/filler")).fails(1, &["No space"]);
+    // A million rows, which is more than the store's reserve holds.
+    let holding = cluster.spawn(&["hold", "1.1-1000000:2"]);
+    until("the store stalls", || cluster.server_log().contains("cannot commit"));
+    assert!((1..500_000).contains(&cluster.count("1", "held")));
+    cluster.shell(&format!("rm {disk}/filler")).ok();
+    holding.finish().ok();
+    assert_eq!(cluster.count("1", "held"), 500_000);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_node_with_a_full_disk_still_delivers_all_output() {
+    let cluster = Cluster::without_nodes(&[]);
+    let (_holder, disk) = small_disk("1m");
+    cluster.adopt_node("n1", cluster.agent_command("n1", &[]).env("DUNLIN_DIR", format!("{disk}/node")));
+    cluster.await_node("n1", "up");
+    cluster.shell(&format!("cat /dev/zero > {disk}/filler")).fails(1, &["No space"]);
+    cluster.shell("dunlin run -- seq 3000000 | cmp - <(seq 3000000)").ok();
+    assert!(peak_mib(cluster.node_pid("n1")) < 150);
+    drop(cluster.take_node("n1"));
+}

@@ -1,0 +1,19 @@
+//! Tests that need root or an outside program: `cargo test --test root -- --ignored`.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod confinement;
+mod disks;
+mod hosts;
+mod trust;
+
+use common::*;
+
+/// The tests' binary, in a folder that every user and every host can reach.
+fn open_cluster() -> Cluster {
+    let mut cluster = Cluster::unstarted();
+    cluster.shell(&format!("chmod 755 . && cp {BINARY} dunlin")).ok();
+    cluster.binary = cluster.path("dunlin");
+    cluster
+}
