@@ -80,9 +80,12 @@ fn crowded_queue(report: &mut Report) {
         let mut cluster = Cluster::start(system, &[]);
         cluster.add_nodes(100, 32);
         cluster.add_nodes(1, 1);
+        // Each task sleeps from 2 to 4 s, by its index.
+        let sleep = "n=$((200 + $DUNLIN_TASK_ID$HQ_TASK_ID * 37 % 200)); exec sleep ${n}e-2";
         for job in 0..400 {
-            let (cpus, seconds) = ((3 + job % 30).to_string(), (2.0 + f64::from(job % 21) / 10.0).to_string());
-            timed(&mut cluster.submit(&["--array", "1-500", "--cpus", &cpus], &["/bin/sleep", &seconds]));
+            timed(
+                &mut cluster.submit(&["--array", "1-500", "--cpus", &(3 + job % 30).to_string()], &["sh", "-c", sleep]),
+            );
         }
         std::thread::sleep(Duration::from_secs(8));
         let runs = idle_runs(&cluster, 100);

@@ -54,7 +54,7 @@ impl Watches {
         let by_job = locked(&self.by_job);
         for change in &batch.changes {
             let (job, wakes): (_, fn(Interest) -> bool) = match change {
-                Change::Progress { job, finished_at: Some(_), .. } => (job, |_| true),
+                Change::Progress { job, finished_at: Some(_), .. } | Change::Avoids { job, .. } => (job, |_| true),
                 Change::Progress { job, .. } => (job, |interest| interest.progress),
                 Change::Output { step, .. } => (&step.job, |interest| interest.output),
                 Change::Node(_) | Change::NodeForgotten(_) => {

@@ -90,6 +90,7 @@ async fn explain_silence(client: &mut Client, target: Target, stream: Stream) ->
     let explain = |reply| {
         if let Reply::Job(job, spec) = reply {
             match if stream == Stream::Stdout { spec.stdout } else { spec.stderr } {
+                Sink::Capture if job.output_pruned => say!("note: the output of job {} has been pruned", job.id),
                 Sink::Capture => {}
                 Sink::Discard => say!("note: job {} discards this output", job.id),
                 Sink::File(path) => say!("note: job {} writes this output to {path} on its nodes", job.id),

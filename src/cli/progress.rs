@@ -67,6 +67,11 @@ impl Watcher {
                 self.aside(|watcher| watcher.show(chunks))?;
             }
             Ok(Reply::Unsuccessful(ended)) => drop(self.unsuccessful.insert(ended.job, ended)),
+            Ok(Reply::Avoids(job, avoided)) => {
+                self.aside(|_| {
+                    say!("note: job {job} now avoids {}, and goes on elsewhere: {}", avoided.node, avoided.cause)
+                });
+            }
             Ok(_) => {}
             Err(error) => self.aside(|_| say!("{error}; waiting for it to come back")),
         }

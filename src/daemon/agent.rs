@@ -15,7 +15,7 @@ use super::launch::Launch;
 use super::real_node::{self, Home, Predecessor};
 use crate::actors::agent::{Agent, Failure, Simulated, Started};
 use crate::actors::meter::{Meter, PANIC_VARIABLE};
-use crate::exec::{hardware, process};
+use crate::exec::{hardware, process, tree};
 use crate::messages::hello::{Join, Secret};
 use crate::model::node::NodeSpec;
 use crate::model::resources::Resources;
@@ -26,12 +26,13 @@ use crate::net::token::Token;
 use crate::sched::local::Local;
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
-/// The runners of an Agent that was killed hold its lock until their tasks are dead, or found to be stuck.
-const LOCK_PATIENCE: Duration = Duration::from_secs(8);
+/// The runners of an Agent that was killed hold its lock until their tasks are dead.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 const SPARE_DESCRIPTORS: u64 = 32;
 
 pub fn node_name(config: &AgentConfig) -> String {
-    config.name.clone().unwrap_or_else(hardware::host_name)
+    let host = || hardware::host_name().replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "");
+    config.name.clone().unwrap_or_else(host)
 }
 
 /// With `simulate`, this process is that many simulated nodes instead of one real one.
@@ -136,11 +137,13 @@ fn node_spec(config: &AgentConfig) -> anyhow::Result<NodeSpec> {
 fn take_folder(folder: &Folder, launch: Launch) -> anyhow::Result<Home> {
     folder.create()?;
     let this = Holder::this_process(launch == Launch::Background);
-    let agent_lives = Holder::current(&folder.lock()).is_some_and(|holder| holder.is_alive() && holder.pid != this.pid);
-    let patience = if agent_lives { LOCK_PATIENCE / 8 } else { LOCK_PATIENCE };
-    let Some(lock) = Lock::acquire(&folder.lock(), patience)? else {
-        bail!("an agent of that name runs already; choose another with --name");
-    };
+    let mut lock = Lock::acquire(&folder.lock(), LOCK_PATIENCE)?;
+    let has_died = |holder: Holder| !holder.is_elsewhere() && (!holder.is_alive() || holder.pid == this.pid);
+    if lock.is_none() && Holder::recorded(&folder.lock()).is_none_or(has_died) {
+        tree::kill_runners(&folder.lock());
+        lock = Lock::acquire(&folder.lock(), 8 * LOCK_PATIENCE)?;
+    }
+    let Some(lock) = lock else { bail!("an agent of that name runs already; choose another with --name") };
     let predecessor = match Holder::recorded(&folder.lock()) {
         Some(earlier) if earlier.boot == this.boot => Predecessor::Killed,
         None if Stopped::recorded(&folder.lock()).is_some() => Predecessor::StoppedCleanly,

@@ -82,7 +82,12 @@ impl Config {
         let mut config: Self = toml::from_str(&text).map_err(|error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
             let line = 1 + before.iter().filter(|byte| **byte == b'\n').count();
-            Invalid(format!("{file}:{line}: {}", error.message()))
+            // Quoted, so that a character that cannot be seen is spelled out.
+            Invalid(format!(
+                "{file}:{line}: {}, in {:?}",
+                error.message(),
+                text.lines().nth(line - 1).unwrap_or_default()
+            ))
         })?;
         config.agent.token_file = config.agent.token_file.map(|token| path.with_file_name(token));
         Ok(config)

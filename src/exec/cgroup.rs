@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use rustix::process::{Pid, Signal};
 
@@ -16,6 +17,7 @@ use crate::messages::runner::NodeCgroup;
 
 /// On v2 a group with processes of its own can give its children no controllers, so the Agent moves here.
 const AGENT_LEAF: &str = "agent";
+const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 /// Where this process's own group is, in the v1 hierarchy with this controller, or with None in the v2 one.
 fn own_group(controller: Option<&str>) -> Option<PathBuf> {
@@ -121,6 +123,18 @@ pub fn remove(node: &NodeCgroup) {
     remove_if_empty(node);
 }
 
+fn runner_name(runner: Pid) -> String {
+    format!("runner-{runner}")
+}
+
+/// Does nothing while a process is in them.
+pub fn remove_runners_groups(node: &NodeCgroup, runner: Pid) {
+    [&node.memory]
+        .into_iter()
+        .chain(&node.cpuset)
+        .for_each(|parent| drop(fs::remove_dir(parent.join(runner_name(runner)))));
+}
+
 /// For the last runner of an Agent that has died.
 pub fn remove_if_empty(node: &NodeCgroup) {
     [&node.memory].into_iter().chain(&node.cpuset).for_each(|group| drop(fs::remove_dir(group)));
@@ -158,13 +172,14 @@ impl TaskCgroup {
     }
 
     fn create(node: &NodeCgroup, limit: u64, with_cpus: bool) -> io::Result<Self> {
-        let name = format!("runner-{}", rustix::process::getpid());
+        let name = runner_name(rustix::process::getpid());
         let memory = node.memory.join(&name);
         fs::create_dir(&memory).or_else(|error| if memory.exists() { Ok(()) } else { Err(error) })?;
         set_limit(node, &memory, limit)?;
         // Tasks inherit this. The runner itself is too small ever to be the kernel's choice.
-        fs::write("/proc/self/oom_score_adj", if limit == 0 { "1000" } else { "0" })
-            .or_else(|error| if limit == 0 { Err(error) } else { Ok(()) })?;
+        static INHERITED: OnceLock<Vec<u8>> = OnceLock::new();
+        let inherited = INHERITED.get_or_init(|| fs::read(OOM_SCORE).unwrap_or_default());
+        fs::write(OOM_SCORE, if limit == 0 { b"1000" } else { &inherited[..] })?;
         // On v1, joining as a thread spares the kernel's global lock. The task has only one at that point.
         let [entrance, usage, events] = if node.v2 {
             ["cgroup.procs", "memory.current", "memory.events"]
@@ -198,7 +213,7 @@ impl TaskCgroup {
 
 impl Drop for TaskCgroup {
     fn drop(&mut self) {
-        [self.memory.clone()].into_iter().chain(self.cpuset()).for_each(|group| drop(fs::remove_dir(group)));
+        remove_runners_groups(&self.node, rustix::process::getpid());
     }
 }
 

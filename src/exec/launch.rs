@@ -7,12 +7,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 
 use super::spawn::{Outlet, Plan, SHELL, Stage, spawn};
 use crate::messages::runner::RunnerSetup;
+use crate::model::outcome::Reason;
 use crate::model::spec::{JobDefinition, Program, Sink, variable_name};
 
 /// For a task that has no `PATH`.
@@ -72,13 +74,14 @@ impl Launcher {
         &self,
         index: u32,
         attempt: u32,
+        lease_end: Option<Duration>,
         null: BorrowedFd,
         cgroups: &[BorrowedFd],
-    ) -> Result<Launched, String> {
+    ) -> Result<Launched, (Reason, String)> {
         let spec = &self.job.spec;
         let pipe = |sink: &Sink| (*sink == Sink::Capture).then(|| pipe_with(PipeFlags::CLOEXEC)).transpose();
         let pipes = pipe(&spec.stdout).and_then(|out| Ok([out, pipe(&spec.stderr)?]));
-        let pipes = pipes.map_err(|errno| format!("cannot make a pipe for the output: {errno}"))?;
+        let pipes = pipes.map_err(|errno| (Reason::Launch, format!("cannot make a pipe for the output: {errno}")))?;
         let [stdout, stderr] = [(&spec.stdout, &pipes[0]), (&spec.stderr, &pipes[1])].map(|ends| match ends {
             (Sink::File(pattern), _) => self.file(&pattern.0, index, attempt),
             (_, Some((_, write_end))) => Outlet::Descriptor(write_end.as_fd()),
@@ -91,12 +94,16 @@ impl Launcher {
             envp: self.env.iter().chain(&own).map(CString::as_c_str).collect(),
             cwd: &self.cwd,
             umask: spec.umask,
+            lease_end,
             cgroups,
             stdin: null,
             stdout,
             stderr,
         };
-        let pid = spawn(&plan).map_err(|(stage, error)| self.explain(&plan, stage, &error))?;
+        let pid = spawn(&plan).map_err(|(stage, error)| match stage {
+            Stage::Lease => (Reason::NodeLost, "its node's lease ended before it could start".into()),
+            _ => (Reason::Launch, self.explain(&plan, stage, &error)),
+        })?;
         Ok(Launched { pid, pipes: pipes.map(|pipe| pipe.map(|(read_end, _)| read_end)) })
     }
 

@@ -1,8 +1,13 @@
 //! Memory limits without cgroups: the tasks' process trees are measured, and those over their limit are named.
 
+use std::collections::HashSet;
+use std::time::Duration;
+
 use rustix::process::Pid;
 
 use super::tree;
+
+const SECOND_LOOK_AFTER: Duration = Duration::from_millis(100);
 
 /// A running task: what names it, its runner, and the bytes reserved for it, which may be none.
 pub type Watched<K> = (K, Pid, u64);
@@ -11,15 +16,26 @@ pub type Watched<K> = (K, Pid, u64);
 /// reserved for others or lies beyond the node's `memory`.
 pub fn offenders<K: Copy>(tasks: &[Watched<K>], memory: u64) -> Vec<K> {
     // Resident sizes are quick to read but count shared pages in every process, so they only raise the suspicion.
-    let suspects = judge(tasks, memory, resident);
-    if suspects.is_empty() { suspects } else { judge(tasks, memory, proportional) }
+    let trees: Vec<HashSet<Pid>> = tasks.iter().map(|(_, runner, _)| tree::descendants(*runner)).collect();
+    if judge(tasks, &trees, memory, resident).is_empty() {
+        return Vec::new();
+    }
+    // A child that was just being started showed its parent's memory as its own. By now it has its own, or has ended.
+    std::thread::sleep(SECOND_LOOK_AFTER);
+    judge(tasks, &trees, memory, proportional)
 }
 
-fn judge<K: Copy>(tasks: &[Watched<K>], memory: u64, measure: fn(Pid) -> Option<u64>) -> Vec<K> {
-    let used = |runner| tree::descendants(runner).into_iter().filter_map(measure).sum::<u64>();
+fn judge<K: Copy>(
+    tasks: &[Watched<K>],
+    trees: &[HashSet<Pid>],
+    memory: u64,
+    measure: fn(Pid) -> Option<u64>,
+) -> Vec<K> {
+    let used = |tree: &HashSet<Pid>| tree.iter().copied().filter_map(measure).sum::<u64>();
     let (reserving, others): (Vec<_>, Vec<_>) = tasks
         .iter()
-        .map(|&(key, runner, reserved)| (key, used(runner), reserved))
+        .zip(trees)
+        .map(|(&(key, _, reserved), tree)| (key, used(tree), reserved))
         .partition(|(.., reserved)| *reserved > 0);
     let unreserved = memory.saturating_sub(reserving.iter().map(|(.., reserved)| reserved).sum());
     // Reserved memory that lies unused may be borrowed, up to half of it: a task can grow fast between two looks.

@@ -22,6 +22,8 @@ use crate::model::time::Timestamp;
 
 /// The first argument of a runner process.
 pub const ARGUMENT: &str = "__runner";
+/// What `ps` shows.
+pub const NAME: &std::ffi::CStr = c"dunlin-runner";
 
 pub fn main() -> io::Result<()> {
     process::close_inherited_descriptors()?;
@@ -29,7 +31,7 @@ pub fn main() -> io::Result<()> {
     // A signal to the Agent's whole group must leave the runner alive to end its task.
     rustix::process::setsid()?;
     process::become_subreaper()?;
-    rustix::thread::set_name(c"dunlin-runner")?;
+    rustix::thread::set_name(NAME)?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     let mut agent = AgentSocket::new();
     let Some(ToRunner::Setup(setup)) = agent.wait_for_message() else { return Ok(()) };
@@ -41,22 +43,16 @@ pub fn main() -> io::Result<()> {
             (ToRunner::Start { index, attempt, lease_end, cpus }, Some(launcher)) => {
                 let spec = &launcher.job.spec;
                 let started_at = Timestamp::now();
-                let mut launch = || {
-                    if let Some(node) = &setup.cgroup {
-                        TaskCgroup::prepare(&mut cgroup, node, spec.resources.mem, &cpus)
-                            .map_err(|error| format!("cannot set up a cgroup on {}: {error}", setup.node))?;
+                let prepared = setup
+                    .cgroup
+                    .iter()
+                    .try_for_each(|node| TaskCgroup::prepare(&mut cgroup, node, spec.resources.mem, &cpus));
+                let launched = match prepared {
+                    Ok(()) => {
+                        let cgroups = cgroup.as_ref().map(TaskCgroup::entrances).unwrap_or_default();
+                        launcher.launch(index, attempt, spec.rerun.then_some(lease_end), null.as_fd(), &cgroups)
                     }
-                    launcher.launch(
-                        index,
-                        attempt,
-                        null.as_fd(),
-                        &cgroup.as_ref().map(TaskCgroup::entrances).unwrap_or_default(),
-                    )
-                };
-                let launched = if spec.rerun && process::since_boot() >= lease_end {
-                    Err((Reason::NodeLost, "its node's lease ended before it could start".into()))
-                } else {
-                    launch().map_err(|error| (Reason::Launch, error))
+                    Err(error) => Err((Reason::Launch, format!("cannot set up a cgroup on {}: {error}", setup.node))),
                 };
                 match launched {
                     Ok(launched) => Step::new(launched, started_at, spec, setup.grace, lease_end, cgroup.as_mut())

@@ -10,13 +10,14 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 use std::{io, ptr};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 
-use super::process::set_signal_mask;
+use super::process::{set_signal_mask, since_boot};
 
 pub const SHELL: &CStr = c"/bin/sh";
 const STACK_BYTES: usize = 64 << 10;
@@ -28,6 +29,8 @@ pub struct Plan<'a> {
     pub envp: Vec<&'a CStr>,
     pub cwd: &'a CStr,
     pub umask: u32,
+    /// As time since boot. Any step can hang on a file system for longer than that.
+    pub lease_end: Option<Duration>,
     /// The child joins its cgroups by writing to these.
     pub cgroups: &'a [BorrowedFd<'a>],
     pub stdin: BorrowedFd<'a>,
@@ -54,6 +57,7 @@ impl Outlet<'_> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Process,
+    Lease,
     Folder,
     Stdout,
     Stderr,
@@ -106,13 +110,22 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
         rustix::io::write(cgroup, b"0").map_err(at(Stage::Process))?;
     }
     rustix::process::umask(Mode::from_bits_truncate(plan.umask));
-    rustix::process::chdir(plan.cwd).map_err(at(Stage::Folder))?;
     rustix::stdio::dup2_stdin(plan.stdin).map_err(at(Stage::Process))?;
     // The runner's own streams go before any file is opened, since a path such as /dev/stdout would lead to them.
     rustix::stdio::dup2_stdout(plan.stdout.descriptor().unwrap_or(plan.stdin)).map_err(at(Stage::Process))?;
     rustix::stdio::dup2_stderr(plan.stderr.descriptor().unwrap_or(plan.stdin)).map_err(at(Stage::Process))?;
+    rustix::process::chdir(plan.cwd).map_err(at(Stage::Folder))?;
     redirect(&plan.stdout, |to| rustix::stdio::dup2_stdout(to)).map_err(at(Stage::Stdout))?;
     redirect(&plan.stderr, |to| rustix::stdio::dup2_stderr(to)).map_err(at(Stage::Stderr))?;
+    if plan.lease_end.is_some_and(|end| since_boot() >= end) {
+        return Err((Stage::Lease, Errno::TIMEDOUT));
+    }
+    // Only now, since without the lease the file may be another attempt's. A pipe or a device cannot be emptied.
+    for (outlet, stream) in [(&plan.stdout, rustix::stdio::stdout()), (&plan.stderr, rustix::stdio::stderr())] {
+        if matches!(outlet, Outlet::File { truncate: true, .. }) {
+            let _ = rustix::fs::ftruncate(stream, 0);
+        }
+    }
     set_signal_mask(0);
     Ok(())
 }
@@ -120,14 +133,13 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
 fn redirect(outlet: &Outlet, dup: fn(BorrowedFd) -> Result<(), Errno>) -> Result<(), Errno> {
     match outlet {
         Outlet::Descriptor(_) => Ok(()),
-        Outlet::File { path, folders, truncate } => dup(open(path, folders, *truncate)?.as_fd()),
+        Outlet::File { path, folders, .. } => dup(open(path, folders)?.as_fd()),
     }
 }
 
-fn open(path: &CStr, folders: &[CString], truncate: bool) -> Result<OwnedFd, Errno> {
+fn open(path: &CStr, folders: &[CString]) -> Result<OwnedFd, Errno> {
     // Appending keeps writers that share a file from overwriting each other.
-    let mut flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
-    flags.set(OFlags::TRUNC, truncate);
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
     let open = || rustix::fs::open(path, flags, Mode::from_bits_truncate(0o666));
     match open() {
         Err(Errno::NOENT) => {}

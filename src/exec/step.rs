@@ -44,6 +44,7 @@ pub struct Step<'a> {
     /// None for a task that is never run again, and so never frozen.
     lease_end: Option<Duration>,
     stage: Stage,
+    frozen: Vec<Pid>,
     cause: Option<StopCause>,
     status: Option<ExitStatus>,
     usage: Usage,
@@ -100,6 +101,7 @@ impl<'a> Step<'a> {
             time_limit_at: spec.time_limit_ms.map(|limit| now + Duration::from_millis(limit)),
             lease_end: spec.rerun.then_some(lease_end),
             stage: Stage::Running,
+            frozen: Vec::new(),
             cause: None,
             status: None,
             usage: Usage::default(),
@@ -110,16 +112,7 @@ impl<'a> Step<'a> {
         let mut reported = false;
         loop {
             let now = since_boot();
-            while let Some(message) = agent.take_message() {
-                match message {
-                    ToRunner::Stop(cause) => self.stop(cause, now),
-                    ToRunner::Lease(end) => self.renew_lease(end, now),
-                    _ => {}
-                }
-            }
-            if agent.closed {
-                self.stop(StopCause::Disowned, now);
-            }
+            self.heed(agent, now);
             self.keep_deadlines(agent, now);
             if matches!(self.stage, Stage::Killing { since, .. } if now >= since + STUCK_AFTER) {
                 if !std::mem::replace(&mut reported, true) {
@@ -130,8 +123,12 @@ impl<'a> Step<'a> {
                 }
             }
             agent.flush();
-            if self.wait(agent, child_ended, now)? && self.reap_children() {
-                break;
+            if self.wait(agent, child_ended, now)? {
+                // First, since the Agent may be what killed it.
+                self.heed(agent, since_boot());
+                if self.reap_children() {
+                    break;
+                }
             }
         }
         if reported {
@@ -140,6 +137,19 @@ impl<'a> Step<'a> {
             self.report_end(agent, false);
         }
         Ok(())
+    }
+
+    fn heed(&mut self, agent: &mut AgentSocket, now: Duration) {
+        while let Some(message) = agent.take_message() {
+            match message {
+                ToRunner::Stop(cause) => self.stop(cause, now),
+                ToRunner::Lease(end) => self.renew_lease(end, now),
+                _ => {}
+            }
+        }
+        if agent.closed {
+            self.stop(StopCause::Disowned, now);
+        }
     }
 
     /// Waits for a deadline or for input, and takes the input. Returns whether a child has ended.
@@ -220,7 +230,7 @@ impl<'a> Step<'a> {
         match self.stage {
             Stage::Running if passed(self.time_limit_at) => self.stop(StopCause::TimeLimit, now),
             Stage::Running if passed(self.lease_end) => {
-                tree::freeze_descendants(getpid());
+                self.frozen = tree::freeze_descendants(getpid());
                 self.stage = Stage::Frozen { since: now };
             }
             Stage::Lingering { .. } | Stage::Terminating { .. } if passed(self.lease_end) => self.kill(now, now),
@@ -245,7 +255,7 @@ impl<'a> Step<'a> {
         {
             self.time_limit_at = self.time_limit_at.map(|at| at + (now - since));
             self.stage = Stage::Running;
-            tree::signal_descendants(getpid(), Signal::CONT);
+            tree::thaw(getpid(), &self.frozen);
         }
     }
 

@@ -3,8 +3,12 @@
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
+
+/// How long a freeze waits, in all, for processes to stop in order. It is well within the margin after a lease.
+const FREEZE_PATIENCE: Duration = Duration::from_millis(300);
 
 pub fn children(parent: Pid) -> Vec<Pid> {
     // Each thread lists only the children that it started itself.
@@ -49,11 +53,29 @@ pub fn first_sleeper(parent: Pid) -> (i32, String) {
     sleepers.max().map_or((0, String::new()), |(wchan, pid)| (pid, wchan.unwrap_or_default()))
 }
 
+fn all_processes() -> impl Iterator<Item = Pid> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+/// Kills the runners that hold this lock, with their trees. One whose task's start hangs cannot end by itself.
+pub fn kill_runners(lock: &Path) {
+    let is_runner = |pid: &Pid| {
+        std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim_ascii() == super::runner::NAME.to_bytes())
+    };
+    let holds_lock =
+        |pid: &Pid| identity(format!("/proc/{pid}/fd/1").as_ref()).is_some_and(|held| Some(held) == identity(lock));
+    signal(all_processes().filter(is_runner).filter(holds_lock).collect(), Signal::KILL);
+}
+
 /// Kills what is left of the tasks of the node with this socket. They are known by the variables that they were given.
 pub fn kill_strays(socket: &Path) {
     let mark = [b"DUNLIN_SOCKET=", socket.as_os_str().as_encoded_bytes()].concat();
     // The same path in another mount namespace is another node's.
-    let identity = |folder: &Path| folder.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
     let folder = socket.parent().unwrap_or(socket);
     let sees_folder = |pid: &Pid| {
         identity(&Path::new(&format!("/proc/{pid}/root")).join(folder.strip_prefix("/").unwrap_or(folder)))
@@ -68,9 +90,8 @@ pub fn kill_strays(socket: &Path) {
     };
     let mut killed = HashSet::new();
     loop {
-        let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = processes.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-        let strays: Vec<Pid> = pids.filter(|pid| !killed.contains(pid)).filter(is_stray).filter(sees_folder).collect();
+        let strays: Vec<Pid> =
+            all_processes().filter(|pid| !killed.contains(pid)).filter(is_stray).filter(sees_folder).collect();
         if strays.is_empty() {
             return;
         }
@@ -82,14 +103,35 @@ pub fn signal_descendants(parent: Pid, to_send: Signal) -> HashSet<Pid> {
     signal(children(parent), to_send)
 }
 
-/// Goes round until a pass finds nothing new, since a process can fork just before it stops.
-pub fn freeze_descendants(parent: Pid) {
-    let mut frozen = HashSet::new();
-    loop {
-        let found = signal_descendants(parent, Signal::STOP);
-        if found.is_subset(&frozen) {
-            return;
+/// Stops all that descends from `parent`, so that none of it notices: a process is stopped only once its parent has
+/// stopped, and so cannot see that. Returns those that were not stopped already, parents first.
+pub fn freeze_descendants(parent: Pid) -> Vec<Pid> {
+    let patience = Instant::now() + FREEZE_PATIENCE;
+    let (mut seen, mut frozen) = (HashSet::new(), Vec::new());
+    let mut level = children(parent);
+    while !level.is_empty() {
+        let running: Vec<Pid> = level.iter().copied().filter(|pid| state(*pid) != Some('T')).collect();
+        running.iter().for_each(|pid| rustix::process::kill_process(*pid, Signal::STOP).unwrap_or_default());
+        while running.iter().any(|pid| matches!(state(*pid), Some('R' | 'S'))) && Instant::now() < patience {
+            std::thread::sleep(Duration::from_millis(1));
         }
-        frozen.extend(found);
+        frozen.extend(running);
+        seen.extend(level.iter().copied());
+        // With the orphans that have come to `parent` meanwhile.
+        level = level.into_iter().chain([parent]).flat_map(children).filter(|pid| !seen.contains(pid)).collect();
     }
+    frozen
+}
+
+/// Children first, so that no parent wakes to find one stopped.
+pub fn thaw(parent: Pid, frozen: &[Pid]) {
+    let alive = descendants(parent);
+    for pid in frozen.iter().rev().filter(|pid| alive.contains(pid)) {
+        rustix::process::kill_process(*pid, Signal::CONT).unwrap_or_default();
+    }
+}
+
+fn state(pid: Pid) -> Option<char> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit(|byte| *byte == b')').next()?.get(1).map(|state| char::from(*state))
 }

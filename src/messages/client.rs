@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::hello::TokenKind;
 use super::views::{JobView, NodeTask, NodeView, StatusView, TaskView};
 use crate::model::ids::JobId;
+use crate::model::node::Avoided;
 use crate::model::resources::Resources;
 use crate::model::spec::{Environment, JobSpec, Stream};
 use crate::model::state::{Counts, State};
@@ -85,6 +86,8 @@ pub enum Reply {
     Progress(Counts),
     /// A watched job, or the watched part of it, has ended without succeeding.
     Unsuccessful(Unsuccessful),
+    /// A watched job has begun to keep away from a node.
+    Avoids(JobId, Avoided),
     Output(Vec<OutputChunk>),
     /// Where a listing of output stopped, and following can go on.
     Cursor(u64),

@@ -41,6 +41,8 @@ pub struct FromShard {
     pub placed: Option<Vec<Placed>>,
     /// Jobs of that offer that fit only on nodes that they avoid.
     pub refused: Vec<JobId>,
+    /// Whether any node has changed since the last message, other than by placing.
+    pub nodes_changed: bool,
     pub room: Room,
 }
 

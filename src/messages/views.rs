@@ -21,6 +21,7 @@ pub struct JobView {
     pub finished_at: Option<Timestamp>,
     pub tasks: Counts,
     pub avoids: Vec<Avoided>,
+    pub output_pruned: bool,
 }
 
 /// A task with its latest attempt.

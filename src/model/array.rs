@@ -159,7 +159,10 @@ impl Budget {
     fn spell_out(&mut self, part: Part) -> Result<impl Iterator<Item = u32> + use<>, Invalid> {
         self.0 += part.count();
         if self.0 > limits::ARRAY_PARTS as u64 {
-            invalid!("ranges that interleave may hold at most {} indices", limits::ARRAY_PARTS);
+            invalid!(
+                "ranges with a step may hold at most {} indices when they interleave, or select tasks",
+                limits::ARRAY_PARTS
+            );
         }
         Ok(part.indices())
     }

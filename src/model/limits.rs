@@ -16,3 +16,5 @@ pub const SQL_BYTES: usize = 256 << 10;
 /// One value, or one row of a result.
 pub const SQL_ROW_BYTES: usize = 1 << 20;
 pub const SQL_TIME: std::time::Duration = std::time::Duration::from_secs(3600);
+/// A query's temporary files, and what the store's log grows by because of it.
+pub const SQL_DISK_BYTES: u64 = 1 << 30;

@@ -20,8 +20,8 @@ pub struct Shard {
     /// Open nodes with a free CPU, by free CPUs and then free memory.
     by_room: BTreeSet<(Resources, LinkId)>,
     total_free: Resources,
-    /// What the Queue was last told.
-    told: Room,
+    /// Since the Queue was last told.
+    nodes_changed: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -44,6 +44,7 @@ impl Shard {
 
     /// Returns the answer to an offer.
     pub fn handle(&mut self, message: ToShard) -> Option<FromShard> {
+        self.nodes_changed |= !matches!(message, ToShard::Offer(_));
         match message {
             ToShard::Reset { epoch } => *self = Self { epoch: Some(epoch), ..Self::new(self.index) },
             _ if self.epoch.is_none() => {}
@@ -60,7 +61,6 @@ impl Shard {
                         refused.push(demand.job);
                     }
                 }
-                self.told = self.room();
                 return self.tell(Some(placed), refused);
             }
         }
@@ -69,16 +69,12 @@ impl Shard {
 
     /// What the Queue does not know yet, if anything.
     pub fn take_news(&mut self) -> Option<FromShard> {
-        let room = self.room();
-        if room == self.told {
-            return None;
-        }
-        self.told = room;
-        self.tell(None, Vec::new())
+        if self.nodes_changed { self.tell(None, Vec::new()) } else { None }
     }
 
-    fn tell(&self, placed: Option<Vec<Placed>>, refused: Vec<JobId>) -> Option<FromShard> {
-        Some(FromShard { shard: self.index, epoch: self.epoch?, placed, refused, room: self.told.clone() })
+    fn tell(&mut self, placed: Option<Vec<Placed>>, refused: Vec<JobId>) -> Option<FromShard> {
+        let nodes_changed = std::mem::take(&mut self.nodes_changed);
+        Some(FromShard { shard: self.index, epoch: self.epoch?, placed, refused, nodes_changed, room: self.room() })
     }
 
     /// Returns whether all of it was placed.

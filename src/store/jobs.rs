@@ -25,7 +25,7 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT waiting, held, running, succeeded, failed, cancelled, id, name, user, submitted_at, started_at,
-                 finished_at, avoids FROM job_records ",
+                 finished_at, avoids, prunings > 0 FROM job_records ",
             $rest
         )
     };
@@ -82,7 +82,8 @@ impl Reader {
     }
 
     pub fn last_job_id(&self, uid: u32) -> Result<Option<JobId>> {
-        self.first("SELECT id FROM job_records WHERE uid = ? ORDER BY id DESC", [uid], |row| row.get(0))
+        let kept = self.first("SELECT id FROM job_records WHERE uid = ? ORDER BY id DESC", [uid], |row| row.get(0))?;
+        Ok(kept.max(self.first("SELECT job FROM newest_pruned WHERE uid = ?", [uid], |row| row.get(0))?))
     }
 
     pub fn job_id_by_key(&self, uid: u32, key: &str) -> Result<Option<JobId>> {
@@ -167,6 +168,7 @@ fn job_view(row: &Row) -> rusqlite::Result<JobView> {
         started_at: row.get(10)?,
         finished_at: row.get(11)?,
         tasks,
+        output_pruned: row.get(13)?,
         avoids: row.get::<_, Option<Json<_>>>(12)?.map(|Json(nodes)| nodes).unwrap_or_default(),
     })
 }

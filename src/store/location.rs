@@ -66,7 +66,7 @@ impl Location {
         )
     }
 
-    pub(super) fn log(&self) -> PathBuf {
+    pub fn log(&self) -> PathBuf {
         self.folder.join(format!("{DATABASE}-wal"))
     }
 

@@ -41,7 +41,12 @@ const RECORDS: [(&str, usize); 3] = [
 ];
 
 pub(super) fn mark(db: &Connection, job: JobId, output_only: bool) -> Result<usize> {
-    if !output_only {
+    if output_only {
+        execute(db, "UPDATE job_records SET prunings = prunings + 1 WHERE id = ?", [job])?;
+    } else {
+        let sql = "INSERT INTO newest_pruned SELECT uid, id FROM job_records WHERE id = ?
+                   ON CONFLICT DO UPDATE SET job = max(job, excluded.job)";
+        execute(db, sql, [job])?;
         execute(db, "DELETE FROM job_records WHERE id = ?", [job])?;
     }
     execute(db, "INSERT OR REPLACE INTO pruned VALUES (?, ?)", (job, output_only))
@@ -92,6 +97,11 @@ impl Reader {
     pub fn has_output(&self, job: JobId) -> Result<bool> {
         Ok(self.first("SELECT 1 FROM output WHERE job = ?", [job], |_| Ok(()))?.is_some()
             && !self.is_being_pruned(job)?)
+    }
+
+    /// How often the job's output has been pruned, or None if the job itself has.
+    pub fn prunings(&self, job: JobId) -> Result<Option<u64>> {
+        self.first("SELECT prunings FROM job_records WHERE id = ?", [job], |row| row.get(0))
     }
 
     pub fn is_being_pruned(&self, job: JobId) -> Result<bool> {

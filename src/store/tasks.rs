@@ -25,17 +25,16 @@ impl Reader {
         self.all(sql, (job, span.start, span.end, state_filter(states), limit), |row| Ok(run(row)?.clipped(&span)))
     }
 
-    /// None if the job is not there.
-    pub fn counts(&self, selection: &Selection) -> Result<Option<Counts>> {
-        let Some(job) = self.job(selection.job)? else { return Ok(None) };
-        let Some(spans) = &selection.positions else { return Ok(Some(job.tasks)) };
+    /// Of the selected tasks, given those of the whole job.
+    pub fn counts(&self, selection: &Selection, whole: Counts) -> Result<Counts> {
+        let Some(spans) = &selection.positions else { return Ok(whole) };
         let mut counts = Counts::default();
         for span in spans {
-            for run in self.runs(job.id, span.clone(), &[], u32::MAX as usize)? {
+            for run in self.runs(selection.job, span.clone(), &[], u32::MAX as usize)? {
                 counts.add(run.standing.state(), run.count().into());
             }
         }
-        Ok(Some(counts))
+        Ok(counts)
     }
 
     /// One page of the tasks in `span`, which is moved past them. Empty at the end.

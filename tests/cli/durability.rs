@@ -294,3 +294,35 @@ fn an_agent_that_panics_starts_afresh() {
     assert_each_once(&cluster.ok(&["logs", "1"]), 1..=200);
     assert!(cluster.take_node("n1").stderr().contains("restarting after a panic"));
 }
+
+#[test]
+fn a_task_does_not_notice_being_frozen() {
+    let cluster = Cluster::configured("[server]\nlease = '2s'");
+    cluster.add_node("n1", &["--cpus", "6"]);
+    // With job control, a shell that saw its child stop would go on without it.
+    let code = "set -m; sh -c 'echo $$ >> pids; exec tail -f --pid $0 -s 0.02 /dev/null' $HOLDER; echo status $?";
+    let holder = Process::start(cluster.program("sleep").arg("1000"));
+    cluster.ok(&["submit", "--array", "1-6", "--env", &format!("HOLDER={}", holder.pid()), "--", "bash", "-c", code]);
+    let pids = cluster.pids("pids", 6);
+    signal(cluster.server_pid(), Signal::STOP);
+    until("all are frozen", || pids.iter().all(|pid| process_state(*pid) == Some('T')));
+    signal(cluster.server_pid(), Signal::CONT);
+    until("all are thawed", || pids.iter().all(|pid| process_state(*pid) != Some('T')));
+    drop(holder);
+    cluster.ok(&["wait", "1"]);
+    assert_eq!(cluster.ok(&["logs", "1"]), "status 0\n".repeat(6));
+}
+
+#[test]
+fn a_hung_start_does_not_keep_the_next_agent_out() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.shell("mkfifo unread").ok();
+    cluster.submit(&["--no-rerun", "--stdout", "unread"], "true");
+    let agent = rustix::process::Pid::from_raw(cluster.node_pid("n1")).unwrap();
+    let hung =
+        eventually("the start hangs", || Some(dunlin::exec::tree::descendants(agent)).filter(|all| all.len() == 2));
+    cluster.take_node("n1").signal(Signal::KILL);
+    cluster.await_node("n1", "lost");
+    cluster.add_node("n1", &["--cpus", "1"]);
+    until("they are gone", || hung.iter().all(|pid| process_state(pid.as_raw_pid()).is_none()));
+}

@@ -78,3 +78,33 @@ fn the_log_starts_over_under_constant_writes() {
     cluster.ok(&["run", "--array", "1-6000", "--no-rerun", "--", "true"]);
     assert!(size(&cluster, "store.db-wal") < 48 << 20);
 }
+
+#[test]
+fn last_never_comes_to_mean_an_older_job() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.submit(&[], "true");
+    cluster.submit(&[], "true");
+    cluster.ok(&["cancel", "last"]);
+    cluster.ok(&["prune", "last"]);
+    cluster.call(&["cancel", "last"]).fails(1, &["no job 2"]);
+    assert_eq!(cluster.count("1", "waiting"), 1);
+}
+
+#[test]
+fn a_listing_that_a_prune_cuts_short_says_so() {
+    let cluster = Cluster::with_cpus(1);
+    let cut_short = |listing: &str, prune: &str| {
+        let code = format!(
+            "set -o pipefail; dunlin {listing} | (head -c 1; dunlin wait last; dunlin prune last {prune}; cat) > /dev/null"
+        );
+        cluster.shell(&code).fails(1, &["pruned while it was being read"]);
+    };
+    cut_short("run -- head -c 20M /dev/zero", "--output-only");
+    cluster.call(&["logs", "1"]).fails(0, &["has been pruned"]);
+    cluster.submit(&[], "head -c 20M /dev/zero");
+    cluster.ok(&["wait", "2"]);
+    cut_short("logs 2", "--output-only");
+    cluster.submit(&["--hold", "--array", "1-1000000"], "true");
+    cluster.ok(&["cancel", "3"]);
+    cut_short("tasks 3 --json", "");
+}

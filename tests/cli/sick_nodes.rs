@@ -50,7 +50,9 @@ fn a_node_that_fails_several_jobs_is_benched_and_returns_by_itself() {
 
     cluster.shell("mkdir bad/data").ok();
     cluster.await_node("bad", "up");
-    cluster.run(&DATA, "true").ok();
+    cluster.run(&["--array", "1-10"], "false").fails(1, &[]);
+    assert_eq!(cluster.json(&["node", "bad"])["state"], "up");
+    until("a probe succeeds", || cluster.run(&DATA, "echo $DUNLIN_NODE").ok() == "bad\n");
     let job = cluster.submit(&[&DATA[..], &["--array", "1-5"]].concat(), UNTIL_GO);
     cluster.await_count(&job, "running", 5);
 }
@@ -88,4 +90,10 @@ fn a_health_check_drains_and_resumes_its_node() {
     cluster.ok(&["wait", "1"]);
     cluster.shell("rm well").ok();
     cluster.await_node("n1", "drained");
+}
+
+#[test]
+fn a_retry_goes_to_another_node() {
+    let cluster = with_a_bad_node("");
+    cluster.run(&["--array", "1-30", "--retries", "1"], "[ $DUNLIN_NODE = good ]").fails(0, &["now avoids bad"]);
 }

@@ -52,6 +52,9 @@ fn tasks_without_a_record_appear_and_are_found_without_a_scan() {
     assert_eq!(indices("task_index IN (2, 6, 7) AND state != 'succeeded'"), "i\n6\n");
     assert_eq!(indices("task_index < -1"), "i\n");
     assert_eq!(indices("job_id = 1 AND task_index > 1.5"), "i\n2\n3\n");
+    assert_eq!(indices("job_id = 1 AND (task_index = 1 OR task_index > 2)"), "i\n1\n3\n");
+    assert_eq!(indices("(job_id = 1 AND task_index = 1) OR (job_id = 2 AND task_index = 6)"), "i\n1\n6\n");
+    assert_eq!(indices("task_index > 299999996.5 AND task_index < '299999998'"), "i\n299999997\n");
     cluster.ok(&["cancel", "2"]);
     assert_eq!(indices("state = 'held'"), "i\n");
 }

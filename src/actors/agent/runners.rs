@@ -3,6 +3,7 @@
 //! The Agent is a subreaper too. If a runner dies, its task's processes come to the Agent, which kills them before it
 //! reports the task.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -80,8 +81,8 @@ pub struct Runners {
     busy: HashMap<AttemptKey, u64>,
     /// Those that are owed credit.
     owed: HashSet<u64>,
-    /// Tasks whose runner died.
-    orphaned: Vec<AttemptKey>,
+    /// Runners that died, each with its task.
+    dead: Vec<(Pid, Option<AttemptKey>)>,
     lease_end: Duration,
     patrolling: bool,
 }
@@ -102,6 +103,7 @@ struct Task {
     started: bool,
     /// A runner cannot act while its task's start hangs on a file. From this time on, the Agent ends such a start.
     abort: Option<(Duration, StopCause)>,
+    abort_sent: Cell<bool>,
 }
 
 type AgentMailbox = Mailbox<Agent<Runners>>;
@@ -138,7 +140,7 @@ impl Runners {
             idle: Vec::new(),
             busy: HashMap::new(),
             owed: HashSet::new(),
-            orphaned: Vec::new(),
+            dead: Vec::new(),
             lease_end: Duration::ZERO,
             patrolling: false,
         })
@@ -199,7 +201,7 @@ impl Runners {
             runner.job = Some((job, script));
         }
         runner.socket.send(start);
-        runner.task = Some(Task { key, started: false, abort });
+        runner.task = Some(Task { key, started: false, abort, abort_sent: Cell::new(false) });
         self.busy.insert(key, number);
         Ok(())
     }
@@ -289,15 +291,14 @@ impl Runners {
         if runner.stuck.is_some() {
             self.report_stuck(local);
         }
-        if let Some(Task { key, .. }) = runner.task {
-            self.busy.remove(&key);
-            self.orphaned.push(key);
-            self.sweep(since_boot() + STUCK_AFTER, local, agent);
-        }
+        let key = runner.task.map(|task| task.key);
+        key.and_then(|key| self.busy.remove(&key));
+        self.dead.push((runner.pid, key));
+        self.sweep(since_boot() + STUCK_AFTER, local, agent);
     }
 
     /// Kills every child that is not a runner. Once none is left, or what is left has long had SIGKILL pending, the
-    /// orphaned tasks have really ended.
+    /// dead runners' tasks have really ended.
     fn sweep(&mut self, until: Duration, local: &mut Local, agent: &AgentMailbox) {
         reap_all();
         let runners: HashSet<Pid> = self.runners.values().map(|runner| runner.pid).collect();
@@ -305,8 +306,15 @@ impl Runners {
         if !tree::signal(strays, Signal::KILL).is_empty() && since_boot() < until {
             return agent.send_after(SWEEP_INTERVAL, ToAgentActor::Executor(RunnerEvent::Sweep(until)));
         }
-        for key in std::mem::take(&mut self.orphaned) {
-            self.end(key, Outcome::without_status(Reason::NodeLost, "its runner died".into(), Timestamp::now()), local);
+        for (runner, task) in std::mem::take(&mut self.dead) {
+            self.setup.cgroup.iter().for_each(|node| cgroup::remove_runners_groups(node, runner));
+            if let Some(key) = task {
+                self.end(
+                    key,
+                    Outcome::without_status(Reason::NodeLost, "its runner died".into(), Timestamp::now()),
+                    local,
+                );
+            }
         }
     }
 
@@ -338,9 +346,12 @@ impl Runners {
     fn end_hung_starts(&mut self, local: &mut Local) {
         let now = since_boot();
         let hung = |(number, runner, task): (u64, &Runner, &Task)| {
-            let (at, cause) = task.abort.filter(|(at, _)| !task.started && now >= *at + PATROL_INTERVAL)?;
+            let (at, cause) = task.abort.filter(|(at, _)| !task.started && now >= *at)?;
             runner.socket.send(ToRunner::Stop(cause));
-            tree::signal_descendants(runner.pid, Signal::KILL);
+            // Not before the next patrol, so that the runner has the cause by the time that it wakes.
+            if task.abort_sent.replace(true) {
+                tree::signal_descendants(runner.pid, Signal::KILL);
+            }
             (now >= at + STUCK_AFTER).then_some((number, cause))
         };
         for (number, cause) in self.tasks().filter_map(hung).collect::<Vec<_>>() {

@@ -35,7 +35,9 @@ struct Sleeper {
 fn length(spec: &JobSpec) -> Option<Duration> {
     let (Program::Command(command), [argument]) = (&spec.program, &spec.args[..]) else { return None };
     let argument = (Path::new(command.as_os_str()).file_name()? == "sleep").then(|| argument.to_string())?;
-    parse_duration(&format!("{argument}s")).or_else(|_| parse_duration(&argument)).ok()
+    let seconds =
+        argument.parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds.clamp(0.0, 1e9)).ok());
+    seconds.or_else(|| parse_duration(&argument).ok())
 }
 
 fn outcome(started_at: Timestamp, finished_at: Timestamp, cause: Option<StopCause>) -> Outcome {

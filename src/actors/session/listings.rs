@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::resolve::{array_of, resolve};
+use super::resolve::{Unpruned, array_of, resolve};
 use super::{Exchange, Served, refuse};
 use crate::messages::client::{JobFilter, LogQuery, Reply};
 use crate::model::array::{Array, Part};
@@ -19,11 +19,18 @@ struct Walk {
     job: JobId,
     array: Array,
     spans: VecDeque<Range<Position>>,
+    unpruned: Unpruned,
 }
 
 impl Walk {
     fn new(jobs: Vec<Selection>) -> Self {
-        Self { jobs: jobs.into(), job: JobId(0), array: Array::single(), spans: VecDeque::new() }
+        Self {
+            jobs: jobs.into(),
+            job: JobId(0),
+            array: Array::single(),
+            spans: VecDeque::new(),
+            unpruned: Unpruned::default(),
+        }
     }
 
     /// Calls `read` on the present span, which it moves forward, and goes to the next whenever that gives nothing.
@@ -34,6 +41,7 @@ impl Walk {
     ) -> Served<Option<Vec<T>>> {
         loop {
             if let Some(span) = self.spans.front_mut() {
+                self.unpruned.check(store, self.job)?;
                 let page = read(self.job, &self.array, span)?;
                 if !page.is_empty() {
                     return Ok(Some(page));
@@ -135,6 +143,7 @@ impl Exchange {
         self.send_pages(move |store| {
             loop {
                 while let Some(cursor) = cursors.front_mut() {
+                    walk.unpruned.check(store, walk.job)?;
                     let page = store.logs(&query, cursor)?;
                     if !page.is_empty() {
                         return Ok(Some(Reply::Output(page)));
@@ -152,7 +161,8 @@ impl Exchange {
         let counts = self.read(move |store| {
             let mut sum = Counts::default();
             for selection in &selections {
-                sum.replace(Counts::default(), store.counts(selection)?.unwrap_or_default());
+                let whole = store.job(selection.job)?.map(|job| job.tasks).unwrap_or_default();
+                sum.replace(Counts::default(), store.counts(selection, whole)?);
             }
             Ok(sum)
         });

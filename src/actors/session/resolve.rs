@@ -31,6 +31,21 @@ pub fn resolve(store: &Reader, uid: u32, targets: &[Target], name: Option<&str>)
     Ok(selected.into_iter().map(|(job, spans)| Selection { job, positions: spans.map(merged) }).collect())
 }
 
+/// Keeps a long read of one job from ending early, and in silence, because the job is pruned meanwhile.
+#[derive(Default)]
+pub struct Unpruned(Option<(JobId, u64)>);
+
+impl Unpruned {
+    /// Before each page.
+    pub fn check(&mut self, store: &Reader, job: JobId) -> Served {
+        match (store.prunings(job)?, self.0.filter(|(known, _)| *known == job)) {
+            (Some(now), before) if before.is_none_or(|(_, before)| before == now) => self.0 = Some((job, now)),
+            _ => refuse!("job {job} was pruned while it was being read"),
+        }
+        Ok(())
+    }
+}
+
 pub fn array_of(store: &Reader, job: JobId) -> Served<Array> {
     match store.spec(job)? {
         Some(spec) => Ok(spec.array),

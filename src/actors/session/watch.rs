@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::listings::existing_node;
-use super::resolve::array_of;
+use super::resolve::{Unpruned, array_of};
 use super::{Exchange, Failure, Served, refuse};
 use crate::actors::watches::Interest;
 use crate::messages::client::{Follow, Reply, Unsuccessful, Watch, Watched};
 use crate::model::ids::JobId;
+use crate::model::node::Avoided;
 use crate::model::state::Counts;
 use crate::model::target::Selection;
 use crate::store::Reader;
@@ -24,6 +25,9 @@ struct Entry {
     follow: Option<Follow>,
     /// Whether there is output that the last look did not get to.
     behind: bool,
+    unpruned: Unpruned,
+    /// What the client was last told.
+    avoids: Vec<Avoided>,
 }
 
 impl Entry {
@@ -34,9 +38,15 @@ impl Entry {
     /// Reads how the job stands now, and adds what the client should hear of that.
     fn look(&mut self, store: &Reader, replies: &mut Vec<Reply>) -> Served {
         let (selection, job) = (&self.selection, self.selection.job);
-        let Some(counts) = store.counts(selection)? else { refuse!("there is no job {job}") };
+        let Some(view) = store.job(job)? else { refuse!("job {job} has been pruned") };
+        let counts = store.counts(selection, view.tasks)?;
         self.counts = counts;
+        for avoided in view.avoids.iter().filter(|avoided| counts.unfinished() > 0 && !self.avoids.contains(avoided)) {
+            replies.push(Reply::Avoids(job, avoided.clone()));
+        }
+        self.avoids = view.avoids;
         if let Some(Follow { streams, attempt: only, after }) = &mut self.follow {
+            self.unpruned.check(store, job)?;
             let array = selection.positions.as_ref().map(|_| array_of(store, job)).transpose()?;
             let is_selected = |index| {
                 array.as_ref().is_none_or(|array| array.position_of(index).is_some_and(|at| selection.contains(at)))
@@ -98,7 +108,14 @@ impl Exchange {
         if partial {
             self.cluster.queue.change(move |queue, _| parts.into_iter().for_each(|job| queue.watch_closely(job))).await;
         }
-        let entry = |selection| Entry { selection, counts: Counts::default(), follow: output.clone(), behind: false };
+        let entry = |selection| Entry {
+            selection,
+            counts: Counts::default(),
+            follow: output.clone(),
+            behind: false,
+            unpruned: Unpruned::default(),
+            avoids: Vec::new(),
+        };
         let mut open: BTreeMap<JobId, Entry> =
             selections.into_iter().map(|selection| (selection.job, entry(selection))).collect();
         let interest = Interest { progress: partial, output: output.is_some() };

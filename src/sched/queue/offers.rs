@@ -42,7 +42,7 @@ impl Queue {
             return;
         }
         let view = &mut self.shards[message.shard];
-        if view.room != message.room {
+        if message.nodes_changed {
             view.refused.clear();
         }
         view.room = message.room;

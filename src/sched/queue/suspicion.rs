@@ -21,6 +21,7 @@ const NODES_TRIED: usize = 3;
 /// The word of a job that could not start, or kept failing, weighs more than that of one retried task.
 const STRONG: u32 = 3;
 const WEAK: u32 = 1;
+const WEAK_TICKS: u32 = 10;
 const ENOUGH_TO_BENCH: u32 = 2 * STRONG;
 /// Each failed probation doubles the time on the bench, this often at most.
 const MOST_DOUBLINGS: u32 = 5;
@@ -45,6 +46,8 @@ pub struct Grudge {
     cause: String,
     /// Zero once it has been brought against the node.
     weight: u32,
+    /// A weak one does not last.
+    ticks_left: Option<u32>,
 }
 
 impl Track {
@@ -103,22 +106,27 @@ impl Queue {
     /// Returns whether the task never started and is to be tried elsewhere, at no cost to its retries.
     pub(super) fn note_failure(&mut self, id: JobId, node: NodeId, outcome: &Outcome, has_retries: bool) -> bool {
         let Some(reason @ (Reason::Launch | Reason::Exit | Reason::Signal)) = outcome.reason else { return false };
-        if matches!(self.members[&node].reputation.trial, Some(Trial::Probing { .. })) {
-            self.bench(node, format!("job {id} failed here too: {}", outcome.describe()));
-        }
+        let was_probe = matches!(self.members[&node].reputation.trial, Some(Trial::Probing { .. }));
         let job = self.job_mut(id);
         let running = job.tasks.counts().running.saturating_sub(job.holding(node).tasks.into());
-        let (is_single, track) = (job.tasks.counts().total == 1, &mut job.track);
+        let track = &mut job.track;
         track.failures += 1;
         *track.streaks.entry(node).or_default() += 1;
         let worth_a_try = !track.at_fault && track.avoided.len() + 1 < NODES_TRIED;
         let weight = match reason {
             _ if track.is_beyond_chance(node, running) => Some(STRONG),
             Reason::Launch => (worth_a_try || track.successes + running > track.failures).then_some(STRONG),
-            _ => (is_single && has_retries && worth_a_try).then_some(WEAK),
+            // A retry goes elsewhere, and so does the rest of a job whose task was a probe.
+            _ => ((has_retries || was_probe) && worth_a_try && !track.succeeded_on.contains(&node)).then_some(WEAK),
         };
         let avoids = track.avoided.contains_key(&node)
-            || weight.is_some_and(|weight| self.avoid(id, node, Grudge { cause: outcome.describe(), weight }));
+            || weight.is_some_and(|weight| {
+                self.avoid(
+                    id,
+                    node,
+                    Grudge { cause: outcome.describe(), weight, ticks_left: (weight == WEAK).then_some(WEAK_TICKS) },
+                )
+            });
         if !avoids {
             self.reconsider_grudges(id, reason == Reason::Launch, running);
         }
@@ -141,9 +149,12 @@ impl Queue {
         track.at_fault |= failed_to_start;
         let doubtful: Vec<NodeId> =
             track.avoided.keys().copied().filter(|node| !track.is_beyond_chance(*node, running)).collect();
-        // Where the job has started nowhere, or it took a streak to convict.
-        let lifted =
-            doubtful.into_iter().filter(|node| failed_to_start || track.streaks.get(node) >= Some(&SHORTEST_STREAK));
+        // What one failure to start has shown stands, unless the job cannot start here either.
+        let lifted = doubtful.into_iter().filter(|node| {
+            failed_to_start
+                || track.avoided[node].ticks_left.is_some()
+                || track.streaks.get(node) >= Some(&SHORTEST_STREAK)
+        });
         lifted.collect::<Vec<_>>().into_iter().for_each(|node| self.forgive(id, node));
     }
 
@@ -175,9 +186,10 @@ impl Queue {
     }
 
     fn accuse(&mut self, node: NodeId, id: JobId, weight: u32, cause: &str) {
-        let Some(member) = self.members.get_mut(&node).filter(|member| member.reputation.trial.is_none()) else {
-            return;
-        };
+        let Some(member) = self.members.get_mut(&node).filter(|member| member.record.bench.is_none()) else { return };
+        if member.reputation.trial.is_some() {
+            return self.bench(node, format!("job {id} failed here too, and succeeds elsewhere: {cause}"));
+        }
         let accusations = &mut member.reputation.accusations;
         accusations.insert(id, weight);
         if accusations.values().sum::<u32>() >= ENOUGH_TO_BENCH {
@@ -238,14 +250,17 @@ impl Queue {
                 _ => Some(Trial::AwaitingProbe),
             };
             if member.reputation.may_get_work() {
-                member.record.bench = None;
-                self.avoiding.clone().into_iter().for_each(|id| self.forgive(id, node));
+                if member.record.bench.take().is_some() {
+                    self.avoiding.clone().into_iter().for_each(|id| self.forgive(id, node));
+                }
                 self.after_verdict(node);
             }
         }
         for id in self.avoiding.clone() {
-            if !self.has_node_besides(id, None) {
-                self.job_mut(id).track.avoided.clear();
+            let has_choice = self.has_node_besides(id, None);
+            let grudges = &mut self.job_mut(id).track.avoided;
+            grudges.values_mut().for_each(|grudge| grudge.ticks_left = grudge.ticks_left.map(|ticks| ticks - 1));
+            if grudges.extract_if(.., |_, grudge| !has_choice || grudge.ticks_left == Some(0)).count() > 0 {
                 self.publish_grudges(id);
             }
         }

@@ -19,6 +19,7 @@ CREATE TABLE job_records (
     submit_key   TEXT,
     nonce        INTEGER NOT NULL,
     avoids       TEXT, -- JSON
+    prunings     INTEGER NOT NULL DEFAULT 0, -- of its output
     revision     INTEGER NOT NULL,
     cpus         INTEGER NOT NULL,
     mem          INTEGER NOT NULL,
@@ -155,4 +156,10 @@ CREATE TABLE credentials (
 CREATE TABLE pruned (
     job         INTEGER PRIMARY KEY,
     output_only INTEGER NOT NULL
+) STRICT;
+
+-- Each user's newest job that was pruned, so that `last` never comes to mean an older one.
+CREATE TABLE newest_pruned (
+    uid INTEGER PRIMARY KEY,
+    job INTEGER NOT NULL
 ) STRICT;

@@ -38,6 +38,8 @@ struct Cursor<'a> {
     base: ffi::sqlite3_vtab_cursor,
     specs: &'a Mutex<Reader>,
     job: Option<(JobId, Array)>,
+    /// SQLite may read them back, to check them again.
+    arguments: [i64; ARGUMENTS],
     positions: Range<Position>,
 }
 
@@ -90,7 +92,13 @@ unsafe impl VTab for Table {
     }
 
     fn open(&self) -> Result<Cursor<'_>> {
-        Ok(Cursor { base: ffi::sqlite3_vtab_cursor::default(), specs: &self.specs, job: None, positions: 0..0 })
+        Ok(Cursor {
+            base: ffi::sqlite3_vtab_cursor::default(),
+            specs: &self.specs,
+            job: None,
+            arguments: [0; ARGUMENTS],
+            positions: 0..0,
+        })
     }
 }
 
@@ -102,9 +110,14 @@ unsafe impl VTabCursor for Cursor<'_> {
             let spec = self.specs.lock().unwrap_or_else(PoisonError::into_inner).spec(job);
             self.job = spec.map_err(|error| Error::ModuleError(error.to_string()))?.map(|spec| (job, spec.array));
         }
+        self.arguments = [job.0 as i64, first.into(), count.into()];
         let (mut low, mut high) = (0, i64::from(u32::MAX));
         for (bound, value) in bounds.unwrap_or_default().to_bytes().iter().zip(arguments.iter().skip(ARGUMENTS)) {
-            let Ok(value) = value.as_i64() else { continue };
+            let number = value
+                .as_f64()
+                .ok()
+                .or_else(|| value.as_str().ok()?.parse().ok().filter(|number: &f64| number.is_finite()));
+            let Some(value) = value.as_i64().ok().or(number.map(|number| number.floor() as i64)) else { continue };
             low = if *bound == BELOW as u8 { low } else { low.max(value) };
             high = if *bound == ABOVE as u8 { high } else { high.min(value) };
         }
@@ -124,8 +137,10 @@ unsafe impl VTabCursor for Cursor<'_> {
     }
 
     fn column(&self, context: &mut Context, column: c_int) -> Result<()> {
-        let array = self.job.as_ref().filter(|_| column == 0);
-        context.set_result(array.map(|(_, array)| array.index_at(self.positions.start)))
+        match column as usize {
+            0 => context.set_result(self.job.as_ref().map(|(_, array)| array.index_at(self.positions.start))),
+            hidden => context.set_result(self.arguments[hidden - 1]),
+        }
     }
 
     fn rowid(&self) -> Result<i64> {

@@ -103,6 +103,7 @@ fn open(location: &Location) -> Result<Connection> {
     connection.pragma_update(None, "query_only", true)?;
     connection.set_limit(Limit::SQLITE_LIMIT_LENGTH, SQL_ROW_BYTES as i32)?;
     connection.set_limit(Limit::SQLITE_LIMIT_SQL_LENGTH, SQL_BYTES as i32)?;
+    connection.set_limit(Limit::SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 1000)?;
     connection.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
     connection.set_limit(Limit::SQLITE_LIMIT_COLUMN, 200)?;
     connection.set_limit(Limit::SQLITE_LIMIT_VDBE_OP, 250_000)?;
@@ -116,6 +117,8 @@ fn authorize(context: AuthContext) -> Authorization {
     const PRIVATE: [&str; 4] = ["specs", "environments", "output", "credentials"];
     match context.action {
         AuthAction::Select | AuthAction::Recursive | AuthAction::Function { .. } => Authorization::Allow,
+        // Which only counts rows, perhaps of a query's own table that has a private one's name.
+        AuthAction::Read { column_name: "", .. } => Authorization::Allow,
         AuthAction::Read { table_name, column_name }
             if !PRIVATE.contains(&table_name) && !["key_digest", "submit_key", "nonce"].contains(&column_name) =>
         {
