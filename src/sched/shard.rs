@@ -33,7 +33,8 @@ struct Node {
 
 impl Node {
     fn room(self) -> Option<Resources> {
-        Some(self.capacity.minus(self.used)).filter(|free| self.open && free.cpus > 0)
+        Some(self.capacity.minus(self.used))
+            .filter(|free| self.open && free.cpus > 0 && self.capacity.covers(self.used))
     }
 }
 

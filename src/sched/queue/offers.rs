@@ -22,6 +22,8 @@ pub struct ShardView {
     offer: Vec<Demand>,
     /// Jobs that avoid every node that this room is on.
     refused: BTreeSet<JobId>,
+    /// What jobs avoid has changed since the last offer was made.
+    offer_is_outdated: bool,
 }
 
 /// A shard that can still be offered something in this pass.
@@ -46,7 +48,7 @@ impl Queue {
             view.refused.clear();
         }
         view.room = message.room;
-        view.refused.extend(message.refused);
+        view.refused.extend(message.refused.into_iter().filter(|_| !view.offer_is_outdated));
         self.worth_offering = true;
         if let Some(placed) = message.placed {
             self.close_offer(message.shard);
@@ -64,7 +66,7 @@ impl Queue {
     }
 
     pub(super) fn forget_refusals(&mut self) {
-        self.shards.iter_mut().for_each(|shard| shard.refused.clear());
+        self.shards.iter_mut().for_each(|shard| (shard.refused, shard.offer_is_outdated) = (BTreeSet::new(), true));
         self.worth_offering = true;
     }
 
@@ -116,7 +118,7 @@ impl Queue {
         });
         for Candidate { shard, offer, .. } in candidates.into_iter().filter(|candidate| !candidate.offer.is_empty()) {
             self.to_shards.push((shard, ToShard::Offer(offer.clone())));
-            self.shards[shard].offer = offer;
+            (self.shards[shard].offer, self.shards[shard].offer_is_outdated) = (offer, false);
         }
     }
 
