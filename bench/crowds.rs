@@ -76,7 +76,13 @@ fn huge_array(report: &mut Report) {
 }
 
 fn crowded_queue(report: &mut Report) {
-    let results = interleaved(&systems(), 1, |system| {
+    crowded_in_order(report, "mixed", |job| (13 * job + 17) % 30);
+    crowded_in_order(report, "rising", |job| job % 30);
+}
+
+/// The order of sizes decides how busy HyperQueue's scheduler is, so two are measured.
+fn crowded_in_order(report: &mut Report, order: &str, size: fn(u32) -> u32) {
+    let results = interleaved(&systems(), 3, |system| {
         let mut cluster = Cluster::start(system, &[]);
         cluster.add_nodes(100, 32);
         cluster.add_nodes(1, 1);
@@ -84,14 +90,16 @@ fn crowded_queue(report: &mut Report) {
         let sleep = "n=$((200 + $DUNLIN_TASK_ID$HQ_TASK_ID * 37 % 200)); exec sleep ${n}e-2";
         for job in 0..400 {
             timed(
-                &mut cluster.submit(&["--array", "1-500", "--cpus", &(3 + job % 30).to_string()], &["sh", "-c", sleep]),
+                &mut cluster
+                    .submit(&["--array", "1-500", "--cpus", &(3 + size(job)).to_string()], &["sh", "-c", sleep]),
             );
         }
         std::thread::sleep(Duration::from_secs(8));
         let runs = idle_runs(&cluster, 100);
         [median(&runs), worst(&runs)]
     });
-    let rows = ["100 full nodes, 400 waiting arrays in 30 sizes: `run`, median ms", "the same, worst ms"];
+    let row = format!("100 full nodes, 400 waiting arrays in 30 sizes, {order}: `run`, median ms");
+    let rows = [&row, "the same, worst ms"];
     beside_hyperqueue(report, &results, rows.map(|row| (row, Goal::AtMost(0.25))));
 }
 
