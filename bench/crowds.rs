@@ -80,7 +80,7 @@ fn crowded_queue(report: &mut Report) {
     crowded_in_order(report, "rising", |job| job % 30);
 }
 
-/// The order of sizes decides how busy HyperQueue's scheduler is, so two are measured.
+/// The order of sizes affects how busy HyperQueue's scheduler is, so two are measured.
 fn crowded_in_order(report: &mut Report, order: &str, size: fn(u32) -> u32) {
     let results = interleaved(&systems(), 3, |system| {
         let mut cluster = Cluster::start(system, &[]);

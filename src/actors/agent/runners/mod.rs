@@ -1,7 +1,7 @@
 //! The pool of runner processes that run a real node's tasks. All that they report goes through the journal.
-//!
-//! The Agent is a subreaper too. If a runner dies, its task's processes come to the Agent, which kills them before it
-//! reports the task.
+
+mod orphans;
+mod patrol;
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -12,13 +12,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Pid, Resource, Signal, WaitOptions, getpid, getrlimit, kill_process, waitpid};
+use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
 
 use super::scripts::{ScriptFile, Scripts};
 use super::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
-use crate::exec::process::{Reaped, own_binary, reap, since_boot};
-use crate::exec::{cgroup, memory, runner, tree};
+use crate::exec::process::{own_binary, since_boot};
+use crate::exec::{cgroup, runner, tree};
 use crate::messages::node::{Content, Event, Output};
 use crate::messages::runner::{
     FromRunner, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, ToRunner, output_charge,
@@ -43,9 +43,6 @@ const WARM_RUNNERS: u64 = 256;
 const WARM_INTERVAL: Duration = Duration::from_millis(1);
 /// Kept for the server, the journal, and tasks that call `dunlin`.
 const OWN_DESCRIPTORS: u64 = 256;
-/// How often starts that may hang, and memory that no cgroup limits, are looked at while there are any.
-const PATROL_INTERVAL: Duration = Duration::from_millis(200);
-const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 pub enum RunnerEvent {
     Warm(u64),
@@ -283,85 +280,10 @@ impl Runners {
         local.set_stuck(self.runners.values().filter_map(|runner| runner.stuck.clone()).collect());
     }
 
-    fn on_runner_lost(&mut self, number: u64, local: &mut Local, agent: &AgentMailbox) {
-        let Some(runner) = self.runners.remove(&number) else { return };
-        tracing::warn!(runner = %runner.pid, "a runner died");
-        self.idle.retain(|idle| *idle != number);
-        self.confinement.cpus.extend(runner.cpus);
-        if runner.stuck.is_some() {
-            self.report_stuck(local);
-        }
-        let key = runner.task.map(|task| task.key);
-        key.and_then(|key| self.busy.remove(&key));
-        self.dead.push((runner.pid, key));
-        self.sweep(since_boot() + STUCK_AFTER, local, agent);
-    }
-
-    /// Kills every child that is not a runner. Once none is left, or what is left has long had SIGKILL pending, the
-    /// dead runners' tasks have really ended.
-    fn sweep(&mut self, until: Duration, local: &mut Local, agent: &AgentMailbox) {
-        reap_all();
-        let runners: HashSet<Pid> = self.runners.values().map(|runner| runner.pid).collect();
-        let strays = tree::children(getpid()).into_iter().filter(|child| !runners.contains(child)).collect();
-        if !tree::signal(strays, Signal::KILL).is_empty() && since_boot() < until {
-            return agent.send_after(SWEEP_INTERVAL, ToAgentActor::Executor(RunnerEvent::Sweep(until)));
-        }
-        for (runner, task) in std::mem::take(&mut self.dead) {
-            self.setup.cgroup.iter().for_each(|node| cgroup::remove_runners_groups(node, runner));
-            if let Some(key) = task {
-                self.end(
-                    key,
-                    Outcome::without_status(Reason::NodeLost, "its runner died".into(), Timestamp::now()),
-                    local,
-                );
-            }
-        }
-    }
-
     fn tasks(&self) -> impl Iterator<Item = (u64, &Runner, &Task)> {
         self.busy.values().filter_map(|number| {
             self.runners.get(number).and_then(|runner| Some((*number, runner, runner.task.as_ref()?)))
         })
-    }
-
-    fn send_patrol(&mut self, agent: &AgentMailbox) {
-        let watches_memory = self.setup.cgroup.is_none();
-        if self.patrolling || !self.tasks().any(|(.., task)| watches_memory || (!task.started && task.abort.is_some()))
-        {
-            return;
-        }
-        self.patrolling = true;
-        let watched = |(_, runner, task): (u64, &Runner, &Task)| {
-            Some((task.key, runner.pid, runner.job.as_ref()?.0.spec.resources.mem))
-        };
-        let (tasks, limit): (Vec<_>, _) =
-            (self.tasks().filter(|_| watches_memory).filter_map(watched).collect(), self.confinement.memory);
-        agent.send_when(async move {
-            tokio::time::sleep(PATROL_INTERVAL).await;
-            let measuring = tokio::task::spawn_blocking(move || memory::offenders(&tasks, limit));
-            ToAgentActor::Executor(RunnerEvent::Patrol(measuring.await.unwrap_or_default()))
-        });
-    }
-
-    fn end_hung_starts(&mut self, local: &mut Local) {
-        let now = since_boot();
-        let hung = |(number, runner, task): (u64, &Runner, &Task)| {
-            let (at, cause) = task.abort.filter(|(at, _)| !task.started && now >= *at)?;
-            runner.socket.send(ToRunner::Stop(cause));
-            // Not before the next patrol, so that the runner has the cause by the time that it wakes.
-            if task.abort_sent.replace(true) {
-                tree::signal_descendants(runner.pid, Signal::KILL);
-            }
-            (now >= at + STUCK_AFTER).then_some((number, cause))
-        };
-        for (number, cause) in self.tasks().filter_map(hung).collect::<Vec<_>>() {
-            let outcome = Outcome::without_status(
-                Reason::Launch,
-                "its start hangs, and cannot be killed".into(),
-                Timestamp::now(),
-            );
-            self.on_end(number, cause.overrule(outcome), true, local);
-        }
     }
 
     fn has_room(&self) -> bool {
@@ -382,10 +304,6 @@ impl Drop for Runners {
             tracing::warn!(%error, "cannot sync the journal");
         }
     }
-}
-
-fn reap_all() {
-    while let Reaped::Child(..) = reap() {}
 }
 
 impl Executor for Runners {
@@ -428,7 +346,7 @@ impl Executor for Runners {
             },
             RunnerEvent::Message(number, Ok(message)) => self.on_message(number, message, local),
             RunnerEvent::Message(number, Err(_)) => self.on_runner_lost(number, local, agent),
-            RunnerEvent::ChildEnded => reap_all(),
+            RunnerEvent::ChildEnded => orphans::reap_all(),
             RunnerEvent::Patrol(offenders) => {
                 self.patrolling = false;
                 offenders.into_iter().for_each(|key| self.stop(key, StopCause::OutOfMemory, local, agent));

@@ -1,0 +1,59 @@
+//! When a runner dies. The Agent is a subreaper too, so the task's processes come to it, and it kills them before it
+//! reports the task.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, getpid};
+
+use super::{AgentMailbox, RunnerEvent, Runners};
+use crate::actors::agent::ToAgentActor;
+use crate::exec::process::{Reaped, reap, since_boot};
+use crate::exec::{cgroup, tree};
+use crate::messages::runner::STUCK_AFTER;
+use crate::model::outcome::{Outcome, Reason};
+use crate::model::time::Timestamp;
+use crate::sched::local::Local;
+
+const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
+
+impl Runners {
+    pub(super) fn on_runner_lost(&mut self, number: u64, local: &mut Local, agent: &AgentMailbox) {
+        let Some(runner) = self.runners.remove(&number) else { return };
+        tracing::warn!(runner = %runner.pid, "a runner died");
+        self.idle.retain(|idle| *idle != number);
+        self.confinement.cpus.extend(runner.cpus);
+        if runner.stuck.is_some() {
+            self.report_stuck(local);
+        }
+        let key = runner.task.map(|task| task.key);
+        key.and_then(|key| self.busy.remove(&key));
+        self.dead.push((runner.pid, key));
+        self.sweep(since_boot() + STUCK_AFTER, local, agent);
+    }
+
+    /// Kills every child that is not a runner. Once none is left, or what is left has long had SIGKILL pending, the
+    /// dead runners' tasks have really ended.
+    pub(super) fn sweep(&mut self, until: Duration, local: &mut Local, agent: &AgentMailbox) {
+        reap_all();
+        let runners: HashSet<Pid> = self.runners.values().map(|runner| runner.pid).collect();
+        let strays = tree::children(getpid()).into_iter().filter(|child| !runners.contains(child)).collect();
+        if !tree::signal(strays, Signal::KILL).is_empty() && since_boot() < until {
+            return agent.send_after(SWEEP_INTERVAL, ToAgentActor::Executor(RunnerEvent::Sweep(until)));
+        }
+        for (runner, task) in std::mem::take(&mut self.dead) {
+            self.setup.cgroup.iter().for_each(|node| cgroup::remove_runners_groups(node, runner));
+            if let Some(key) = task {
+                self.end(
+                    key,
+                    Outcome::without_status(Reason::NodeLost, "its runner died".into(), Timestamp::now()),
+                    local,
+                );
+            }
+        }
+    }
+}
+
+pub(super) fn reap_all() {
+    while let Reaped::Child(..) = reap() {}
+}
