@@ -125,8 +125,10 @@ fn a_folder_of_format_1_opens_whole() {
     assert_eq!(cluster.ok(&["logs", "1", "--stderr"]), "1.1\n2.2\n3.2\n");
     cluster.shell("dunlin logs 2 | cmp - <(seq 6000)").ok();
     assert_eq!(cluster.json(&["node", "n1"])["labels"], json!({"rack": "r1"}));
-    let again = ["submit", "--key", "k", "--name", "other", "--", "true"];
-    cluster.call(&again).fails(1, &["job 2"]);
+    // Keys are each user's own, and the jobs are root's.
+    if rustix::process::geteuid().is_root() {
+        cluster.call(&["submit", "--key", "k", "--", "true"]).fails(1, &["job 2"]);
+    }
 
     // The node's journal has the end of job 4. Its lock is a copy, so the server waits out its lease of 1 s.
     cluster.adopt_node("n1", &mut cluster.command(&["agent", "--name", "n1", "--cpus", "2", "--mem", "1G"]));
