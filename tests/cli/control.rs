@@ -61,6 +61,9 @@ fn hold_and_cancel_reach_prefetched_tasks() {
         cluster.await_count(&job, "running", 1);
         cluster.ok(&[command, "1.21-99"]);
         cluster.await_count(&job, state, 79);
+        until("the node has given them up", || {
+            cluster.sql("SELECT 1 FROM task_runs WHERE ordered NOT NULL") == json!([])
+        });
         cluster.write("go", "");
         cluster.ok(&["wait", "1.100"]);
         assert_eq!(cluster.read("ran").lines().count(), 21);

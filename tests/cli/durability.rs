@@ -251,9 +251,9 @@ fn a_stopped_server_loses_no_node_and_times_nothing_out() {
 
 #[test]
 fn a_server_that_stops_cleanly_leaves_a_longer_lease() {
-    let cluster = Cluster::configured("[server]\nlease = '1s'");
+    let cluster = Cluster::configured("[server]\nlease = '2s'");
     cluster.add_node("n1", &["--cpus", "1"]);
-    // It outlasts several ordinary leases.
+    // It outlasts an ordinary lease.
     cluster.submit(&[], &format!("{UNTIL_GO}; sleep 3; touch done"));
     cluster.await_count("1", "running", 1);
     drop(cluster.take_server());

@@ -33,7 +33,7 @@ fn a_job_avoids_a_node_that_lacks_its_folder_and_says_so() {
 
 #[test]
 fn a_node_that_fails_several_jobs_is_benched_and_returns_by_itself() {
-    let cluster = with_a_bad_node("[server]\nbench_time = '2s'");
+    let cluster = with_a_bad_node("[server]\nbench_time = '5s'");
     for _ in 0..2 {
         cluster.run(&[&DATA[..], &["--array", "1-10"]].concat(), "true").ok();
     }
