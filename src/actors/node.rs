@@ -93,10 +93,7 @@ impl NodeActor {
         let (cluster, segment) = (self.cluster.clone(), self.segment);
         let is_large = Segments::has_large_output(&events);
         let file = move || {
-            let lengths = events.iter().filter_map(|event| {
-                if let Event::Output(output) = event { Some(output.content.length()) } else { None }
-            });
-            let _room = match lengths.reduce(u64::saturating_add) {
+            let _room = match events.iter().filter_map(Event::output_length).reduce(u64::saturating_add) {
                 Some(bytes) => cluster.space.promise_output(bytes)?,
                 None => return Some(events),
             };

@@ -41,7 +41,6 @@ impl StoreActor {
         let result = self.writer.apply(&batch);
         let was_stalled =
             self.space.stalled.swap(result.as_ref().is_err_and(|error| error.may_pass()), Ordering::Relaxed);
-        let file = self.location.database();
         match result {
             Ok(()) => {
                 consequences.into_iter().for_each(|consequence| consequence());
@@ -51,7 +50,7 @@ impl StoreActor {
             }
             Err(error) if error.may_pass() => {
                 if !was_stalled {
-                    tracing::error!(%error, file = %file.display(), "cannot commit; trying again until it works");
+                    tracing::error!(%error, file = %self.location.database().display(), "cannot commit; trying again until it works");
                 }
                 self.writer.make_room();
                 self.stalled = Some((batch, consequences));
@@ -59,7 +58,7 @@ impl StoreActor {
             }
             Err(error) if error.is_damage() => self.supervisor.send(ToSupervisor::Fatal(self.location.explain(&error))),
             Err(error) => {
-                tracing::error!(%error, file = %file.display(), "a commit failed");
+                tracing::error!(%error, file = %self.location.database().display(), "a commit failed");
                 self.queue.send(ToQueue::Rebuild);
             }
         }

@@ -17,7 +17,7 @@ use crate::actors::agent::{Agent, Failure, Simulated, Started};
 use crate::actors::meter::{Meter, PANIC_VARIABLE};
 use crate::exec::{hardware, process, tree};
 use crate::messages::hello::{Join, Secret};
-use crate::model::node::NodeSpec;
+use crate::model::node::{NodeSpec, is_name_char};
 use crate::model::resources::Resources;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::{Folder, read_or_create};
@@ -31,7 +31,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 const SPARE_DESCRIPTORS: u64 = 32;
 
 pub fn node_name(config: &AgentConfig) -> String {
-    let host = || hardware::host_name().replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "");
+    let host = || hardware::host_name().replace(|c| !is_name_char(c), "");
     config.name.clone().unwrap_or_else(host)
 }
 

@@ -107,9 +107,13 @@ fn set_limit(node: &NodeCgroup, group: &Path, bytes: u64) -> io::Result<()> {
     fs::write(group.join(file), if bytes == 0 { unlimited.into() } else { bytes.to_string() })
 }
 
+fn folders(node: &NodeCgroup) -> impl Iterator<Item = &PathBuf> {
+    [&node.memory].into_iter().chain(&node.cpuset)
+}
+
 /// Kills whatever is left in the node's groups, and removes those that are empty.
 pub fn remove(node: &NodeCgroup) {
-    for parent in [&node.memory].into_iter().chain(&node.cpuset) {
+    for parent in folders(node) {
         for group in
             parent.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir())
         {
@@ -129,15 +133,12 @@ fn runner_name(runner: Pid) -> String {
 
 /// Does nothing while a process is in them.
 pub fn remove_runners_groups(node: &NodeCgroup, runner: Pid) {
-    [&node.memory]
-        .into_iter()
-        .chain(&node.cpuset)
-        .for_each(|parent| drop(fs::remove_dir(parent.join(runner_name(runner)))));
+    folders(node).for_each(|parent| drop(fs::remove_dir(parent.join(runner_name(runner)))));
 }
 
 /// For the last runner of an Agent that has died.
 pub fn remove_if_empty(node: &NodeCgroup) {
-    [&node.memory].into_iter().chain(&node.cpuset).for_each(|group| drop(fs::remove_dir(group)));
+    folders(node).for_each(|group| drop(fs::remove_dir(group)));
 }
 
 /// A runner's group, which its tasks use one after another.

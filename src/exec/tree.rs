@@ -10,11 +10,20 @@ use rustix::process::{Pid, Signal};
 /// How long a freeze waits, in all, for processes to stop in order. It is well within the margin after a lease.
 const FREEZE_PATIENCE: Duration = Duration::from_millis(300);
 
+/// The text of this file, for each thread of the process.
+fn read_for_each_thread(pid: Pid, file: &str) -> impl Iterator<Item = String> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.filter_map(move |thread| std::fs::read_to_string(thread.path().join(file)).ok())
+}
+
+/// It fails only for a process that has gone, or that has become another user.
+fn send(pid: Pid, signal: Signal) {
+    let _ = rustix::process::kill_process(pid, signal);
+}
+
 pub fn children(parent: Pid) -> Vec<Pid> {
     // Each thread lists only the children that it started itself.
-    let threads = std::fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
-    let lists: String =
-        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()).collect();
+    let lists: String = read_for_each_thread(parent, "children").collect();
     lists.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
 }
 
@@ -37,18 +46,12 @@ pub fn descendants(parent: Pid) -> HashSet<Pid> {
 
 /// Returns those signalled.
 pub fn signal(roots: Vec<Pid>, signal: Signal) -> HashSet<Pid> {
-    // It fails only for a process that has gone, or that has become another user.
-    walk(roots, |pid| rustix::process::kill_process(pid, signal).unwrap_or_default())
+    walk(roots, |pid| send(pid, signal))
 }
 
 /// A descendant that waits in the kernel, and where.
 pub fn first_sleeper(parent: Pid) -> (i32, String) {
-    let wchan = |pid: Pid| {
-        let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-        threads
-            .filter_map(|thread| std::fs::read_to_string(thread.path().join("wchan")).ok())
-            .find(|wchan| wchan != "0")
-    };
+    let wchan = |pid: Pid| read_for_each_thread(pid, "wchan").find(|wchan| wchan != "0");
     let sleepers = descendants(parent).into_iter().map(|pid| (wchan(pid), pid.as_raw_pid()));
     sleepers.max().map_or((0, String::new()), |(wchan, pid)| (pid, wchan.unwrap_or_default()))
 }
@@ -111,7 +114,7 @@ pub fn freeze_descendants(parent: Pid) -> Vec<Pid> {
     let mut level = children(parent);
     while !level.is_empty() {
         let running: Vec<Pid> = level.iter().copied().filter(|pid| state(*pid) != Some('T')).collect();
-        running.iter().for_each(|pid| rustix::process::kill_process(*pid, Signal::STOP).unwrap_or_default());
+        running.iter().for_each(|pid| send(*pid, Signal::STOP));
         while running.iter().any(|pid| matches!(state(*pid), Some('R' | 'S'))) && Instant::now() < patience {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -127,7 +130,7 @@ pub fn freeze_descendants(parent: Pid) -> Vec<Pid> {
 pub fn thaw(parent: Pid, frozen: &[Pid]) {
     let alive = descendants(parent);
     for pid in frozen.iter().rev().filter(|pid| alive.contains(pid)) {
-        rustix::process::kill_process(*pid, Signal::CONT).unwrap_or_default();
+        send(*pid, Signal::CONT);
     }
 }
 

@@ -114,6 +114,13 @@ pub enum Event {
     Goodbye,
 }
 
+impl Event {
+    /// None for an event that is not output.
+    pub fn output_length(&self) -> Option<u64> {
+        if let Self::Output(output) = self { Some(output.content.length()) } else { None }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
     pub key: AttemptKey,

@@ -35,9 +35,12 @@ impl NodeSpec {
 }
 
 /// Names appear in host lists and as folder names, so they keep to what host names allow.
+pub fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.".contains(c)
+}
+
 pub fn validate_name(name: &str) -> Result<(), Invalid> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if name.len() > 253 || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(allowed) {
+    if name.len() > 253 || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(is_name_char) {
         invalid!("a node's name starts with a letter or digit, and goes on with those, '-', '_' or '.': {name:?}");
     }
     Ok(())

@@ -83,8 +83,7 @@ impl Selection {
     }
 
     pub fn contains(&self, position: Position) -> bool {
-        let spans = self.spans();
-        spans.get(spans.partition_point(|span| span.end <= position)).is_some_and(|span| span.start <= position)
+        spans_contain(self.spans(), position)
     }
 
     pub fn within(&self, bounds: Range<Position>) -> Self {
@@ -95,6 +94,11 @@ impl Selection {
     pub fn spans(&self) -> &[Range<Position>] {
         self.positions.as_deref().unwrap_or(std::slice::from_ref(&(0..Position::MAX)))
     }
+}
+
+/// The spans must be in order.
+pub fn spans_contain(spans: &[Range<Position>], position: Position) -> bool {
+    spans.get(spans.partition_point(|span| span.end <= position)).is_some_and(|span| span.start <= position)
 }
 
 /// What a user can do to tasks.

@@ -14,6 +14,7 @@ use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
 use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
 use crate::model::spec::JobDefinition;
+use crate::model::target::spans_contain;
 
 /// While a job has prefetched tasks here it cannot end, and nobody waits for its results. They then gather for this long,
 /// so that many share one commit.
@@ -291,10 +292,7 @@ impl Local {
         if self.jobs.get(&id).is_some_and(|job| job.queue.iter().any(overlaps)) {
             self.give_back(id, u32::MAX);
         }
-        let is_meant = |key: &AttemptKey| {
-            let next = spans.get(spans.partition_point(|span| span.end <= key.position));
-            key.job == id && next.is_some_and(|span| span.start <= key.position)
-        };
+        let is_meant = |key: &AttemptKey| key.job == id && spans_contain(spans, key.position);
         let first = AttemptKey { job: id, position: 0, fence: Fence(0) };
         let own = self.running.range(first..).copied().take_while(|key| key.job == id).chain(self.outbox.backlogged());
         own.filter(is_meant).collect::<BTreeSet<_>>().into_iter().for_each(|key| self.stop(key, StopCause::Cancel));

@@ -55,13 +55,9 @@ struct InFlight {
     backlogs: BTreeMap<AttemptKey, usize>,
 }
 
-fn length(event: &Event) -> Option<u64> {
-    if let Event::Output(output) = event { Some(output.content.length()) } else { None }
-}
-
 /// Tiny chunks count for more than their length, which bounds how many there can be.
 fn charge(event: &Event) -> u64 {
-    length(event).map_or(0, |length| output_charge(length as usize) as u64)
+    event.output_length().map_or(0, |length| output_charge(length as usize) as u64)
 }
 
 impl Outbox {
@@ -132,7 +128,7 @@ impl Outbox {
         for entry in backlog.entries.split_off(sent) {
             backlog.charge -= charge(&entry.event);
             self.charge -= charge(&entry.event);
-            match length(&entry.event) {
+            match entry.event.output_length() {
                 Some(length) => *dropped += length,
                 None => backlog.entries.push_back(entry),
             }
@@ -179,7 +175,7 @@ impl Outbox {
             }
             let (before, mut bytes) = (report.len(), 0);
             for Entry { number, event } in &self.backlogs[&key].entries {
-                if *number >= horizon || (bytes >= share && length(event).is_some()) {
+                if *number >= horizon || (bytes >= share && event.output_length().is_some()) {
                     break;
                 }
                 bytes += charge(event);

@@ -20,6 +20,8 @@ use crate::model::text::OsText;
 
 /// A listing is read, and sent, in pages of this many rows, so that none holds a read transaction for long.
 pub const PAGE_ROWS: usize = 1000;
+/// A page of rows that can be long ends once it holds this much.
+pub const PAGE_BYTES: usize = 1 << 20;
 
 macro_rules! select_jobs {
     ($rest:literal) => {

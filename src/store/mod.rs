@@ -24,7 +24,7 @@ use std::cell::Cell;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row};
 
 use self::checkpoint::Checkpointer;
-pub use self::jobs::PAGE_ROWS;
+pub use self::jobs::{PAGE_BYTES, PAGE_ROWS};
 pub use self::location::Location;
 pub use self::output::LogCursor;
 use self::segments::Segments;

@@ -2,12 +2,10 @@
 
 use rusqlite::Row;
 
-use super::{PAGE_ROWS, Reader, Result};
+use super::{PAGE_BYTES, PAGE_ROWS, Reader, Result};
 use crate::messages::client::{LogQuery, OutputChunk};
 use crate::model::ids::JobId;
 use crate::model::spec::Stream;
-
-const PAGE_BYTES: usize = 1 << 20;
 
 macro_rules! select_chunks {
     ($rest:literal) => {

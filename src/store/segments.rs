@@ -30,9 +30,7 @@ impl Segments {
     }
 
     pub fn has_large_output(events: &[Event]) -> bool {
-        events
-            .iter()
-            .any(|event| matches!(event, Event::Output(output) if output.content.length() > INLINE_BYTES as u64))
+        events.iter().filter_map(Event::output_length).any(|length| length > INLINE_BYTES as u64)
     }
 
     /// Moves the large chunks among `events` into their jobs' segments of this number, durably.

@@ -57,6 +57,10 @@ impl Space {
         }
     }
 
+    pub fn has_room_for_output(&self) -> bool {
+        self.promise_output(0).is_some()
+    }
+
     pub fn promise_output(&self, bytes: u64) -> Option<Promise<'_>> {
         let promised = self.promised.fetch_add(bytes, Ordering::Relaxed) + bytes;
         Some(Promise(self, bytes))

@@ -26,9 +26,7 @@ impl Exchange {
     fn space_problem(&self) -> Option<String> {
         let space = &self.cluster.space;
         let no_output = || {
-            space
-                .promise_output(0)
-                .is_none()
+            (!space.has_room_for_output())
                 .then(|| "the server's disk is nearly full, so output waits on the nodes".into())
         };
         space.shortage().map(|cause| format!("{cause}; no task starts until there is room")).or_else(no_output)

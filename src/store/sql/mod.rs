@@ -8,14 +8,13 @@ use rusqlite::limits::Limit;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use super::{Location, PAGE_ROWS, Reader, Result, StoreError};
+use super::{Location, PAGE_BYTES, PAGE_ROWS, Reader, Result, StoreError};
 use crate::messages::client::SqlValue;
 use crate::model::limits::{SQL_BYTES, SQL_ROW_BYTES};
 use crate::model::time::Timestamp;
 
 /// How many of SQLite's instructions run between two checks of whether to go on.
 const INSTRUCTIONS_PER_CHECK: i32 = 100;
-const PAGE_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SqlError {
