@@ -203,7 +203,7 @@ impl Cluster {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = command(&self.binary);
         let variable = if self.system == System::Dunlin { "DUNLIN_DIR" } else { "HQ_SERVER_DIR" };
-        command.env(variable, self.path("cluster")).args(arguments);
+        command.env(variable, self.path("cluster")).env("DUNLIN_RUN_DIR", self.path("run")).args(arguments);
         command
     }
 

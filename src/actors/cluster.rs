@@ -1,9 +1,10 @@
 //! What every connection to the server needs a handle on.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore, watch};
 
 use super::admission::Admission;
 use super::janitor::{Janitor, Retention};
@@ -14,12 +15,17 @@ use super::readers::Readers;
 use super::session::Turns;
 use super::supervisor::Supervisor;
 use super::watches::Watches;
-use crate::model::spec::User;
+use crate::model::Invalid;
+use crate::model::ids::Digest;
+use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
 use crate::net::token::Token;
 use crate::store::{Location, Space};
 
-#[derive(Debug, Clone)]
+/// Reads the configuration again. Gives the policy, and the settings that have changed but need a restart.
+pub type Reload = Arc<dyn Fn() -> Result<(Policy, Vec<&'static str>), Invalid> + Send + Sync>;
+
+#[derive(Clone)]
 pub struct ServerSettings {
     pub store: Location,
     pub shards: usize,
@@ -28,8 +34,11 @@ pub struct ServerSettings {
     /// Whether a server has run in this folder before, so that a missing store is a loss.
     pub has_run: bool,
     pub allow_simulated: bool,
-    /// The one user that the server serves.
-    pub owner: User,
+    /// The user who started the server.
+    pub owner: String,
+    /// That is root, and so it serves every user.
+    pub shared: bool,
+    pub reload: Reload,
     /// Also the pattern for new tokens.
     pub owner_token: Token,
     pub listen: String,
@@ -38,6 +47,11 @@ pub struct ServerSettings {
 
 pub struct Cluster {
     pub settings: ServerSettings,
+    pub policy: watch::Sender<Arc<Policy>>,
+    /// Keeps the Queue's policy and this one the same.
+    pub reloading: Mutex<()>,
+    /// The tokens revoked since the start, so that open connections end too.
+    pub revoked: watch::Sender<HashSet<Digest>>,
     pub started_at: Timestamp,
     pub supervisor: Mailbox<Supervisor>,
     pub queue: Mailbox<QueueActor>,
@@ -52,4 +66,25 @@ pub struct Cluster {
     pub session_meter: Arc<Meter>,
     /// All of them, in the order in which `status` shows them.
     pub meters: Vec<Arc<Meter>>,
+}
+
+impl Cluster {
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.borrow().clone()
+    }
+
+    /// On an error nothing changes. Returns the settings that need a restart.
+    pub async fn reload(&self) -> Result<Vec<&'static str>, Invalid> {
+        let _alone = self.reloading.lock().await;
+        let reload = self.settings.reload.clone();
+        let read =
+            tokio::task::spawn_blocking(move || reload()).await.unwrap_or_else(|panic| Err(Invalid(panic.to_string())));
+        let (policy, stale) = read.inspect_err(|error| tracing::error!(%error, "the configuration stays as it was"))?;
+        let policy = Arc::new(policy);
+        self.policy.send_replace(policy.clone());
+        // A Queue that is rebuilt meanwhile keeps the policy that it has been given.
+        self.queue.change(move |queue| queue.set_policy(policy)).await;
+        tracing::info!(needs_restart = stale.join(", "), "reloaded the configuration");
+        Ok(stale)
+    }
 }

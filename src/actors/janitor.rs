@@ -10,6 +10,7 @@ use super::cluster::Cluster;
 use crate::messages::batch::Change;
 use crate::model::ids::JobId;
 use crate::model::time::Timestamp;
+use crate::sched::queue::Queue;
 use crate::store::{Reader, Result, StoreError};
 
 const JOBS_PER_CHANGE: usize = 256;
@@ -42,45 +43,62 @@ pub fn start(cluster: &Arc<Cluster>) {
     }
 }
 
-/// Prunes those of `jobs` that have finished, before `before` if given. Returns how many had anything to prune.
-pub async fn prune(cluster: &Cluster, jobs: &[JobId], before: Option<Timestamp>, output_only: bool) -> Result<u64> {
+/// Which finished jobs to prune, and how.
+#[derive(Debug, Clone)]
+pub struct Pruning {
+    pub ended_before: Option<Timestamp>,
+    /// None is any user.
+    pub user: Option<String>,
+    pub output_only: bool,
+}
+
+/// Returns how many of `jobs` had anything to prune.
+pub async fn prune(cluster: &Cluster, jobs: &[JobId], pruning: &Pruning) -> Result<u64> {
     let mut count = 0;
     for jobs in jobs.chunks(JOBS_PER_CHANGE).map(<[JobId]>::to_vec) {
         let _alone = cluster.janitor.finished_jobs.write().await;
-        let changes = cluster.readers.read(move |store| {
-            let mut changes = Vec::new();
+        let Pruning { ended_before, user, output_only } = pruning.clone();
+        let choosing = cluster.readers.read(move |store| {
+            let mut chosen = Vec::new();
             for job in jobs {
-                let ended = store.job(job)?.and_then(|job| job.finished_at);
-                if ended.is_some_and(|at| before.is_none_or(|before| at < before))
+                let view = store.job(job)?.filter(|job| user.as_ref().is_none_or(|user| *user == job.user));
+                if view.and_then(|job| job.finished_at).is_some_and(|at| ended_before.is_none_or(|before| at < before))
                     && (!output_only || store.has_output(job)?)
                 {
-                    changes.push(Change::Pruned { job, output_only });
+                    chosen.extend(store.output_of(job)?.map(|output| (job, output)));
                 }
             }
-            Result::Ok(changes)
+            Result::Ok(chosen)
         });
-        let changes = changes.await?;
-        count += changes.len() as u64;
-        commit(cluster, changes).await?;
+        let chosen = choosing.await?;
+        count += chosen.len() as u64;
+        let marking = commit(cluster, move |queue| {
+            for (job, (liable, bytes)) in chosen {
+                queue.record(vec![Change::Pruned { job, output_only }]);
+                queue.free_output(liable, bytes);
+            }
+        });
+        marking.await?;
         cluster.janitor.work.notify_one();
     }
     Ok(count)
 }
 
-/// Prunes the jobs that ended from `since` until `before`.
-pub async fn prune_ended(cluster: &Cluster, since: Timestamp, before: Timestamp, output_only: bool) -> Result<u64> {
+/// Prunes among the jobs that ended from `since` on.
+pub async fn prune_ended(cluster: &Cluster, since: Timestamp, pruning: &Pruning) -> Result<u64> {
+    let before = pruning.ended_before.unwrap_or_else(Timestamp::now);
     let (mut after, mut count) = ((since, JobId(0)), 0);
     loop {
         let ended = cluster.readers.read(move |store| store.jobs_ended_before(before, after, JOBS_PER_CHANGE)).await?;
         let Some(last) = ended.last() else { return Ok(count) };
         after = *last;
         let jobs: Vec<JobId> = ended.into_iter().map(|(_, job)| job).collect();
-        count += prune(cluster, &jobs, Some(before), output_only).await?;
+        count += prune(cluster, &jobs, pruning).await?;
     }
 }
 
-async fn commit(cluster: &Cluster, changes: Vec<Change>) -> Result<()> {
-    let committed = cluster.queue.change(|queue, _| queue.record(changes)).await;
+async fn commit(cluster: &Cluster, change: impl FnOnce(&mut Queue) + Send + 'static) -> Result<()> {
+    let committed = cluster.queue.change(change).await;
     committed.ok_or_else(|| StoreError::Io(std::io::Error::other("a commit failed")))
 }
 
@@ -88,7 +106,7 @@ async fn retain(cluster: Arc<Cluster>, span: Duration, output_only: bool) {
     let mut since = Timestamp(0);
     loop {
         let before = Timestamp::now().minus(span);
-        match prune_ended(&cluster, since, before, output_only).await {
+        match prune_ended(&cluster, since, &Pruning { ended_before: Some(before), user: None, output_only }).await {
             // With a margin for jobs that had ended but were not yet on disk.
             Ok(_) => since = before.minus(CHECK_INTERVALS.1),
             Err(error) => tracing::warn!(%error, "cannot prune history"),
@@ -113,7 +131,7 @@ async fn watch_space(cluster: Arc<Cluster>) {
             _ => {}
         }
         if std::mem::replace(&mut was_short, is_short) || is_short {
-            cluster.queue.change(move |queue, _| queue.set_paused(is_short)).await;
+            cluster.queue.change(move |queue| queue.set_paused(is_short)).await;
         }
     }
 }
@@ -135,7 +153,10 @@ async fn sweep_for_ever(cluster: Arc<Cluster>) {
 
 /// Sweeps this job ahead of its turn.
 pub async fn finish_sweeping(cluster: &Cluster, job: JobId) -> Result<()> {
-    while sweep(cluster, move |store| Ok(store.is_being_pruned(job)?.then(|| vec![job]))).await? {}
+    // Asked first without the lock, which a backup may hold for long.
+    while cluster.readers.read(move |store| store.is_being_pruned(job)).await? {
+        sweep(cluster, move |store| Ok(store.is_being_pruned(job)?.then(|| vec![job]))).await?;
+    }
     Ok(())
 }
 
@@ -153,5 +174,5 @@ async fn sweep(
         Result::Ok(jobs)
     });
     let Some(jobs) = next.await? else { return Ok(false) };
-    commit(cluster, vec![Change::Sweep(jobs)]).await.map(|()| true)
+    commit(cluster, |queue| queue.record(vec![Change::Sweep(jobs)])).await.map(|()| true)
 }

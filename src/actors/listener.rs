@@ -11,26 +11,26 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
+use super::caller::{Caller, Proof};
 use super::cluster::Cluster;
 use super::node::Arrival;
-use super::session::{Caller, Session};
+use super::session::Session;
 use super::supervisor::ToSupervisor;
 use crate::messages::client::Reply;
-use crate::messages::hello::{Hello, Join, Role, Secret, TokenKind};
+use crate::messages::hello::{Hello, Join, Role};
 use crate::messages::node::ToAgent;
+use crate::model::ids::Digest;
 use crate::model::limits::HELLO_BYTES;
 use crate::net::connection::{Connection, Stream};
-use crate::net::unix;
-use crate::store::StoreError;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn serve_local(cluster: Arc<Cluster>, listener: UnixListener) {
     let accept = async || listener.accept().await.map(|(stream, _)| stream);
     serve(cluster, accept, async |cluster, stream: UnixStream| {
-        let is_owner = unix::is_own_user(&stream);
-        let caller = stream.peer_cred()?.pid().map(|pid| format!("pid {pid}"));
-        greet(cluster, Connection::new(Stream::Unix(stream)), is_owner, caller.unwrap_or_default()).await
+        let peer = stream.peer_cred()?;
+        let label = peer.pid().map(|pid| format!("pid {pid}")).unwrap_or_default();
+        greet(cluster, Connection::new(Stream::Unix(stream)), Some(peer.uid()), label).await
     })
     .await;
 }
@@ -42,7 +42,7 @@ pub async fn serve_tls(cluster: Arc<Cluster>, listener: TcpListener, acceptor: T
         async move |cluster, (socket, address): (TcpStream, SocketAddr)| {
             socket.set_nodelay(true)?;
             let stream = Stream::Tls(Box::new(acceptor.accept(socket).await?.into()));
-            greet(cluster, Connection::new(stream), false, address.to_string()).await
+            greet(cluster, Connection::new(stream), None, address.to_string()).await
         },
     )
     .await;
@@ -90,38 +90,41 @@ async fn hello(connection: &mut Connection) -> io::Result<Hello> {
     hello?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
 }
 
-async fn greet(cluster: Arc<Cluster>, mut connection: Connection, is_owner: bool, peer: String) -> io::Result<()> {
+/// `uid` is the kernel's word on a local peer.
+async fn greet(
+    cluster: Arc<Cluster>,
+    mut connection: Connection,
+    uid: Option<u32>,
+    mut peer: String,
+) -> io::Result<()> {
     let Hello { secret, role } = hello(&mut connection).await?;
-    let standing = if is_owner { Some(TokenKind::Client) } else { credential(&cluster, secret).await? };
-    let stranger = match secret {
-        Some(_) => "the server does not know this token",
-        None => "this cluster serves only the user who started it",
-    };
-    let (name, through_node) = match (role, standing) {
-        (Role::Node(join), _) => {
-            let vetted = standing.ok_or_else(|| stranger.into()).and_then(|_| admissible(&cluster, &join));
-            return admit_node(&cluster, connection, join, vetted, &peer).await;
+    let proof = Proof::of(&cluster, uid, secret).await?;
+    let caller = match role {
+        Role::Node(join) => {
+            let vetted = proof
+                .and_then(|proof| proof.for_node(&cluster))
+                .and_then(|token| admissible(&cluster, &join).map(|()| token));
+            return admit_node(&cluster, connection, *join, vetted, &peer).await;
         }
-        (_, None) => return refuse_client(connection, stranger, &peer).await,
-        (Role::Client, Some(TokenKind::Node)) => {
-            let message = "a node's token only lets a node join; `dunlin token client` makes one for commands";
-            return refuse_client(connection, message, &peer).await;
-        }
-        (Role::Client, Some(TokenKind::Client)) => (peer, false),
-        (Role::Relay { node, key }, Some(_)) => {
-            connection.expect_preamble();
-            hello(&mut connection).await?;
-            let name = format!("a task on {node}");
-            let record = cluster.readers.read(move |store| store.node(&node)).await.map_err(io::Error::other)?;
-            if record.is_none_or(|record| record.key != key.digest()) {
-                return refuse_client(connection, "this node is not a member of the cluster", &peer).await;
+        Role::Client => match proof {
+            Ok(proof) => Caller::direct(&cluster, proof).await?,
+            Err(cause) => Err(cause),
+        },
+        Role::Relay { node, key, user } => match proof {
+            Ok(proof) => {
+                connection.expect_preamble();
+                hello(&mut connection).await?;
+                peer = format!("a user on {node}");
+                Caller::relayed(&cluster, proof, node, key, user).await?
             }
-            (name, true)
-        }
+            Err(cause) => Err(cause),
+        },
     };
-    match cluster.admission.for_client() {
-        Ok(place) => Session::start(cluster, connection, Caller { name, through_node, place }),
-        Err(full) => refuse_client(connection, &full, &name).await?,
+    match caller
+        .and_then(|caller| Ok((cluster.admission.for_client(&caller.person.name, caller.is_admin(&cluster))?, caller)))
+    {
+        Ok((place, caller)) => Session::start(cluster, connection, caller, &peer, place),
+        Err(cause) => refuse_client(connection, &cause, &peer).await?,
     }
     Ok(())
 }
@@ -135,12 +138,12 @@ async fn admit_node(
     cluster: &Cluster,
     mut connection: Connection,
     join: Join,
-    vetted: Result<(), String>,
+    vetted: Result<Option<Digest>, String>,
     peer: &str,
 ) -> io::Result<()> {
-    let (message, passing) = match vetted.map(|()| cluster.admission.for_node()) {
-        Ok(Ok(place)) => {
-            cluster.supervisor.send(ToSupervisor::NodeArrived(Box::new(Arrival { join, connection, place })));
+    let (message, passing) = match vetted.map(|token| Ok((token, cluster.admission.for_node()?))) {
+        Ok(Ok((token, place))) => {
+            cluster.supervisor.send(ToSupervisor::NodeArrived(Box::new(Arrival { join, token, connection, place })));
             return Ok(());
         }
         // It keeps trying, and its own log says why.
@@ -151,19 +154,6 @@ async fn admit_node(
         }
     };
     connection.send(&ToAgent::Refused { message, passing }).await
-}
-
-async fn credential(cluster: &Cluster, secret: Option<Secret>) -> io::Result<Option<TokenKind>> {
-    // Comparing digests leaks nothing useful about the secret through timing.
-    let Some(digest) = secret.map(|secret| secret.digest()) else { return Ok(None) };
-    if digest == cluster.settings.owner_token.secret.digest() {
-        return Ok(Some(TokenKind::Client));
-    }
-    cluster
-        .readers
-        .read(move |store| store.credential(digest))
-        .await
-        .map_err(|error: StoreError| io::Error::other(error))
 }
 
 fn admissible(cluster: &Cluster, join: &Join) -> Result<(), String> {

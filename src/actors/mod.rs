@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod agent;
+pub mod caller;
 pub mod cluster;
 pub mod janitor;
 pub mod listener;

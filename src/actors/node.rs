@@ -13,7 +13,7 @@ use super::queue::ToQueue;
 use super::supervisor::ToSupervisor;
 use crate::messages::hello::Join;
 use crate::messages::node::{Command, Content, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
-use crate::model::ids::JobId;
+use crate::model::ids::{Digest, JobId};
 use crate::net::connection::{Connection, Duplex};
 use crate::sched::queue::{Dispatch, Link, Refusal};
 use crate::store::segments::Segments;
@@ -35,6 +35,8 @@ pub enum ToNode {
 /// A node that has been let in.
 pub struct Arrival {
     pub join: Join,
+    /// None for the server's own user.
+    pub token: Option<Digest>,
     pub connection: Connection,
     pub place: Place,
 }
@@ -43,20 +45,21 @@ pub struct NodeActor {
     _place: Place,
     cluster: Arc<Cluster>,
     link: Link,
+    token: Option<Digest>,
     agent: Duplex<ToAgent>,
     welcomed: bool,
     /// A report has come and is not acknowledged yet.
     reporting: bool,
     /// Checks since the Agent was last heard. Counting them, not time, forgives a server that was itself stopped.
     silent_checks: u32,
-    /// The least recently granted first.
-    defined: VecDeque<JobId>,
+    /// With their revisions, the least recently granted first.
+    defined: VecDeque<(JobId, u32)>,
     segment: i64,
 }
 
 impl NodeActor {
     /// On the current Arbiter, which is that of the link's shard.
-    pub fn start(cluster: Arc<Cluster>, link: Link, Arrival { join, mut connection, place }: Arrival) {
+    pub fn start(cluster: Arc<Cluster>, link: Link, Arrival { join, token, mut connection, place }: Arrival) {
         if let Err(error) = connection.move_here() {
             tracing::warn!(node = join.spec.name, %error, "cannot take a node's connection");
             return cluster.supervisor.send(ToSupervisor::NodeLeft(link));
@@ -67,12 +70,13 @@ impl NodeActor {
         mailbox.send_after(heartbeat_interval(cluster.settings.lease), ToNode::CheckPulse);
         let (reply, verdict) = tokio::sync::oneshot::channel();
         mailbox.send_when(async { verdict.await.map_or(ToNode::Close("the queue restarted"), ToNode::Verdict) });
-        cluster.queue.send(ToQueue::Join(link, Box::new(join), mailbox, reply));
+        cluster.queue.send(ToQueue::Join(link, Box::new(join), token, mailbox, reply));
         let (defined, segment) = (VecDeque::new(), rand::random());
         unstarted.start(Self {
             _place: place,
             cluster,
             link,
+            token,
             agent,
             welcomed: false,
             reporting: false,
@@ -85,6 +89,7 @@ impl NodeActor {
     fn on_report(&mut self, mut events: Vec<Event>, this: &mut This<Self>) {
         let is_forged = |event: &Event| match event {
             Event::Output(output) => output.offset > i64::MAX as u64 || !matches!(output.content, Content::Bytes(_)),
+            Event::Unfit(cause) => cause.len() > crate::model::limits::NAME_BYTES,
             _ => false,
         };
         if std::mem::replace(&mut self.reporting, true) || events.iter().any(is_forged) {
@@ -120,14 +125,15 @@ impl NodeActor {
 
     fn dispatch(&mut self, Dispatch { command, job, .. }: Dispatch) {
         if let Some(job) = job {
-            let id = job.id;
-            match self.defined.iter().rposition(|defined| *defined == id) {
-                Some(at) => drop(self.defined.remove(at)),
-                None => self.agent.send(ToAgent::Define(job)),
+            let (id, revision) = (job.id, job.revision);
+            let known =
+                self.defined.iter().rposition(|(defined, _)| *defined == id).and_then(|at| self.defined.remove(at));
+            if known != Some((id, revision)) {
+                self.agent.send(ToAgent::Define(job));
             }
-            self.defined.push_back(id);
+            self.defined.push_back((id, revision));
             if self.defined.len() > DEFINED_JOBS
-                && let Some(oldest) = self.defined.pop_front()
+                && let Some((oldest, _)) = self.defined.pop_front()
             {
                 self.agent.send(ToAgent::Forget(oldest));
             }
@@ -161,10 +167,16 @@ impl Behaviour for NodeActor {
                 }
             }
             ToNode::Agent(Err(error)) => self.close(&error.to_string(), this),
+            // It was let in just before that.
+            ToNode::Verdict(Ok(()))
+                if self.token.is_some_and(|token| self.cluster.revoked.borrow().contains(&token)) =>
+            {
+                self.close("its token was revoked", this)
+            }
             ToNode::Verdict(Ok(())) => {
                 tracing::info!(node = this.mailbox.name(), shard = self.link.shard, "node joined");
                 self.welcomed = true;
-                self.agent.send(ToAgent::Welcome { lease });
+                self.agent.send(ToAgent::Welcome { lease, shared: self.cluster.settings.shared });
             }
             // The Agent closes the connection once it has read this; failing that, its silence does.
             ToNode::Verdict(Err(Refusal { message, passing })) => {

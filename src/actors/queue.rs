@@ -4,7 +4,7 @@
 //! commit the Queue is rebuilt from the store, and nodes rejoin as they do after a restart.
 
 use std::collections::HashMap;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -18,7 +18,8 @@ use crate::messages::batch::Snapshot;
 use crate::messages::hello::Join;
 use crate::messages::node::Event;
 use crate::messages::shard::FromShard;
-use crate::model::ids::LinkId;
+use crate::model::ids::{Digest, LinkId};
+use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
 use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, Refusal, TICK};
 
@@ -26,14 +27,20 @@ use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, Refusal, TICK};
 /// is stuck.
 const OFFER_PATIENCE: Duration = Duration::from_millis(2);
 
+const PEEK_PATIENCE: Duration = Duration::from_millis(250);
+
 /// A change that a session asks for. It returns the delivery of its answer.
-type Operation = Box<dyn FnOnce(&mut Queue, Timestamp) -> Consequence + Send>;
+type Operation = Box<dyn FnOnce(&mut Queue) -> Consequence + Send>;
 
 pub type Verdict = oneshot::Sender<Result<(), Refusal>>;
 
 pub enum ToQueue {
     Operation(Operation),
-    Join(Link, Box<Join>, Mailbox<NodeActor>, Verdict),
+    /// Answered at once, from a state that may be ahead of the store's.
+    Peek(Box<dyn FnOnce(&Queue) + Send>),
+    /// With its token, unless it is the server's own user.
+    Join(Link, Box<Join>, Option<Digest>, Mailbox<NodeActor>, Verdict),
+    Revoked(Digest),
     Report(LinkId, Vec<Event>),
     Disconnected(LinkId),
     Shard(FromShard),
@@ -53,16 +60,24 @@ pub enum ToQueue {
 
 impl Mailbox<QueueActor> {
     /// Returns once the change is on disk, or None if that failed.
-    pub async fn change<T: Send + 'static>(
-        &self,
-        change: impl FnOnce(&mut Queue, Timestamp) -> T + Send + 'static,
-    ) -> Option<T> {
+    pub async fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Queue) -> T + Send + 'static) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        self.send(ToQueue::Operation(Box::new(|queue, now| {
-            let result = change(queue, now);
+        self.send(ToQueue::Operation(Box::new(|queue| {
+            let result = change(queue);
             Box::new(|| drop(reply.send(result)))
         })));
         answer.await.ok()
+    }
+
+    /// For what only adorns an answer: None unless the Queue is quick to reply.
+    pub async fn peek<T: Send + 'static>(&self, look: impl FnOnce(&Queue) -> T + Send + 'static) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(ToQueue::Peek(Box::new(|queue| {
+            if !reply.is_closed() {
+                let _ = reply.send(look(queue));
+            }
+        })));
+        tokio::time::timeout(PEEK_PATIENCE, answer).await.ok()?.ok()
     }
 }
 
@@ -87,9 +102,9 @@ pub struct QueueActor {
 }
 
 impl QueueActor {
-    pub fn new(settings: QueueSettings, snapshot: Snapshot, peers: Peers) -> Self {
+    pub fn new(settings: QueueSettings, policy: Arc<Policy>, snapshot: Snapshot, peers: Peers) -> Self {
         Self {
-            queue: Queue::new(settings, snapshot, Timestamp::now()),
+            queue: Queue::new(settings, policy, snapshot, Timestamp::now()),
             settings,
             peers,
             nodes: HashMap::new(),
@@ -101,8 +116,8 @@ impl QueueActor {
         }
     }
 
-    fn join(&mut self, link: Link, join: Join, node: Mailbox<NodeActor>, reply: Verdict, now: Timestamp) {
-        let verdict = self.queue.join(link, join, now).map(|replaced| {
+    fn join(&mut self, link: Link, join: Join, token: Option<Digest>, node: Mailbox<NodeActor>, reply: Verdict) {
+        let verdict = self.queue.join(link, join, token).map(|replaced| {
             if let Some(old) = replaced.and_then(|old| self.nodes.remove(&old)) {
                 old.send(ToNode::Close("a newer connection replaced it"));
             }
@@ -112,7 +127,7 @@ impl QueueActor {
     }
 
     fn commit(&mut self) {
-        let (batch, dispatches) = self.queue.take_batch(Timestamp::now());
+        let (batch, dispatches) = self.queue.take_batch();
         let mut consequences = std::mem::take(&mut self.consequences);
         let mut by_link: HashMap<LinkId, Vec<Dispatch>> = HashMap::new();
         dispatches.into_iter().for_each(|dispatch| by_link.entry(dispatch.link).or_default().push(dispatch));
@@ -134,14 +149,19 @@ impl Behaviour for QueueActor {
     type Message = ToQueue;
 
     fn handle(&mut self, message: ToQueue, this: &mut This<Self>) {
-        let now = Timestamp::now();
+        self.queue.set_time(Timestamp::now());
         match message {
-            ToQueue::Operation(operation) => self.consequences.push(operation(&mut self.queue, now)),
-            ToQueue::Join(link, join, node, reply) => self.join(link, *join, node, reply, now),
-            ToQueue::Report(link, events) => self.queue.on_report(link, events, now),
+            ToQueue::Operation(operation) => self.consequences.push(operation(&mut self.queue)),
+            ToQueue::Peek(look) => look(&self.queue),
+            ToQueue::Revoked(token) => {
+                let nodes = self.queue.links_with(token).into_iter().filter_map(|link| self.nodes.get(&link));
+                nodes.for_each(|node| node.send(ToNode::Close("its token was revoked")));
+            }
+            ToQueue::Join(link, join, token, node, reply) => self.join(link, *join, token, node, reply),
+            ToQueue::Report(link, events) => self.queue.on_report(link, events),
             ToQueue::Disconnected(link) => {
                 self.nodes.remove(&link);
-                self.queue.disconnect(link, now);
+                self.queue.disconnect(link);
             }
             ToQueue::Shard(message) => {
                 self.may_wait &= message.placed.is_none();
@@ -153,7 +173,7 @@ impl Behaviour for QueueActor {
             ToQueue::Rebuild => self.recover(this),
             ToQueue::Tick { .. } => {
                 self.ticking = false;
-                self.queue.tick(now);
+                self.queue.tick();
             }
             ToQueue::StopWaitingForOffer => (self.timing_offer, self.may_wait) = (false, false),
             ToQueue::Wake => {}
@@ -163,6 +183,9 @@ impl Behaviour for QueueActor {
     fn drained(&mut self, this: &mut This<Self>) {
         for (shard, message) in self.queue.take_shard_messages() {
             self.peers.negotiators[shard].send(message);
+        }
+        if self.queue.is_behind() {
+            this.mailbox.send_when(async { ToQueue::Wake });
         }
         if self.queue.needs_ticks() && !std::mem::replace(&mut self.ticking, true) {
             this.mailbox.send_after(TICK, ToQueue::Tick { epoch: self.queue.epoch() });
@@ -190,8 +213,12 @@ impl Behaviour for QueueActor {
         {
             Ok(mut snapshot) => {
                 snapshot.counters.epoch = snapshot.counters.epoch.max(self.queue.epoch());
-                self.queue =
-                    Queue::new(QueueSettings { seed: rand::random(), ..self.settings }, snapshot, Timestamp::now());
+                self.queue = Queue::new(
+                    QueueSettings { seed: rand::random(), ..self.settings },
+                    self.queue.policy().clone(),
+                    snapshot,
+                    Timestamp::now(),
+                );
                 (self.committing, self.ticking, self.timing_offer) = (false, false, false);
                 self.peers.supervisor.send(ToSupervisor::Restarted(this.mailbox.name().into()));
                 this.mailbox.send(ToQueue::Wake);

@@ -23,6 +23,7 @@ use super::session::QUERIES_AT_ONCE;
 use super::store::StoreActor;
 use super::watches::Watches;
 use crate::model::ids::LinkId;
+use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
 use crate::sched::queue::{Link, QueueSettings};
 use crate::store::{self, Reader, Space, Writer};
@@ -58,7 +59,10 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// Starts the whole tree. The Supervisor itself runs on the current Arbiter.
-    pub fn start(settings: ServerSettings) -> store::Result<(Arc<Cluster>, oneshot::Receiver<Ending>)> {
+    pub fn start(
+        settings: ServerSettings,
+        policy: Arc<Policy>,
+    ) -> store::Result<(Arc<Cluster>, oneshot::Receiver<Ending>)> {
         let location = settings.store.clone();
         let writer = Writer::open(&location, settings.has_run)?;
         let space = Arc::new(Space::new(location.clone()));
@@ -92,16 +96,24 @@ impl Supervisor {
             shards: settings.shards,
             lease: settings.lease,
             bench_time: settings.bench_time,
+            shared: settings.shared,
             seed: rand::random(),
         };
-        let queue_actor =
-            QueueActor::new(queue_settings, snapshot, Peers { store, negotiators, supervisor: supervisor.clone() });
+        let queue_actor = QueueActor::new(
+            queue_settings,
+            policy.clone(),
+            snapshot,
+            Peers { store, negotiators, supervisor: supervisor.clone() },
+        );
         on_own_arbiter("queue".into(), move || unstarted_queue.start(queue_actor))?;
 
         let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
         meters.extend([node_meter.clone(), session_meter.clone()]);
         let cluster = Arc::new(Cluster {
             settings,
+            policy: tokio::sync::watch::Sender::new(policy),
+            reloading: Default::default(),
+            revoked: Default::default(),
             started_at: Timestamp::now(),
             readers: Readers::new(location, supervisor.clone()),
             supervisor,
@@ -173,7 +185,7 @@ impl Behaviour for Supervisor {
             ToSupervisor::Shutdown => {
                 self.stopping = true;
                 let queue = self.cluster.queue.clone();
-                actix_rt::spawn(async move { queue.change(|queue, _| queue.extend_leases(PARTING_LEASE)).await });
+                actix_rt::spawn(async move { queue.change(|queue| queue.extend_leases(PARTING_LEASE)).await });
                 this.mailbox.send_after(PARTING_PATIENCE, ToSupervisor::StopWaitingForNodes);
             }
             ToSupervisor::StopWaitingForNodes => self.end(Ok(())),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::Place;
-use super::error::Done;
+use super::error::{Done, Failure};
 use super::output::{plural, say};
 use crate::messages::client::{Request, Watch, Watched};
 use crate::model::state::State;
@@ -17,7 +17,7 @@ const ENDING_PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Args)]
 pub struct Control {
     /// Jobs or tasks
-    #[arg(value_name = "JOB[.TASK]", required_unless_present_any = ["all", "name", "states"])]
+    #[arg(value_name = "JOB[.TASK]", required_unless_present_any = ["all", "name", "states", "user"])]
     targets: Vec<Target>,
     /// All of your jobs
     #[arg(long, conflicts_with = "targets")]
@@ -25,6 +25,9 @@ pub struct Control {
     /// Only jobs of this name
     #[arg(long)]
     name: Option<String>,
+    /// Only this user's jobs; for another user, that takes an admin, whose hold they cannot lift
+    #[arg(long)]
+    user: Option<String>,
     /// Only tasks in these states, such as waiting,held
     #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
     states: Vec<State>,
@@ -42,13 +45,15 @@ pub struct Retry {
 
 impl Control {
     pub async fn execute(self, action: Action, place: &Place) -> Done {
-        apply(action, Selector { targets: self.targets, name: self.name, states: self.states }, place).await
+        apply(action, Selector { targets: self.targets, name: self.name, user: self.user, states: self.states }, place)
+            .await
     }
 }
 
 impl Retry {
     pub async fn execute(self, place: &Place) -> Done {
-        apply(Action::Retry, Selector { targets: self.targets, name: None, states: self.states }, place).await
+        apply(Action::Retry, Selector { targets: self.targets, name: None, user: None, states: self.states }, place)
+            .await
     }
 }
 
@@ -65,7 +70,7 @@ async fn apply(action: Action, selector: Selector, place: &Place) -> Done {
         say!("going on, and held if they come to run again: {}", plural(done.running, "running task"));
     }
     match done.tasks {
-        0 if done.running > 0 => {}
+        0 if done.running > 0 || done.refusal.is_some() => {}
         0 => say!("nothing to do: no {eligible} task was selected"),
         tasks => say!("{verb}: {}", plural(tasks, "task")),
     }
@@ -75,5 +80,5 @@ async fn apply(action: Action, selector: Selector, place: &Place) -> Done {
             say!("some are still ending, and are killed after their grace period; `dunlin wait` waits for that");
         }
     }
-    Ok(())
+    done.refusal.map_or(Ok(()), |cause| Err(Failure::Refused(cause)))
 }

@@ -3,12 +3,13 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use clap::Args;
 
 use super::Place;
 use super::error::{Done, Failure};
-use crate::daemon::config::{Config, LogConfig, parse_advertise, parse_listen, parse_node_name, parse_shards};
+use crate::daemon::config::{Config, LogConfig, Reread, parse_advertise, parse_listen, parse_node_name, parse_shards};
 use crate::daemon::launch::Launch;
 use crate::daemon::logging::{self, LogFormat};
 use crate::daemon::{agent, server};
@@ -55,7 +56,7 @@ pub struct ServerFlags {
 
 #[derive(Args)]
 pub struct Capacity {
-    /// CPUs that the node offers, which may exceed the real count [default: detected]
+    /// CPUs that the node offers, which may exceed the real count; 0 makes a login host [default: detected]
     #[arg(long, value_name = "N")]
     pub cpus: Option<u32>,
     /// Memory that the node offers, as in 64G [default: detected]
@@ -75,12 +76,20 @@ pub struct Server {
 
 impl Server {
     pub fn execute(self, place: &Place) -> Done {
-        let Config { server: mut config, log, .. } = self.common.load()?;
-        config.listen = self.flags.listen.or(config.listen);
-        config.advertise = self.flags.advertise.or(config.advertise);
-        config.shards = self.flags.shards.or(config.shards);
-        config.allow_simulated |= self.flags.allow_simulated;
-        serve(self.launch, &log, server::run(&place.folder()?, config, self.launch))
+        let (launch, has_file) = (self.launch, self.common.config.is_some());
+        let read: Reread = Arc::new(move || self.read());
+        let config = read()?;
+        serve(launch, &config.log.clone(), server::run(&place.folder()?, config, has_file.then_some(read), launch))
+    }
+
+    fn read(&self) -> Result<Config, Invalid> {
+        let (mut config, flags) = (self.common.load()?, &self.flags);
+        let server = &mut config.server;
+        server.listen = flags.listen.or(server.listen);
+        server.advertise = flags.advertise.clone().or(server.advertise.take());
+        server.shards = flags.shards.or(server.shards);
+        server.allow_simulated |= flags.allow_simulated;
+        Ok(config)
     }
 }
 
@@ -114,19 +123,31 @@ pub struct Agent {
 
 impl Agent {
     pub fn execute(self, place: &Place) -> Done {
-        let Config { agent: mut config, log, .. } = self.common.load()?;
-        config.token_file = self.token_file.or(config.token_file);
-        config.name = self.name.or(config.name);
-        config.cpus = self.capacity.cpus.or(config.cpus);
-        config.mem = self.capacity.mem.or(config.mem);
-        config.gpus = self.gpus.or(config.gpus);
-        config.resources.extend(self.resources);
-        config.labels.extend(self.labels);
-        serve(self.launch, &log, agent::run(&place.folder()?, config, self.simulate, self.launch))
+        let (launch, simulate, has_file) = (self.launch, self.simulate, self.common.config.is_some());
+        let read: Reread = Arc::new(move || self.read());
+        let config = read()?;
+        serve(
+            launch,
+            &config.log,
+            agent::run(&place.folder()?, config.agent, has_file.then_some(read), simulate, launch),
+        )
+    }
+
+    fn read(&self) -> Result<Config, Invalid> {
+        let mut config = self.common.load()?;
+        let agent = &mut config.agent;
+        agent.token_file = self.token_file.clone().or(agent.token_file.take());
+        agent.name = self.name.clone().or(agent.name.take());
+        agent.cpus = self.capacity.cpus.or(agent.cpus);
+        agent.mem = self.capacity.mem.or(agent.mem);
+        agent.gpus = self.gpus.or(agent.gpus);
+        agent.resources.extend(self.resources.clone());
+        agent.labels.extend(self.labels.clone());
+        Ok(config)
     }
 }
 
-fn parse_pair<T: FromStr>(text: &str) -> Result<(String, T), Invalid> {
+pub fn parse_pair<T: FromStr>(text: &str) -> Result<(String, T), Invalid> {
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
     let pair = pair.and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
     pair.ok_or_else(|| Invalid("write a name, =, and its value".into()))

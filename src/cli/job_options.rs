@@ -11,6 +11,8 @@ use super::output::say;
 use crate::client::script::{Directive, Scheduler, Script};
 use crate::messages::client::Submission;
 use crate::model::array::Array;
+use crate::model::need::{Counted, Gpus};
+use crate::model::requirement::Requirement;
 use crate::model::resources::Resources;
 use crate::model::spec::{Environment, JobSpec, Program, Sink};
 use crate::model::text::OsText;
@@ -47,6 +49,30 @@ struct JobOptions {
     /// Time limit for each task, as in 90s, 1h30m or 2d
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     time: Option<Duration>,
+    /// GPUs for each task; 0.5 shares one
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    gpus: Option<Gpus>,
+    /// A counted resource for each task: one of its node's, or a licence
+    #[arg(long = "resource", value_name = "NAME=N", value_parser = parse_count)]
+    resources: Vec<(String, u64)>,
+    /// What a node must be like, in CEL, as in 'labels.rack == "r1" && gpu_model.contains("H100")'
+    #[arg(long, value_name = "EXPR", value_parser = parse_requirement)]
+    require: Option<String>,
+    /// Give each task a node to itself
+    #[arg(long)]
+    exclusive: bool,
+    /// The set of nodes to run on; `dunlin partitions` lists them
+    #[arg(long, value_name = "P")]
+    partition: Option<String>,
+    /// The account to charge [default: your first]
+    #[arg(long, value_name = "A")]
+    account: Option<String>,
+    /// Its place among your jobs, the highest first [default: 0]. From an admin, above zero goes before other users' jobs
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// Use only room that others leave: a task is ended when they need it, and runs again later
+    #[arg(long)]
+    preemptible: bool,
     /// The tasks' working folder [default: the present one]
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
@@ -92,6 +118,14 @@ impl JobOptions {
             cpus: self.cpus.or(weaker.cpus),
             mem: self.mem.or(weaker.mem),
             time: self.time.or(weaker.time),
+            gpus: self.gpus.or(weaker.gpus),
+            resources: [weaker.resources, self.resources].concat(),
+            require: self.require.or(weaker.require),
+            exclusive: self.exclusive || weaker.exclusive,
+            partition: self.partition.or(weaker.partition),
+            account: self.account.or(weaker.account),
+            priority: self.priority.or(weaker.priority),
+            preemptible: self.preemptible || weaker.preemptible,
             cwd: self.cwd.or(weaker.cwd),
             env: [weaker.env, self.env].concat(),
             stdout: self.stdout.or(weaker.stdout),
@@ -178,10 +212,27 @@ impl JobArgs {
             stderr: sink(options.stderr, "/dev/stderr"),
             retries: options.retries.unwrap_or(0),
             rerun: !options.no_rerun,
+            gpus: options.gpus.unwrap_or_default(),
+            counted: Counted::from_iter(options.resources).into_iter().filter(|(_, count)| *count > 0).collect(),
+            exclusive: options.exclusive,
+            require: options.require,
+            partition: options.partition,
+            account: options.account,
+            priority: options.priority.unwrap_or(0),
+            lift: 0,
+            preemptible: options.preemptible,
         };
         spec.validate(&environment)?;
         Ok(Submission { spec, environment, hold: options.hold, key: options.key })
     }
+}
+
+pub fn parse_count(text: &str) -> Result<(String, u64), Invalid> {
+    super::daemons::parse_pair(text).map_err(|_| Invalid("write a name and a whole number, as in matlab=1".into()))
+}
+
+pub fn parse_requirement(text: &str) -> Result<String, Invalid> {
+    text.parse::<Requirement>().map(|_| text.into())
 }
 
 fn sink(path: Option<PathBuf>, itself: &str) -> Sink {

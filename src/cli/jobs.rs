@@ -13,6 +13,7 @@ use super::progress::ending;
 use crate::client::Client;
 use crate::messages::client::{JobFilter, Reply, Request};
 use crate::messages::views::{JobView, TaskView};
+use crate::model::need::Counted;
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::state::State;
 use crate::model::target::Target;
@@ -38,7 +39,7 @@ pub struct ListJobs {
 }
 
 impl Row for JobView {
-    const HEADER: &[&str] = &["ID", "NAME", "USER", "STATE", "SUBMITTED", "TIME", "TASKS"];
+    const HEADER: &[&str] = &["ID", "NAME", "USER", "STATE", "SUBMITTED", "TIME", "WHY", "TASKS"];
 
     fn cells(&self) -> Vec<String> {
         vec![
@@ -48,6 +49,7 @@ impl Row for JobView {
             self.state.to_string(),
             local_time(Some(self.submitted_at)),
             elapsed(self.started_at, self.finished_at),
+            self.reason.map(|reason| reason.to_string()).unwrap_or_default(),
             by_state(self.tasks)
                 + &self.avoids.iter().map(|avoided| format!("; avoids {}", avoided.node)).collect::<String>(),
         ]
@@ -94,7 +96,7 @@ pub async fn mention_failures(client: &mut Client, filter: JobFilter) -> Done {
     })
     .await?;
     if let Some(latest) = latest {
-        say!("{} failed in the last hour; see `dunlin tasks {latest} --state failed`", plural(count, "job"));
+        say!("{} failed in the last hour; see `dunlin why {latest}`", plural(count, "job"));
     }
     Ok(())
 }
@@ -118,6 +120,12 @@ struct JobDetail {
     array: String,
     cpus: u64,
     mem: u64,
+    gpus: f64,
+    resources: Counted,
+    require: Option<String>,
+    exclusive: bool,
+    preemptible: bool,
+    lifted: bool,
     time_limit_seconds: Option<f64>,
     max_running: Option<u32>,
     retries: u32,
@@ -133,6 +141,12 @@ impl JobDetail {
             array: spec.array.to_string(),
             cpus: spec.resources.cpus,
             mem: spec.resources.mem,
+            gpus: spec.gpus.count(),
+            resources: spec.counted.clone(),
+            require: spec.require.clone(),
+            exclusive: spec.exclusive,
+            preemptible: spec.preemptible,
+            lifted: spec.lift > 0,
             time_limit_seconds: spec.time_limit_ms.map(|limit| limit as f64 / 1000.0),
             max_running: spec.max_running,
             retries: spec.retries,
@@ -177,6 +191,7 @@ fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
         ("name", job.name.clone()),
         ("user", job.user.clone()),
         ("state", job.state.to_string()),
+        ("why", text(job.reason.map(|reason| format!("{reason}; see `dunlin why {}`", job.id)))),
         ("tasks", by_state(job.tasks)),
         (
             "avoids",
@@ -189,7 +204,19 @@ fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
         ("array", text((job.tasks.total > 1).then(|| spec.array.to_string()))),
         ("command", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()),
         ("folder", spec.cwd.to_string()),
-        ("each task", spec.resources.to_string()),
+        ("each task", spec.need().to_string()),
+        ("requires", text(spec.require.clone())),
+        ("partition", text(spec.partition.clone())),
+        ("account", text(spec.account.clone())),
+        (
+            "priority",
+            text(
+                (spec.priority != 0).then(|| {
+                    format!("{}{}", spec.priority, if spec.lift > 0 { ", above other users' jobs" } else { "" })
+                }),
+            ),
+        ),
+        ("preemptible", text(spec.preemptible.then(|| "yes".into()))),
         ("time limit", text(spec.time_limit_ms.map(Duration::from_millis).map(format_duration))),
         ("max running", text(spec.max_running.map(|most| most.to_string()))),
         ("retries", text((spec.retries > 0).then(|| spec.retries.to_string()))),

@@ -3,22 +3,28 @@
 mod backup;
 mod control;
 mod daemons;
+mod edit;
 mod embedded;
 mod error;
 mod job_options;
 mod jobs;
 mod logs;
+mod moment;
 mod nodes;
 mod output;
 mod ping;
+mod policy;
 mod progress;
 mod prune;
 mod run;
+mod shares;
 mod sql;
 mod status;
 mod submit;
+mod tokens;
 mod up;
 mod wait;
+mod why;
 
 use std::path::PathBuf;
 
@@ -63,6 +69,8 @@ enum Command {
     Job(jobs::ShowJob),
     /// List a job's tasks
     Tasks(jobs::ListTasks),
+    /// Say why a job waits, or why it failed
+    Why(why::Ask),
     /// Print captured output
     Logs(logs::Logs),
     /// Cancel jobs or tasks
@@ -73,6 +81,16 @@ enum Command {
     Release(control::Control),
     /// Queue a job's failed and cancelled tasks again
     Retry(control::Retry),
+    /// Change a waiting job, which keeps its id and its place
+    Edit(edit::EditJobs),
+    /// Show who goes first, by fair share
+    Shares(shares::Shares),
+    /// Show what users or accounts have used
+    Usage(shares::Usage),
+    /// List limits and licences, and how much of each is used
+    Limits(policy::Listed),
+    /// List partitions
+    Partitions(policy::Listed),
     /// Query jobs, tasks, attempts and nodes with read-only SQL
     Sql(sql::Sql),
     /// Remove finished jobs, or their output, from the history
@@ -93,12 +111,20 @@ enum Command {
     Resume(nodes::Names),
     /// Forget dead nodes
     Remove(nodes::Names),
+    /// Keep nodes for one user
+    Reserve(nodes::Reserve),
+    /// Give reserved nodes back to all
+    Unreserve(nodes::Names),
+    /// Cap one user's work, whatever the configuration says
+    Limit(policy::Limit),
+    /// Have the server read its configuration again
+    Reload,
     /// Run the server in the foreground
     Server(daemons::Server),
     /// Make this host a node, in the foreground
     Agent(daemons::Agent),
-    /// Print a token with which another host can reach this cluster
-    Token(nodes::MakeToken),
+    /// Make, list or revoke the tokens with which other hosts reach this cluster
+    Token(tokens::Tokens),
     /// Copy the live store, with its output and keys, to a new folder
     Backup(backup::Backup),
     /// Time round trips to the server, by size
@@ -110,7 +136,9 @@ struct Place(Option<PathBuf>);
 
 impl Place {
     fn client(&self) -> Result<Client, error::Failure> {
-        Ok(Client::new(client::locate(self.0.clone())?))
+        let mut client = Client::new(client::locate(self.0.clone())?);
+        client.on_note = |note| output::say!("warning: {note}");
+        Ok(client)
     }
 
     fn folder(&self) -> Result<crate::net::folder::Folder, error::Failure> {
@@ -150,6 +178,16 @@ async fn dispatch(command: Command, place: &Place) -> Done {
         Command::Hold(control) => control.execute(Action::Hold, place).await,
         Command::Release(control) => control.execute(Action::Release, place).await,
         Command::Retry(retry) => retry.execute(place).await,
+        Command::Why(ask) => ask.execute(place).await,
+        Command::Edit(edit) => edit.execute(place).await,
+        Command::Shares(shares) => shares.execute(place).await,
+        Command::Usage(usage) => usage.execute(place).await,
+        Command::Limits(list) => list.limits(place).await,
+        Command::Partitions(list) => list.partitions(place).await,
+        Command::Limit(limit) => limit.execute(place).await,
+        Command::Reload => policy::reload(place).await,
+        Command::Reserve(reserve) => reserve.execute(place).await,
+        Command::Unreserve(names) => names.unreserve(place).await,
         Command::Sql(sql) => sql.execute(place).await,
         Command::Prune(prune) => prune.execute(place).await,
         Command::Backup(backup) => backup.execute(place).await,

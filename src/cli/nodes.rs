@@ -1,4 +1,4 @@
-//! `nodes`, `node`, `drain`, `resume`, `remove` and `token`.
+//! `nodes`, `node`, `drain`, `resume`, `remove`, `reserve` and `unreserve`.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -8,17 +8,18 @@ use serde::Serialize;
 
 use super::Place;
 use super::error::{Done, Failure};
+use super::moment::parse_moment;
 use super::output::{
     Listing, Row, elapsed, local_time, plural, print_fields, print_json, print_line, print_table, say,
 };
 use crate::client::{Client, ClientError, pick};
 use crate::messages::client::{NodeAction, Reply, Request};
-use crate::messages::hello::TokenKind;
 use crate::messages::views::{NodeTask, NodeView};
 use crate::model::hostlist;
-use crate::model::node::StuckTask;
-use crate::model::units::format_size;
-use crate::net::token::Token;
+use crate::model::node::{StuckTask, Window};
+use crate::model::time::Timestamp;
+use crate::model::units::{format_size, parse_duration};
+use std::time::Duration;
 
 #[derive(Args)]
 pub struct ListNodes {
@@ -31,7 +32,7 @@ pub struct ListNodes {
 }
 
 impl Row for NodeView {
-    const HEADER: &[&str] = &["NAME", "STATE", "CPUS", "MEMORY", "LIMITS", "NOTE"];
+    const HEADER: &[&str] = &["NAME", "STATE", "CPUS", "MEMORY", "GPUS", "LIMITS", "NOTE"];
 
     fn cells(&self) -> Vec<String> {
         let stuck = self.stuck.iter().map(|task| format!("stuck: {}", describe_stuck(task)));
@@ -40,8 +41,9 @@ impl Row for NodeView {
             self.state.to_string(),
             format!("{}/{}", self.cpus_used, self.cpus),
             format!("{}/{}", format_size(self.mem_used), format_size(self.mem)),
+            if self.gpus > 0 { format!("{}/{}", self.gpus_used, self.gpus) } else { String::new() },
             self.enforcement.to_string(),
-            self.reason.iter().cloned().chain(stuck).collect::<Vec<_>>().join("; "),
+            self.reason.iter().cloned().chain(restrictions(self)).chain(stuck).collect::<Vec<_>>().join("; "),
         ]
     }
 }
@@ -57,6 +59,18 @@ impl ListNodes {
         }
         Ok(())
     }
+}
+
+fn restrictions(node: &NodeView) -> Vec<String> {
+    let maintenance = node.maintenance.as_ref().map(|window| {
+        let until = window.until.map_or("it is resumed".into(), |until| local_time(Some(until)));
+        if window.begun {
+            format!("until {until}")
+        } else {
+            format!("maintenance from {} until {until}", local_time(Some(window.from)))
+        }
+    });
+    [maintenance, node.reserved_for.as_ref().map(|user| format!("reserved for {user}"))].into_iter().flatten().collect()
 }
 
 fn describe_stuck(StuckTask { job, index, pid, wchan, since, .. }: &StuckTask) -> String {
@@ -89,11 +103,11 @@ struct NodeDetail {
 }
 
 impl Row for NodeTask {
-    const HEADER: &[&str] = &["TASK", "NAME", "STARTED", "TIME"];
+    const HEADER: &[&str] = &["TASK", "NAME", "USER", "STARTED", "TIME"];
 
     fn cells(&self) -> Vec<String> {
         let task = format!("{}.{}", self.job, self.index);
-        vec![task, self.name.clone(), local_time(self.started_at), elapsed(self.started_at, None)]
+        vec![task, self.name.clone(), self.user.clone(), local_time(self.started_at), elapsed(self.started_at, None)]
     }
 }
 
@@ -105,16 +119,33 @@ impl ShowNode {
         if self.json {
             return Ok(print_json(&NodeDetail { node, tasks })?);
         }
-        let unless_zero = |count: u32| if count == 0 { String::new() } else { count.to_string() };
+        let (restrictions, facts) = (restrictions(&node).join("; "), &node.facts);
+        let gpus = format!(
+            "{} of {} used; {}confined",
+            node.gpus_used,
+            node.gpus,
+            if node.confines_gpus { "" } else { "not " }
+        );
+        let counted = |(name, count): (&String, &u64)| {
+            format!("{name}: {} of {count} used", node.resources_used.get(name).unwrap_or(&0))
+        };
+        let mut described = format!("arch={:?} kernel={:?} cpu_model={:?}", facts.arch, facts.kernel, facts.cpu_model);
+        described.extend(
+            (!facts.gpu_model.is_empty())
+                .then(|| format!(" gpu_model={:?} gpu_mem={}", facts.gpu_model, facts.gpu_mem)),
+        );
         print_fields(&[
             ("node", node.name),
             ("state", node.state.to_string()),
             ("reason", node.reason.unwrap_or_default()),
+            ("note", restrictions),
+            ("runs as", node.only_for.unwrap_or_default()),
             ("since", local_time(Some(node.since))),
             ("cpus", format!("{} of {} used", node.cpus_used, node.cpus)),
             ("memory", format!("{} of {} reserved", format_size(node.mem_used), format_size(node.mem))),
-            ("gpus", unless_zero(node.gpus)),
-            ("resources", pairs(&node.resources)),
+            ("gpus", if node.gpus > 0 { gpus } else { String::new() }),
+            ("resources", node.resources.iter().map(counted).collect::<Vec<_>>().join("; ")),
+            ("facts", described),
             ("labels", pairs(&node.labels)),
             (
                 "limits",
@@ -153,6 +184,10 @@ impl Names {
         self.change(&mut place.client()?, NodeAction::Remove, "removed").await
     }
 
+    pub async fn unreserve(self, place: &Place) -> Done {
+        self.change(&mut place.client()?, NodeAction::Reserve(None), "open to all").await
+    }
+
     async fn change(&self, client: &mut Client, action: NodeAction, verb: &str) -> Done {
         let names = expand(&self.lists)?;
         let count = names.len() as u64;
@@ -170,16 +205,28 @@ pub struct Drain {
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
     /// Return only when their running tasks have ended
-    #[arg(long)]
+    #[arg(long, conflicts_with = "at")]
     wait: bool,
+    /// Be free of tasks by then, as in 2027-03-01T08:00, 08:00 or +2h: only tasks whose time limit ends before it start
+    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+    at: Option<Timestamp>,
+    /// Resume by themselves this long after that
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration, conflicts_with = "wait")]
+    length: Option<Duration>,
 }
 
 impl Drain {
     pub async fn execute(self, place: &Place) -> Done {
         let mut client = place.client()?;
-        self.names
-            .change(&mut client, NodeAction::Drain { reason: self.reason.unwrap_or_default() }, "draining")
-            .await?;
+        let reason = self.reason.unwrap_or_default();
+        let (action, verb) = match self.at.or(self.length.map(|_| Timestamp::now())) {
+            None => (NodeAction::Drain { reason }, "draining".into()),
+            Some(from) => {
+                let window = Window { from, until: self.length.map(|length| from.plus(length)), reason, begun: false };
+                (NodeAction::DrainAt(window), format!("maintenance from {}", local_time(Some(from))))
+            }
+        };
+        self.names.change(&mut client, action, &verb).await?;
         if self.wait {
             client.tell(&Request::AwaitIdle(expand(&self.names.lists)?)).await?;
         }
@@ -188,19 +235,17 @@ impl Drain {
 }
 
 #[derive(Args)]
-pub struct MakeToken {
-    /// node, for `dunlin agent`; or client, for your own commands on another host
-    kind: TokenKind,
+pub struct Reserve {
+    #[command(flatten)]
+    names: Names,
+    /// Only this user's tasks start there from now on
+    #[arg(long)]
+    user: String,
 }
 
-impl MakeToken {
+impl Reserve {
     pub async fn execute(self, place: &Place) -> Done {
-        let text = place.client()?.ask(&Request::Token(self.kind), pick!(Token)).await?;
-        let is_loopback =
-            |address: &String| address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback());
-        if text.parse::<Token>()?.addresses.iter().all(is_loopback) {
-            say!("note: this token works on this host only; for others, start the server with --listen 0.0.0.0:PORT");
-        }
-        Ok(print_line(text)?)
+        let verb = format!("reserved for {}", self.user);
+        self.names.change(&mut place.client()?, NodeAction::Reserve(Some(self.user)), &verb).await
     }
 }

@@ -131,6 +131,16 @@ pub fn print_table<T: Row>(rows: &[T]) -> io::Result<()> {
     Listing::new(false).page(rows)
 }
 
+/// A whole listing. An empty table is explained on stderr.
+pub fn print_rows<T: Row>(rows: &[T], json: bool, if_empty: &str) -> io::Result<()> {
+    let mut listing = Listing::new(json);
+    listing.page(rows)?;
+    if listing.finish()? {
+        note(if_empty);
+    }
+    Ok(())
+}
+
 pub fn local_time(time: Option<Timestamp>) -> String {
     let zone = jiff::tz::TimeZone::system;
     time.map(|time| time.to_jiff().to_zoned_datetime(zone()).strftime("%Y-%m-%d %H:%M:%S").to_string())

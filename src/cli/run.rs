@@ -13,7 +13,7 @@ use super::progress::Watcher;
 use super::submit::warn_of_misfit;
 use crate::client::Client;
 use crate::daemon::termination;
-use crate::messages::client::{Follow, Misfit, Submission, Watched};
+use crate::messages::client::{Follow, Submission, Watched};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::Stream;
@@ -50,9 +50,9 @@ impl Run {
 }
 
 async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> Done {
-    let (need, is_single) = (submission.spec.resources, submission.spec.array.count() == 1);
+    let is_single = submission.spec.array.count() == 1;
     // In place before the submit, so that no Ctrl-C can leave the job behind.
-    let mut interrupted = pin!(termination()?);
+    let mut interrupted = pin!(termination(true)?);
     let mut canceller = Client::new(client.endpoint().clone());
     let mut signal = None;
     let submitted = {
@@ -66,11 +66,9 @@ async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> D
         }
     };
     let job = submitted.job;
-    match submitted.misfit {
-        Some(Misfit::TooLarge { nearest }) if embedded => {
-            return Err(Failure::Refused(format!("a task needs {need}, which can never fit: this host has {nearest}")));
-        }
-        _ => warn_of_misfit(submitted, need),
+    match &submitted.misfit {
+        Some(misfit) if embedded => return Err(Failure::Refused(format!("it can never fit on this host: {misfit}"))),
+        _ => warn_of_misfit(&submitted),
     }
 
     let mut watcher = Watcher::default();
@@ -118,7 +116,7 @@ async fn cancel(client: &mut Client, job: JobId) -> Done {
 async fn unless_interrupted<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     tokio::select! {
         done = work => done,
-        signal = termination()? => Err(killed_by(signal)),
+        signal = termination(true)? => Err(killed_by(signal)),
     }
 }
 

@@ -16,13 +16,13 @@ use crate::model::units::parse_duration;
 
 const VIEWS: &str = "\
 Views (SQLite's dialect; times are RFC 3339 text in UTC, sizes are bytes):
-  jobs      id, name, user, state, submitted_at, started_at, finished_at, cpus, mem,
-            tasks, waiting, held, running, succeeded, failed, cancelled
+  jobs      id, name, user, state, submitted_at, started_at, finished_at, cpus, mem, gpus, account,
+            partition, priority, output_bytes, tasks, waiting, held, running, succeeded, failed, cancelled
   tasks     job_id, task_index, state, user, node, attempts, exit_code, signal, reason, error,
-            started_at, finished_at, seconds, cpus, mem, cpu_seconds, peak_mem
+            started_at, finished_at, seconds, cpus, mem, cpu_seconds, peak_mem, gpus, account, partition
   attempts  as tasks, with attempt in place of attempts
   nodes     name, state, drain_reason, cpus, cpus_used, mem, mem_used, gpus, resources, labels,
-            stuck_tasks, simulated, since
+            stuck_tasks, simulated, since, reserved_for
 
 Examples:
   dunlin sql \"SELECT user, sum(cpus * seconds) / 3600 AS cpu_hours FROM attempts GROUP BY user\"

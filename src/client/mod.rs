@@ -16,6 +16,7 @@ use crate::model::target::{Action, Selector};
 use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
+use crate::net::system;
 use crate::net::token::Token;
 
 /// For a server that has taken a connection and then says nothing.
@@ -39,7 +40,7 @@ pub fn folder(named: Option<PathBuf>) -> Result<Folder, Invalid> {
 }
 
 /// A named folder that holds a cluster, then `DUNLIN_TOKEN`, then `DUNLIN_SOCKET`, then the standard folder. A
-/// folder with no server but a node leads to that node's cluster.
+/// folder with no server but a node leads to that node's cluster. With none of these, the host's system-wide socket.
 pub fn locate(named: Option<PathBuf>) -> Result<Endpoint, Invalid> {
     let named = named.map(Folder);
     if let Some(folder) = named.as_ref().filter(|folder| folder.holds_cluster()) {
@@ -50,8 +51,15 @@ pub fn locate(named: Option<PathBuf>) -> Result<Endpoint, Invalid> {
         (Some(token), ..) => Endpoint::Token(token),
         (None, None, Some(socket)) => Endpoint::Socket(socket.into()),
         (None, named, _) => {
-            let folder = named.map_or_else(|| folder(None), Ok)?;
-            folder.lone_node().map_or(Endpoint::Folder(folder), |node| Endpoint::Socket(node.socket()))
+            let is_named = named.is_some();
+            let folder = named.map_or_else(|| folder(None), Ok);
+            let node = folder.as_ref().ok().and_then(Folder::lone_node).map(|node| node.socket());
+            // A home that is not the caller's, as after `su`, holds no cluster of theirs.
+            let is_own = is_named || folder.as_ref().is_ok_and(|folder| folder.lock().exists());
+            match node.or_else(|| (!is_own).then(system::socket)?) {
+                Some(socket) => Endpoint::Socket(socket),
+                None => Endpoint::Folder(folder?),
+            }
         }
     })
 }
@@ -60,11 +68,13 @@ pub struct Client {
     endpoint: Endpoint,
     /// Opened on demand, and kept only between whole answers.
     connection: Option<Connection>,
+    /// Gets the server's remarks on requests that it serves.
+    pub on_note: fn(&str),
 }
 
 impl Client {
     pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, connection: None }
+        Self { endpoint, connection: None, on_note: |_| {} }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -89,6 +99,10 @@ impl Client {
             {
                 Ok(Some(Reply::Done)) => Ok(()),
                 Ok(Some(Reply::Refused(message))) => Err(ClientError::Refused(message).into()),
+                Ok(Some(Reply::Note(note))) => {
+                    (self.on_note)(&note);
+                    continue;
+                }
                 Ok(Some(reply)) => {
                     take(reply)?;
                     continue;
@@ -163,6 +177,9 @@ impl Client {
             }
             (Endpoint::Folder(_), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
                 format!("the cluster {endpoint} is down; start it with `dunlin up`")
+            }
+            (Endpoint::Socket(_), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
+                format!("cannot reach the cluster {endpoint}: this host's server or agent is down")
             }
             _ => format!("cannot reach the cluster {endpoint}: {error}"),
         })

@@ -10,19 +10,21 @@ use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use rustix::process::{Resource, getrlimit};
 
-use super::config::AgentConfig;
+use super::config::{AgentConfig, Reread};
 use super::launch::Launch;
-use super::real_node::{self, Home, Predecessor};
+use super::real_node::{self, Home, Host, Predecessor};
 use crate::actors::agent::{Agent, Failure, Simulated, Started};
 use crate::actors::meter::{Meter, PANIC_VARIABLE};
-use crate::exec::{hardware, process, tree};
+use crate::exec::{gpus, hardware, process, tree, users};
 use crate::messages::hello::{Join, Secret};
-use crate::model::node::{NodeSpec, is_name_char};
+use crate::model::limits::GPUS_PER_NODE;
+use crate::model::node::{Facts, NodeSpec, is_name_char};
 use crate::model::resources::Resources;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::{Folder, read_or_create};
 use crate::net::lock::{Holder, Lock, Stopped};
 use crate::net::token::Token;
+use crate::net::{system, unix};
 use crate::sched::local::Local;
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
@@ -36,10 +38,17 @@ pub fn node_name(config: &AgentConfig) -> String {
 }
 
 /// With `simulate`, this process is that many simulated nodes instead of one real one.
-pub async fn run(folder: &Folder, config: AgentConfig, simulate: Option<u32>, launch: Launch) -> anyhow::Result<()> {
+pub async fn run(
+    folder: &Folder,
+    config: AgentConfig,
+    reread: Option<Reread>,
+    simulate: Option<u32>,
+    launch: Launch,
+) -> anyhow::Result<()> {
     let open_files = super::prepare_process()?;
     let endpoint = Arc::new(endpoint(folder, &config, launch)?);
-    let spec = node_spec(&config)?;
+    let found = gpus::find(config.gpus.map(|count| count.min(GPUS_PER_NODE)));
+    let spec = node_spec(&config, &found, simulate.is_some())?;
     // No node's name has a '+', so simulated nodes do not share the folder of the real one that they are named after.
     let own = folder.node(&format!("{}{}", spec.name, if simulate.is_some() { "+simulated" } else { "" }));
     let in_use = || format!("cannot use {}", own.0.display());
@@ -47,10 +56,29 @@ pub async fn run(folder: &Folder, config: AgentConfig, simulate: Option<u32>, la
     let home = take_folder(&own, launch).with_context(in_use)?;
     let key = read_or_create(&own.keys(), || Ok(Secret::generate())).with_context(in_use)?;
     let join = Join { spec, key, instance: rand::random(), seat: home.lock.seat()? };
-    let stop_requested = launch.stop_requested()?.shared();
-    let nodes = match simulate {
-        Some(count) => start_simulated(count, &endpoint, &join, &stop_requested)?,
-        None => vec![real_node::start(&home, &config, join, endpoint, open_files, stop_requested).await?],
+    let stop_requested = launch.stop_requested(reread.is_none() || simulate.is_some())?.shared();
+    let (nodes, _doors) = match simulate {
+        Some(count) => (start_simulated(count, &endpoint, &join, &stop_requested)?, None),
+        None => {
+            if launch.serves_all() {
+                [&folder.0, &folder.nodes(), &own.0]
+                    .into_iter()
+                    .try_for_each(|folder| system::make_passable(folder))
+                    .with_context(in_use)?;
+                // So that a user whose DUNLIN_DIR is this folder finds the node in it.
+                std::fs::set_permissions(folder.nodes(), std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+            }
+            let host = Host {
+                home: &home,
+                config: &config,
+                reread,
+                gpus: found.gpus,
+                open_files,
+                serves_all: launch.serves_all(),
+            };
+            let (started, doors) = real_node::start(host, join, endpoint, stop_requested).await?;
+            (vec![started], Some(doors))
+        }
     };
     let (ready, ended): (Vec<_>, Vec<_>) = nodes.into_iter().map(|started| (started.ready, started.ended)).unzip();
     if try_join_all(ready).await.is_ok() {
@@ -118,19 +146,23 @@ fn endpoint(folder: &Folder, config: &AgentConfig, launch: Launch) -> anyhow::Re
     Ok(token.map_or_else(|| Endpoint::Folder(folder.clone()), Endpoint::Token))
 }
 
-fn node_spec(config: &AgentConfig) -> anyhow::Result<NodeSpec> {
+fn node_spec(config: &AgentConfig, found: &gpus::Found, simulated: bool) -> anyhow::Result<NodeSpec> {
+    let own_user = Some(unix::own_uid()).filter(|uid| *uid != 0 && !simulated).map(users::name_of);
     let spec = NodeSpec {
         name: node_name(config),
         capacity: Resources {
             cpus: config.cpus.map_or_else(hardware::cpus, u64::from),
             mem: config.mem.unwrap_or_else(hardware::memory),
         },
-        gpus: config.gpus.unwrap_or_else(hardware::gpus),
+        gpus: config.gpus.unwrap_or(found.gpus.offered.len() as u32),
+        facts: Facts { gpu_model: found.model.clone(), gpu_mem: found.mem, ..hardware::facts() },
+        unprivileged: own_user.transpose().context("cannot look up this user")?,
         resources: config.resources.clone(),
         labels: config.labels.clone(),
         ..NodeSpec::default()
     };
-    spec.validate().context("choose a name with --name")?;
+    crate::model::node::validate_name(&spec.name).context("choose a name with --name")?;
+    spec.validate()?;
     Ok(spec)
 }
 

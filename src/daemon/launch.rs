@@ -54,6 +54,11 @@ impl Launch {
         Ok(child)
     }
 
+    /// Whether the daemon is there for every user of the host.
+    pub fn serves_all(self) -> bool {
+        self != Self::Embedded && crate::net::unix::own_uid() == 0
+    }
+
     /// The daemon's first act: it lets go of its starter's terminal and descriptors.
     pub fn detach(self) -> io::Result<()> {
         if self != Self::Foreground {
@@ -86,8 +91,8 @@ impl Launch {
     }
 
     /// Resolves when the daemon is asked to stop. The signal handlers are in place once this returns.
-    pub fn stop_requested(self) -> io::Result<impl Future<Output = ()>> {
-        let signalled = super::termination()?;
+    pub fn stop_requested(self, by_hangup: bool) -> io::Result<impl Future<Output = ()>> {
+        let signalled = super::termination(by_hangup)?;
         let (orphaned, is_orphaned) = tokio::sync::oneshot::channel();
         if self == Self::Embedded {
             std::thread::Builder::new().spawn(|| orphaned.send(io::stdin().read(&mut [0]).is_ok()))?;

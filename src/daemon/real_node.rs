@@ -1,24 +1,26 @@
 //! Setting a host up to run real tasks: what earlier Agents left, cgroups, the journal and the health check.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 
-use super::config::AgentConfig;
-use crate::actors::agent::{Agent, Confinement, HealthCheck, Runners, Started, ToAgentActor, relay};
+use super::config::{AgentConfig, Reread};
+use crate::actors::agent::{
+    Agent, Confinement, HealthCheck, Relay, RunnerEvent, Runners, Scripts, Started, ToAgentActor,
+};
+use crate::actors::mailbox::Mailbox;
 use crate::actors::meter::Meter;
+use crate::exec::cpus::CpuPool;
 use crate::exec::{cgroup, hardware, process, tree};
-use crate::messages::hello::{Join, Role};
-use crate::messages::runner::{NodeCgroup, RunnerSetup};
-use crate::model::ids::Digest;
-use crate::model::node::Enforcement;
+use crate::messages::hello::Join;
+use crate::messages::runner::{NodeCgroup, NodeGpus, RunnerSetup};
+use crate::model::node::{Enforcement, NodeSpec};
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
 use crate::net::lock::Lock;
-use crate::net::unix;
+use crate::net::{system, unix};
 use crate::sched::local::Local;
 use crate::store::journal::Journal;
 
@@ -40,43 +42,71 @@ pub enum Predecessor {
     LostWithItsHost,
 }
 
+pub struct Host<'a> {
+    pub home: &'a Home,
+    pub config: &'a AgentConfig,
+    pub reread: Option<Reread>,
+    pub gpus: NodeGpus,
+    pub open_files: Option<u64>,
+    pub serves_all: bool,
+}
+
+/// What lets other users in, for as long as it is kept.
+pub type Doors = (Option<system::Public>, Option<system::Claim>);
+
 pub async fn start(
-    home: &Home,
-    config: &AgentConfig,
+    Host { home, config, reread, gpus, open_files, serves_all }: Host<'_>,
     mut join: Join,
     endpoint: Arc<Endpoint>,
-    open_files: Option<u64>,
     stop: impl Future<Output = ()> + 'static,
-) -> anyhow::Result<Started> {
-    let (node, socket, capacity) = (join.spec.name.clone(), home.folder.socket(), join.spec.capacity);
+) -> anyhow::Result<(Started, Doors)> {
+    // Named after the lock, so that the node's next Agent finds them, and no other node's does.
+    let unique = format!("dunlin-{}", join.seat.short_hex());
+    let public = serves_all.then(|| system::Public::create(&unique)).and_then(|made| {
+        made.inspect_err(
+            |error| tracing::warn!(%error, "no runtime folder, so other users must be able to reach the node's own"),
+        )
+        .ok()
+    });
+    let reachable = public.as_ref().map_or(&home.folder, |public| &public.0);
+    let (node, socket, capacity) = (join.spec.name.clone(), reachable.socket(), join.spec.capacity);
     process::become_subreaper()?;
     if home.predecessor == Predecessor::Killed {
         // Its runners have ended its tasks, unless they were killed along with it.
         tree::kill_strays(&socket);
     }
     let memory = capacity.mem.min(hardware::memory());
-    let cgroup = confine(join.seat, config, memory);
+    let cgroup = confine(&unique, config, memory, gpus != NodeGpus::default());
     join.spec.enforcement = cgroup
         .as_ref()
         .map_or(Enforcement::Watch, |cgroup| if cgroup.v2 { Enforcement::CgroupV2 } else { Enforcement::CgroupV1 });
-    let confines_cpus = cgroup.as_ref().is_some_and(|cgroup| cgroup.cpuset.is_some());
-    let confinement =
-        Confinement { memory, cpus: if confines_cpus { cpus_to_hand_out(capacity.cpus) } else { VecDeque::new() } };
-    join.spec.confines_cpus = !confinement.cpus.is_empty();
-
+    // Without a cpuset, binding is worth its cost in flexibility only where memory can be far away.
+    let has_cpuset = cgroup.as_ref().is_some_and(|cgroup| cgroup.cpuset.is_some());
+    let cpus =
+        Some(CpuPool::of_host(capacity.cpus)).filter(|cpus| has_cpuset || cpus.numa_nodes() > 1).unwrap_or_default();
+    join.spec.confines_cpus = cpus.numa_nodes() > 0;
+    join.spec.confines_gpus = cgroup.as_ref().is_some_and(|cgroup| cgroup.devices.is_some());
+    let confinement = Confinement { memory, cpus, hooks: config.hooks() };
     let setup = RunnerSetup {
         node: node.clone(),
         socket: socket.clone(),
         grace: config.grace.unwrap_or(DEFAULT_GRACE),
         open_files,
         cgroup,
+        gpus,
     };
     let in_use = || format!("cannot use {}", home.folder.0.display());
     let (journal, unreported) =
         Journal::open(&home.folder.0, home.predecessor != Predecessor::LostWithItsHost).with_context(in_use)?;
-    let runners =
-        Runners::new(setup.clone(), confinement, &home.folder, home.lock.clone(), journal).with_context(in_use)?;
-    actix_rt::spawn(relay(unix::listen(&socket)?, endpoint.clone(), Role::Relay { node, key: join.key }));
+    let scripts = Scripts::new(reachable.0.join("scripts"), serves_all).with_context(in_use)?;
+    let runners = Runners::new(setup.clone(), confinement, scripts, home.lock.clone(), journal);
+    let listen = if serves_all { system::listen_for_all } else { unix::listen };
+    let (claim, system_wide) = serves_all.then(system::claim).flatten().unzip();
+    let in_public = public.as_ref().map(|public| listen(&public.0.socket())).transpose()?;
+    let relay = Relay { endpoint: endpoint.clone(), node, key: join.key };
+    for listener in [listen(&home.folder.socket())?].into_iter().chain(in_public).chain(system_wide) {
+        actix_rt::spawn(relay.clone().serve(listener));
+    }
 
     let mut local = Local::resuming(unreported);
     let check = config.health_check.clone().map(|command| HealthCheck { command, setup, lock: home.lock.clone() });
@@ -84,8 +114,13 @@ pub async fn start(
         // Before joining, so that a sick node never gets a task.
         local.set_ailment(check.run().await.context("cannot run the health check")?);
     }
+    let spec = join.spec.clone();
     let (agent, started) = Agent::start(Meter::single("agent"), endpoint, join, local, runners, stop);
     Runners::attend(&agent, capacity.cpus)?;
+    if let Some(reread) = reread {
+        let agent = agent.clone();
+        super::on_hangup(async move || reload(&reread, &spec, &agent))?;
+    }
     if let Some(check) = check {
         let interval = config.health_interval.unwrap_or(DEFAULT_HEALTH_INTERVAL);
         actix_rt::spawn(async move {
@@ -98,23 +133,24 @@ pub async fn start(
             }
         });
     }
-    Ok(started)
+    Ok((started, (public, claim)))
 }
 
-fn confine(seat: Digest, config: &AgentConfig, memory: u64) -> Option<NodeCgroup> {
-    // Named after the lock, so that the node's next Agent finds it, and no other node's does.
-    let Digest([a, b, c, d, e, f, ..]) = seat;
-    let name = format!("dunlin-{:012x}", u64::from_be_bytes([0, 0, a, b, c, d, e, f]));
-    let made = (config.cgroups != Some(false)).then(|| cgroup::create(&name, memory))?;
-    made.inspect_err(|error| tracing::info!(%error, "no cgroups here, so the tasks' memory is watched instead")).ok()
-}
-
-/// None if the node offers more CPUs than it has. Nodes that share a host begin at random places, so as to collide less.
-fn cpus_to_hand_out(offered: u64) -> VecDeque<usize> {
-    let mut cpus: VecDeque<usize> = hardware::allowed_cpus().collect();
-    if offered > cpus.len() as u64 || cpus.is_empty() {
-        return VecDeque::new();
+fn reload(reread: &Reread, spec: &NodeSpec, agent: &Mailbox<Agent<Runners>>) {
+    let checked = reread().map(|config| config.agent).and_then(|config| {
+        NodeSpec { resources: config.resources.clone(), ..spec.clone() }.validate().map(|()| config)
+    });
+    match checked {
+        Ok(config) => {
+            agent.send(ToAgentActor::Executor(RunnerEvent::SetHooks(config.hooks())));
+            agent.send(ToAgentActor::Redescribe(config.labels, config.resources));
+            tracing::info!("reloaded labels, resources, prolog and epilog");
+        }
+        Err(error) => tracing::error!(%error, "the configuration stays as it was"),
     }
-    cpus.rotate_left(rand::random_range(0..cpus.len()));
-    cpus
+}
+
+fn confine(name: &str, config: &AgentConfig, memory: u64, has_gpus: bool) -> Option<NodeCgroup> {
+    let made = (config.cgroups != Some(false)).then(|| cgroup::create(name, memory, has_gpus))?;
+    made.inspect_err(|error| tracing::info!(%error, "no cgroups here, so the tasks' memory is watched instead")).ok()
 }

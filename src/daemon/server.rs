@@ -2,25 +2,26 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::config::ServerConfig;
+use super::config::{Config, Reread, ServerConfig};
 use super::launch::Launch;
-use crate::actors::cluster::ServerSettings;
+use crate::actors::cluster::{Reload, ServerSettings};
 use crate::actors::janitor::Retention;
 use crate::actors::listener;
 use crate::actors::supervisor::{Supervisor, ToSupervisor};
-use crate::exec::hardware;
+use crate::exec::{hardware, users};
 use crate::messages::hello::TokenKind;
-use crate::model::spec::User;
+use crate::model::Invalid;
 use crate::net::folder::{Folder, write_durably};
 use crate::net::identity::Identity;
 use crate::net::lock::{Holder, Lock, Stopped};
 use crate::net::token::Token;
-use crate::net::unix;
+use crate::net::{system, unix};
 use crate::store::Location;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
@@ -30,9 +31,11 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
 
-pub async fn run(folder: &Folder, config: ServerConfig, launch: Launch) -> anyhow::Result<()> {
+pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch: Launch) -> anyhow::Result<()> {
+    let (policy, config, shared) = (Arc::new(config.policy()?), config.server, launch.serves_all());
+    let has_file = reread.is_some();
     super::prepare_process()?;
-    let stop_requested = launch.stop_requested()?;
+    let stop_requested = launch.stop_requested(!has_file)?;
     let lock = take_folder(folder, launch).with_context(|| format!("cannot use {}", folder.0.display()))?;
     let identity = Identity::load_or_create(&folder.keys()).with_context(|| folder.keys().display().to_string())?;
     let previous = Token::read(&folder.owner_token()).ok();
@@ -51,21 +54,35 @@ pub async fn run(folder: &Folder, config: ServerConfig, launch: Launch) -> anyho
         shards: config.shards.unwrap_or_else(|| (hardware::cpus() as usize / 4).clamp(2, 8)),
         lease: config.lease.unwrap_or(DEFAULT_LEASE),
         allow_simulated: config.allow_simulated,
-        owner: own_user(),
+        owner: users::name_of(unix::own_uid()).context("cannot look up this user")?,
+        shared,
+        reload: reloader(config.clone(), reread),
         owner_token: owner_token.clone(),
         bench_time: config.bench_time.unwrap_or(DEFAULT_BENCH_TIME),
-        has_run: previous.is_some(),
+        has_run: folder.owner_token().exists(),
         listen: address.to_string(),
         retention: Retention { jobs: config.retention, output: config.output_retention },
     };
-    let (cluster, ended) = Supervisor::start(settings).map_err(|error| anyhow!(store.explain(&error)))?;
+    let (cluster, ended) = Supervisor::start(settings, policy).map_err(|error| anyhow!(store.explain(&error)))?;
     // After the store, so that a folder with this file has had one.
     if previous.as_ref() != Some(&owner_token) {
         write_durably(&folder.owner_token(), format!("{owner_token}\n").as_bytes())?;
     }
     // The first commit records that no node is connected yet. On a full disk, queries cannot wait for it.
-    let _ = tokio::time::timeout(FIRST_COMMIT_PATIENCE, cluster.queue.change(|_, _| ())).await;
-    actix_rt::spawn(listener::serve_local(cluster.clone(), unix::listen(&folder.socket())?));
+    let _ = tokio::time::timeout(FIRST_COMMIT_PATIENCE, cluster.queue.change(|_| ())).await;
+    let own = if shared {
+        system::make_passable(&folder.0).and_then(|()| system::listen_for_all(&folder.socket()))
+    } else {
+        unix::listen(&folder.socket())
+    };
+    let (_claim, system_wide) = shared.then(system::claim).flatten().unzip();
+    for socket in [own?].into_iter().chain(system_wide) {
+        actix_rt::spawn(listener::serve_local(cluster.clone(), socket));
+    }
+    if has_file {
+        let cluster = cluster.clone();
+        super::on_hangup(async move || drop(cluster.reload().await))?;
+    }
     actix_rt::spawn(listener::serve_tls(cluster.clone(), tcp, identity.acceptor()?));
     tracing::info!(folder = %folder.0.display(), %address, shards = cluster.settings.shards, "server ready");
     launch.announce_ready();
@@ -152,8 +169,9 @@ fn interface_addresses(ipv6_too: bool) -> impl Iterator<Item = IpAddr> {
     addresses.filter(|ip| !ip.is_loopback())
 }
 
-fn own_user() -> User {
-    let uid = unix::own_uid();
-    let name = nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
-    User { uid, name }
+fn reloader(in_force: ServerConfig, reread: Option<Reread>) -> Reload {
+    Arc::new(move || {
+        let config = reread.as_ref().ok_or_else(|| Invalid("the server was started without --config".into()))?()?;
+        Ok((config.policy()?, in_force.changes_needing_restart(&config.server)))
+    })
 }

@@ -13,6 +13,7 @@ use std::sync::OnceLock;
 
 use rustix::process::{Pid, Signal};
 
+use super::devices::deny_gpus;
 use crate::messages::runner::NodeCgroup;
 
 /// On v2 a group with processes of its own can give its children no controllers, so the Agent moves here.
@@ -46,18 +47,24 @@ pub fn own_memory_limit() -> Option<u64> {
 }
 
 /// Makes the node's group, in place of one of that name that an earlier Agent left. The error says why there is none.
-pub fn create(name: &str, memory: u64) -> io::Result<NodeCgroup> {
+pub fn create(name: &str, memory: u64, has_gpus: bool) -> io::Result<NodeCgroup> {
     let node = match own_group(Some("memory")) {
         Some(own) => NodeCgroup {
             v2: false,
             memory: own.join(name),
             cpuset: own_group(Some("cpuset")).map(|own| own.join(name)),
+            devices: own_group(Some("devices")).map(|own| own.join(name)),
         },
         None => {
             let own = own_group(None).ok_or_else(|| io::Error::other("no hierarchy has the memory controller"))?;
             let own = if own.ends_with(AGENT_LEAF) { own.parent().unwrap_or(&own).to_owned() } else { own };
             let has_cpuset = delegate(&own)?;
-            NodeCgroup { v2: true, memory: own.join(name), cpuset: has_cpuset.then(|| own.join(name)) }
+            NodeCgroup {
+                v2: true,
+                memory: own.join(name),
+                cpuset: has_cpuset.then(|| own.join(name)),
+                devices: Some(own.join(name)),
+            }
         }
     };
     remove(&node);
@@ -76,7 +83,15 @@ pub fn create(name: &str, memory: u64) -> io::Result<NodeCgroup> {
     }
     set_limit(&node, &node.memory, memory)?;
     let cpuset = node.cpuset.clone().filter(|cpuset| node.v2 || make_v1_cpuset(cpuset).is_ok());
-    Ok(NodeCgroup { cpuset, ..node })
+    let devices = node.devices.clone().filter(|devices| has_gpus && can_deny_gpus(devices, node.v2));
+    Ok(NodeCgroup { cpuset, devices, ..node })
+}
+
+fn can_deny_gpus(node_group: &Path, v2: bool) -> bool {
+    let probe = node_group.join("probe");
+    let tried = fs::create_dir_all(&probe).and_then(|()| deny_gpus(&probe, v2, &[0]));
+    let _ = fs::remove_dir(probe);
+    tried.inspect_err(|error| tracing::warn!(%error, "cannot keep tasks from other tasks' GPUs")).is_ok()
 }
 
 /// Lets the children of `own` have the memory controller. Returns whether they have the cpuset one too.
@@ -108,7 +123,7 @@ fn set_limit(node: &NodeCgroup, group: &Path, bytes: u64) -> io::Result<()> {
 }
 
 fn folders(node: &NodeCgroup) -> impl Iterator<Item = &PathBuf> {
-    [&node.memory].into_iter().chain(&node.cpuset)
+    [&node.memory].into_iter().chain(&node.cpuset).chain(&node.devices)
 }
 
 /// Kills whatever is left in the node's groups, and removes those that are empty.
@@ -147,6 +162,7 @@ pub struct TaskCgroup {
     memory: PathBuf,
     limit: u64,
     cpus: Vec<usize>,
+    denied_gpus: Vec<u32>,
     /// A task joins by writing "0" to these.
     entrances: Vec<File>,
     usage: File,
@@ -155,15 +171,26 @@ pub struct TaskCgroup {
 }
 
 impl TaskCgroup {
-    /// Makes `group` fit for a task with this limit and these CPUs, where zero and none mean any.
-    pub fn prepare(group: &mut Option<Self>, node: &NodeCgroup, limit: u64, cpus: &[usize]) -> io::Result<()> {
+    /// Makes `group` fit for a task with this limit and these CPUs, where zero and none mean any; and that may not open
+    /// the GPUs with these minor numbers.
+    pub fn prepare(
+        group: &mut Option<Self>,
+        node: &NodeCgroup,
+        limit: u64,
+        cpus: &[usize],
+        denied_gpus: &[u32],
+    ) -> io::Result<()> {
         // What earlier tasks left charged to the group, such as files in /dev/shm, must not count against the next.
         let is_fit = |group: &Self| {
             let is_clean =
                 || limit == 0 || number(&group.usage, "").is_ok_and(|used| used <= (limit / 32).max(1 << 20));
-            group.limit == limit && group.cpus.is_empty() == cpus.is_empty() && is_clean()
+            group.limit == limit
+                && group.cpus.is_empty() == cpus.is_empty()
+                && group.denied_gpus == denied_gpus
+                && is_clean()
         };
-        let mut fit = group.take().filter(is_fit).map_or_else(|| Self::create(node, limit, !cpus.is_empty()), Ok)?;
+        let mut fit =
+            group.take().filter(is_fit).map_or_else(|| Self::create(node, limit, !cpus.is_empty(), denied_gpus), Ok)?;
         if let Some(cpuset) = fit.cpuset().filter(|_| fit.cpus != cpus) {
             fs::write(cpuset.join("cpuset.cpus"), cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))?;
             fit.cpus = cpus.into();
@@ -172,7 +199,7 @@ impl TaskCgroup {
         Ok(())
     }
 
-    fn create(node: &NodeCgroup, limit: u64, with_cpus: bool) -> io::Result<Self> {
+    fn create(node: &NodeCgroup, limit: u64, with_cpus: bool, denied_gpus: &[u32]) -> io::Result<Self> {
         let name = runner_name(rustix::process::getpid());
         let memory = node.memory.join(&name);
         fs::create_dir(&memory).or_else(|error| if memory.exists() { Ok(()) } else { Err(error) })?;
@@ -193,9 +220,24 @@ impl TaskCgroup {
             make_v1_cpuset(&cpuset)?;
             entrances.push(enter(&cpuset)?);
         }
+        if let Some(devices) = node.devices.as_ref().map(|parent| parent.join(&name)) {
+            fs::create_dir_all(&devices)?;
+            deny_gpus(&devices, node.v2, denied_gpus)?;
+            entrances.extend((!node.v2).then(|| enter(&devices)).transpose()?);
+        }
         let (usage, events) = (File::open(memory.join(usage))?, File::open(memory.join(events))?);
         let kills_seen = number(&events, "oom_kill ")?;
-        Ok(Self { node: node.clone(), memory, limit, cpus: Vec::new(), entrances, usage, events, kills_seen })
+        Ok(Self {
+            node: node.clone(),
+            memory,
+            limit,
+            cpus: Vec::new(),
+            denied_gpus: denied_gpus.into(),
+            entrances,
+            usage,
+            events,
+            kills_seen,
+        })
     }
 
     fn cpuset(&self) -> Option<PathBuf> {

@@ -1,5 +1,7 @@
 //! What this host has.
 
+use crate::model::node::Facts;
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
@@ -22,7 +24,14 @@ pub fn memory() -> u64 {
     all - (all / 20).clamp(128 << 20, 8 << 30).min(all / 2)
 }
 
-/// The NVIDIA driver keeps a folder for each of its devices.
-pub fn gpus() -> u32 {
-    std::fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, |devices| devices.count() as u32)
+/// Without its GPUs.
+pub fn facts() -> Facts {
+    let (system, cpus) = (rustix::system::uname(), std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
+    let model = cpus.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));
+    Facts {
+        arch: system.machine().to_string_lossy().into(),
+        kernel: system.release().to_string_lossy().into(),
+        cpu_model: model.unwrap_or_default().into(),
+        ..Facts::default()
+    }
 }

@@ -5,25 +5,33 @@ use std::ffi::{CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::Pid;
+use rustix::process::{Gid, Pid, Uid};
+use rustix::thread::CpuSet;
 
 use super::spawn::{Outlet, Plan, SHELL, Stage, spawn};
-use crate::messages::runner::RunnerSetup;
+use crate::messages::runner::{Assignment, Gpu, Hooks, Login, RunnerSetup, TaskStart};
 use crate::model::outcome::Reason;
 use crate::model::spec::{JobDefinition, Program, Sink, variable_name};
 
 /// For a task that has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
+const PER_TASK: [&str; 4] = ["DUNLIN_TASK_ID", "DUNLIN_ATTEMPT", "DUNLIN_CPUS", "CUDA_VISIBLE_DEVICES"];
+
 /// All that the tasks of one job have in common, worked out once.
 pub struct Launcher {
     pub job: Arc<JobDefinition>,
+    pub hooks: Hooks,
+    login: Option<Login>,
     node: String,
+    gpus: Vec<Gpu>,
+    /// Whether tasks are bound to their CPUs by affinity, for want of a cpuset.
+    binds: bool,
     programs: Vec<CString>,
     argv: Vec<CString>,
     env: Vec<CString>,
@@ -37,8 +45,7 @@ pub struct Launched {
 }
 
 impl Launcher {
-    /// `script` is where the job's script, if it has one, is kept on this node.
-    pub fn new(job: Arc<JobDefinition>, script: Option<PathBuf>, setup: &RunnerSetup) -> Self {
+    pub fn new(Assignment { job, script, login, hooks }: Assignment, setup: &RunnerSetup) -> Self {
         let spec = &job.spec;
         let mut argv = match &spec.program {
             Program::Command(command) => vec![c_string(&command.0)],
@@ -52,13 +59,12 @@ impl Launcher {
         let own = [
             format!("DUNLIN_JOB_ID={}", job.id).into_bytes(),
             format!("DUNLIN_NODE={}", setup.node).into_bytes(),
-            format!("DUNLIN_CPUS={}", spec.resources.cpus).into_bytes(),
             [b"DUNLIN_SOCKET=", setup.socket.as_os_str().as_bytes()].concat(),
         ];
         let given = job.environment.entries().chain(spec.env.iter().map(|entry| &entry.0[..]));
         let mut entries: Vec<&[u8]> = given.chain(own.iter().map(Vec::as_slice)).collect();
         // The last of a name wins.
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::from(PER_TASK.map(str::as_bytes));
         entries.reverse();
         entries.retain(|entry| seen.insert(variable_name(entry)));
         entries.reverse();
@@ -66,28 +72,73 @@ impl Launcher {
         let path = entries.iter().find_map(|entry| entry.strip_prefix(b"PATH=")).unwrap_or(DEFAULT_PATH);
         let programs = candidates(argv[0].as_bytes(), path);
         let env = entries.into_iter().map(c_string).collect();
-        Self { node: setup.node.clone(), programs, argv, env, cwd: c_string(&spec.cwd.0), job }
+        let (gpus, binds) =
+            (setup.gpus.offered.clone(), setup.cgroup.as_ref().is_none_or(|node| node.cpuset.is_none()));
+        Self {
+            hooks,
+            login,
+            node: setup.node.clone(),
+            gpus,
+            binds,
+            programs,
+            argv,
+            env,
+            cwd: c_string(&spec.cwd.0),
+            job,
+        }
+    }
+
+    fn task_variables(&self, task: &TaskStart) -> [CString; 4] {
+        let gpus: Vec<&str> = task.gpus.iter().filter_map(|at| Some(&*self.gpus.get(*at as usize)?.name)).collect();
+        let values = [task.index.to_string(), task.attempt.to_string(), task.cpu_count.to_string(), gpus.join(",")];
+        std::array::from_fn(|at| c_string(format!("{}={}", PER_TASK[at], values[at])))
+    }
+
+    /// None of them is a text that the user chose.
+    pub fn hook_variables(&self, task: &TaskStart) -> Vec<CString> {
+        let spec = &self.job.spec;
+        let own = [
+            format!("DUNLIN_JOB_ID={}", self.job.id),
+            format!("DUNLIN_USER={}", self.job.owner),
+            format!("DUNLIN_NODE={}", self.node),
+            format!("DUNLIN_ACCOUNT={}", spec.account.as_deref().unwrap_or_default()),
+            format!("DUNLIN_PARTITION={}", spec.partition.as_deref().unwrap_or_default()),
+        ];
+        own.map(c_string).into_iter().chain(self.task_variables(task)).collect()
+    }
+
+    fn pipe(&self) -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+        let ends = pipe_with(PipeFlags::CLOEXEC)?;
+        // Or the task could not open /dev/stdout.
+        if let Some(Login { uid, gid, .. }) = &self.login {
+            rustix::fs::fchown(&ends.1, Some(Uid::from_raw(*uid)), Some(Gid::from_raw(*gid)))?;
+        }
+        Ok(ends)
     }
 
     /// The error names the path and what the system said.
     pub fn launch(
         &self,
-        index: u32,
-        attempt: u32,
+        task: &TaskStart,
         lease_end: Option<Duration>,
         null: BorrowedFd,
         cgroups: &[BorrowedFd],
     ) -> Result<Launched, (Reason, String)> {
         let spec = &self.job.spec;
-        let pipe = |sink: &Sink| (*sink == Sink::Capture).then(|| pipe_with(PipeFlags::CLOEXEC)).transpose();
+        let pipe = |sink: &Sink| (*sink == Sink::Capture).then(|| self.pipe()).transpose();
         let pipes = pipe(&spec.stdout).and_then(|out| Ok([out, pipe(&spec.stderr)?]));
         let pipes = pipes.map_err(|errno| (Reason::Launch, format!("cannot make a pipe for the output: {errno}")))?;
         let [stdout, stderr] = [(&spec.stdout, &pipes[0]), (&spec.stderr, &pipes[1])].map(|ends| match ends {
-            (Sink::File(pattern), _) => self.file(&pattern.0, index, attempt),
+            (Sink::File(pattern), _) => self.file(&pattern.0, task.index, task.attempt),
             (_, Some((_, write_end))) => Outlet::Descriptor(write_end.as_fd()),
             (_, None) => Outlet::Descriptor(null),
         });
-        let own = [format!("DUNLIN_TASK_ID={index}"), format!("DUNLIN_ATTEMPT={attempt}")].map(c_string);
+        let own = self.task_variables(task);
+        let affinity = (self.binds && !task.cpus.is_empty()).then(|| {
+            let mut cpus = CpuSet::new();
+            task.cpus.iter().for_each(|cpu| cpus.set(*cpu));
+            cpus
+        });
         let plan = Plan {
             programs: &self.programs,
             argv: &self.argv,
@@ -96,6 +147,8 @@ impl Launcher {
             umask: spec.umask,
             lease_end,
             cgroups,
+            affinity,
+            login: self.login.as_ref(),
             stdin: null,
             stdout,
             stderr,

@@ -1,7 +1,11 @@
 //! Running tasks on a node: the runner process, and what it needs of the operating system.
 
 pub mod cgroup;
+pub mod cpus;
+pub mod devices;
+pub mod gpus;
 pub mod hardware;
+mod hook;
 mod launch;
 pub mod memory;
 pub mod process;
@@ -9,3 +13,4 @@ pub mod runner;
 mod spawn;
 mod step;
 pub mod tree;
+pub mod users;

@@ -5,17 +5,19 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use bytes::BytesMut;
 use rustix::net::SendFlags;
 
 use super::cgroup::TaskCgroup;
+use super::hook::{Heard, Hook};
 use super::launch::Launcher;
 use super::process;
 use super::step::Step;
 use crate::messages::codec;
-use crate::messages::runner::{FromRunner, OUTPUT_WINDOW, ToRunner};
+use crate::messages::runner::{FromRunner, OUTPUT_WINDOW, RunnerSetup, TaskStart, ToRunner};
 use crate::model::limits::FRAME_BYTES;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::time::Timestamp;
@@ -36,40 +38,100 @@ pub fn main() -> io::Result<()> {
     let mut agent = AgentSocket::new();
     let Some(ToRunner::Setup(setup)) = agent.wait_for_message() else { return Ok(()) };
     process::set_open_file_limit(setup.open_files)?;
-    let (mut launcher, mut cgroup) = (None, None);
-    while let Some(message) = agent.wait_for_message() {
+    let (mut launcher, mut runner) = (None, Runner { setup, agent, cgroup: None, null, child_ended });
+    while let Some(message) = runner.agent.wait_for_message() {
         match (message, &launcher) {
-            (ToRunner::Job(job, script), _) => launcher = Some(Launcher::new(job, script, &setup)),
-            (ToRunner::Start { index, attempt, lease_end, cpus }, Some(launcher)) => {
-                let spec = &launcher.job.spec;
-                let started_at = Timestamp::now();
-                let prepared = setup
-                    .cgroup
-                    .iter()
-                    .try_for_each(|node| TaskCgroup::prepare(&mut cgroup, node, spec.resources.mem, &cpus));
-                let launched = match prepared {
-                    Ok(()) => {
-                        let cgroups = cgroup.as_ref().map(TaskCgroup::entrances).unwrap_or_default();
-                        launcher.launch(index, attempt, spec.rerun.then_some(lease_end), null.as_fd(), &cgroups)
-                    }
-                    Err(error) => Err((Reason::Launch, format!("cannot set up a cgroup on {}: {error}", setup.node))),
+            (ToRunner::Job(assignment), _) => launcher = Some(Launcher::new(assignment, &runner.setup)),
+            (ToRunner::Start { task, lease_end }, Some(launcher)) => {
+                let last_word = match runner.run(launcher, &task, lease_end)? {
+                    Some(outcome) => FromRunner::Ended { outcome, stuck: false },
+                    None => FromRunner::Freed,
                 };
-                match launched {
-                    Ok(launched) => Step::new(launched, started_at, spec, setup.grace, lease_end, cgroup.as_mut())
-                        .supervise(&mut agent, child_ended.as_fd())?,
-                    Err((reason, error)) => {
-                        let outcome = Outcome::without_status(reason, error, Timestamp::now());
-                        agent.queue(&FromRunner::Ended { outcome, stuck: false });
-                    }
-                }
+                runner.agent.queue(&last_word);
             }
             // Meant for a step that has ended meanwhile.
             _ => {}
         }
     }
+    let Runner { setup, cgroup, .. } = runner;
     drop(cgroup);
     setup.cgroup.iter().for_each(super::cgroup::remove_if_empty);
     Ok(())
+}
+
+struct Runner {
+    setup: RunnerSetup,
+    agent: AgentSocket,
+    cgroup: Option<TaskCgroup>,
+    null: File,
+    child_ended: OwnedFd,
+}
+
+impl Runner {
+    /// One task, between its prolog and its epilog. None if its end has been reported already, because it was stuck.
+    fn run(&mut self, launcher: &Launcher, task: &TaskStart, lease_end: Duration) -> io::Result<Option<Outcome>> {
+        let mut heard = Heard { stop: None, lease_end };
+        let outcome = match (self.hook(launcher, task, true, &mut heard)?, heard.stop) {
+            (_, Some(cause)) => Some(cause.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() })),
+            (Some(error), _) => {
+                Some(Outcome { interrupted: true, ..Outcome::without_status(Reason::Launch, error, Timestamp::now()) })
+            }
+            (None, None) => self.run_step(launcher, task, heard.lease_end)?,
+        };
+        self.hook(launcher, task, false, &mut heard)?;
+        Ok(outcome)
+    }
+
+    fn run_step(&mut self, launcher: &Launcher, task: &TaskStart, lease_end: Duration) -> io::Result<Option<Outcome>> {
+        let Self { setup, agent, cgroup, null, child_ended } = self;
+        let (spec, started_at) = (&launcher.job.spec, Timestamp::now());
+        let foreign =
+            (0..).zip(&setup.gpus.offered).filter(|(at, _)| !task.gpus.contains(at)).map(|(_, gpu)| gpu.minor);
+        let denied: Vec<u32> = foreign.chain(setup.gpus.others.iter().copied()).collect();
+        let prepared = setup
+            .cgroup
+            .iter()
+            .try_for_each(|node| TaskCgroup::prepare(cgroup, node, spec.resources.mem, &task.cpus, &denied));
+        let launched = match prepared {
+            Ok(()) => {
+                let cgroups = cgroup.as_ref().map(TaskCgroup::entrances).unwrap_or_default();
+                launcher.launch(task, spec.rerun.then_some(lease_end), null.as_fd(), &cgroups)
+            }
+            Err(error) => Err((Reason::Launch, format!("cannot set up a cgroup on {}: {error}", setup.node))),
+        };
+        match launched {
+            Ok(launched) => {
+                let mut step = Step::new(launched, started_at, spec, setup.grace, lease_end, cgroup.as_mut());
+                if launcher.hooks.epilog.is_some() {
+                    // Or the Agent would take a long epilog for a start that hangs.
+                    step.announce(agent);
+                }
+                step.supervise(agent, child_ended.as_fd())
+            }
+            Err((reason, error)) => Ok(Some(Outcome::without_status(reason, error, Timestamp::now()))),
+        }
+    }
+
+    /// The prolog, or else the epilog. A failure makes the node unfit, and is returned.
+    fn hook(
+        &mut self,
+        launcher: &Launcher,
+        task: &TaskStart,
+        is_prolog: bool,
+        heard: &mut Heard,
+    ) -> io::Result<Option<String>> {
+        let (name, command) =
+            if is_prolog { ("prolog", &launcher.hooks.prolog) } else { ("epilog", &launcher.hooks.epilog) };
+        let Some(command) = command else { return Ok(None) };
+        let variables = launcher.hook_variables(task);
+        let (null, child_ended) = (self.null.as_fd(), self.child_ended.as_fd());
+        let failure = Hook { command, variables: &variables, heeds_stop: is_prolog, null, child_ended }
+            .run(&mut self.agent, heard)?;
+        let failure =
+            failure.map(|cause| format!("the {name} failed for task {}.{}: {cause}", launcher.job.id, task.index));
+        failure.iter().for_each(|failure| self.agent.queue(&FromRunner::Unfit(failure.clone())));
+        Ok(failure)
+    }
 }
 
 /// Any failure on it means that the Agent is gone.

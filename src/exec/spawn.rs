@@ -15,9 +15,11 @@ use std::{io, ptr};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal};
+use rustix::process::{DumpableBehavior, Pid, Signal};
+use rustix::thread::CpuSet;
 
 use super::process::{set_signal_mask, since_boot};
+use crate::messages::runner::Login;
 
 pub const SHELL: &CStr = c"/bin/sh";
 const STACK_BYTES: usize = 64 << 10;
@@ -33,6 +35,9 @@ pub struct Plan<'a> {
     pub lease_end: Option<Duration>,
     /// The child joins its cgroups by writing to these.
     pub cgroups: &'a [BorrowedFd<'a>],
+    pub affinity: Option<CpuSet>,
+    /// The user that it becomes before it touches any path.
+    pub login: Option<&'a Login>,
     pub stdin: BorrowedFd<'a>,
     pub stdout: Outlet<'a>,
     pub stderr: Outlet<'a>,
@@ -104,11 +109,16 @@ extern "C" fn enter(child: *mut c_void) -> c_int {
 fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
     let at = |stage| move |errno| (stage, errno);
     rustix::process::setsid().map_err(at(Stage::Process))?;
-    // The last resort, for when the runner and the Agent are killed together.
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(at(Stage::Process))?;
     for cgroup in plan.cgroups {
         rustix::io::write(cgroup, b"0").map_err(at(Stage::Process))?;
     }
+    plan.affinity
+        .iter()
+        .try_for_each(|cpus| rustix::thread::sched_setaffinity(None, cpus))
+        .map_err(at(Stage::Process))?;
+    plan.login.into_iter().try_for_each(become_user).map_err(at(Stage::Process))?;
+    // The last resort, for when the runner and the Agent are killed together. A change of user would clear it.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(at(Stage::Process))?;
     rustix::process::umask(Mode::from_bits_truncate(plan.umask));
     rustix::stdio::dup2_stdin(plan.stdin).map_err(at(Stage::Process))?;
     // The runner's own streams go before any file is opened, since a path such as /dev/stdout would lead to them.
@@ -121,13 +131,41 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
         return Err((Stage::Lease, Errno::TIMEDOUT));
     }
     // Only now, since without the lease the file may be another attempt's. A pipe or a device cannot be emptied.
-    for (outlet, stream) in [(&plan.stdout, rustix::stdio::stdout()), (&plan.stderr, rustix::stdio::stderr())] {
+    for (outlet, stream, stage) in
+        [(&plan.stdout, rustix::stdio::stdout(), Stage::Stdout), (&plan.stderr, rustix::stdio::stderr(), Stage::Stderr)]
+    {
         if matches!(outlet, Outlet::File { truncate: true, .. }) {
-            let _ = rustix::fs::ftruncate(stream, 0);
+            rustix::fs::ftruncate(stream, 0)
+                .or_else(|errno| if errno == Errno::INVAL { Ok(()) } else { Err((stage, errno)) })?;
         }
     }
     set_signal_mask(0);
     Ok(())
+}
+
+/// The child still has the runner's memory, which is root's. Keeping the saved uid, until `execve` replaces it, keeps the user
+/// from attaching to the child; and not being dumpable keeps its own /proc files closed to it.
+fn become_user(Login { uid, gid, groups }: &Login) -> Result<(), Errno> {
+    // Or /proc/self/cwd would lead the user into the Agent's folder.
+    rustix::process::chdir(c"/")?;
+    let check = |result| if result == -1 { Err(last_errno()) } else { Ok(()) };
+    // SAFETY: the kernel only reads the list. The calls are raw because glibc's would signal the runner's threads.
+    unsafe {
+        check(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
+        check(libc::syscall(libc::SYS_setresgid, *gid, *gid, *gid))?;
+        check(libc::syscall(libc::SYS_setresuid, *uid, *uid, 0))?;
+    }
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // With the inheritable ones go the ambient ones, which a service manager may have given.
+    let none = rustix::thread::CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::INVAL)
 }
 
 fn redirect(outlet: &Outlet, dup: fn(BorrowedFd) -> Result<(), Errno>) -> Result<(), Errno> {
@@ -160,7 +198,7 @@ fn execute(child: &mut Child) -> Errno {
     let execve = |program: &CStr, argv: &[*const c_char]| {
         // SAFETY: both arrays end in a null pointer, and point at strings that the plan keeps alive.
         unsafe { libc::execve(program.as_ptr(), argv.as_ptr(), envp) };
-        Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NOEXEC)
+        last_errno()
     };
     let mut telling = Errno::NOENT;
     for program in child.plan.programs {

@@ -108,7 +108,8 @@ impl<'a> Step<'a> {
         }
     }
 
-    pub fn supervise(mut self, agent: &mut AgentSocket, child_ended: BorrowedFd) -> io::Result<()> {
+    /// None if it was stuck, and its end has been reported for that reason.
+    pub fn supervise(mut self, agent: &mut AgentSocket, child_ended: BorrowedFd) -> io::Result<Option<Outcome>> {
         let mut reported = false;
         loop {
             let now = since_boot();
@@ -116,10 +117,11 @@ impl<'a> Step<'a> {
             self.keep_deadlines(agent, now);
             if matches!(self.stage, Stage::Killing { since, .. } if now >= since + STUCK_AFTER) {
                 if !std::mem::replace(&mut reported, true) {
-                    self.report_end(agent, true);
+                    let outcome = self.conclude(agent, true);
+                    agent.queue(&FromRunner::Ended { outcome, stuck: true });
                 }
                 if agent.closed {
-                    return Ok(());
+                    return Ok(None);
                 }
             }
             agent.flush();
@@ -131,12 +133,7 @@ impl<'a> Step<'a> {
                 }
             }
         }
-        if reported {
-            agent.queue(&FromRunner::Freed);
-        } else {
-            self.report_end(agent, false);
-        }
-        Ok(())
+        Ok((!reported).then(|| self.conclude(agent, false)))
     }
 
     fn heed(&mut self, agent: &mut AgentSocket, now: Duration) {
@@ -268,7 +265,9 @@ impl<'a> Step<'a> {
             Stage::Killing { .. } => {}
             // Without a lease it may be running elsewhere, and must not be woken to handle SIGTERM.
             Stage::Frozen { .. } => self.kill(now, now),
-            _ if matches!(cause, StopCause::Disowned | StopCause::OutOfMemory) => self.kill(now, now),
+            _ if matches!(cause, StopCause::Disowned | StopCause::OutOfMemory | StopCause::OutputLimit) => {
+                self.kill(now, now)
+            }
             Stage::Running => self.terminate(now + self.grace),
             Stage::Lingering { .. } | Stage::Terminating { .. } => {}
         }
@@ -290,7 +289,7 @@ impl<'a> Step<'a> {
         self.stage = Stage::Killing { since, again_at: now + (now - since).clamp(KILL_INTERVALS.0, KILL_INTERVALS.1) };
     }
 
-    fn announce(&mut self, agent: &mut AgentSocket) {
+    pub fn announce(&mut self, agent: &mut AgentSocket) {
         if self.announce_at.take().is_some() {
             agent.queue(&FromRunner::Started(self.started_at));
         }
@@ -311,7 +310,7 @@ impl<'a> Step<'a> {
         data.len()
     }
 
-    fn report_end(&mut self, agent: &mut AgentSocket, stuck: bool) {
+    fn conclude(&mut self, agent: &mut AgentSocket, stuck: bool) -> Outcome {
         let finished_at = Timestamp::now();
         for at in 0..self.pipes.len() {
             // Only what is there now: a write end may have been handed to a process that is not the task's.
@@ -335,7 +334,7 @@ impl<'a> Step<'a> {
         let outcome = Outcome { started_at, finished_at, reason, exit_code, signal, error, usage, interrupted: false };
         let outcome = self.cause.into_iter().fold(outcome, |outcome, cause| cause.overrule(outcome));
         (self.announce_at, self.memory_check_at) = (None, None);
-        agent.queue(&FromRunner::Ended { outcome, stuck });
+        outcome
     }
 }
 

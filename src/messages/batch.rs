@@ -2,22 +2,25 @@
 //!
 //! A batch carries every id and time that it needs, so applying the same batches gives the same store anywhere.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::hello::TokenKind;
+use super::hello::Credential;
 use super::node::Content;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, Position, StepId};
 use crate::model::node::{Avoided, NodeRecord};
 use crate::model::outcome::Outcome;
+use crate::model::policy::{Liable, Limits};
 use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::state::Counts;
 use crate::model::task_map::{Run, TaskMap};
 use crate::model::time::Timestamp;
+use crate::model::usage::{Balance, Entry, Payer};
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     /// As they stand after this batch.
     pub counters: Counters,
@@ -37,13 +40,22 @@ pub struct Counters {
     pub chunk: u64,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Submitted {
         job: Arc<JobDefinition>,
         key: Option<String>,
         nonce: i64,
     },
+    Revised(Arc<JobDefinition>),
+    /// Whether only an admin may release it.
+    AdminHold(JobId, bool),
+    /// The job has this many more bytes of captured output.
+    Captured(JobId, u64),
+    Used(Payer, Entry),
+    Balance(Balance),
+    /// What an admin has capped a user at, whatever the configuration says.
+    Cap(String, Limits),
     Avoids {
         job: JobId,
         nodes: Vec<Avoided>,
@@ -94,11 +106,8 @@ pub enum Change {
     Sweep(Vec<JobId>),
     Node(Box<NodeRecord>),
     NodeForgotten(NodeId),
-    Credential {
-        digest: Digest,
-        kind: TokenKind,
-        created_at: Timestamp,
-    },
+    Credential(Digest, Credential),
+    Revoked(Digest),
 }
 
 /// A step as users and the store name it.
@@ -116,6 +125,10 @@ pub struct Snapshot {
     pub counters: Counters,
     pub jobs: Vec<StoredJob>,
     pub nodes: Vec<NodeRecord>,
+    pub balances: Vec<Balance>,
+    pub caps: BTreeMap<String, Limits>,
+    /// The bytes of captured output that are kept.
+    pub output: Vec<(Liable, u64)>,
 }
 
 #[derive(Debug, Clone)]
@@ -125,4 +138,8 @@ pub struct StoredJob {
     pub tasks: TaskMap,
     /// Its record names nodes that it avoided, which are given a new chance.
     pub avoided_nodes: bool,
+    pub admin_hold: bool,
+    pub output_bytes: u64,
+    /// When each running task started.
+    pub starts: BTreeMap<Position, Timestamp>,
 }

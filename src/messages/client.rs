@@ -7,10 +7,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::hello::TokenKind;
-use super::views::{JobView, NodeTask, NodeView, StatusView, TaskView};
+use super::views::{
+    JobView, LimitView, NodeTask, NodeView, PartitionView, ShareView, StatusView, TaskView, TokenView, UsageView,
+};
+use super::why::Why;
+use crate::model::edit::Edit;
 use crate::model::ids::JobId;
-use crate::model::node::Avoided;
-use crate::model::resources::Resources;
+use crate::model::node::{Avoided, Window};
+use crate::model::policy::Limits;
 use crate::model::spec::{Environment, JobSpec, Stream};
 use crate::model::state::{Counts, State};
 use crate::model::target::{Action, Selection, Selector, Target};
@@ -44,7 +48,27 @@ pub enum Request {
     ChangeNodes(NodeAction, Vec<String>),
     /// Ends when nothing runs on these nodes.
     AwaitIdle(Vec<String>),
-    Token(TokenKind),
+    /// With no user, a client's token stands for the caller.
+    Token {
+        kind: TokenKind,
+        user: Option<String>,
+        tasks_only: bool,
+    },
+    Tokens,
+    /// By their ids.
+    Revoke(Vec<String>),
+    Edit(Vec<Target>, Edit),
+    Why(Target),
+    Shares,
+    Usage {
+        since: Option<Duration>,
+        by_account: bool,
+    },
+    Limits,
+    /// Adds to what the user is capped at, or with None lifts the cap.
+    Cap(String, Option<Limits>),
+    Partitions,
+    Reload,
     Status,
     Sql {
         query: String,
@@ -70,6 +94,7 @@ impl Request {
                 | Self::Sql { .. }
                 | Self::Prune { .. }
                 | Self::Control(..)
+                | Self::Edit(..)
                 | Self::Backup(_)
         )
     }
@@ -98,11 +123,20 @@ pub enum Reply {
     Nodes(Vec<NodeView>),
     NodeTasks(Vec<NodeTask>),
     Token(String),
+    Tokens(Vec<TokenView>),
+    /// Worth knowing, although the request is served.
+    Note(String),
+    Why(Box<Why>),
+    Shares(Vec<ShareView>),
+    Usage(Vec<UsageView>),
+    Limits(Vec<LimitView>),
+    Partitions(Vec<PartitionView>),
     Status(Box<StatusView>),
     Columns(Vec<String>),
     Rows(Vec<Vec<SqlValue>>),
-    /// How many jobs.
+    /// How many jobs, like the next.
     Pruned(u64),
+    Edited(u64),
     Pong(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
@@ -122,17 +156,11 @@ pub struct Submission {
     pub key: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Submitted {
     pub job: JobId,
-    pub misfit: Option<Misfit>,
-}
-
-/// Why no node that the cluster knows could run a job.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Misfit {
-    NoNodes,
-    TooLarge { nearest: Resources },
+    /// Why no node that the cluster knows could run it.
+    pub misfit: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,6 +170,8 @@ pub struct Controlled {
     pub running: u64,
     /// Cancelled tasks that their nodes have yet to give up.
     pub ending: Vec<Selection>,
+    /// Why some job was left as it was.
+    pub refusal: Option<String>,
 }
 
 impl Controlled {
@@ -149,6 +179,7 @@ impl Controlled {
         self.tasks += other.tasks;
         self.running += other.running;
         self.ending.extend(other.ending);
+        self.refusal = self.refusal.take().or(other.refusal);
     }
 }
 
@@ -219,7 +250,12 @@ pub struct LogQuery {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeAction {
-    Drain { reason: String },
+    Drain {
+        reason: String,
+    },
+    DrainAt(Window),
     Resume,
     Remove,
+    /// For this user, or with None for all again.
+    Reserve(Option<String>),
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::ids::Digest;
 use crate::model::node::NodeSpec;
+use crate::model::time::Timestamp;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Hello {
@@ -16,11 +17,13 @@ pub struct Hello {
 pub enum Role {
     /// Requests follow at once. A refusal arrives as the reply to the first.
     Client,
-    Node(Join),
+    Node(Box<Join>),
     /// An Agent passes on a client from its own socket. That client's preamble and hello follow.
     Relay {
         node: String,
         key: Secret,
+        /// Who the node's kernel says is calling.
+        user: String,
     },
 }
 
@@ -58,3 +61,14 @@ crate::model::state::named_enum!(
     /// What a token lets its holder be.
     TokenKind { Node = "node", Client = "client" }
 );
+
+/// What the server knows of a token.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    pub kind: TokenKind,
+    /// Whom a client's token stands for. None is the server's own user.
+    pub user: Option<String>,
+    /// A node with this token passes on only those users whose tasks it is running.
+    pub tasks_only: bool,
+    pub created_at: Timestamp,
+}

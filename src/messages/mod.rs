@@ -10,3 +10,4 @@ pub mod node;
 pub mod runner;
 pub mod shard;
 pub mod views;
+pub mod why;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::runner::StopCause;
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
 use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
@@ -22,6 +23,8 @@ pub enum ToAgent {
     },
     Welcome {
         lease: Duration,
+        /// The server was started by root, and tasks are to run as their owners.
+        shared: bool,
     },
     /// Returns a heartbeat's own time, from which the lease then runs.
     HeartbeatSeen(Duration),
@@ -48,9 +51,10 @@ pub enum Command {
         count: u32,
     },
     /// The spans are in order.
-    Cancel {
+    Stop {
         job: JobId,
         spans: Vec<Range<Position>>,
+        cause: StopCause,
     },
     /// The server is stopping, and will allow for a lease this long. The node hangs up.
     Extend(Duration),
@@ -103,11 +107,14 @@ pub enum Event {
         job: JobId,
         runs: Vec<GrantedRun>,
     },
-    /// Follows whatever was left over from earlier connections: all that the node still runs, or has output of.
-    Inventory(Vec<AttemptKey>),
+    /// Follows whatever was left over from earlier connections: all that the node still runs, or has output of, each
+    /// with its GPUs.
+    Inventory(Vec<(AttemptKey, Vec<u32>)>),
     Stuck(Vec<StuckTask>),
     /// What the node's health check says, if it fails.
     Health(Option<String>),
+    /// Its prolog or epilog has failed like this, and it is to be drained.
+    Unfit(String),
     /// The node is ending its tasks and wants no more.
     Leaving,
     /// Nothing runs on the node any more.

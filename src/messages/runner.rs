@@ -17,6 +17,9 @@ pub const OUTPUT_WINDOW: usize = 96 << 10;
 /// A process that outlives SIGKILL for this long is given up on.
 pub const STUCK_AFTER: Duration = Duration::from_secs(5);
 
+/// A prolog or an epilog that takes longer has failed.
+pub const HOOK_TIME: Duration = Duration::from_secs(300);
+
 /// What a chunk costs of that window: small ones take more of a socket's buffer than their length.
 pub fn output_charge(length: usize) -> usize {
     length.max(2048)
@@ -26,19 +29,69 @@ pub fn output_charge(length: usize) -> usize {
 pub enum ToRunner {
     /// The first message.
     Setup(RunnerSetup),
-    /// The job of the steps that follow, and where its script is kept.
-    Job(Arc<JobDefinition>, Option<PathBuf>),
-    /// No CPUs means any.
+    /// The job of the steps that follow.
+    Job(Assignment),
     Start {
-        index: u32,
-        attempt: u32,
+        task: TaskStart,
         lease_end: Duration,
-        cpus: Vec<usize>,
     },
     /// The lease now ends at this time since boot.
     Lease(Duration),
     Stop(StopCause),
     Credit(usize),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Assignment {
+    pub job: Arc<JobDefinition>,
+    /// Where its script is kept.
+    pub script: Option<PathBuf>,
+    /// None is the Agent's own user.
+    pub login: Option<Login>,
+    pub hooks: Hooks,
+}
+
+/// A user's account on this node.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Login {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// Shell commands that run before and after each task, as the Agent's user.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hooks {
+    pub prolog: Option<String>,
+    pub epilog: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct TaskStart {
+    pub index: u32,
+    pub attempt: u32,
+    /// How many CPUs it is charged for.
+    pub cpu_count: u64,
+    /// None means any.
+    pub cpus: Vec<usize>,
+    /// By their place among the node's.
+    pub gpus: Vec<u32>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeGpus {
+    /// Those that the node offers.
+    pub offered: Vec<Gpu>,
+    /// The minor numbers of the host's other ones.
+    pub others: Vec<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    /// As `CUDA_VISIBLE_DEVICES` takes it.
+    pub name: String,
+    /// Of its device file.
+    pub minor: u32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -50,6 +103,7 @@ pub struct RunnerSetup {
     /// The soft limit that the Agent had before it raised its own.
     pub open_files: Option<u64>,
     pub cgroup: Option<NodeCgroup>,
+    pub gpus: NodeGpus,
 }
 
 /// The folders of a node's cgroups. On v2 they are one.
@@ -58,6 +112,8 @@ pub struct NodeCgroup {
     pub v2: bool,
     pub memory: PathBuf,
     pub cpuset: Option<PathBuf>,
+    /// Only where there are GPUs to keep tasks from.
+    pub devices: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +122,9 @@ pub enum StopCause {
     TimeLimit,
     /// It gets no grace: the memory is needed now.
     OutOfMemory,
+    /// Nor does this, since it may go on printing.
+    OutputLimit,
+    Preemption,
     Shutdown,
     /// The task may be running elsewhere, so it gets no grace.
     Disowned,
@@ -86,6 +145,8 @@ pub enum FromRunner {
         stuck: bool,
     },
     Freed,
+    /// The prolog or the epilog has failed like this.
+    Unfit(String),
 }
 
 impl StopCause {
@@ -95,6 +156,8 @@ impl StopCause {
             Self::Cancel => (Reason::Cancelled, None),
             Self::TimeLimit => (Reason::TimeLimit, None),
             Self::OutOfMemory => (Reason::OutOfMemory, None),
+            Self::OutputLimit => (Reason::OutputLimit, None),
+            Self::Preemption => (Reason::Preempted, None),
             Self::Shutdown => (Reason::NodeLost, Some("its node shut down".into())),
             Self::Disowned => (Reason::NodeLost, Some("its node was lost".into())),
         };

@@ -1,7 +1,14 @@
 //! The conversation between the Queue and a Negotiator.
 
-use crate::model::ids::{JobId, LinkId};
-use crate::model::resources::{Frontier, Resources, Shape};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fixedbitset::FixedBitSet;
+
+use crate::model::ids::{JobId, LinkId, NodeId, ShapeId};
+use crate::model::need::{Amount, Need};
+use crate::model::resources::{Frontier, Resources};
+use crate::model::time::Timestamp;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ToShard {
@@ -9,28 +16,95 @@ pub enum ToShard {
     Reset {
         epoch: u64,
     },
-    AddNode {
-        link: LinkId,
-        capacity: Resources,
-        used: Resources,
-        open: bool,
-    },
+    AddNode(LinkId, NodeId, Box<Site>),
     RemoveNode(LinkId),
-    /// Only open nodes get work.
-    SetOpen(LinkId, bool),
-    /// Resources taken by something that was not placed.
-    Charge(LinkId, Resources),
-    Release(LinkId, Resources),
+    SetDoor(LinkId, Door),
+    SetCapacity(LinkId, Amount),
+    /// Taken by something that the shard did not place.
+    Charge(LinkId, Amount),
+    Release(LinkId, Amount),
     /// In policy order. Always answered.
-    Offer(Vec<Demand>),
+    Offer(Vec<Demand>, Timestamp),
+    /// Nobody waits any more for room for this shape, or with None for any.
+    Forget(Option<ShapeId>),
+}
+
+/// All that matching looks at. Jobs of one shape are interchangeable to it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Shape {
+    pub id: ShapeId,
+    pub need: Need,
+    pub time_limit: Option<Duration>,
+    /// By id: those of its partition that meet its requirement, and that its user may have.
+    pub nodes: Arc<FixedBitSet>,
+    pub avoid: Vec<NodeId>,
+}
+
+impl Shape {
+    pub fn allows(&self, node: NodeId) -> bool {
+        self.nodes.contains(node.0 as usize) && !self.avoid.contains(&node)
+    }
+}
+
+/// A node, as matching sees it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Site {
+    pub capacity: Amount,
+    pub used: Amount,
+    pub door: Door,
+}
+
+/// Which tasks may start on a node.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Door {
+    pub open: bool,
+    /// For maintenance: only tasks that end before then.
+    pub closes_at: Option<Timestamp>,
+    pub gate: Option<Gate>,
+}
+
+/// Keeps room for a reservation.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gate {
+    /// When the reservation will be met at the latest, if that is known. A task that ends before then may use any room.
+    pub until: Option<Timestamp>,
+    /// What other tasks must leave free.
+    pub kept: Amount,
+}
+
+impl Site {
+    /// How many such tasks could start now.
+    pub fn room_for(&self, shape: &Shape, now: Timestamp) -> u32 {
+        let room = self.room_despite_gate(shape, now);
+        match &self.door.gate {
+            Some(gate) if room > 0 && !ends_by(shape, now, gate.until) => {
+                self.capacity.room_for(&shape.need, &self.used.clone().plus(&gate.kept))
+            }
+            _ => room,
+        }
+    }
+
+    pub fn room_despite_gate(&self, shape: &Shape, now: Timestamp) -> u32 {
+        if self.admits(shape, now) { self.capacity.room_for(&shape.need, &self.used) } else { 0 }
+    }
+
+    /// If it had the room.
+    pub fn admits(&self, shape: &Shape, now: Timestamp) -> bool {
+        self.door.open && (self.door.closes_at.is_none() || ends_by(shape, now, self.door.closes_at))
+    }
+}
+
+fn ends_by(shape: &Shape, now: Timestamp, deadline: Option<Timestamp>) -> bool {
+    shape.time_limit.zip(deadline).is_some_and(|(limit, deadline)| now.plus(limit) <= deadline)
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Demand {
     pub job: JobId,
-    pub shape: Shape,
+    pub shape: Arc<Shape>,
     pub slots: u32,
-    pub avoid: Vec<LinkId>,
+    /// Unless this is met, the rest of the offer is handed back: the job is owed a reservation before any goes past it.
+    pub blocks: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,19 +113,21 @@ pub struct FromShard {
     pub epoch: u64,
     /// The answer to an offer. What is not in it is handed back.
     pub placed: Option<Vec<Placed>>,
-    /// Jobs of that offer that fit only on nodes that they avoid.
-    pub refused: Vec<JobId>,
-    /// Whether any node has changed since the last message, other than by placing.
-    pub nodes_changed: bool,
+    /// Refused earlier, but now they may fit.
+    pub admitted: Vec<ShapeId>,
+    /// Shapes of that offer that fit on none of its nodes, although by CPUs and memory they would.
+    pub refused: Vec<ShapeId>,
     pub room: Room,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Placed {
     pub link: LinkId,
     pub job: JobId,
-    pub shape: Shape,
+    pub shape: ShapeId,
     pub slots: u32,
+    /// What the shard has charged for them.
+    pub claim: Amount,
 }
 
 /// What a shard could fit.
@@ -64,8 +140,8 @@ pub struct Room {
 }
 
 impl Room {
-    /// At most this many fit; zero exactly when none does.
-    pub fn bound(&self, shape: Shape) -> u32 {
-        if self.largest.covers(shape) { self.total.count_of(shape) } else { 0 }
+    /// At most this many fit.
+    pub fn bound(&self, need: Resources) -> u32 {
+        if self.largest.covers(need) { self.total.count_of(need) } else { 0 }
     }
 }

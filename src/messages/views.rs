@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::hello::TokenKind;
+use super::why::WaitReason;
 use crate::model::ids::JobId;
-use crate::model::node::{Avoided, Enforcement, NodeRecord, NodeState, Presence, StuckTask};
+use crate::model::node::{Avoided, Enforcement, Facts, NodeRecord, NodeState, Presence, StuckTask, Window};
 use crate::model::outcome::Reason;
+use crate::model::policy::Measure;
 use crate::model::state::{Counts, State};
 use crate::model::time::Timestamp;
 
@@ -22,6 +25,11 @@ pub struct JobView {
     pub tasks: Counts,
     pub avoids: Vec<Avoided>,
     pub output_pruned: bool,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    pub priority: i32,
+    /// Why its next task has not started.
+    pub reason: Option<WaitReason>,
 }
 
 /// A task with its latest attempt.
@@ -72,13 +80,21 @@ pub struct NodeView {
     pub mem: u64,
     pub mem_used: u64,
     pub gpus: u32,
+    pub gpus_used: f64,
     pub resources: BTreeMap<String, u64>,
+    pub resources_used: BTreeMap<String, u64>,
+    pub facts: Facts,
+    pub reserved_for: Option<String>,
+    /// The one user that it can serve, because its agent is not root's.
+    pub only_for: Option<String>,
+    pub maintenance: Option<Window>,
     pub labels: BTreeMap<String, String>,
     /// Tasks that have ended but left a process that cannot be killed.
     pub stuck_tasks: u32,
     pub stuck: Vec<StuckTask>,
     pub enforcement: Enforcement,
     pub confines_cpus: bool,
+    pub confines_gpus: bool,
     /// When it last joined or was lost.
     pub since: Timestamp,
 }
@@ -86,10 +102,15 @@ pub struct NodeView {
 impl From<NodeRecord> for NodeView {
     fn from(record: NodeRecord) -> Self {
         let state = record.state();
-        let NodeRecord { spec, used, since, presence, drain, ailment, bench, stuck, .. } = record;
+        let NodeRecord { spec, used, since, presence, drain, ailment, bench, stuck, window, reserved_for, .. } = record;
+        let maintenance = window.as_ref().filter(|window| window.begun).map(|window| match window.reason.as_str() {
+            "" => "maintenance".into(),
+            reason => reason.to_owned(),
+        });
         let reason = match presence {
             Presence::Present => drain
                 .filter(|reason| !reason.is_empty())
+                .or(maintenance)
                 .or(ailment.map(|ailment| format!("health check: {ailment}")))
                 .or(bench),
             Presence::Away => Some("out of contact; its lease has not ended yet".into()),
@@ -100,11 +121,18 @@ impl From<NodeRecord> for NodeView {
             state,
             reason,
             cpus: spec.capacity.cpus,
-            cpus_used: used.cpus,
+            cpus_used: used.resources.cpus,
             mem: spec.capacity.mem,
-            mem_used: used.mem,
+            mem_used: used.resources.mem,
             gpus: spec.gpus,
+            gpus_used: used.gpu_total().count(),
+            resources_used: used.counted.into_iter().filter(|(name, _)| spec.resources.contains_key(name)).collect(),
             resources: spec.resources,
+            facts: spec.facts,
+            reserved_for,
+            only_for: spec.unprivileged,
+            maintenance: window,
+            confines_gpus: spec.confines_gpus,
             labels: spec.labels,
             stuck_tasks: stuck.len() as u32,
             stuck,
@@ -119,6 +147,7 @@ impl From<NodeRecord> for NodeView {
 pub struct NodeTask {
     pub job: JobId,
     pub name: String,
+    pub user: String,
     pub index: u32,
     pub started_at: Option<Timestamp>,
 }
@@ -175,4 +204,75 @@ pub struct WorstActor {
     pub name: String,
     /// That message's wait and handler time together.
     pub latency_us: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TokenView {
+    pub id: String,
+    pub kind: TokenKind,
+    pub user: Option<String>,
+    pub tasks_only: bool,
+    pub created_at: Timestamp,
+    /// How many last joined with it.
+    pub nodes: u64,
+}
+
+/// A user's standing in fair share, or with no user an account's.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ShareView {
+    pub account: Option<String>,
+    pub user: Option<String>,
+    pub weight: f64,
+    /// The part of the cluster that the weights give it, among those listed.
+    pub share: f64,
+    /// Its part of the decayed usage of all.
+    pub usage: f64,
+    /// Decayed, like the next two.
+    pub cpu_seconds: f64,
+    pub mem_byte_seconds: f64,
+    pub gpu_seconds: f64,
+    pub running_cpus: u64,
+    pub running_gpus: f64,
+    /// Whether it has work that could use a slot.
+    pub waiting: bool,
+}
+
+/// The totals of a user or of an account.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct UsageView {
+    pub user: Option<String>,
+    pub account: Option<String>,
+    pub attempts: u64,
+    pub cpu_seconds: f64,
+    pub mem_byte_seconds: f64,
+    pub gpu_seconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LimitView {
+    /// Such as "user ada".
+    pub scope: String,
+    /// None for a counted resource.
+    pub limit: Option<Measure>,
+    pub used: f64,
+    pub most: f64,
+    /// Set by `dunlin limit`, not by the configuration.
+    pub capped: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PartitionView {
+    pub name: String,
+    pub default: bool,
+    pub nodes: u64,
+    pub cpus: u64,
+    pub cpus_used: u64,
+    pub gpus: u64,
+    pub default_time_seconds: Option<f64>,
+    pub max_time_seconds: Option<f64>,
+    pub default_mem: Option<u64>,
+    /// With neither of these two, it is open to all.
+    pub users: Option<Vec<String>>,
+    pub accounts: Option<Vec<String>>,
+    pub preemptible: bool,
 }

@@ -33,6 +33,10 @@ id!(
     Fence(u64)
 );
 id!(
+    /// A shape, for as long as any job has it.
+    ShapeId(u64)
+);
+id!(
     /// A step within an attempt.
     StepId(u32)
 );
@@ -54,10 +58,15 @@ pub struct AttemptKey {
 }
 
 /// The SHA-256 of a secret: all that the server keeps of it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest(pub [u8; 32]);
 
 impl Digest {
+    /// Enough to name a token or a node's cgroup by.
+    pub fn short_hex(&self) -> String {
+        self.0[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
     pub fn of(bytes: &[u8]) -> Self {
         let mut digest = [0; 32];
         digest.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());

@@ -5,8 +5,11 @@ pub const TASKS_PER_JOB: u64 = 1_000_000_000;
 pub const ARRAY_PARTS: usize = 1_000_000;
 /// Script, arguments and environment together.
 pub const SUBMIT_BYTES: usize = 16 << 20;
-/// Names and keys.
+/// Names, keys and requirements.
 pub const NAME_BYTES: usize = 1024;
+pub const GPUS_PER_NODE: u32 = 1024;
+/// The kinds of counted resource that one job may ask for.
+pub const RESOURCES_PER_JOB: usize = 32;
 pub const NODES_PER_LIST: usize = 1_000_000;
 /// Leaves room for the largest submit with the largest array.
 pub const FRAME_BYTES: usize = 2 * SUBMIT_BYTES;

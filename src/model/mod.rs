@@ -1,11 +1,15 @@
 //! Plain values: ids, job specs, resources and task sets. Nothing here does I/O.
 
 pub mod array;
+pub mod edit;
 pub mod hostlist;
 pub mod ids;
 pub mod limits;
+pub mod need;
 pub mod node;
 pub mod outcome;
+pub mod policy;
+pub mod requirement;
 pub mod resources;
 pub mod spec;
 pub mod state;
@@ -14,6 +18,7 @@ pub mod task_map;
 pub mod text;
 pub mod time;
 pub mod units;
+pub mod usage;
 
 /// A value that a user wrote, and what is wrong with it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -6,23 +6,41 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{Digest, JobId, NodeId};
+use super::need::{Amount, Counted, WHOLE_GPU};
 use super::resources::Resources;
 use super::state::named_enum;
 use super::time::Timestamp;
-use super::{Invalid, invalid};
+use super::{Invalid, invalid, limits};
 
 /// What an Agent says about its host.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NodeSpec {
     pub name: String,
     pub capacity: Resources,
     pub gpus: u32,
-    pub resources: BTreeMap<String, u64>,
+    pub resources: Counted,
     pub labels: BTreeMap<String, String>,
     pub simulated: bool,
     pub enforcement: Enforcement,
     /// Whether each task is kept to CPUs of its own.
     pub confines_cpus: bool,
+    /// Whether each task is kept from the GPUs that are not its own.
+    pub confines_gpus: bool,
+    pub facts: Facts,
+    /// The user that the Agent runs as, unless that is root. It can run no other user's tasks.
+    pub unprivileged: Option<String>,
+}
+
+/// What an Agent finds out by itself. Its JSON is the stored form.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub arch: String,
+    pub kernel: String,
+    pub cpu_model: String,
+    pub gpu_model: String,
+    /// Of its smallest GPU.
+    pub gpu_mem: u64,
 }
 
 impl NodeSpec {
@@ -30,7 +48,15 @@ impl NodeSpec {
         if self.capacity.cpus > u32::MAX.into() || self.capacity.mem > i64::MAX as u64 {
             invalid!("no machine has {}", self.capacity);
         }
+        if self.gpus > limits::GPUS_PER_NODE {
+            invalid!("a node may have {} GPUs at most", limits::GPUS_PER_NODE);
+        }
+        self.resources.keys().try_for_each(|name| validate_word("a resource's name", name))?;
         validate_name(&self.name)
+    }
+
+    pub fn amount(&self) -> Amount {
+        Amount { resources: self.capacity, gpus: vec![WHOLE_GPU; self.gpus as usize], counted: self.resources.clone() }
     }
 }
 
@@ -40,8 +66,25 @@ pub fn is_name_char(c: char) -> bool {
 }
 
 pub fn validate_name(name: &str) -> Result<(), Invalid> {
+    validate_word("a node's name", name)
+}
+
+/// A user's name may have more, such as the `@` and the space of a directory service's.
+pub fn validate_user(name: &str) -> Result<(), Invalid> {
+    if name.is_empty()
+        || name.len() > 256
+        || name.starts_with('@')
+        || name.trim() != name
+        || name.contains(char::is_control)
+    {
+        invalid!("{name:?} is not a user's name");
+    }
+    Ok(())
+}
+
+pub fn validate_word(what: &str, name: &str) -> Result<(), Invalid> {
     if name.len() > 253 || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(is_name_char) {
-        invalid!("a node's name starts with a letter or digit, and goes on with those, '-', '_' or '.': {name:?}");
+        invalid!("{what} starts with a letter or digit, and goes on with those, '-', '_' or '.': {name:?}");
     }
     Ok(())
 }
@@ -58,6 +101,8 @@ pub struct StuckTask {
     pub job: JobId,
     pub index: u32,
     pub resources: Resources,
+    #[serde(default)]
+    pub gpus: Vec<u32>,
     pub pid: i32,
     /// Where in the kernel it waits.
     pub wchan: String,
@@ -69,6 +114,17 @@ pub struct StuckTask {
 pub struct Avoided {
     pub node: String,
     pub cause: String,
+}
+
+/// A time for which a node is to be free of tasks.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window {
+    pub from: Timestamp,
+    /// None is until it is resumed.
+    pub until: Option<Timestamp>,
+    pub reason: String,
+    /// It has begun, and is why the node is drained.
+    pub begun: bool,
 }
 
 named_enum!(NodeState { Up = "up", Draining = "draining", Drained = "drained", Benched = "benched", Lost = "lost" });
@@ -91,6 +147,8 @@ pub struct NodeRecord {
     pub spec: NodeSpec,
     /// The key that the node enrolled with.
     pub key: Digest,
+    /// The token that it last joined with. None for the server's own user.
+    pub token: Option<Digest>,
     /// Changes whenever its Agent restarts.
     pub instance: i64,
     /// Names the lock that its Agent holds.
@@ -102,6 +160,9 @@ pub struct NodeRecord {
     pub since: Timestamp,
     /// The reason, possibly empty, while it is drained.
     pub drain: Option<String>,
+    pub window: Option<Window>,
+    /// The one user whose tasks it takes.
+    pub reserved_for: Option<String>,
     /// What its health check says, while that fails.
     pub ailment: Option<String>,
     /// Why it is benched.
@@ -109,7 +170,7 @@ pub struct NodeRecord {
     /// Removed by the admin, and remembered only until its lease ends.
     pub removed: bool,
     /// By tasks, stuck ones included.
-    pub used: Resources,
+    pub used: Amount,
     pub stuck: Vec<StuckTask>,
 }
 
@@ -125,17 +186,20 @@ impl NodeRecord {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.drain.is_some() || self.ailment.is_some()
+        self.drain.is_some() || self.ailment.is_some() || self.window.as_ref().is_some_and(|window| window.begun)
     }
 
     /// Stuck ones do not count: they may never go.
     pub fn has_tasks(&self) -> bool {
-        self.used.cpus > self.held_by_stuck().cpus
+        self.used.resources.cpus > self.held_by_stuck().resources.cpus
     }
 
-    pub fn held_by_stuck(&self) -> Resources {
+    pub fn held_by_stuck(&self) -> Amount {
         let (held, capacity) =
             (self.stuck.iter().fold(Resources::default(), |sum, task| sum.plus(task.resources)), self.spec.capacity);
-        Resources { cpus: held.cpus.min(capacity.cpus), mem: held.mem.min(capacity.mem) }
+        let devices: Vec<u32> =
+            self.stuck.iter().flat_map(|task| task.gpus.iter().copied()).filter(|at| *at < self.spec.gpus).collect();
+        let resources = Resources { cpus: held.cpus.min(capacity.cpus), mem: held.mem.min(capacity.mem) };
+        Amount { resources, ..Amount::of_devices(&devices, WHOLE_GPU) }
     }
 }

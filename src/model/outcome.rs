@@ -15,6 +15,8 @@ named_enum!(
         Launch = "launch",
         NodeLost = "node-lost",
         Cancelled = "cancelled",
+        Preempted = "preempted",
+        OutputLimit = "output-limit",
     }
 );
 
@@ -29,7 +31,7 @@ pub struct Outcome {
     pub signal: Option<i32>,
     pub error: Option<String>,
     pub usage: Option<Usage>,
-    /// The node ended it in order to shut down, which is no mark against the task.
+    /// The node shut down, or its prolog failed, which is no mark against the task.
     pub interrupted: bool,
 }
 
@@ -49,6 +51,8 @@ impl Reason {
             (Self::Signal, _, Some(signal)) => format!("killed by signal {signal}"),
             (Self::TimeLimit, ..) => "it reached its time limit".into(),
             (Self::OutOfMemory, ..) => "it ran out of memory; ask for more with --mem".into(),
+            (Self::Preempted, ..) => "it gave way to other work".into(),
+            (Self::OutputLimit, ..) => "the limit on captured output was reached; free some with `dunlin prune`".into(),
             _ => return error.unwrap_or(self.name()).into(),
         };
         error.map_or(cause.clone(), |error| format!("{cause}; {error}"))

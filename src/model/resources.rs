@@ -11,9 +11,6 @@ pub struct Resources {
     pub mem: u64,
 }
 
-/// All that matching looks at. Jobs of one shape are interchangeable to it.
-pub type Shape = Resources;
-
 impl Resources {
     pub fn covers(self, need: Self) -> bool {
         self.cpus >= need.cpus && self.mem >= need.mem
@@ -67,11 +64,6 @@ impl Frontier {
     pub fn covers(&self, need: Resources) -> bool {
         self.0.iter().any(|known| known.covers(need))
     }
-
-    /// The member that comes closest to covering `need`.
-    pub fn nearest(&self, need: Resources) -> Option<Resources> {
-        self.0.iter().copied().max_by_key(|known| (known.cpus.min(need.cpus), known.mem))
-    }
 }
 
 impl FromIterator<Resources> for Frontier {
@@ -89,4 +81,6 @@ impl FromIterator<Resources> for Frontier {
 pub struct Share {
     pub node: String,
     pub resources: Resources,
+    /// By their place among the node's.
+    pub gpus: Vec<u32>,
 }

@@ -1,19 +1,30 @@
-//! What a job is: everything that was submitted, none of which changes as it runs.
+//! What a job is: everything that was submitted. An edit makes a new revision of it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::array::Array;
 use super::ids::JobId;
+use super::need::{Counted, Gpus, Need};
+use super::node::validate_word;
+use super::policy::Liable;
 use super::resources::Resources;
 use super::text::OsText;
 use super::time::Timestamp;
 use super::{Invalid, invalid, limits};
 
 /// The variables that dunlin sets for each task.
-pub const TASK_VARIABLES: [&str; 6] =
-    ["DUNLIN_JOB_ID", "DUNLIN_TASK_ID", "DUNLIN_ATTEMPT", "DUNLIN_NODE", "DUNLIN_CPUS", "DUNLIN_SOCKET"];
+pub const TASK_VARIABLES: [&str; 7] = [
+    "DUNLIN_JOB_ID",
+    "DUNLIN_TASK_ID",
+    "DUNLIN_ATTEMPT",
+    "DUNLIN_NODE",
+    "DUNLIN_CPUS",
+    "DUNLIN_SOCKET",
+    "CUDA_VISIBLE_DEVICES",
+];
 
 /// Its JSON is the stored form: a new field needs a default.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +45,23 @@ pub struct JobSpec {
     pub retries: u32,
     /// Whether a task runs again after its node is lost.
     pub rerun: bool,
+    #[serde(default)]
+    pub gpus: Gpus,
+    #[serde(default)]
+    pub counted: Counted,
+    #[serde(default)]
+    pub exclusive: bool,
+    pub require: Option<String>,
+    pub partition: Option<String>,
+    pub account: Option<String>,
+    /// Among its owner's jobs.
+    #[serde(default)]
+    pub priority: i32,
+    /// Above other users' jobs. The server sets it, for admins.
+    #[serde(default)]
+    pub lift: i32,
+    #[serde(default)]
+    pub preemptible: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,7 +110,28 @@ impl JobSpec {
             stderr: Sink::Capture,
             retries: 0,
             rerun: true,
+            gpus: Gpus::default(),
+            counted: Counted::new(),
+            exclusive: false,
+            require: None,
+            partition: None,
+            account: None,
+            priority: 0,
+            lift: 0,
+            preemptible: false,
         }
+    }
+
+    pub fn need(&self) -> Need {
+        Need { resources: self.resources, gpus: self.gpus, counted: self.counted.clone(), exclusive: self.exclusive }
+    }
+
+    pub fn time_limit(&self) -> Option<Duration> {
+        self.time_limit_ms.map(Duration::from_millis)
+    }
+
+    pub fn captures_output(&self) -> bool {
+        self.stdout == Sink::Capture || self.stderr == Sink::Capture
     }
 
     /// The program or script, then its arguments.
@@ -121,6 +170,21 @@ impl JobSpec {
         }
         if self.resources.cpus > u32::MAX.into() || self.resources.mem > i64::MAX as u64 {
             invalid!("no machine has {}", self.resources);
+        }
+        self.gpus.validate()?;
+        if self.counted.len() > limits::RESOURCES_PER_JOB {
+            invalid!("a job may ask for {} kinds of resource at most", limits::RESOURCES_PER_JOB);
+        }
+        for (name, count) in &self.counted {
+            validate_word("a resource's name", name)?;
+            if let Some(option) =
+                ["cpus", "mem", "gpus"].iter().find(|own| [name.clone(), format!("{name}s")].contains(&own.to_string()))
+            {
+                invalid!("ask for that with --{option}, not with --resource");
+            }
+            if !(1..=u32::MAX.into()).contains(count) {
+                invalid!("ask for 1 to {} of {name}", u32::MAX);
+            }
         }
         if !self.cwd.0.starts_with(b"/") {
             invalid!("the working folder '{}' is not an absolute path", self.cwd);
@@ -164,19 +228,20 @@ impl Environment {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct User {
-    pub uid: u32,
-    pub name: String,
-}
-
 /// A job as the Queue accepted it, and as it travels to nodes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobDefinition {
     pub id: JobId,
     pub revision: u32,
-    pub owner: User,
+    /// Users are known by name, on every host.
+    pub owner: String,
     pub submitted_at: Timestamp,
     pub spec: JobSpec,
     pub environment: Arc<Environment>,
+}
+
+impl JobDefinition {
+    pub fn liable(&self) -> Liable {
+        Liable { user: self.owner.clone(), account: self.spec.account.clone(), partition: self.spec.partition.clone() }
+    }
 }

@@ -55,10 +55,12 @@ impl FromStr for Target {
 /// The tasks that a command applies to.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selector {
-    /// Empty means all of the caller's unfinished jobs.
+    /// Empty means all unfinished jobs of `user`, or else of the caller.
     pub targets: Vec<Target>,
     /// Only jobs of this name.
     pub name: Option<String>,
+    /// Only this user's jobs.
+    pub user: Option<String>,
     /// Only tasks in one of these states; empty means any.
     pub states: Vec<State>,
 }

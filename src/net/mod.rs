@@ -5,5 +5,6 @@ pub mod endpoint;
 pub mod folder;
 pub mod identity;
 pub mod lock;
+pub mod system;
 pub mod token;
 pub mod unix;

@@ -37,6 +37,7 @@ pub fn own_uid() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-pub fn is_own_user(stream: &UnixStream) -> bool {
-    stream.peer_cred().is_ok_and(|peer| peer.uid() == own_uid())
+/// Whether anything listens there.
+pub fn is_served(path: &Path) -> bool {
+    short_address(path).and_then(|(_folder, address)| std::os::unix::net::UnixStream::connect(address)).is_ok()
 }

@@ -12,7 +12,8 @@ use crate::messages::node::{Command, Event, Grant, GrantedRun};
 use crate::messages::runner::StopCause;
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
 use crate::model::node::StuckTask;
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Outcome, Reason};
+use crate::model::resources::{Resources, Share};
 use crate::model::spec::JobDefinition;
 use crate::model::target::spans_contain;
 
@@ -28,7 +29,8 @@ pub struct Local {
     jobs: BTreeMap<JobId, LocalJob>,
     /// Those with both a free slot and a task for it.
     startable: BTreeSet<JobId>,
-    running: BTreeSet<AttemptKey>,
+    /// With their GPUs.
+    running: BTreeMap<AttemptKey, Vec<u32>>,
     stuck: Vec<StuckTask>,
     ailment: Option<String>,
     outbox: Outbox,
@@ -45,6 +47,10 @@ struct LocalJob {
     slots: u32,
     running: u32,
     queue: VecDeque<GrantedRun>,
+    /// What each task holds.
+    resources: Resources,
+    /// Of the queued tasks that have any. Each has a grant of its own.
+    gpus: BTreeMap<Fence, Vec<u32>>,
     /// How many more results may gather: until half of the prefetched tasks are used up.
     patience: u32,
 }
@@ -71,6 +77,8 @@ pub struct Start {
     pub key: AttemptKey,
     pub attempt: u32,
     pub job: Arc<JobDefinition>,
+    pub resources: Resources,
+    pub gpus: Vec<u32>,
 }
 
 impl Local {
@@ -91,7 +99,8 @@ impl Local {
             self.departure = Departure::Leaving;
             self.outbox.push(Event::Leaving);
         }
-        let own: BTreeSet<AttemptKey> = self.running.iter().copied().chain(self.outbox.backlogged()).collect();
+        let mut own = self.running.clone();
+        self.outbox.backlogged().for_each(|key| _ = own.entry(key).or_default());
         self.outbox.push(Event::Inventory(own.into_iter().collect()));
     }
 
@@ -103,6 +112,7 @@ impl Local {
         self.startable.clear();
         self.jobs.retain(|_, job| {
             job.queue.clear();
+            job.gpus.clear();
             job.running > 0
         });
     }
@@ -148,7 +158,7 @@ impl Local {
             }
             Command::Grant(grant) => self.accept(grant),
             Command::Recall { job, count } => self.give_back(job, count),
-            Command::Cancel { job, spans } => self.cancel(job, &spans),
+            Command::Stop { job, spans, cause } => self.stop_spans(job, &spans, cause),
         }
     }
 
@@ -160,10 +170,11 @@ impl Local {
         let job = self.jobs.get_mut(&id)?;
         let run = job.queue.front_mut()?;
         let key = AttemptKey { job: id, position: run.span.next()?, fence: run.fence };
-        let start = Start { key, attempt: run.attempt, job: job.definition.clone() };
+        let gpus = job.gpus.remove(&key.fence).unwrap_or_default();
+        let start = Start { key, attempt: run.attempt, job: job.definition.clone(), resources: job.resources, gpus };
         job.queue.pop_front_if(|run| run.span.is_empty());
         job.running += 1;
-        self.running.insert(key);
+        self.running.insert(key, start.gpus.clone());
         self.review(id);
         Some(start)
     }
@@ -183,7 +194,7 @@ impl Local {
     }
 
     pub fn ended(&mut self, key: AttemptKey, outcome: Outcome) {
-        if self.running.remove(&key) {
+        if self.running.remove(&key).is_some() {
             self.record(key.job, Event::Ended { key, step: StepId::MAIN, outcome });
             if let Some(job) = self.jobs.get_mut(&key.job) {
                 (job.running, job.patience) = (job.running - 1, job.patience.saturating_sub(1));
@@ -204,6 +215,11 @@ impl Local {
         }
     }
 
+    /// Its prolog or epilog has failed.
+    pub fn declare_unfit(&mut self, cause: String) {
+        self.outbox.push(Event::Unfit(cause));
+    }
+
     /// For news of the node itself, which each new connection begins with anyway.
     fn tell(&mut self, event: Event) {
         if self.contact.is_some() && self.departure != Departure::SaidGoodbye {
@@ -216,7 +232,7 @@ impl Local {
         if self.departure == Departure::Staying {
             self.departure = Departure::Leaving;
             self.tell(Event::Leaving);
-            self.stops.extend(self.running.iter().map(|key| (*key, StopCause::Shutdown)));
+            self.stops.extend(self.running.keys().map(|key| (*key, StopCause::Shutdown)));
         }
         self.running.len()
     }
@@ -256,10 +272,16 @@ impl Local {
             slots: 0,
             running: 0,
             queue: VecDeque::new(),
+            resources: Resources::default(),
+            gpus: BTreeMap::new(),
             patience: 0,
         });
         // After a restore from backup, an id can name another job than that of a task that is still being killed.
         (job.definition, job.slots) = (definition.clone(), grant.slots);
+        if let Some(Share { resources, gpus, .. }) = grant.allocation.into_iter().next() {
+            job.resources = resources;
+            job.gpus.extend(grant.runs.first().filter(|_| !gpus.is_empty()).map(|run| (run.fence, gpus)));
+        }
         job.queue.extend(grant.runs);
         let held = job.running + job.queue.iter().map(|run| run.span.len() as u32).sum::<u32>();
         job.patience = if grant.watched { 0 } else { held.saturating_sub(job.slots) / 2 };
@@ -286,7 +308,7 @@ impl Local {
         self.review(id);
     }
 
-    fn cancel(&mut self, id: JobId, spans: &[Range<Position>]) {
+    fn stop_spans(&mut self, id: JobId, spans: &[Range<Position>], cause: StopCause) {
         let overlaps =
             |run: &GrantedRun| spans.iter().any(|span| span.start < run.span.end && run.span.start < span.end);
         if self.jobs.get(&id).is_some_and(|job| job.queue.iter().any(overlaps)) {
@@ -294,16 +316,25 @@ impl Local {
         }
         let is_meant = |key: &AttemptKey| key.job == id && spans_contain(spans, key.position);
         let first = AttemptKey { job: id, position: 0, fence: Fence(0) };
-        let own = self.running.range(first..).copied().take_while(|key| key.job == id).chain(self.outbox.backlogged());
-        own.filter(is_meant).collect::<BTreeSet<_>>().into_iter().for_each(|key| self.stop(key, StopCause::Cancel));
+        let own = self
+            .running
+            .range(first..)
+            .map(|(key, _)| *key)
+            .take_while(|key| key.job == id)
+            .chain(self.outbox.backlogged());
+        own.filter(is_meant).collect::<BTreeSet<_>>().into_iter().for_each(|key| self.stop(key, cause));
     }
 
     fn stop(&mut self, key: AttemptKey, cause: StopCause) {
-        let runs = self.running.contains(&key);
+        let runs = self.running.contains_key(&key);
         if runs {
             self.stops.push((key, cause));
         }
-        self.outbox.abandon(key, runs);
+        match cause {
+            StopCause::Preemption => {}
+            StopCause::OutputLimit => self.outbox.abandon(key, runs, Reason::OutputLimit),
+            _ => self.outbox.abandon(key, runs, Reason::Cancelled),
+        }
     }
 
     fn review(&mut self, id: JobId) {

@@ -22,8 +22,8 @@ const CANCEL_BYTES: u64 = 64 << 20;
 pub struct Outbox {
     main: VecDeque<Entry>,
     backlogs: BTreeMap<AttemptKey, Backlog>,
-    /// Attempts that nobody wants the rest of, and how many of their bytes have been dropped.
-    abandoned: BTreeMap<AttemptKey, u64>,
+    /// Attempts that nobody wants the rest of, with why, and how many of their bytes have been dropped.
+    abandoned: BTreeMap<AttemptKey, (Reason, u64)>,
     next_number: u64,
     in_flight: Option<InFlight>,
     /// Whether something should leave as soon as it can.
@@ -110,18 +110,20 @@ impl Outbox {
         self.shed(key);
     }
 
-    /// Its output is still sent if that is quick.
-    pub fn abandon(&mut self, key: AttemptKey, still_runs: bool) {
+    /// After a cancel, its output is still sent if that is quick.
+    pub fn abandon(&mut self, key: AttemptKey, still_runs: bool, reason: Reason) {
         if still_runs || self.backlogs.contains_key(&key) {
-            self.abandoned.entry(key).or_default();
+            self.abandoned.entry(key).or_insert((reason, 0));
             self.shed(key);
         }
     }
 
     fn shed(&mut self, key: AttemptKey) {
-        let Some((dropped, backlog)) = self.abandoned.get_mut(&key).zip(self.backlogs.get_mut(&key)) else { return };
+        let Some(((reason, dropped), backlog)) = self.abandoned.get_mut(&key).zip(self.backlogs.get_mut(&key)) else {
+            return;
+        };
         // Once anything is dropped, all that follows is too: what is kept has no gap.
-        if *dropped == 0 && !self.output_held && backlog.charge <= CANCEL_BYTES {
+        if *dropped == 0 && *reason == Reason::Cancelled && !self.output_held && backlog.charge <= CANCEL_BYTES {
             return;
         }
         let sent = self.in_flight.as_ref().and_then(|report| report.backlogs.get(&key)).copied().unwrap_or(0);
@@ -190,11 +192,11 @@ impl Outbox {
     /// An attempt whose output is incomplete says so, and has not succeeded.
     fn own_up(&self, event: &mut Event) {
         if let Event::Ended { key, outcome, .. } = event
-            && let Some(dropped @ 1..) = self.abandoned.get(key)
+            && let Some((reason, dropped @ 1..)) = self.abandoned.get(key)
         {
-            outcome.reason.get_or_insert(Reason::Cancelled);
-            outcome.error =
-                Some(format!("the cancel dropped its last {} of output, not yet sent", format_size(*dropped)));
+            outcome.reason.get_or_insert(*reason);
+            let agent = if *reason == Reason::Cancelled { "the cancel" } else { "that" };
+            outcome.error = Some(format!("{agent} dropped its last {} of output, not yet sent", format_size(*dropped)));
         }
     }
 
@@ -233,6 +235,6 @@ impl Outbox {
     /// The connection is gone. What happened to tasks will be sent again; what described that connection will not.
     pub fn rewind(&mut self) {
         self.in_flight = None;
-        self.main.retain(|entry| matches!(entry.event, Event::Started { .. } | Event::Ended { .. }));
+        self.main.retain(|entry| matches!(entry.event, Event::Started { .. } | Event::Ended { .. } | Event::Unfit(_)));
     }
 }

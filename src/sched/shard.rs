@@ -1,12 +1,15 @@
 //! A Negotiator's state: the free capacity of its nodes, and matching against it.
 //!
-//! Nothing else hands out these nodes' capacity, so shards never conflict.
+//! Nodes are indexed by free CPUs and memory. A shape that those would fit, but that no node takes for another reason,
+//! is refused once; from then on only nodes that change are tried for it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
-use crate::messages::shard::{Demand, FromShard, Placed, Room, ToShard};
-use crate::model::ids::{JobId, LinkId};
-use crate::model::resources::{Resources, Shape};
+use crate::messages::shard::{Demand, FromShard, Placed, Room, Shape, Site, ToShard};
+use crate::model::ids::{LinkId, NodeId, ShapeId};
+use crate::model::resources::Resources;
+use crate::model::time::Timestamp;
 
 /// Keeps the handlers on both sides short. The rest of an offer is handed back, and offered again at once.
 const PLACEMENTS_PER_ANSWER: usize = 256;
@@ -20,21 +23,29 @@ pub struct Shard {
     /// Open nodes with a free CPU, by free CPUs and then free memory.
     by_room: BTreeSet<(Resources, LinkId)>,
     total_free: Resources,
-    /// Since the Queue was last told.
-    nodes_changed: bool,
+    refused: BTreeMap<ShapeId, Arc<Shape>>,
+    /// Since the Queue was last told, other than by placing.
+    changed: BTreeSet<LinkId>,
+    /// Of the last offer.
+    now: Timestamp,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 struct Node {
-    capacity: Resources,
-    used: Resources,
-    open: bool,
+    id: NodeId,
+    site: Site,
 }
 
 impl Node {
-    fn room(self) -> Option<Resources> {
-        Some(self.capacity.minus(self.used))
-            .filter(|free| self.open && free.cpus > 0 && self.capacity.covers(self.used))
+    fn room(&self) -> Option<Resources> {
+        let Site { capacity, used, door } = &self.site;
+        let kept = door.gate.as_ref().filter(|gate| gate.until.is_none()).map(|gate| gate.kept.resources);
+        Some(capacity.resources.minus(used.resources).minus(kept.unwrap_or_default()))
+            .filter(|free| door.open && free.cpus > 0 && capacity.resources.covers(used.resources))
+    }
+
+    fn room_for(&self, shape: &Shape, now: Timestamp) -> u32 {
+        if shape.allows(self.id) { self.site.room_for(shape, now) } else { 0 }
     }
 }
 
@@ -45,65 +56,121 @@ impl Shard {
 
     /// Returns the answer to an offer.
     pub fn handle(&mut self, message: ToShard) -> Option<FromShard> {
-        self.nodes_changed |= !matches!(message, ToShard::Offer(_));
-        match message {
-            ToShard::Reset { epoch } => *self = Self { epoch: Some(epoch), ..Self::new(self.index) },
-            _ if self.epoch.is_none() => {}
-            ToShard::AddNode { link, capacity, used, open } => self.put(link, Node { capacity, used, open }),
-            ToShard::RemoveNode(link) => drop(self.take(link)),
-            ToShard::SetOpen(link, open) => self.change(link, |node| node.open = open),
-            ToShard::Charge(link, amount) => self.change(link, |node| node.used = node.used.plus(amount)),
-            ToShard::Release(link, amount) => self.change(link, |node| node.used = node.used.minus(amount)),
-            ToShard::Offer(demands) => {
-                let (mut placed, mut refused) = (Vec::new(), Vec::new());
-                for demand in demands {
-                    let is_met = self.place(&demand, &mut placed);
-                    if !is_met && !demand.avoid.is_empty() && placed.len() < PLACEMENTS_PER_ANSWER {
-                        refused.push(demand.job);
-                    }
-                }
-                return self.tell(Some(placed), refused);
+        let link = match message {
+            ToShard::Reset { epoch } => {
+                *self = Self { epoch: Some(epoch), ..Self::new(self.index) };
+                return None;
             }
-        }
+            _ if self.epoch.is_none() => return None,
+            ToShard::Offer(demands, now) => return self.answer(demands, now),
+            ToShard::Forget(shape) => {
+                self.refused.retain(|refused, _| shape.is_some_and(|shape| shape != *refused));
+                return None;
+            }
+            ToShard::AddNode(link, id, site) => {
+                self.nodes.entry(link).or_insert(Node { id, site: Site::default() });
+                self.change(link, |known| *known = *site)
+            }
+            ToShard::RemoveNode(link) => {
+                self.change(link, |site| site.door.open = false);
+                self.nodes.remove(&link);
+                link
+            }
+            ToShard::SetDoor(link, door) => self.change(link, |site| site.door = door),
+            ToShard::SetCapacity(link, capacity) => self.change(link, |site| site.capacity = capacity),
+            ToShard::Charge(link, amount) => self.change(link, |site| site.used.add(&amount)),
+            ToShard::Release(link, amount) => self.change(link, |site| site.used.remove(&amount)),
+        };
+        self.changed.insert(link);
         None
     }
 
     /// What the Queue does not know yet, if anything.
     pub fn take_news(&mut self) -> Option<FromShard> {
-        if self.nodes_changed { self.tell(None, Vec::new()) } else { None }
+        if self.changed.is_empty() { None } else { self.tell() }
     }
 
-    fn tell(&mut self, placed: Option<Vec<Placed>>, refused: Vec<JobId>) -> Option<FromShard> {
-        let nodes_changed = std::mem::take(&mut self.nodes_changed);
-        Some(FromShard { shard: self.index, epoch: self.epoch?, placed, refused, nodes_changed, room: self.room() })
+    fn answer(&mut self, demands: Vec<Demand>, now: Timestamp) -> Option<FromShard> {
+        self.now = now;
+        let (mut placed, mut refused) = (Vec::new(), Vec::new());
+        for demand in demands {
+            let is_met = self.place(&demand, &mut placed);
+            if placed.len() == PLACEMENTS_PER_ANSWER {
+                break;
+            }
+            if !is_met && self.candidates(demand.shape.need.resources).next().is_some() {
+                refused.push(demand.shape.clone());
+            }
+            if !is_met && demand.blocks {
+                break;
+            }
+        }
+        let news = self.tell()?;
+        let ids = refused.iter().map(|shape| shape.id).collect();
+        self.refused.extend(refused.into_iter().map(|shape| (shape.id, shape)));
+        Some(FromShard { placed: Some(placed), refused: ids, ..news })
+    }
+
+    fn tell(&mut self) -> Option<FromShard> {
+        let changed = std::mem::take(&mut self.changed).into_iter().filter_map(|link| self.nodes.get(&link));
+        let roomy: Vec<&Node> = changed.filter(|node| !self.refused.is_empty() && node.room().is_some()).collect();
+        let mut admitted = Vec::new();
+        if !roomy.is_empty() {
+            let fits = |shape: &Shape| roomy.iter().any(|node| node.room_for(shape, self.now) > 0);
+            admitted.extend(self.refused.extract_if(.., |_, shape| fits(shape)).map(|(id, _)| id));
+        }
+        let (shard, epoch, room) = (self.index, self.epoch?, self.room());
+        Some(FromShard { shard, epoch, placed: None, admitted, refused: Vec::new(), room })
     }
 
     /// Returns whether all of it was placed.
-    fn place(&mut self, Demand { job, shape, slots: wanted, avoid }: &Demand, placed: &mut Vec<Placed>) -> bool {
+    fn place(&mut self, Demand { job, shape, slots: wanted, .. }: &Demand, placed: &mut Vec<Placed>) -> bool {
         let mut left = *wanted;
         while left > 0
             && placed.len() < PLACEMENTS_PER_ANSWER
-            && let Some((free, link)) = self.best_fit(*shape, avoid)
+            && let Some((link, room)) = self.best_fit(shape)
         {
-            let slots = free.count_of(*shape).min(left);
-            self.change(link, |node| node.used = node.used.plus(shape.times(slots)));
-            placed.push(Placed { link, job: *job, shape: *shape, slots });
+            let slots = room.min(if shape.need.gpus.0 > 0 { 1 } else { left });
+            let Site { capacity, used, door } = &self.nodes[&link].site;
+            // Devices that a reservation counts on come last.
+            let wary = door.gate.as_ref().map(|gate| used.clone().plus(&gate.kept));
+            let wary = wary.filter(|wary| capacity.room_for(&shape.need, wary) > 0);
+            let claim = capacity.claim(&shape.need, wary.as_ref().unwrap_or(used), slots);
+            self.change(link, |site| site.used.add(&claim));
+            placed.push(Placed { link, job: *job, shape: shape.id, slots, claim });
             left -= slots;
         }
         left == 0
     }
 
-    /// The fullest node that fits, which keeps empty nodes whole for wide tasks. Takes a look-up for each distinct
-    /// number of free CPUs at most.
-    fn best_fit(&self, shape: Shape, avoid: &[LinkId]) -> Option<(Resources, LinkId)> {
-        let mut from = shape;
-        loop {
-            let &(free, link) = self.by_room.range((from, LinkId(0))..).find(|(_, link)| !avoid.contains(link))?;
-            if free.covers(shape) {
-                return Some((free, link));
+    /// The fullest node that fits, which keeps empty nodes whole for wide tasks. A task that needs no GPU goes to a node
+    /// with some only if no other is near in that order.
+    fn best_fit(&self, shape: &Shape) -> Option<(LinkId, u32)> {
+        const LOOK_AHEAD: usize = 32;
+        let mut fitting = self.candidates(shape.need.resources).filter_map(|link| {
+            let node = &self.nodes[&link];
+            let wastes_gpus = shape.need.gpus.0 == 0 && !node.site.capacity.gpus.is_empty();
+            Some((link, node.room_for(shape, self.now), wastes_gpus)).filter(|(_, room, _)| *room > 0)
+        });
+        let first = fitting.next()?;
+        let better = first.2.then(|| fitting.take(LOOK_AHEAD).find(|(.., wastes_gpus)| !wastes_gpus));
+        let (link, room, _) = better.flatten().unwrap_or(first);
+        Some((link, room))
+    }
+
+    /// The nodes with these CPUs and this memory free, the fullest first. Those with too little memory cost one look-up for
+    /// each distinct number of free CPUs.
+    fn candidates(&self, need: Resources) -> impl Iterator<Item = LinkId> {
+        let mut rest = self.by_room.range((need, LinkId(0))..);
+        std::iter::from_fn(move || {
+            loop {
+                let &(free, link) = rest.next()?;
+                if free.covers(need) {
+                    return Some(link);
+                }
+                rest = self.by_room.range((Resources { cpus: free.cpus, ..need }, LinkId(0))..);
             }
-            from.cpus = free.cpus;
-        }
+        })
     }
 
     fn room(&self) -> Room {
@@ -112,27 +179,18 @@ impl Shard {
         Room { total: self.total_free, largest: tops.map(|(free, _)| *free).collect() }
     }
 
-    fn change(&mut self, link: LinkId, change: impl FnOnce(&mut Node)) {
-        if let Some(mut node) = self.take(link) {
-            change(&mut node);
-            self.put(link, node);
+    fn change(&mut self, link: LinkId, change: impl FnOnce(&mut Site)) -> LinkId {
+        if let Some(node) = self.nodes.get_mut(&link) {
+            if let Some(free) = node.room() {
+                self.by_room.remove(&(free, link));
+                self.total_free = self.total_free.minus(free);
+            }
+            change(&mut node.site);
+            if let Some(free) = node.room() {
+                self.by_room.insert((free, link));
+                self.total_free = self.total_free.plus(free);
+            }
         }
-    }
-
-    fn put(&mut self, link: LinkId, node: Node) {
-        if let Some(free) = node.room() {
-            self.by_room.insert((free, link));
-            self.total_free = self.total_free.plus(free);
-        }
-        self.nodes.insert(link, node);
-    }
-
-    fn take(&mut self, link: LinkId) -> Option<Node> {
-        let node = self.nodes.remove(&link)?;
-        if let Some(free) = node.room() {
-            self.by_room.remove(&(free, link));
-            self.total_free = self.total_free.minus(free);
-        }
-        Some(node)
+        link
     }
 }

@@ -3,8 +3,9 @@
 use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, params};
 
 use super::columns::Json;
-use super::{Result, Writer, prune};
+use super::{Result, Writer, prune, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
+use crate::messages::hello::Credential;
 use crate::messages::node::Content;
 use crate::model::ids::{Digest, Fence, JobId};
 use crate::model::node::NodeRecord;
@@ -57,6 +58,15 @@ fn write(db: &Connection, batch: &Batch) -> Result<()> {
 fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change) -> Result<usize> {
     match change {
         Change::Submitted { job, key, nonce } => write_job(db, job, key.as_deref(), *nonce),
+        Change::Revised(job) => revise_job(db, job),
+        Change::AdminHold(job, held) => execute(db, "UPDATE job_records SET admin_hold = ? WHERE id = ?", (held, job)),
+        Change::Captured(job, bytes) => {
+            usage::add_to_output_total(db, *job, *bytes, 0)?;
+            execute(db, "UPDATE job_records SET output_bytes = output_bytes + ? WHERE id = ?", (bytes, job))
+        }
+        Change::Used(payer, entry) => usage::write_entry(db, payer, entry),
+        Change::Balance(balance) => usage::write_balance(db, balance),
+        Change::Cap(user, cap) => usage::write_cap(db, user, cap),
         Change::Avoids { job, nodes } => execute(
             db,
             "UPDATE job_records SET avoids = ? WHERE id = ?",
@@ -78,8 +88,16 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
             execute(db, "DELETE FROM task_runs WHERE job = ? AND first = ?", (job, first))
         }
         Change::Allocation { job, fence, shares } => shares.iter().enumerate().try_fold(0, |_, (rank, share)| {
-            let values = (job, fence, rank, &share.node, share.resources.cpus, share.resources.mem);
-            execute(db, "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?)", values)
+            let values = (
+                job,
+                fence,
+                rank,
+                &share.node,
+                share.resources.cpus,
+                share.resources.mem,
+                (!share.gpus.is_empty()).then_some(Json(&share.gpus)),
+            );
+            execute(db, "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?)", values)
         }),
         Change::StepStarted { step, fence, at } => execute(
             db,
@@ -98,27 +116,46 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
         Change::Sweep(jobs) => prune::sweep(db, jobs),
         Change::Node(record) => write_node(db, record),
         Change::NodeForgotten(id) => execute(db, "DELETE FROM node_records WHERE id = ?", [id]),
-        Change::Credential { digest, kind, created_at } => {
-            execute(db, "INSERT INTO credentials VALUES (?, ?, ?)", (digest, kind, created_at))
+        Change::Credential(digest, Credential { kind, user, tasks_only, created_at }) => {
+            execute(db, "INSERT INTO credentials VALUES (?, ?, ?, ?, ?)", (digest, kind, created_at, user, tasks_only))
         }
+        Change::Revoked(digest) => execute(db, "DELETE FROM credentials WHERE digest = ?", [digest]),
     }
 }
 
 fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>, nonce: i64) -> Result<usize> {
-    let variables = &job.environment.0.0;
-    let (digest, Resources { cpus, mem }) = (Digest::of(variables), job.spec.resources);
+    let (variables, spec) = (&job.environment.0.0, &job.spec);
+    let (digest, Resources { cpus, mem }) = (Digest::of(variables), spec.resources);
     execute(db, "INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)", (digest, variables))?;
     execute(
         db,
         "INSERT INTO specs VALUES (?, ?, (SELECT id FROM environments WHERE digest = ?), ?)",
-        (job.id, job.revision, digest, Json(&job.spec)),
+        (job.id, job.revision, digest, Json(spec)),
     )?;
     execute(
         db,
-        "INSERT INTO job_records (id, name, uid, user, submit_key, nonce, revision, cpus, mem, state, submitted_at)
-         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'waiting', ?)",
-        (job.id, &job.spec.name, job.owner.uid, &job.owner.name, key, nonce, job.revision, cpus, mem, job.submitted_at),
+        "INSERT INTO job_records (id, name, user, submit_key, nonce, revision, cpus, mem, gpus, account, partition, priority,
+            submitted_at, state) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'waiting')",
+        (job.id, &spec.name, &job.owner, key, nonce, job.revision, cpus, mem, spec.gpus.0, &spec.account, &spec.partition, spec.priority, job.submitted_at),
     )
+}
+
+/// Keeps the first revision, which a submit key is checked against, and the newest.
+fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
+    let (id, spec) = (job.id, &job.spec);
+    execute(db, "DELETE FROM specs WHERE job = ? AND revision > 1", [id])?;
+    let sql = "INSERT INTO specs SELECT job, ?2, environment, ?3 FROM specs WHERE job = ?1";
+    execute(db, sql, (id, job.revision, Json(spec)))?;
+    // Its output moves with it to another partition.
+    usage::add_to_output_total(db, id, 0, -1)?;
+    let sql =
+        "UPDATE job_records SET revision = ?, cpus = ?, mem = ?, gpus = ?, partition = ?, priority = ? WHERE id = ?";
+    execute(
+        db,
+        sql,
+        (job.revision, spec.resources.cpus, spec.resources.mem, spec.gpus.0, &spec.partition, spec.priority, id),
+    )?;
+    usage::add_to_output_total(db, id, 0, 1)
 }
 
 fn write_run(db: &Connection, job: JobId, run: &Run) -> Result<usize> {
@@ -181,58 +218,52 @@ fn write_end(statement: &mut CachedStatement, step: &StepKey, fence: Fence, outc
 }
 
 fn write_node(db: &Connection, record: &NodeRecord) -> Result<usize> {
-    let NodeRecord {
-        id,
-        spec,
-        key,
-        instance,
-        seat,
-        lease,
-        presence,
-        since,
-        drain,
-        ailment,
-        bench,
-        removed,
-        used,
-        stuck,
-    } = record;
+    let (spec, used) = (&record.spec, &record.used);
     // A node's name never changes, and leaving it out of the update spares its index a write.
     execute(
         db,
         "INSERT INTO node_records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17,
-             ?18, ?19, ?20, ?21, ?22, ?23, ?24, ?25)
-         ON CONFLICT DO UPDATE SET
-             (state, cpus, mem, cpus_used, mem_used, stuck_tasks, gpus, resources, labels, simulated, key_digest,
-              instance, presence, since, drain, removed, seat, lease_ms, ailment, bench, stuck, enforcement, pins_cpus)
-           = (?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
-              ?23, ?24, ?25)",
+            ?18, ?19, ?20, ?21, ?22, ?23, ?24, ?25, ?26, ?27, ?28, ?29, ?30, ?31, ?32, ?33)
+        ON CONFLICT DO UPDATE SET
+            (state, cpus, mem, cpus_used, mem_used, stuck_tasks, gpus, resources, labels, simulated, key_digest,
+            instance, presence, since, drain, removed, seat, lease_ms, ailment, bench, stuck, enforcement, pins_cpus,
+            token_digest, window, reserved_for, unprivileged, facts, confines_gpus, gpus_used, resources_used)
+            = (?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22,
+            ?23, ?24, ?25, ?26, ?27, ?28, ?29, ?30, ?31, ?32, ?33)",
         params![
-            id,
+            record.id,
             spec.name,
             record.state(),
             spec.capacity.cpus,
             spec.capacity.mem,
-            used.cpus,
-            used.mem,
-            stuck.len(),
+            used.resources.cpus,
+            used.resources.mem,
+            record.stuck.len(),
             spec.gpus,
             Json(&spec.resources),
             Json(&spec.labels),
             spec.simulated,
-            key,
-            instance,
-            presence,
-            since,
-            drain,
-            removed,
-            seat,
-            lease.as_millis() as u64,
-            ailment,
-            bench,
-            Json(stuck),
+            record.key,
+            record.instance,
+            record.presence,
+            record.since,
+            record.drain,
+            record.removed,
+            record.seat,
+            record.lease.as_millis() as u64,
+            record.ailment,
+            record.bench,
+            Json(&record.stuck),
             spec.enforcement,
             spec.confines_cpus,
+            record.token,
+            record.window.as_ref().map(Json),
+            record.reserved_for,
+            spec.unprivileged,
+            Json(&spec.facts),
+            spec.confines_gpus,
+            Json(&used.gpus),
+            Json(&used.counted),
         ],
     )
 }

@@ -12,8 +12,7 @@ use crate::messages::batch::StoredJob;
 use crate::messages::client::JobFilter;
 use crate::messages::views::{JobView, QueueTotals};
 use crate::model::ids::{JobId, Position};
-use crate::model::resources::{Frontier, Resources};
-use crate::model::spec::{Environment, JobDefinition, JobSpec, User};
+use crate::model::spec::{Environment, JobDefinition, JobSpec};
 use crate::model::state::{Counts, State};
 use crate::model::task_map::TaskMap;
 use crate::model::text::OsText;
@@ -27,7 +26,7 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT waiting, held, running, succeeded, failed, cancelled, id, name, user, submitted_at, started_at,
-                 finished_at, avoids, prunings > 0 FROM job_records ",
+                 finished_at, avoids, prunings > 0, account, partition, priority FROM job_records ",
             $rest
         )
     };
@@ -36,7 +35,8 @@ macro_rules! select_jobs {
 macro_rules! select_definitions {
     ($rest:literal) => {
         concat!(
-            "SELECT id, job_records.revision, uid, user, submitted_at, started_at, environment, spec, avoids NOT NULL
+            "SELECT id, job_records.revision, user, submitted_at, started_at, environment, spec, avoids NOT NULL, admin_hold,
+                output_bytes
              FROM job_records JOIN specs ON job = id AND specs.revision = job_records.revision ",
             $rest
         )
@@ -53,67 +53,81 @@ impl Reader {
         self.first(sql, [id], |row| row.get(0).map(|Json(spec)| spec))
     }
 
-    /// One page, in order of id.
-    pub fn jobs(&self, filter: &JobFilter, after: JobId) -> Result<Vec<JobView>> {
+    /// As it was submitted.
+    pub fn first_spec(&self, id: JobId) -> Result<Option<JobSpec>> {
+        self.first("SELECT spec FROM specs WHERE job = ? ORDER BY revision", [id], |row| {
+            row.get(0).map(|Json(spec)| spec)
+        })
+    }
+
+    pub fn owner(&self, id: JobId) -> Result<Option<String>> {
+        self.first("SELECT user FROM job_records WHERE id = ?", [id], |row| row.get(0))
+    }
+
+    /// One page, in order of id. With a `viewer`, the finished jobs of other users are left out.
+    pub fn jobs(&self, filter: &JobFilter, viewer: Option<&str>, after: JobId) -> Result<Vec<JobView>> {
         let wants_finished = filter.finished_too || filter.states.iter().any(|state| state.is_final());
         let sql = match filter.finished_since {
             Some(_) => select_jobs!(
                 "INDEXED BY jobs_by_end WHERE finished_at >= ?5
-                 AND id > ?1 AND instr(?2, state) AND user = coalesce(?3, user) ORDER BY id LIMIT ?4"
+                 AND id > ?1 AND instr(?2, state) AND user = coalesce(?3, user)
+                AND (finished_at IS NULL OR user = coalesce(?6, user)) ORDER BY id LIMIT ?4"
             ),
             None if wants_finished => select_jobs!(
-                "WHERE ?5 IS NULL AND id > ?1 AND instr(?2, state) AND user = coalesce(?3, user) ORDER BY id LIMIT ?4"
+                "WHERE ?5 IS NULL AND id > ?1 AND instr(?2, state) AND user = coalesce(?3, user)
+                AND (finished_at IS NULL OR user = coalesce(?6, user)) ORDER BY id LIMIT ?4"
             ),
             None => select_jobs!(
                 "INDEXED BY jobs_by_end WHERE finished_at IS ?5
-                 AND id > ?1 AND instr(?2, state) AND user = coalesce(?3, user) ORDER BY id LIMIT ?4"
+                 AND id > ?1 AND instr(?2, state) AND user = coalesce(?3, user)
+                AND (finished_at IS NULL OR user = coalesce(?6, user)) ORDER BY id LIMIT ?4"
             ),
         };
-        self.all(sql, (after, state_filter(&filter.states), &filter.user, PAGE_ROWS, filter.finished_since), job_view)
+        self.all(
+            sql,
+            (after, state_filter(&filter.states), &filter.user, PAGE_ROWS, filter.finished_since, viewer),
+            job_view,
+        )
     }
 
-    pub fn job_ids_between(&self, first: JobId, last: JobId, name: Option<&str>) -> Result<Vec<JobId>> {
-        let sql = "SELECT id FROM job_records WHERE id BETWEEN ? AND ? AND name = coalesce(?, name) ORDER BY id";
-        self.all(sql, (first, last, name), |row| row.get(0))
+    pub fn job_ids_between(
+        &self,
+        first: JobId,
+        last: JobId,
+        name: Option<&str>,
+        user: Option<&str>,
+    ) -> Result<Vec<JobId>> {
+        let sql = "SELECT id FROM job_records
+            WHERE id BETWEEN ? AND ? AND name = coalesce(?, name) AND user = coalesce(?, user) ORDER BY id";
+        self.all(sql, (first, last, name, user), |row| row.get(0))
     }
 
-    pub fn unfinished_job_ids(&self, uid: u32, name: Option<&str>) -> Result<Vec<JobId>> {
-        let sql =
-            "SELECT id FROM job_records WHERE finished_at IS NULL AND uid = ? AND name = coalesce(?, name) ORDER BY id";
-        self.all(sql, (uid, name), |row| row.get(0))
+    pub fn unfinished_job_ids(&self, user: &str, name: Option<&str>) -> Result<Vec<JobId>> {
+        let sql = "SELECT id FROM job_records WHERE finished_at IS NULL AND user = ? AND name = coalesce(?, name) ORDER BY id";
+        self.all(sql, (user, name), |row| row.get(0))
     }
 
-    pub fn last_job_id(&self, uid: u32) -> Result<Option<JobId>> {
-        let kept = self.first("SELECT id FROM job_records WHERE uid = ? ORDER BY id DESC", [uid], |row| row.get(0))?;
-        Ok(kept.max(self.first("SELECT job FROM newest_pruned WHERE uid = ?", [uid], |row| row.get(0))?))
+    pub fn last_job_id(&self, user: &str) -> Result<Option<JobId>> {
+        let kept =
+            self.first("SELECT id FROM job_records WHERE user = ? ORDER BY id DESC", [user], |row| row.get(0))?;
+        Ok(kept.max(self.first("SELECT job FROM newest_pruned WHERE user = ?", [user], |row| row.get(0))?))
     }
 
-    pub fn job_id_by_key(&self, uid: u32, key: &str) -> Result<Option<JobId>> {
-        self.first("SELECT id FROM job_records WHERE uid = ? AND submit_key = ?", (uid, key), |row| row.get(0))
+    pub fn job_id_by_key(&self, user: &str, key: &str) -> Result<Option<JobId>> {
+        self.first("SELECT id FROM job_records WHERE user = ? AND submit_key = ?", (user, key), |row| row.get(0))
     }
 
     /// Only for a submit that is repeated, so it needs no index: such a job is among the newest.
-    pub fn job_id_by_nonce(&self, nonce: i64) -> Result<Option<JobId>> {
-        let sql =
-            "SELECT id FROM job_records WHERE id > (SELECT job - 2000000 FROM counters) AND nonce = ? ORDER BY id DESC";
-        self.first(sql, [nonce], |row| row.get(0))
+    pub fn job_id_by_nonce(&self, user: &str, nonce: i64) -> Result<Option<JobId>> {
+        let sql = "SELECT id FROM job_records
+            WHERE id > (SELECT job - 2000000 FROM counters) AND nonce = ? AND user = ? ORDER BY id DESC";
+        self.first(sql, (nonce, user), |row| row.get(0))
     }
 
     pub fn queue_totals(&self) -> Result<QueueTotals> {
         let sql = "SELECT sum(waiting), sum(held), sum(running), sum(succeeded), sum(failed), sum(cancelled), count(*)
                    FROM job_records WHERE finished_at IS NULL HAVING count(*) > 0";
         Ok(self.first(sql, [], |row| Ok(QueueTotals { tasks: counts(row)?, jobs: row.get(6)? }))?.unwrap_or_default())
-    }
-
-    /// The jobs with waiting tasks that no known node could fit: how many, and the first.
-    pub fn unfit_jobs(&self) -> Result<Option<(u64, JobId)>> {
-        let shape = |row: &Row| Ok(Resources { cpus: row.get(0)?, mem: row.get(1)? });
-        let nodes = self.all("SELECT cpus, max(mem) FROM node_records WHERE NOT removed GROUP BY cpus", [], shape)?;
-        let largest: Frontier = nodes.into_iter().collect();
-        let sql = "SELECT cpus, mem, id FROM job_records WHERE finished_at IS NULL AND waiting > 0 ORDER BY id";
-        let waiting = self.all(sql, [], |row| Ok((shape(row)?, row.get(2)?)))?;
-        let mut unfit = waiting.into_iter().filter(|(shape, _)| !largest.covers(*shape));
-        Ok(unfit.next().map(|(_, first)| (1 + unfit.count() as u64, first)))
     }
 
     /// None unless the job has finished with something to retry.
@@ -132,8 +146,18 @@ impl Reader {
         let mut statement = self.connection.prepare_cached(sql)?;
         let mut rows = statement.query(params)?;
         while let Some(row) = rows.next()? {
-            let (id, revision, uid, name, submitted_at, started_at, environment, Json(spec), avoided_nodes) =
-                row.try_into()?;
+            let (
+                id,
+                revision,
+                owner,
+                submitted_at,
+                started_at,
+                environment,
+                Json(spec),
+                avoided_nodes,
+                admin_hold,
+                output_bytes,
+            ) = row.try_into()?;
             let environment = match environments.entry(environment) {
                 Entry::Occupied(known) => known.get().clone(),
                 Entry::Vacant(new) => {
@@ -142,9 +166,23 @@ impl Reader {
                     new.insert(Arc::new(Environment(OsText(variables)))).clone()
                 }
             };
-            let definition = JobDefinition { id, revision, owner: User { uid, name }, submitted_at, spec, environment };
+            let definition = JobDefinition { id, revision, owner, submitted_at, spec, environment };
             let tasks = TaskMap::from_stored(self.runs(id, 0..Position::MAX, &[], u32::MAX as usize)?);
-            jobs.push(StoredJob { definition: Arc::new(definition), started_at, tasks, avoided_nodes });
+            let running = if tasks.counts().running > 0 {
+                self.running_tasks(id, &definition.spec.array, None)?
+            } else {
+                Vec::new()
+            };
+            let starts = running.into_iter().map(|task| (task.position, task.started_at)).collect();
+            jobs.push(StoredJob {
+                definition: Arc::new(definition),
+                started_at,
+                tasks,
+                avoided_nodes,
+                admin_hold,
+                output_bytes,
+                starts,
+            });
         }
         Ok(jobs)
     }
@@ -171,6 +209,10 @@ fn job_view(row: &Row) -> rusqlite::Result<JobView> {
         finished_at: row.get(11)?,
         tasks,
         output_pruned: row.get(13)?,
+        account: row.get(14)?,
+        partition: row.get(15)?,
+        priority: row.get(16)?,
+        reason: None,
         avoids: row.get::<_, Option<Json<_>>>(12)?.map(|Json(nodes)| nodes).unwrap_or_default(),
     })
 }

@@ -6,6 +6,7 @@ mod apply;
 pub mod backup;
 mod checkpoint;
 mod columns;
+mod credentials;
 mod jobs;
 pub mod journal;
 mod location;
@@ -18,6 +19,7 @@ pub mod sql;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::cell::Cell;
 
@@ -32,7 +34,7 @@ pub use self::space::Space;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql"), include_str!("migrations/002-shared.sql")];
 const CHECKED_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -146,7 +148,14 @@ impl Reader {
     /// Reads only what is unfinished, however long the history.
     pub fn snapshot(&self) -> Result<Snapshot> {
         self.consistently(|_| {
-            Ok(Snapshot { counters: self.counters()?, jobs: self.unfinished_jobs()?, nodes: self.node_records()? })
+            Ok(Snapshot {
+                counters: self.counters()?,
+                jobs: self.unfinished_jobs()?,
+                nodes: self.node_records()?,
+                balances: self.balances()?,
+                caps: self.caps()?,
+                output: self.output_totals()?,
+            })
         })
     }
 

@@ -1,4 +1,4 @@
-//! Reading nodes, and the credentials that let them in.
+//! Reading nodes.
 
 use std::time::Duration;
 
@@ -6,9 +6,9 @@ use rusqlite::Row;
 
 use super::columns::Json;
 use super::{PAGE_ROWS, Reader, Result};
-use crate::messages::hello::TokenKind;
 use crate::messages::views::{NodeTask, NodeTotals};
-use crate::model::ids::{Digest, JobId, NodeId};
+use crate::model::ids::{JobId, NodeId};
+use crate::model::need::Amount;
 use crate::model::node::{NodeRecord, NodeSpec, NodeState};
 use crate::model::resources::Resources;
 
@@ -16,7 +16,8 @@ macro_rules! select_nodes {
     ($rest:literal) => {
         concat!(
             "SELECT name, cpus, mem, gpus, resources, labels, simulated, id, key_digest, instance, presence, since, drain,
-                 removed, cpus_used, mem_used, seat, lease_ms, ailment, bench, stuck, enforcement, pins_cpus
+                 removed, cpus_used, mem_used, seat, lease_ms, ailment, bench, stuck, enforcement, pins_cpus,
+                token_digest, window, reserved_for, unprivileged, facts, confines_gpus, gpus_used, resources_used
              FROM node_records ",
             $rest
         )
@@ -56,26 +57,27 @@ impl Reader {
     }
 
     pub fn tasks_running_on(&self, node: NodeId) -> Result<Vec<NodeTask>> {
-        let sql = "SELECT id, name, first, count, attempts FROM job_records CROSS JOIN task_runs ON job = id
-                   WHERE finished_at IS NULL AND running > 0 AND node = ? AND task_runs.state = 'running' ORDER BY id, first";
-        let runs: Vec<(JobId, String, u32, u32, u32)> = self.all(sql, [node], |row| row.try_into())?;
+        let sql = "SELECT id, name, user FROM job_records WHERE finished_at IS NULL AND running > 0
+            AND EXISTS (SELECT 1 FROM task_runs WHERE job = id AND node = ? AND state = 'running') ORDER BY id";
         let mut tasks = Vec::new();
-        for runs in runs.chunk_by(|a, b| a.0 == b.0) {
-            let Some(spec) = self.spec(runs[0].0)? else { continue };
-            for (job, name, first, count, attempt) in runs {
-                for index in (*first..first + count).map(|position| spec.array.index_at(position)) {
-                    let sql =
-                        "SELECT started_at FROM steps WHERE job = ? AND task_index = ? AND attempt = ? AND step = 0";
-                    let started_at = self.first(sql, (job, index, attempt), |row| row.get(0))?;
-                    tasks.push(NodeTask { job: *job, name: name.clone(), index, started_at });
-                }
-            }
+        for (job, name, user) in self.all(sql, [node], |row| <(JobId, String, String)>::try_from(row))? {
+            let Some(spec) = self.spec(job)? else { continue };
+            tasks.extend(self.running_tasks(job, &spec.array, Some(node))?.into_iter().map(|task| NodeTask {
+                job,
+                name: name.clone(),
+                user: user.clone(),
+                index: spec.array.index_at(task.position),
+                started_at: Some(task.started_at),
+            }));
         }
         Ok(tasks)
     }
 
-    pub fn credential(&self, digest: Digest) -> Result<Option<TokenKind>> {
-        self.first("SELECT kind FROM credentials WHERE digest = ?", [digest], |row| row.get(0))
+    /// Whether the node has been granted a task of this user's, and has not given it up.
+    pub fn hosts_user(&self, node: NodeId, user: &str) -> Result<bool> {
+        let sql = "SELECT 1 FROM job_records CROSS JOIN task_runs ON job = id
+            WHERE finished_at IS NULL AND user = ? AND node = ? AND lapsed IS NULL";
+        Ok(self.first(sql, (user, node), |_| Ok(()))?.is_some())
     }
 }
 
@@ -91,6 +93,9 @@ fn node_record(row: &Row) -> rusqlite::Result<NodeRecord> {
             simulated,
             enforcement: row.get(21)?,
             confines_cpus: row.get(22)?,
+            unprivileged: row.get(26)?,
+            facts: row.get::<_, Json<_>>(27)?.0,
+            confines_gpus: row.get(28)?,
         },
         id: row.get(7)?,
         key: row.get(8)?,
@@ -99,7 +104,14 @@ fn node_record(row: &Row) -> rusqlite::Result<NodeRecord> {
         since: row.get(11)?,
         drain: row.get(12)?,
         removed: row.get(13)?,
-        used: Resources { cpus: row.get(14)?, mem: row.get(15)? },
+        used: Amount {
+            resources: Resources { cpus: row.get(14)?, mem: row.get(15)? },
+            gpus: row.get::<_, Json<_>>(29)?.0,
+            counted: row.get::<_, Json<_>>(30)?.0,
+        },
+        token: row.get(23)?,
+        window: row.get::<_, Option<Json<_>>>(24)?.map(|Json(window)| window),
+        reserved_for: row.get(25)?,
         seat: row.get(16)?,
         lease: Duration::from_millis(row.get(17)?),
         ailment: row.get(18)?,

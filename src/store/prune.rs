@@ -41,10 +41,11 @@ const RECORDS: [(&str, usize); 3] = [
 ];
 
 pub(super) fn mark(db: &Connection, job: JobId, output_only: bool) -> Result<usize> {
+    super::usage::add_to_output_total(db, job, 0, -1)?;
     if output_only {
-        execute(db, "UPDATE job_records SET prunings = prunings + 1 WHERE id = ?", [job])?;
+        execute(db, "UPDATE job_records SET prunings = prunings + 1, output_bytes = 0 WHERE id = ?", [job])?;
     } else {
-        let sql = "INSERT INTO newest_pruned SELECT uid, id FROM job_records WHERE id = ?
+        let sql = "INSERT INTO newest_pruned SELECT user, id FROM job_records WHERE id = ?
                    ON CONFLICT DO UPDATE SET job = max(job, excluded.job)";
         execute(db, sql, [job])?;
         execute(db, "DELETE FROM job_records WHERE id = ?", [job])?;

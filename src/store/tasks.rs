@@ -8,14 +8,69 @@ use rusqlite::Row;
 use super::columns::state_filter;
 use super::{PAGE_ROWS, Reader, Result};
 use crate::messages::views::TaskView;
+use crate::messages::why::Cause;
 use crate::model::array::Array;
-use crate::model::ids::{JobId, Position};
+use crate::model::ids::{Fence, JobId, NodeId, Position};
 use crate::model::outcome::Reason;
 use crate::model::state::{Counts, State};
 use crate::model::target::Selection;
 use crate::model::task_map::{Lapsed, Phase, Placement, Run, Standing, Tries};
+use crate::model::time::Timestamp;
+
+/// Of a job with more failed tasks than this, `why` looks at the first.
+const FAILURES_READ: usize = 100_000;
+
+pub struct RunningTask {
+    pub position: Position,
+    pub fence: Fence,
+    pub started_at: Timestamp,
+}
 
 impl Reader {
+    /// On this node, or on any.
+    pub(super) fn running_tasks(&self, job: JobId, array: &Array, node: Option<NodeId>) -> Result<Vec<RunningTask>> {
+        let sql = "SELECT first, count, attempts, fence FROM task_runs WHERE job = ? AND state = 'running' AND node = coalesce(?, node)";
+        let mut tasks = Vec::new();
+        for (first, count, attempt, fence) in
+            self.all(sql, (job, node), |row| <(u32, u32, u32, Fence)>::try_from(row))?
+        {
+            for position in first..first + count {
+                let sql = "SELECT started_at FROM steps WHERE job = ? AND task_index = ? AND attempt = ? AND step = 0";
+                let started_at = self.first(sql, (job, array.index_at(position), attempt), |row| row.get(0))?.flatten();
+                tasks.extend(started_at.map(|started_at| RunningTask { position, fence, started_at }));
+            }
+        }
+        Ok(tasks)
+    }
+
+    /// The failed tasks by what ended them, the commonest cause first, each with its first task.
+    pub fn failures(&self, selection: &Selection, array: &Array) -> Result<Vec<(Cause, TaskView)>> {
+        let (mut causes, mut read) = (HashMap::<_, (Cause, TaskView)>::new(), 0);
+        for span in selection.spans() {
+            let mut span = span.clone();
+            while read < FAILURES_READ
+                && let page = self.tasks(selection.job, array, &mut span, &[State::Failed])?
+                && !page.is_empty()
+            {
+                read += page.len();
+                for task in page {
+                    let (cause, _) = causes.entry((task.reason, task.exit_code, task.signal)).or_insert_with(|| {
+                        let cause = task
+                            .reason
+                            .map(|reason| reason.describe(task.exit_code, task.signal, task.error.as_deref()));
+                        let (cause, node) = (cause.unwrap_or_default(), task.node.clone());
+                        (Cause { cause, tasks: 0, first_task: task.index, node, advice: None }, task.clone())
+                    });
+                    cause.tasks += 1;
+                    cause.node.take_if(|node| Some(&*node) != task.node.as_ref());
+                }
+            }
+        }
+        let mut causes: Vec<_> = causes.into_values().collect();
+        causes.sort_by_key(|(cause, _)| (std::cmp::Reverse(cause.tasks), cause.first_task));
+        Ok(causes)
+    }
+
     /// The first `limit` runs within `span` that are in one of `states`, cut to the span.
     pub fn runs(&self, job: JobId, span: Range<Position>, states: &[State], limit: usize) -> Result<Vec<Run>> {
         let sql = "SELECT first, count, state, attempts, failures, losses, lapsed, node, fence, ordered FROM task_runs

@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::*;
 use crate::messages::client::JobFilter;
 use crate::model::ids::JobId;
-use crate::model::spec::{JobDefinition, JobSpec, User};
+use crate::model::spec::{JobDefinition, JobSpec};
 use crate::model::state::{Counts, State};
 use crate::model::task_map::{Phase, Run, Standing};
 use crate::model::time::Timestamp;
 
 fn job(id: u64, finished: bool) -> [Change; 3] {
-    let (id, owner, spec) = (JobId(id), User { uid: 1, name: "user".into() }, JobSpec::command("true"));
+    let (id, owner, spec) = (JobId(id), "user".into(), JobSpec::command("true"));
     let job = JobDefinition { id, revision: 1, owner, submitted_at: Timestamp(1), spec, environment: Arc::default() };
     let (phase, state) = if finished { (Phase::Succeeded, State::Succeeded) } else { (Phase::Waiting, State::Waiting) };
     let mut counts = Counts::default();
@@ -46,11 +46,11 @@ fn everyday_work(history: u64) -> u64 {
     let id = JobId(history + 1);
     writer.apply(&batch(2, job(id.0, false))).unwrap();
     assert_eq!(reader.snapshot().unwrap().jobs.len(), 1);
-    assert_eq!(reader.jobs(&JobFilter::default(), JobId(0)).unwrap().len(), 1);
+    assert_eq!(reader.jobs(&JobFilter::default(), None, JobId(0)).unwrap().len(), 1);
     assert_eq!(reader.job(id).unwrap().unwrap().state, State::Waiting);
-    assert_eq!(reader.unfinished_job_ids(1, None).unwrap(), [id]);
+    assert_eq!(reader.unfinished_job_ids("user", None).unwrap(), [id]);
     assert_eq!(
-        (reader.last_job_id(1).unwrap(), reader.job_id_by_key(1, &id.to_string()).unwrap()),
+        (reader.last_job_id("user").unwrap(), reader.job_id_by_key("user", &id.to_string()).unwrap()),
         (Some(id), Some(id))
     );
     assert_eq!(reader.queue_totals().unwrap().jobs, 1);

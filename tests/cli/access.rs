@@ -55,7 +55,7 @@ fn a_token_file_may_have_been_through_an_editor() {
 async fn a_tls_peer_without_a_token_is_refused() {
     let cluster = Cluster::without_nodes(&[]);
     let token: Token = cluster.ok(&["token", "node"]).parse().unwrap();
-    let relay = Role::Relay { node: "n1".into(), key: Secret::generate() };
+    let relay = Role::Relay { node: "n1".into(), key: Secret::generate(), user: "root".into() };
     for role in [Role::Client, relay] {
         let socket = tokio::net::TcpStream::connect(&token.addresses[0]).await.unwrap();
         let mut connection = Connection::new(Stream::Tls(Box::new(secure(socket, &token.authority).await.unwrap())));
@@ -70,12 +70,12 @@ async fn a_tls_peer_without_a_token_is_refused() {
 fn garbage_closes_that_connection_only() {
     let cluster = Cluster::with_cpus(1);
     let client = cluster.spawn(&["run", "--", "sh", "-c", UNTIL_GO]);
-    let hello: &[u8] = b"DUNLIN\0\x01\0\0\0\x02\0\0";
+    let hello: &[u8] = b"DUNLIN\0\x02\0\0\0\x02\0\0";
     let garbage = [
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
         b"DUNLIN\0\x63".to_vec(),
-        b"DUNLIN\0\x01\0\x10\0\0".to_vec(),
-        b"DUNLIN\0\x01\0\0\0\x02\xff\xff".to_vec(),
+        b"DUNLIN\0\x02\0\x10\0\0".to_vec(),
+        b"DUNLIN\0\x02\0\0\0\x02\xff\xff".to_vec(),
         [hello, b"\xff\xff\xff\xff"].concat(),
         [hello, b"\0\0\0\x03\xfa\xfa\xfa"].concat(),
     ];
@@ -103,7 +103,10 @@ fn nothing_in_the_folder_is_open_to_others() {
     let cluster = Cluster::unstarted();
     cluster.write("job.sh", "head -c 100000 /dev/zero");
     cluster.shell("umask 0; dunlin up && dunlin run job.sh").ok();
-    assert_eq!(cluster.shell("find cluster -perm /077").ok(), "");
+    // Root's cluster is for all: they can pass through its folders, to its sockets.
+    let open =
+        if is_root() { "-type f -perm /077 -o -name output -perm /077 -o -type d -perm /022" } else { "-perm /077" };
+    assert_eq!(cluster.shell(&format!("find cluster {open}")).ok(), "");
     assert!(cluster.path("cluster/store.db").metadata().unwrap().size() > 0);
     cluster.shell("mkdir -m 777 open && dunlin up --dir open").fails(1, &["anyone can write"]);
 }

@@ -62,7 +62,7 @@ fn hold_and_cancel_reach_prefetched_tasks() {
         cluster.ok(&[command, "1.21-99"]);
         cluster.await_count(&job, state, 79);
         until("the node has given them up", || {
-            cluster.sql("SELECT 1 FROM task_runs WHERE ordered NOT NULL") == json!([])
+            cluster.stored("SELECT count(*) FROM task_runs WHERE ordered NOT NULL") == 0
         });
         cluster.write("go", "");
         cluster.ok(&["wait", "1.100"]);

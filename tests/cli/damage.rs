@@ -73,7 +73,7 @@ fn a_peer_on_another_protocol_is_told_so() {
     newer_client.write_all(b"DUNLIN\0\x63").unwrap();
     let mut answer = Vec::new();
     newer_client.read_to_end(&mut answer).unwrap();
-    assert_eq!(answer, b"DUNLIN\0\x01");
+    assert_eq!(answer, b"DUNLIN\0\x02");
 
     cluster.kill_server();
     std::fs::remove_file(cluster.dir.join("socket")).unwrap();

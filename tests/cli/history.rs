@@ -21,7 +21,7 @@ fn prune_removes_finished_jobs_and_no_others() {
     assert_eq!(cluster.sql("SELECT job_id FROM attempts"), json!([{"job_id": 2}]));
     assert_eq!(cluster.ok(&["logs", "2"]), "kept\n");
     cluster.call(&["prune", "--older-than", "0s"]).fails(0, &["1 job"]);
-    until("all is swept", || cluster.sql("SELECT * FROM pruned") == json!([]));
+    until("all is swept", || cluster.stored("SELECT count(*) FROM pruned") == 0);
     assert!(!cluster.dir.join("output/1").exists());
 
     // The job that is left shared its environment with those pruned.

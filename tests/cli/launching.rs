@@ -40,8 +40,19 @@ fn a_task_sees_only_the_documented_variables() {
     let output = Process::start(&mut run).finish().ok();
     let mut lines: Vec<&str> = output.lines().filter(|line| !line.starts_with("PATH=")).collect();
     lines.sort();
-    let socket = format!("DUNLIN_SOCKET={}", cluster.path("hosts/nodes/n1/socket").display());
-    let own = ["DUNLIN_ATTEMPT=1", "DUNLIN_CPUS=2", "DUNLIN_JOB_ID=1", "DUNLIN_NODE=n1", &socket, "DUNLIN_TASK_ID=7"];
+    let socket = lines
+        .iter()
+        .find(|line| line.starts_with(&format!("DUNLIN_SOCKET={}", cluster.root.path().display())))
+        .unwrap();
+    let own = [
+        "CUDA_VISIBLE_DEVICES=",
+        "DUNLIN_ATTEMPT=1",
+        "DUNLIN_CPUS=2",
+        "DUNLIN_JOB_ID=1",
+        "DUNLIN_NODE=n1",
+        socket,
+        "DUNLIN_TASK_ID=7",
+    ];
     assert_eq!(lines, [&own[..], &["HOME=/else"]].concat());
 }
 
@@ -110,7 +121,7 @@ fn a_time_limit_overrides_the_exit_code() {
 fn a_task_can_call_dunlin() {
     let cluster = Cluster::with_cpus(2);
     assert_eq!(cluster.run(&[], "dunlin run -- sh -c 'echo inner $DUNLIN_JOB_ID'").ok(), "inner 2\n");
-    cluster.run(&[], "dunlin token client").fails(1, &["not handed out through a node"]);
+    cluster.run(&[], "dunlin token client").fails(1, &["not handled through a node"]);
 }
 
 #[test]

@@ -137,5 +137,11 @@ fn run_cancels_when_its_terminal_or_its_output_is_gone() {
 #[test]
 fn a_nodes_folder_leads_to_its_cluster() {
     let cluster = Cluster::with_cpus(1);
-    assert_eq!(cluster.run(&["--dir", "hosts"], "echo $DUNLIN_NODE").ok(), "n1\n");
+    assert_eq!(cluster.json(&["nodes", "--dir", "hosts"])[0]["name"], "n1");
+    let ran = cluster.run(&["--dir", "hosts"], "echo $DUNLIN_NODE");
+    if is_root() {
+        ran.fails(1, &["may not speak for root"]);
+    } else {
+        assert_eq!(ran.ok(), "n1\n");
+    }
 }

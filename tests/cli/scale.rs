@@ -46,8 +46,8 @@ fn a_mass_cancel_costs_a_row_for_each_job_and_one_commit() {
     cluster.call(&["cancel", "--all"]).fails(0, &["3000000000 tasks"]);
     assert!(cluster.handled("store") - commits <= 2);
     assert_eq!(
-        cluster.sql("SELECT count(*) AS rows, min(state) AS state FROM task_runs"),
-        json!([{"rows": 30, "state": "cancelled"}])
+        ["*", "nullif(state, 'cancelled')"].map(|rows| cluster.stored(&format!("SELECT count({rows}) FROM task_runs"))),
+        [30, 0]
     );
 }
 
@@ -65,22 +65,17 @@ fn a_job_in_many_pieces_is_changed_in_slices_and_whole() {
 }
 
 #[test]
-fn queries_never_reach_the_queue_or_the_writer() {
+fn queries_never_reach_the_writer_and_ask_the_queue_only_why_jobs_wait() {
     let cluster = Cluster::without_nodes(&[]);
-    cluster.submit(&["--array", "1-3000"], "true");
+    cluster.submit(&["--hold", "--array", "1-3000"], "true");
     until("the commit is handled", || cluster.handled("store") == 1 && cluster.handled("queue") == 3);
-    for query in [
-        &["jobs"][..],
-        &["job", "1"],
-        &["tasks", "1"],
-        &["logs", "1"],
-        &["nodes"],
-        &["sql", "SELECT * FROM tasks"],
-        &["ping", "--count=1"],
-    ] {
+    for query in [&["tasks", "1"][..], &["nodes"], &["usage"], &["sql", "SELECT * FROM tasks"], &["ping", "--count=1"]]
+    {
         cluster.ok(query);
     }
-    assert_eq!((cluster.handled("store"), cluster.handled("queue")), (1, 3));
+    assert_eq!(cluster.handled("queue"), 3);
+    assert_eq!([&cluster.json(&["jobs"])[0]["reason"], &cluster.json(&["job", "1"])["reason"]], ["held"; 2]);
+    assert_eq!((cluster.handled("store"), cluster.handled("queue")), (1, 5));
 }
 
 #[test]
@@ -104,7 +99,7 @@ fn a_server_at_its_connection_limit_says_so_and_recovers() {
     until("the server answers", || cluster.call(&["status"]).code == 0);
     let hello = |_| {
         let mut socket = UnixStream::connect(cluster.dir.join("socket")).unwrap();
-        std::io::Write::write_all(&mut socket, b"DUNLIN\0\x01\0\0\0\x02\0\0").unwrap();
+        std::io::Write::write_all(&mut socket, b"DUNLIN\0\x02\0\0\0\x02\0\0").unwrap();
         socket
     };
     let crowd: Vec<UnixStream> = (0..300).map(hello).collect();

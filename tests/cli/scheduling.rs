@@ -92,7 +92,7 @@ fn a_job_that_fits_nowhere_is_accepted_with_a_warning() {
         cluster.call(&["submit", "--cpus", "3", "--", "true"]).fails(0, &["warning", "no node can ever fit", "3 CPUs"]);
     assert_eq!(ended.stdout, b"1\n");
     assert_eq!(cluster.call(&["submit", "--cpus", "2", "--", "true"]).stderr, "");
-    assert!(cluster.ok(&["status"]).contains("no node is large enough for: 1; see `dunlin job 1`"));
+    assert!(cluster.ok(&["status"]).contains("no node can ever fit: 1; see `dunlin why 1`"));
     cluster.add_node("big", &["--cpus", "3"]);
     cluster.ok(&["wait", "1"]);
     cluster.run(&["--local", "--cpus", "100000"], "true").fails(1, &["can never fit"]);

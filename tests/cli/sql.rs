@@ -75,6 +75,9 @@ fn nothing_can_be_changed_or_read_beyond_the_views() {
         "SELECT * FROM Environments",
         "WITH jobs AS (SELECT spec FROM specs) SELECT * FROM jobs",
         "SELECT key_digest FROM node_records",
+        "WITH attempts AS (SELECT error FROM steps) SELECT * FROM attempts",
+        "SELECT name FROM sqlite_temp_master",
+        "EXPLAIN QUERY PLAN SELECT * FROM tasks",
     ];
     for sql in forbidden {
         assert_eq!(cluster.call(&["sql", sql]).fails(1, &["only a SELECT"]).stdout, b"", "{sql}");

@@ -50,6 +50,11 @@ pub fn peak_mib(pid: i32) -> u64 {
     status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
 }
 
+/// A cluster that root starts is shared, and some things differ there.
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
 pub fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
@@ -277,6 +282,7 @@ impl Cluster {
         let mut command = Command::new(program);
         let path = format!("{}:/usr/bin:/bin:/usr/sbin", self.binary.parent().unwrap().display());
         command.env_clear().env("PATH", path).env("HOME", self.root.path()).env("DUNLIN_DIR", &self.dir);
+        command.env("DUNLIN_RUN_DIR", self.path("run"));
         command.current_dir(self.root.path()).stdin(Stdio::null());
         command
     }
@@ -315,6 +321,16 @@ impl Cluster {
     #[track_caller]
     pub fn sql(&self, query: &str) -> Value {
         self.json(&["sql", query])
+    }
+
+    /// A number from the store's own tables, which `sql` does not show.
+    #[track_caller]
+    pub fn stored(&self, query: &str) -> i64 {
+        let store = rusqlite::Connection::open_with_flags(
+            self.dir.join("store.db"),
+            rusqlite::OpenFlags::SQLITE_OPEN_READ_ONLY,
+        );
+        store.unwrap().query_row(query, [], |row| row.get(0)).unwrap()
     }
 
     /// Submits shell code, and gives the job's id.

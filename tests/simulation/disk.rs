@@ -9,12 +9,14 @@ use dunlin::model::node::NodeRecord;
 use dunlin::model::spec::JobDefinition;
 use dunlin::model::state::{Counts, State};
 use dunlin::model::task_map::{Run, TaskMap};
+use dunlin::model::usage::{Balance, Payer};
 
 #[derive(Default)]
 pub struct Disk {
     counters: Counters,
     pub jobs: BTreeMap<JobId, DiskJob>,
     pub nodes: BTreeMap<NodeId, NodeRecord>,
+    balances: BTreeMap<Payer, Balance>,
     /// At any time so far.
     pub benched: BTreeSet<String>,
     ended: BTreeSet<(JobId, u32, u32)>,
@@ -39,6 +41,9 @@ impl DiskJob {
             definition: self.definition.clone(),
             started_at: None,
             avoided_nodes: false,
+            admin_hold: false,
+            output_bytes: 0,
+            starts: BTreeMap::new(),
             tasks: TaskMap::from_stored(self.runs.values().cloned()),
         }
     }
@@ -68,6 +73,8 @@ impl Disk {
                     };
                     assert!(self.jobs.insert(job.id, new).is_none(), "an id is never reused");
                 }
+                Change::Revised(job) => self.jobs.get_mut(&job.id).unwrap().definition = job.clone(),
+                Change::Balance(balance) => drop(self.balances.insert(balance.payer.clone(), balance)),
                 Change::Run { job, first, run } => {
                     let runs = &mut self.jobs.get_mut(&job).unwrap().runs;
                     runs.remove(&first);
@@ -115,6 +122,12 @@ impl Disk {
 
     pub fn snapshot(&self) -> Snapshot {
         let jobs = self.unfinished().map(DiskJob::stored).collect();
-        Snapshot { counters: self.counters, jobs, nodes: self.nodes.values().cloned().collect() }
+        Snapshot {
+            counters: self.counters,
+            jobs,
+            nodes: self.nodes.values().cloned().collect(),
+            balances: self.balances.values().cloned().collect(),
+            ..Snapshot::default()
+        }
     }
 }

@@ -2,7 +2,10 @@
 
 mod disk;
 mod node;
+mod policy;
 mod server;
+#[path = "../../bench/workload.rs"]
+mod workload;
 mod world;
 
 use world::World;
@@ -21,7 +24,7 @@ fn each_seed(default: std::ops::Range<u64>, scenario: impl Fn(u64)) {
 #[test]
 fn the_promises_hold_through_crashes_and_partitions() {
     each_seed(0..300, |seed| {
-        let mut world = World::new(seed, 1 + seed as usize % 3, 4);
+        let mut world = World::new(seed, 1 + seed as usize % 3, 4, seed % 2 == 1);
         for _ in 0..400 {
             world.maybe_use();
             world.maybe_break();
@@ -36,7 +39,7 @@ fn the_promises_hold_through_crashes_and_partitions() {
 #[test]
 fn no_task_waits_beside_room_and_earlier_jobs_go_first_with_any_number_of_shards() {
     each_seed(0..100, |seed| {
-        let mut world = World::new(seed, [1, 8][seed as usize % 2], 12);
+        let mut world = World::new(seed, [1, 8][seed as usize % 2], 12, false);
         for _ in 0..200 {
             world.maybe_use();
             world.settle();
@@ -50,5 +53,19 @@ fn no_task_waits_beside_room_and_earlier_jobs_go_first_with_any_number_of_shards
 
 #[test]
 fn a_backlog_starts_in_submit_order_across_shards() {
-    each_seed(0..100, |seed| World::new(seed, 8, 12).assert_backlog_starts_in_order());
+    each_seed(0..100, |seed| World::new(seed, 8, 12, false).assert_backlog_starts_in_order());
+}
+
+#[test]
+fn limits_and_licences_hold_and_all_work_ends() {
+    each_seed(0..100, |seed| {
+        let mut world = World::new(seed, [1, 8][seed as usize % 2], 6, true);
+        for _ in 0..400 {
+            world.maybe_use();
+            world.stir();
+            world.assert_limits_hold();
+            world.advance();
+        }
+        world.run_to_the_end();
+    });
 }

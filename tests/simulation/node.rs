@@ -7,9 +7,9 @@ use dunlin::messages::hello::{Join, Secret};
 use dunlin::messages::node::{Content, Event, FromAgent, Output, ToAgent};
 use dunlin::messages::runner::StopCause;
 use dunlin::model::ids::{AttemptKey, Digest, LinkId, StepId};
+use dunlin::model::need::Amount;
 use dunlin::model::node::NodeSpec;
 use dunlin::model::outcome::{Outcome, Reason, Usage};
-use dunlin::model::resources::Resources;
 use dunlin::model::spec::Stream;
 use dunlin::model::time::Timestamp;
 use dunlin::sched::local::{Local, Start};
@@ -24,6 +24,8 @@ pub struct Node {
     /// Packets to and from it are held up.
     pub cut_off: bool,
     pub is_black_hole: bool,
+    /// Without this, each task takes just its usual length, and succeeds.
+    pub is_erratic: bool,
 }
 
 pub struct Wire {
@@ -34,6 +36,7 @@ pub struct Wire {
 
 pub struct Process {
     pub start: Start,
+    began: Timestamp,
     length: Duration,
     left: Duration,
     announced: bool,
@@ -42,8 +45,8 @@ pub struct Process {
 }
 
 impl Node {
-    pub fn new(number: usize, capacity: Resources) -> Self {
-        let spec = NodeSpec { name: format!("n{number}"), capacity, ..NodeSpec::default() };
+    pub fn new(number: usize, spec: NodeSpec) -> Self {
+        let spec = NodeSpec { name: format!("n{number}"), ..spec };
         let join = Join { spec, key: Secret([number as u8; 32]), instance: 0, seat: Digest([0; 32]) };
         Self {
             join,
@@ -52,6 +55,7 @@ impl Node {
             wire: None,
             cut_off: false,
             is_black_hole: false,
+            is_erratic: true,
         }
     }
 
@@ -86,10 +90,22 @@ impl Node {
         while let Some(start) = self.local.next_start(now) {
             // A job's name is its tasks' usual length. Now and then one takes far longer.
             let usual: u64 = start.job.spec.name.parse().unwrap();
-            let length = Duration::from_millis(if rng.random_bool(0.03) { 8000 } else { 1 } + usual);
+            let length = Duration::from_millis(if self.is_erratic && rng.random_bool(0.03) { 8000 } else { 0 } + usual);
+            let limit = start.job.spec.time_limit().filter(|limit| *limit < length);
+            let (length, stop) = (limit.unwrap_or(length), limit.map(|_| StopCause::TimeLimit));
             started.push(start.key);
-            self.processes
-                .insert(start.key, Process { start, length, left: length, announced: false, printed: 0, stop: None });
+            self.processes.insert(
+                start.key,
+                Process {
+                    start,
+                    began: Timestamp(0).plus(now),
+                    length,
+                    left: length,
+                    announced: false,
+                    printed: 0,
+                    stop,
+                },
+            );
         }
         if let Some(wire) = &mut self.wire {
             wire.up.extend(self.local.take_report().map(FromAgent::Report));
@@ -110,8 +126,8 @@ impl Node {
             if process.left.is_zero() || (!runs && process.stop.is_some()) {
                 self.end(key, rng);
             } else if !std::mem::replace(&mut process.announced, true) {
-                self.local.record(key.job, Event::Started { key, step: StepId::MAIN, at: Timestamp(0) });
-            } else if runs && rng.random_bool(0.2) {
+                self.local.record(key.job, Event::Started { key, step: StepId::MAIN, at: process.began });
+            } else if runs && self.is_erratic && rng.random_bool(0.2) {
                 let (offset, content) = (process.printed, Content::Bytes(vec![0; 3]));
                 process.printed += content.length();
                 self.local.record(
@@ -130,18 +146,28 @@ impl Node {
         let process = self.processes.remove(&key).unwrap();
         let reason = match process.stop {
             None if self.is_black_hole => Some(if process.announced { Reason::Exit } else { Reason::Launch }),
-            None => rng.random_bool(0.1).then_some(Reason::Exit),
-            Some(StopCause::Cancel) => Some(Reason::Cancelled),
-            Some(_) => Some(Reason::NodeLost),
+            None => (self.is_erratic && rng.random_bool(0.1)).then_some(Reason::Exit),
+            Some(cause) => cause.overrule(Outcome::default()).reason,
         };
-        let (started_at, finished_at) = (Some(Timestamp(0)), Timestamp(process.length.as_micros() as i64));
+        let (started_at, finished_at) = (Some(process.began), process.began.plus(process.length));
         let interrupted = process.stop == Some(StopCause::Shutdown);
         // Its usage carries how much it printed, for the disk to check.
         let usage = Some(Usage { cpu_micros: 0, peak_mem: process.printed as i64 });
         self.local.ended(key, Outcome { started_at, finished_at, reason, interrupted, usage, ..Outcome::default() });
     }
 
-    pub fn used(&self) -> Resources {
-        self.processes.values().fold(Resources::default(), |sum, process| sum.plus(process.start.job.spec.resources))
+    pub fn used(&self) -> Amount {
+        self.processes.values().fold(Amount::default(), |sum, Process { start, .. }| {
+            let need = start.job.spec.need();
+            assert_eq!(start.gpus.len() as u32, need.gpus.split().0, "it has the GPUs that it asked for");
+            sum.plus(&need.times(start.resources, 1)).plus(&need.of_devices(&start.gpus))
+        })
+    }
+
+    /// Licences aside, which are not the node's.
+    pub fn capacity(&self) -> Amount {
+        let mut capacity = self.join.spec.amount();
+        capacity.counted.insert(crate::world::LICENCE.into(), u64::MAX);
+        capacity
     }
 }

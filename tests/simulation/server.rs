@@ -1,10 +1,12 @@
 //! The server's state machines, with the mailboxes between them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dunlin::messages::batch::Batch;
 use dunlin::messages::shard::{FromShard, ToShard};
+use dunlin::model::policy::Policy;
 use dunlin::model::time::Timestamp;
 use dunlin::sched::queue::{Dispatch, Queue, QueueSettings};
 use dunlin::sched::shard::Shard;
@@ -12,7 +14,10 @@ use dunlin::sched::shard::Shard;
 use crate::disk::Disk;
 
 pub const LEASE: Duration = Duration::from_secs(3);
-pub const NOW: Timestamp = Timestamp(0);
+
+pub fn timestamp(now: Duration) -> Timestamp {
+    Timestamp(0).plus(now)
+}
 
 pub struct Server {
     pub queue: Queue,
@@ -28,10 +33,11 @@ pub struct Negotiator {
 }
 
 impl Server {
-    pub fn start(disk: &Disk, shards: usize, seed: u64) -> Self {
+    pub fn start(disk: &Disk, policy: &Arc<Policy>, shards: usize, seed: u64, now: Duration) -> Self {
         let negotiator =
             |index| Negotiator { shard: Shard::new(index), inbox: VecDeque::new(), outbox: VecDeque::new() };
-        let queue = Queue::new(QueueSettings { shards, lease: LEASE, bench_time: LEASE, seed }, disk.snapshot(), NOW);
+        let settings = QueueSettings { shards, lease: LEASE, bench_time: LEASE, shared: true, seed };
+        let queue = Queue::new(settings, policy.clone(), disk.snapshot(), timestamp(now));
         Self { queue, shards: (0..shards).map(negotiator).collect(), committing: None }
     }
 
@@ -53,7 +59,7 @@ impl Server {
         match outbox.pop_front() {
             Some(Some(message)) => self.queue.on_shard(message),
             Some(None) => self.queue.rebuild_shard(index),
-            None => return false,
+            None => return self.queue.is_behind(),
         }
         true
     }
@@ -69,7 +75,7 @@ impl Server {
             disk.apply(batch);
             return Some(dispatches);
         }
-        match self.queue.take_batch(NOW) {
+        match self.queue.take_batch() {
             (Some(batch), dispatches) => {
                 self.committing = Some((batch, dispatches));
                 Some(Vec::new())

@@ -1,55 +1,109 @@
 //! A whole cluster: what users and faults do to it, and what must hold after every step.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use dunlin::messages::client::{NodeAction, Submission};
 use dunlin::messages::node::{Event, FromAgent, ToAgent};
-use dunlin::model::ids::{JobId, LinkId};
+use dunlin::model::edit::Edit;
+use dunlin::model::ids::{AttemptKey, JobId, LinkId};
+use dunlin::model::need::{Amount, Gpus};
+use dunlin::model::node::NodeSpec;
+use dunlin::model::policy::{Limits, Measure, Person, Policy, UserRules};
 use dunlin::model::resources::Resources;
-use dunlin::model::spec::{Environment, JobSpec, User};
+use dunlin::model::spec::{Environment, JobSpec};
 use dunlin::model::state::State;
 use dunlin::model::target::{Action, Selection};
-use dunlin::sched::queue::{Dispatch, Link, TICK};
+use dunlin::sched::queue::{Dispatch, Link, Queue, Requester, TICK};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::disk::Disk;
 use crate::node::{Node, Wire};
-use crate::server::{LEASE, NOW, Server};
+use crate::server::{LEASE, Server, timestamp};
 
 const STEP: Duration = Duration::from_millis(100);
 const LARGEST: Resources = Resources { cpus: 4, mem: 8 };
+pub const LICENCE: &str = "licence";
+const LICENCES: u64 = 3;
+const LIMITED_USER: (&str, u64) = ("carol", 5);
 
 pub struct World {
-    rng: ChaCha8Rng,
-    now: Duration,
-    disk: Disk,
+    pub rng: ChaCha8Rng,
+    pub now: Duration,
+    pub step: Duration,
+    pub disk: Disk,
     disk_full: bool,
     shards: usize,
+    policy: Arc<Policy>,
+    /// Whether its jobs come from several users, and use all that a shared cluster has.
+    is_shared: bool,
     server: Option<Server>,
-    nodes: Vec<Node>,
+    pub nodes: Vec<Node>,
     /// The server's view of each connection: its node, and for how many steps that has been silent.
     links: BTreeMap<LinkId, (usize, u32)>,
     last_link: u64,
+    /// In the order of their starts.
+    pub started: Vec<(Duration, AttemptKey)>,
 }
 
 impl World {
-    pub fn new(seed: u64, shards: usize, nodes: usize) -> Self {
-        let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let mut capacity = |number| match number {
-            0 => LARGEST,
-            _ => Resources { cpus: rng.random_range(1..=4), mem: rng.random_range(2..=8) },
+    pub fn with_nodes(seed: u64, shards: usize, policy: Policy, nodes: impl IntoIterator<Item = NodeSpec>) -> Self {
+        let (disk, policy) = (Disk::default(), Arc::new(policy));
+        Self {
+            rng: ChaCha8Rng::seed_from_u64(seed),
+            now: STEP,
+            step: STEP,
+            server: Some(Server::start(&disk, &policy, shards, seed, STEP)),
+            disk,
+            disk_full: false,
+            shards,
+            policy,
+            is_shared: false,
+            nodes: nodes.into_iter().enumerate().map(|(number, spec)| Node::new(number, spec)).collect(),
+            links: BTreeMap::new(),
+            last_link: 0,
+            started: Vec::new(),
+        }
+    }
+
+    pub fn new(seed: u64, shards: usize, nodes: usize, is_shared: bool) -> Self {
+        let mut rng = ChaCha8Rng::seed_from_u64(!seed);
+        let node = |number: usize| NodeSpec {
+            capacity: if number == 0 {
+                LARGEST
+            } else {
+                Resources { cpus: rng.random_range(1..=4), mem: rng.random_range(2..=8) }
+            },
+            gpus: [2, 0, 1][number % 3],
+            resources: [("disk".into(), 2 - number as u64 % 2)].into(),
+            labels: [("side".into(), (number % 2).to_string())].into(),
+            ..NodeSpec::default()
         };
-        let nodes = (0..nodes).map(|number| Node::new(number, capacity(number))).collect();
-        let disk = Disk::default();
-        let server = Some(Server::start(&disk, shards, seed));
-        Self { rng, now: STEP, disk, disk_full: false, shards, server, nodes, links: BTreeMap::new(), last_link: 0 }
+        let limited =
+            UserRules { weight: 1.0, account: None, limits: Limits([(Measure::Cpus, LIMITED_USER.1)].into()) };
+        let policy = Policy {
+            backfill: !is_shared || seed % 8 != 7,
+            users: [(LIMITED_USER.0.into(), limited)].into(),
+            licences: [(LICENCE.into(), LICENCES)].into(),
+            ..Policy::default()
+        };
+        Self { is_shared, ..Self::with_nodes(seed, shards, policy, (0..nodes).map(node).collect::<Vec<_>>()) }
+    }
+
+    pub fn queue(&mut self) -> &mut Queue {
+        &mut self.server.as_mut().unwrap().queue
+    }
+
+    pub fn submit_as(&mut self, user: &str, spec: JobSpec, hold: bool) -> JobId {
+        let submission = Submission { spec, environment: Environment::default(), hold, key: None };
+        self.queue().submit(user.into(), submission, 0).unwrap().job
     }
 
     fn submit(&mut self, resources: Resources, plain: bool) {
         let rng = &mut self.rng;
-        let spec = JobSpec {
+        let mut spec = JobSpec {
             name: if plain { 60_000 } else { [5, 5, 50, 900][rng.random_range(0..4)] }.to_string(),
             array: format!("1-{}", [1, 3, 10, 60][rng.random_range(0..if plain { 3 } else { 4 })]).parse().unwrap(),
             max_running: (!plain && rng.random_bool(0.3)).then(|| rng.random_range(1..5)),
@@ -58,10 +112,21 @@ impl World {
             rerun: rng.random_bool(0.8),
             ..JobSpec::command("task")
         };
-        let submission =
-            Submission { spec, environment: Environment::default(), hold: !plain && rng.random_bool(0.1), key: None };
-        if let Some(server) = &mut self.server {
-            server.queue.submit(User { uid: 0, name: "user".into() }, submission, 0, NOW);
+        let (mut user, hold) = ("alice", !plain && rng.random_bool(0.1));
+        if self.is_shared {
+            user = ["alice", "bob", LIMITED_USER.0][rng.random_range(0..3)];
+            spec.account = (user != "alice").then(|| "lab".into());
+            spec.gpus = Gpus([0, 0, 0, 0, 300, 500, 1000, 2000][rng.random_range(0..8)]);
+            let counts = [LICENCE, "disk"].map(|name| (name.into(), rng.random_range(0..10u64).saturating_sub(7)));
+            spec.counted = counts.into_iter().filter(|(_, count)| *count > 0).collect();
+            spec.exclusive = rng.random_bool(0.1);
+            spec.require = rng.random_bool(0.2).then(|| "labels.side == '0'".into());
+            spec.time_limit_ms = rng.random_bool(0.5).then(|| rng.random_range(500..5000));
+            spec.preemptible = spec.rerun && rng.random_bool(0.3);
+            (spec.priority, spec.lift) = (rng.random_range(-1..2), rng.random_bool(0.1).into());
+        }
+        if self.server.is_some() {
+            self.submit_as(user, spec, hold);
         }
     }
 
@@ -81,7 +146,14 @@ impl World {
             if action == Action::Retry && self.disk.jobs[&job].counts.unfinished() == 0 {
                 server.queue.restore_job(self.disk.jobs[&job].stored());
             }
-            server.queue.control(action, &Selection { job, positions }, &[]);
+            server.queue.control(action, &Selection { job, positions }, &[], &admin());
+            if self.is_shared && self.rng.random_bool(0.5) {
+                let cpus = self.rng.random_bool(0.5).then(|| self.rng.random_range(1..4));
+                let edit = Edit { cpus, priority: Some(self.rng.random_range(-1..2)), ..Edit::default() };
+                let _ = server.queue.edit(job, &edit, &Person::default(), true);
+                // It must never panic, whatever state the job is in.
+                server.queue.why(job);
+            }
             // A session keeps its turn on a job until its retry is on disk.
             for _ in 0..if action == Action::Retry { 3 } else { 0 } {
                 self.step(0);
@@ -97,7 +169,9 @@ impl World {
                 self.server = None;
                 self.links.clear();
             }
-            (0..12, None) => self.server = Some(Server::start(&self.disk, self.shards, self.rng.random())),
+            (0..12, None) => {
+                self.server = Some(Server::start(&self.disk, &self.policy, self.shards, self.rng.random(), self.now))
+            }
             (12..14, Some(server)) => server.crash_shard(self.rng.random_range(0..self.shards)),
             (14..16, _) => self.nodes[at].restart(),
             (16..18, _) => _ = self.nodes[at].local.leave(),
@@ -133,7 +207,7 @@ impl World {
     pub fn heal(&mut self) {
         self.disk_full = false;
         self.server
-            .get_or_insert_with(|| Server::start(&self.disk, self.shards, self.rng.random()))
+            .get_or_insert_with(|| Server::start(&self.disk, &self.policy, self.shards, self.rng.random(), self.now))
             .queue
             .set_paused(false);
         self.nodes.iter_mut().for_each(|node| (node.cut_off, node.is_black_hole) = (false, false));
@@ -189,7 +263,7 @@ impl World {
         let Some(wire) = &mut node.wire else {
             self.last_link += 1;
             let link = Link { id: LinkId(self.last_link), shard: self.rng.random_range(0..self.shards) };
-            let Ok(replaced) = server.queue.join(link, node.join.clone(), NOW) else { return false };
+            let Ok(replaced) = server.queue.join(link, node.join.clone(), None) else { return false };
             self.links.retain(|link, _| Some(*link) != replaced);
             self.links.insert(link.id, (at, 0));
             node.wire = Some(Wire { link: link.id, up: VecDeque::new(), down: VecDeque::new() });
@@ -209,7 +283,7 @@ impl World {
             {
                 wire.down.push_back(ToAgent::OutputRefused);
             }
-            (Some(FromAgent::Report(events)), Some(_)) => server.queue.on_report(wire.link, events, NOW),
+            (Some(FromAgent::Report(events)), Some(_)) => server.queue.on_report(wire.link, events),
         }
         true
     }
@@ -223,6 +297,7 @@ impl World {
 
     fn act(&mut self, at: usize) {
         for key in self.nodes[at].act(self.now, &mut self.rng) {
+            self.started.push((self.now, key));
             let state = self.disk.jobs[&key.job].state_of(key.position);
             assert!(state != State::Succeeded, "{key:?} starts with a result on record");
         }
@@ -235,10 +310,11 @@ impl World {
     pub fn advance(&mut self) {
         for at in 0..self.nodes.len() {
             let node = &mut self.nodes[at];
-            node.advance(self.now, STEP, &mut self.rng);
+            node.advance(self.now, self.step, &mut self.rng);
             node.wire.iter_mut().for_each(|wire| wire.up.push_back(FromAgent::Heartbeat(self.now)));
         }
-        self.now += STEP;
+        self.now += self.step;
+        self.server.iter_mut().for_each(|server| server.queue.set_time(timestamp(self.now)));
         (0..self.nodes.len()).for_each(|at| self.act(at));
         let Some(server) = &mut self.server else { return };
         // Sometimes the server hears of a broken connection at once, long before the node's lease ends.
@@ -247,10 +323,10 @@ impl World {
             *silence += 1;
             *silence > 15 || (reset && self.nodes[*at].cut_off)
         }) {
-            server.queue.disconnect(link, NOW);
+            server.queue.disconnect(link);
         }
         if self.now.as_millis().is_multiple_of(TICK.as_millis()) {
-            server.queue.tick(NOW);
+            server.queue.tick();
         }
     }
 
@@ -258,7 +334,12 @@ impl World {
         let mut places = BTreeSet::new();
         let mut per_job: BTreeMap<JobId, u32> = BTreeMap::new();
         for node in &self.nodes {
-            assert!(node.join.spec.capacity.covers(node.used()), "{} is over capacity", node.join.spec.name);
+            assert!(
+                node.capacity().covers(&node.used()),
+                "{} is over capacity: {:?}",
+                node.join.spec.name,
+                node.used()
+            );
             // A task that may not run again is never frozen, and only a user's `retry` starts it elsewhere.
             let rerunnable = node.processes.iter().filter(|(_, process)| process.start.job.spec.rerun);
             for (key, process) in rerunnable.filter(|(_, process)| node.makes_progress(process, self.now)) {
@@ -273,18 +354,28 @@ impl World {
         }
     }
 
-    /// Prefetched tasks count as waiting.
-    pub fn assert_no_room_is_wasted(&self) {
+    /// Only without faults: a frozen task still holds its licence, although its successor has been given one.
+    pub fn assert_limits_hold(&self) {
+        let starts = || self.nodes.iter().flat_map(|node| node.processes.values()).map(|process| &process.start);
+        assert!(starts().flat_map(|start| start.job.spec.counted.get(LICENCE)).sum::<u64>() <= LICENCES);
+        let own = starts().filter(|start| start.job.owner == LIMITED_USER.0);
+        assert!(own.map(|start| start.resources.cpus).sum::<u64>() <= LIMITED_USER.1);
+    }
+
+    /// Prefetched tasks count as waiting. Room on a reserved node is not wasted.
+    pub fn assert_no_room_is_wasted(&mut self) {
+        let kept = self.queue().reserved_nodes();
         for job in self.disk.unfinished() {
             let (id, spec) = (job.definition.id, &job.definition.spec);
             let processes = self.nodes.iter().flat_map(|node| node.processes.keys()).filter(|key| key.job == id);
             let running: BTreeSet<u32> = processes.map(|key| key.position).collect();
             let waits = spec.array.all().any(|at| job.state_of(at) == State::Waiting && !running.contains(&at));
             if waits && spec.max_running.is_none_or(|most| (running.len() as u32) < most) {
-                let is_shunned = |name: &String| job.avoids.contains(name) || self.disk.benched.contains(name);
+                let is_shunned = |name: &String| {
+                    job.avoids.contains(name) || self.disk.benched.contains(name) || kept.contains(name)
+                };
                 let has_room = |node: &&Node| {
-                    !is_shunned(&node.join.spec.name)
-                        && node.join.spec.capacity.minus(node.used()).covers(spec.resources)
+                    !is_shunned(&node.join.spec.name) && node.capacity().room_for(&spec.need(), &node.used()) > 0
                 };
                 let idle = self.nodes.iter().find(has_room).map(|node| &node.join.spec.name);
                 assert_eq!(idle, None, "job {id} waits");
@@ -315,14 +406,14 @@ impl World {
             self.settle();
             let idle = self.nodes.iter().all(|node| node.local.is_admitted() && node.processes.is_empty());
             if idle && self.disk.unfinished().next().is_none() {
-                return self.disk.nodes.values().for_each(|node| assert_eq!(node.used, Resources::default()));
+                return self.disk.nodes.values().for_each(|node| assert_eq!(node.used, Amount::default()));
             }
             let queue = &mut self.server.as_mut().unwrap().queue;
             for node in self.disk.nodes.values().filter(|node| node.drain.is_some()) {
                 queue.change_nodes(&NodeAction::Resume, std::slice::from_ref(&node.spec.name)).unwrap();
             }
             for job in self.disk.unfinished().filter(|job| job.counts.held > 0) {
-                queue.control(Action::Release, &Selection::whole(job.definition.id), &[]);
+                queue.control(Action::Release, &Selection::whole(job.definition.id), &[], &admin());
             }
             self.advance();
         }
@@ -335,7 +426,11 @@ impl World {
         let nodes: Vec<_> = self.nodes.iter().map(|node| (node.local.is_admitted(), node.processes.len())).collect();
         panic!(
             "never finished: {jobs:?} on {nodes:?}, {:?}",
-            self.disk.nodes.values().map(|node| (node.state(), node.used)).collect::<Vec<_>>()
+            self.disk.nodes.values().map(|node| (node.state(), &node.used)).collect::<Vec<_>>()
         );
     }
+}
+
+pub fn admin() -> Requester {
+    Requester { name: "root".into(), is_admin: true }
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::runners::start_runner;
-use crate::messages::runner::{FromRunner, RunnerSetup, ToRunner, output_charge};
+use crate::messages::runner::{Assignment, FromRunner, Hooks, RunnerSetup, TaskStart, ToRunner, output_charge};
 use crate::model::ids::JobId;
 use crate::model::outcome::{Outcome, Reason};
-use crate::model::spec::{Environment, JobDefinition, JobSpec, User};
+use crate::model::spec::{Environment, JobDefinition, JobSpec};
 use crate::model::time::Timestamp;
 use crate::net::lock::Lock;
 
@@ -35,12 +35,24 @@ impl HealthCheck {
         };
         let environment =
             Arc::new(Environment::inherit(std::env::vars_os().map(|(name, value)| (name.into(), value.into()))));
-        let owner = User { uid: 0, name: String::new() };
+        let owner = String::new();
         let job = JobDefinition { id: JobId(0), revision: 0, owner, submitted_at: Timestamp::now(), spec, environment };
+        // It sees every GPU of the node.
+        let task = TaskStart {
+            attempt: 1,
+            cpu_count: 1,
+            gpus: (0..self.setup.gpus.offered.len() as u32).collect(),
+            ..TaskStart::default()
+        };
         let (_, mut runner) = start_runner(&self.lock)?;
         runner.queue(&ToRunner::Setup(RunnerSetup { cgroup: None, grace: Duration::ZERO, ..self.setup.clone() }))?;
-        runner.queue(&ToRunner::Job(Arc::new(job), None))?;
-        runner.send(&ToRunner::Start { index: 0, attempt: 1, lease_end: Duration::ZERO, cpus: Vec::new() }).await?;
+        runner.queue(&ToRunner::Job(Assignment {
+            job: Arc::new(job),
+            script: None,
+            login: None,
+            hooks: Hooks::default(),
+        }))?;
+        runner.send(&ToRunner::Start { task, lease_end: Duration::ZERO }).await?;
         let mut said = Vec::new();
         loop {
             match runner.receive().await?.ok_or(io::ErrorKind::UnexpectedEof)? {
@@ -49,7 +61,7 @@ impl HealthCheck {
                     runner.send(&ToRunner::Credit(output_charge(data.len()))).await?;
                 }
                 FromRunner::Ended { outcome, .. } => return Ok(verdict(&String::from_utf8_lossy(&said), outcome)),
-                FromRunner::Started(_) | FromRunner::Freed => {}
+                FromRunner::Started(_) | FromRunner::Freed | FromRunner::Unfit(_) => {}
             }
         }
     }

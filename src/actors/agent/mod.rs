@@ -7,6 +7,7 @@ mod runners;
 mod scripts;
 mod simulated;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +16,9 @@ use futures_util::FutureExt;
 use tokio::sync::{Semaphore, oneshot};
 
 pub use self::health::HealthCheck;
-pub use self::relay::relay;
-pub use self::runners::{Confinement, Runners};
+pub use self::relay::Relay;
+pub use self::runners::{Confinement, RunnerEvent, Runners};
+pub use self::scripts::Scripts;
 pub use self::simulated::Simulated;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
@@ -25,6 +27,7 @@ use crate::messages::hello::{Join, Role};
 use crate::messages::node::{Command, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
 use crate::messages::runner::StopCause;
 use crate::model::ids::AttemptKey;
+use crate::model::need::Counted;
 use crate::net::connection::{Connection, Duplex};
 use crate::net::endpoint::Endpoint;
 use crate::sched::local::{GATHER_FOR, Local, Start};
@@ -44,6 +47,9 @@ pub trait Executor: Sized + Unpin + 'static {
     fn handle(&mut self, event: Self::Event, local: &mut Local, agent: &Mailbox<Agent<Self>>);
     /// Called after every batch of messages, to follow changes in the lease and in unsent output.
     fn follow(&mut self, local: &mut Local, agent: &Mailbox<Agent<Self>>);
+    /// On each welcome: whether the server has tasks run as their owners.
+    fn set_shared(&mut self, _shared: bool) {}
+
     /// Makes a report ready to be sent.
     fn load(&self, report: Vec<Event>) -> io::Result<Vec<Event>> {
         Ok(report)
@@ -58,6 +64,8 @@ pub enum ToAgentActor<E: Executor> {
     Beat(u64),
     Executor(E::Event),
     Health(Option<String>),
+    /// Its labels and its counted resources.
+    Redescribe(BTreeMap<String, String>, Counted),
     StopGathering,
     OfferOutput,
     Shutdown,
@@ -67,6 +75,7 @@ pub enum ToAgentActor<E: Executor> {
 pub struct Welcomed {
     connection: Connection,
     lease: Duration,
+    shared: bool,
     hello_at: Duration,
 }
 
@@ -148,11 +157,12 @@ impl<E: Executor> Agent<E> {
         (mailbox, Started { ready: is_ready, ended })
     }
 
-    fn on_welcome(&mut self, Welcomed { connection, lease, hello_at }: Welcomed, this: &This<Self>) {
+    fn on_welcome(&mut self, Welcomed { connection, lease, shared, hello_at }: Welcomed, this: &This<Self>) {
         self.connections += 1;
         let (number, inbox) = (self.connections, this.mailbox.clone());
         let duplex = connection.into_duplex(move |message| inbox.send(ToAgentActor::Server(number, message)));
         self.server = Some(Server { duplex, lease, unanswered: 0 });
+        self.executor.set_shared(shared);
         self.local.connected(lease, hello_at);
         if self.speaks() {
             tracing::info!(node = self.join.spec.name, "joined the cluster {}", self.endpoint);
@@ -242,10 +252,10 @@ async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed, Re
     static DIALLING: Semaphore = Semaphore::const_new(256);
     let _turn = DIALLING.acquire().await;
     let hello_at = since_boot();
-    let mut connection = endpoint.connect(Role::Node(join)).await?;
+    let mut connection = endpoint.connect(Role::Node(Box::new(join))).await?;
     connection.flush().await?;
     match tokio::time::timeout(WELCOME_TIMEOUT, connection.receive()).await?? {
-        Some(ToAgent::Welcome { lease }) => Ok(Ok(Welcomed { connection, lease, hello_at })),
+        Some(ToAgent::Welcome { lease, shared }) => Ok(Ok(Welcomed { connection, lease, shared, hello_at })),
         Some(ToAgent::Refused { message, passing }) => Ok(Err(Rebuff { message, passing })),
         _ => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the server closed the connection")),
     }
@@ -283,6 +293,14 @@ impl<E: Executor> Behaviour for Agent<E> {
             }
             ToAgentActor::OfferOutput => self.local.outbox_mut().release_output(),
             ToAgentActor::Health(ailment) => self.local.set_ailment(ailment),
+            ToAgentActor::Redescribe(labels, resources) => {
+                let spec = &mut self.join.spec;
+                let is_new = (&spec.labels, &spec.resources) != (&labels, &resources);
+                (spec.labels, spec.resources) = (labels, resources);
+                if is_new && self.server.is_some() {
+                    self.reconnect("its labels or resources have changed".into(), this);
+                }
+            }
             ToAgentActor::Shutdown => self.leave(None),
             ToAgentActor::GoodbyeTimedOut => self.end(this),
         }

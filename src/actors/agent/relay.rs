@@ -1,32 +1,57 @@
-//! The node's own socket, through which a task calls `dunlin` without a token.
+//! The node's own socket, through which tasks and users call `dunlin` without a token.
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
 
 use crate::actors::listener::accept;
-use crate::messages::hello::Role;
+use crate::exec::users;
+use crate::messages::hello::{Role, Secret};
 use crate::net::endpoint::Endpoint;
 use crate::net::unix;
 
-/// Passes each client of the Agent's own user on to the server, byte for byte, over a connection of its own.
-pub async fn relay(listener: UnixListener, endpoint: Arc<Endpoint>, role: Role) {
-    loop {
-        let (client, _) = accept(async || listener.accept().await).await;
-        if unix::is_own_user(&client) {
-            let (endpoint, role) = (endpoint.clone(), role.clone());
+/// Each takes two of the Agent's descriptors, which no user may use up.
+const CONNECTIONS_PER_USER: usize = 1024;
+
+#[derive(Clone)]
+pub struct Relay {
+    pub endpoint: Arc<Endpoint>,
+    pub node: String,
+    pub key: Secret,
+}
+
+impl Relay {
+    /// Passes each client on to the server, byte for byte, over a connection of its own that says who is calling. Only root's
+    /// Agent does so for other users than its own.
+    pub async fn serve(self, listener: UnixListener) {
+        let mut turns: HashMap<u32, Arc<Semaphore>> = HashMap::new();
+        loop {
+            let (client, _) = accept(async || listener.accept().await).await;
+            let uid = client.peer_cred().map(|peer| peer.uid()).ok().filter(|uid| [0, *uid].contains(&unix::own_uid()));
+            let Some(uid) = uid else { continue };
+            let turns = turns.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(CONNECTIONS_PER_USER)));
+            let (relay, Ok(turn)) = (self.clone(), turns.clone().try_acquire_owned()) else { continue };
             actix_rt::spawn(async move {
-                if let Err(error) = pass_on(client, &endpoint, role).await {
+                if let Err(error) = pass_on(client, uid, relay).await {
                     tracing::debug!(%error, "a relayed connection ended");
                 }
+                drop(turn);
             });
         }
     }
 }
 
-async fn pass_on(mut client: UnixStream, endpoint: &Endpoint, role: Role) -> io::Result<()> {
-    let mut server = endpoint.connect(role).await?;
+async fn pass_on(mut client: UnixStream, uid: u32, Relay { endpoint, node, key }: Relay) -> io::Result<()> {
+    // A client that only looks whether anyone is there sends nothing.
+    let first = client.read_u8().await?;
+    let user = tokio::task::spawn_blocking(move || users::name_of(uid)).await??;
+    let mut server = endpoint.connect(Role::Relay { node, key, user }).await?;
     server.flush().await?;
-    tokio::io::copy_bidirectional(&mut client, &mut server.into_stream()).await.map(drop)
+    let mut server = server.into_stream();
+    server.write_u8(first).await?;
+    tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop)
 }

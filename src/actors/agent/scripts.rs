@@ -5,8 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
+use crate::messages::runner::Login;
 use crate::model::ids::JobId;
 use crate::model::spec::{JobDefinition, Program};
+use crate::net::system::make_passable;
 
 pub struct Scripts {
     folder: PathBuf,
@@ -21,11 +23,14 @@ pub struct ScriptFile {
 
 impl Scripts {
     /// Clears away what an earlier Agent left in `folder`.
-    pub fn new(folder: PathBuf) -> io::Result<Self> {
+    pub fn new(folder: PathBuf, for_all_users: bool) -> io::Result<Self> {
         if folder.exists() {
             std::fs::remove_dir_all(&folder)?;
         }
         std::fs::create_dir(&folder)?;
+        if for_all_users {
+            make_passable(&folder)?;
+        }
         Ok(Self { folder, written: HashMap::new() })
     }
 
@@ -34,7 +39,7 @@ impl Scripts {
     }
 
     /// None for a job that is a command.
-    pub fn file_for(&mut self, job: &JobDefinition) -> io::Result<Option<Rc<ScriptFile>>> {
+    pub fn file_for(&mut self, job: &JobDefinition, login: Option<&Login>) -> io::Result<Option<Rc<ScriptFile>>> {
         let Program::Script { file_name, text } = &job.spec.program else { return Ok(None) };
         // With its time, since an id can come again after a restore from backup.
         let key = (job.id, job.revision, job.submitted_at.0);
@@ -44,6 +49,12 @@ impl Scripts {
         let folder = tempfile::TempDir::with_prefix_in(format!("{}-", job.id), &self.folder)?;
         let path = folder.path().join(file_name.as_os_str());
         std::fs::write(&path, &text.0)?;
+        if let Some(login) = login {
+            // The folder stays root's, so its owner can put nothing else there for root to remove.
+            make_passable(folder.path())?;
+            std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
+            std::os::unix::fs::chown(&path, Some(login.uid), Some(login.gid))?;
+        }
         let file = Rc::new(ScriptFile { path, _folder: folder });
         self.written.retain(|_, file| file.strong_count() > 0);
         self.written.insert(key, Rc::downgrade(&file));

@@ -12,9 +12,6 @@ use crate::store::{self, Location, Reader};
 impl Exchange {
     pub(super) async fn backup(&mut self, target: OsText) -> Served {
         let target = PathBuf::from(target.as_os_str());
-        if self.caller.through_node {
-            refuse!("backups are not made through a node; run this on the server's host");
-        }
         let source = self.cluster.settings.store.clone();
         if !target.is_absolute() || target.exists() || target.starts_with(source.segments().folder()) {
             refuse!("{} exists already, or cannot hold a backup; name a new folder", target.display());

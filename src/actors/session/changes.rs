@@ -1,4 +1,4 @@
-//! Requests that change something. Each is answered only once the change is on disk.
+//! Requests that change jobs. Each is answered only once the change is on disk.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -6,19 +6,18 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, MutexGuard};
 
-use super::resolve::resolve;
+use super::resolve::{Only, resolve};
 use super::{Exchange, Failure, Served, refuse};
-use crate::actors::janitor;
-use crate::messages::batch::Change;
-use crate::messages::client::{Controlled, NodeAction, Reply, Submission, Submitted};
-use crate::messages::hello::{Secret, TokenKind};
+use crate::actors::caller::person;
+use crate::actors::janitor::{self, Pruning};
+use crate::messages::client::{Controlled, Reply, Submission, Submitted};
+use crate::model::edit::Edit;
 use crate::model::ids::JobId;
-use crate::model::limits;
+use crate::model::requirement::Requirement;
 use crate::model::state::State;
 use crate::model::target::{Action, Selection, Selector, Target};
 use crate::model::time::Timestamp;
-use crate::net::token::Token;
-use crate::sched::queue::Queue;
+use crate::model::{Invalid, limits};
 
 /// Bulk work reaches the Queue in messages of this many jobs.
 const JOBS_PER_MESSAGE: usize = 512;
@@ -42,16 +41,12 @@ impl Turns {
 }
 
 impl Exchange {
-    async fn change<T: Send + 'static>(
-        &self,
-        change: impl FnOnce(&mut Queue, Timestamp) -> T + Send + 'static,
-    ) -> Served<T> {
-        let result = self.cluster.queue.change(change).await;
-        result.ok_or_else(|| Failure::Refused("the server could not store this change; its log says why".into()))
-    }
-
-    pub(super) async fn submit(&mut self, submission: Submission, nonce: i64, repeated: bool) -> Served {
-        submission.spec.validate(&submission.environment)?;
+    pub(super) async fn submit(&mut self, mut submission: Submission, nonce: i64, repeated: bool) -> Served {
+        let (spec, is_admin) = (&mut submission.spec, self.requester().is_admin);
+        spec.validate(&submission.environment)?;
+        check_requirement(spec.require.clone()).await?;
+        spec.lift = if is_admin && self.cluster.settings.shared { spec.priority.max(0) } else { 0 };
+        self.cluster.policy().apply(spec, &self.caller.person, is_admin)?;
         let submitted = self.submit_once(submission, nonce, repeated).await?;
         self.reply(Reply::Submitted(submitted))
     }
@@ -59,17 +54,21 @@ impl Exchange {
     async fn submit_once(&self, submission: Submission, nonce: i64, repeated: bool) -> Served<Submitted> {
         // The first try may still be on its way to the disk, in another session.
         let _turn = self.cluster.turns.take(submission.key.as_ref().ok_or(nonce)).await;
-        if repeated && let Some(job) = self.read(move |store| Ok(store.job_id_by_nonce(nonce)?)).await? {
+        let owner = || self.caller.person.name.clone();
+        if repeated
+            && let user = owner()
+            && let Some(job) = self.read(move |store| Ok(store.job_id_by_nonce(&user, nonce)?)).await?
+        {
             return Ok(Submitted { job, misfit: None });
         }
         if let Some(key) = submission.key.clone() {
             if key.is_empty() || key.len() > limits::NAME_BYTES {
                 refuse!("a key has 1 to {} bytes", limits::NAME_BYTES);
             }
-            let uid = self.uid();
+            let user = owner();
             let earlier = self.read(move |store| {
-                let job = store.job_id_by_key(uid, &key)?;
-                Ok(job.map(|job| store.spec(job).map(|spec| (job, spec))).transpose()?)
+                let job = store.job_id_by_key(&user, &key)?;
+                Ok(job.map(|job| store.first_spec(job).map(|spec| (job, spec))).transpose()?)
             });
             // The inherited environment is left out: it differs from shell to shell in ways that mean nothing.
             match earlier.await? {
@@ -85,18 +84,21 @@ impl Exchange {
         if let Some(cause) = self.cluster.space.shortage() {
             refuse!("{cause}; free some room, perhaps with `dunlin prune`");
         }
-        let owner = self.cluster.settings.owner.clone();
+        let owner = owner();
         // If the Queue restarts, hanging up makes the client try again.
-        self.cluster
-            .queue
-            .change(move |queue, now| queue.submit(owner, submission, nonce, now))
-            .await
-            .ok_or(Failure::Connection)
+        let submitted = self.cluster.queue.change(move |queue| queue.submit(owner, submission, nonce)).await;
+        Ok(submitted.ok_or(Failure::Connection)??)
     }
 
-    pub(super) async fn control(&mut self, action: Action, Selector { targets, name, states }: Selector) -> Served {
-        let uid = self.uid();
-        let mut selections = self.read(move |store| resolve(store, uid, &targets, name.as_deref())).await?;
+    pub(super) async fn control(
+        &mut self,
+        action: Action,
+        Selector { targets, name, user, states }: Selector,
+    ) -> Served {
+        let by = self.requester();
+        let resolving = self
+            .read(move |store| resolve(store, &by, &targets, &Only { name: name.as_deref(), user: user.as_deref() }));
+        let mut selections = resolving.await?;
         let mut done = Controlled::default();
         if action == Action::Retry {
             for selection in selections {
@@ -110,11 +112,11 @@ impl Exchange {
         let mut pending = VecDeque::from(selections);
         while !pending.is_empty() {
             let mut slice: VecDeque<Selection> = pending.drain(..pending.len().min(JOBS_PER_MESSAGE)).collect();
-            let states = states.clone();
-            let applying = self.change(move |queue, _| {
+            let (states, by) = (states.clone(), self.requester());
+            let applying = self.change(move |queue| {
                 let mut done = Controlled::default();
                 while let Some(selection) = slice.pop_front() {
-                    let (part, rest) = queue.control(action, &selection, &states).unwrap_or_default();
+                    let (part, rest) = queue.control(action, &selection, &states, &by).unwrap_or_default();
                     done.add(part);
                     if let Some(rest) = rest {
                         slice.push_front(rest);
@@ -144,10 +146,10 @@ impl Exchange {
             if state.is_none_or(|state| state == State::Succeeded) {
                 return Ok(done);
             }
-            let (slice, states) = (selection.clone(), states.to_vec());
-            let retrying = self.change(move |queue, _| {
+            let (slice, states, by) = (selection.clone(), states.to_vec(), self.requester());
+            let retrying = self.change(move |queue| {
                 stored.into_iter().for_each(|stored| queue.restore_job(stored));
-                queue.control(Action::Retry, &slice, &states)
+                queue.control(Action::Retry, &slice, &states, &by)
             });
             // None: it finished between the read and now, so the next read finds it finished.
             let Some((part, rest)) = retrying.await? else { continue };
@@ -164,13 +166,17 @@ impl Exchange {
         output_only: bool,
     ) -> Served {
         let before = older_than.map(|age| Timestamp::now().minus(age));
+        let by = self.requester();
+        let pruning = Pruning { ended_before: before, user: by.confined_to().map(String::from), output_only };
         let count = if targets.is_empty() {
-            let Some(before) = before else { refuse!("name jobs to prune, or an age") };
-            janitor::prune_ended(&self.cluster, Timestamp(0), before, output_only).await?
+            if before.is_none() {
+                refuse!("name jobs to prune, or an age");
+            }
+            janitor::prune_ended(&self.cluster, Timestamp(0), &pruning).await?
         } else {
-            let uid = self.uid();
             let checking = self.read(move |store| {
-                let jobs: Vec<JobId> = resolve(store, uid, &targets, None)?.iter().map(|one| one.job).collect();
+                let jobs: Vec<JobId> =
+                    resolve(store, &by, &targets, &Only::default())?.iter().map(|one| one.job).collect();
                 for job in jobs.iter().filter(|_| before.is_none()) {
                     if store.job(*job)?.is_some_and(|job| job.finished_at.is_none()) {
                         refuse!("job {job} has not finished; cancel it first, or leave it out");
@@ -178,25 +184,38 @@ impl Exchange {
                 }
                 Ok(jobs)
             });
-            janitor::prune(&self.cluster, &checking.await?, before, output_only).await?
+            janitor::prune(&self.cluster, &checking.await?, &pruning).await?
         };
         self.reply(Reply::Pruned(count))
     }
 
-    pub(super) async fn change_nodes(&mut self, action: NodeAction, names: Vec<String>) -> Served {
-        if matches!(&action, NodeAction::Drain { reason } if reason.len() > limits::NAME_BYTES) {
-            refuse!("a reason may have {} bytes at most", limits::NAME_BYTES);
+    pub(super) async fn edit(&mut self, targets: Vec<Target>, edit: Edit) -> Served {
+        if targets.is_empty() || targets.iter().any(|target| target.tasks.is_some()) {
+            refuse!("name whole jobs to edit, not tasks");
         }
-        self.change(move |queue, _| queue.change_nodes(&action, &names)).await?.map_err(Failure::Refused)
+        check_requirement(edit.require.clone().flatten()).await?;
+        let (by_admin, mut edited) = (self.requester().is_admin, 0);
+        let skips_finished = targets.iter().any(Target::is_range);
+        for Selection { job, .. } in self.resolve(targets).await? {
+            let Some(view) = self.read(move |store| Ok(store.job(job)?)).await? else { continue };
+            if view.finished_at.is_some() && skips_finished {
+                continue;
+            }
+            let (owner, edit) = (person(&self.cluster, view.user).await?, edit.clone());
+            let misfit = self.change(move |queue| queue.edit(job, &edit, &owner, by_admin)).await?;
+            let so_far = if edited > 0 { format!("; the {edited} before it were edited") } else { String::new() };
+            let misfit = misfit.map_err(|cause| Failure::Refused(format!("{cause}{so_far}")))?;
+            misfit.into_iter().try_for_each(|misfit| self.reply(Reply::Note(misfit)))?;
+            edited += 1;
+        }
+        self.reply(Reply::Edited(edited))
     }
+}
 
-    pub(super) async fn token(&mut self, kind: TokenKind) -> Served {
-        if self.caller.through_node {
-            refuse!("tokens are not handed out through a node; run this on the server's host");
-        }
-        let token = Token { kind, secret: Secret::generate(), ..self.cluster.settings.owner_token.clone() };
-        let digest = token.secret.digest();
-        self.change(move |queue, now| queue.record(vec![Change::Credential { digest, kind, created_at: now }])).await?;
-        self.reply(Reply::Token(token.to_string()))
-    }
+/// Off the Arbiter, since parsing takes a while.
+async fn check_requirement(text: Option<String>) -> Served {
+    let Some(text) = text else { return Ok(()) };
+    let parsed = tokio::task::spawn_blocking(move || text.parse::<Requirement>()).await;
+    let parsed = parsed.unwrap_or_else(|_| Err(Invalid("it cannot be read".into())));
+    parsed.map(drop).map_err(|cause| Failure::Refused(format!("--require: {cause}")))
 }

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::resolve::{Unpruned, array_of, resolve};
+use super::resolve::{Only, Unpruned, array_of, resolve};
 use super::{Exchange, Served, refuse};
 use crate::messages::client::{JobFilter, LogQuery, Reply};
+use crate::messages::views::JobView;
 use crate::model::array::{Array, Part};
 use crate::model::ids::{JobId, Position};
 use crate::model::node::NodeRecord;
@@ -83,32 +84,47 @@ pub fn existing_node(store: &Reader, name: &str) -> Served<NodeRecord> {
 
 impl Exchange {
     pub(super) async fn resolve(&self, targets: Vec<Target>) -> Served<Vec<Selection>> {
-        let uid = self.uid();
-        self.read(move |store| resolve(store, uid, &targets, None)).await
+        let by = self.requester();
+        self.read(move |store| resolve(store, &by, &targets, &Only::default())).await
     }
 
     pub(super) async fn jobs(&mut self, filter: JobFilter) -> Served {
-        let mut after = Some(JobId(0));
-        self.send_pages(move |store| {
-            let Some(from) = after else { return Ok(None) };
-            let page = store.jobs(&filter, from)?;
-            after = page.get(PAGE_ROWS - 1).map(|last| last.id);
-            Ok(Some(Reply::Jobs(page)))
-        })
-        .await
+        let (by, mut after) = (self.requester(), JobId(0));
+        loop {
+            let (filter, viewer) = (filter.clone(), by.confined_to().map(String::from));
+            let mut page = self.read(move |store| Ok(store.jobs(&filter, viewer.as_deref(), after)?)).await?;
+            self.add_reasons(&mut page).await;
+            // Its causes can name paths and commands.
+            page.iter_mut()
+                .filter(|job| by.confined_to().is_some_and(|own| own != job.user))
+                .for_each(|job| job.avoids.clear());
+            let last = page.get(PAGE_ROWS - 1).map(|last| last.id);
+            self.reply(Reply::Jobs(page))?;
+            let Some(last) = last else { return Ok(()) };
+            after = last;
+            self.connection.flush().await?;
+        }
+    }
+
+    async fn add_reasons(&self, page: &mut [JobView]) {
+        let mut waiting: Vec<&mut JobView> =
+            page.iter_mut().filter(|job| job.tasks.waiting + job.tasks.held > 0).collect();
+        let ids: Vec<JobId> = waiting.iter().map(|job| job.id).collect();
+        if !ids.is_empty() {
+            let reasons = self.cluster.queue.peek(move |queue| queue.wait_reasons(&ids)).await;
+            waiting.iter_mut().zip(reasons.unwrap_or_default()).for_each(|(job, reason)| job.reason = reason);
+        }
     }
 
     pub(super) async fn job(&mut self, target: Target) -> Served {
-        let uid = self.uid();
-        let mut jobs: Option<std::vec::IntoIter<Selection>> = None;
-        self.send_pages(move |store| {
-            if jobs.is_none() {
-                jobs = Some(resolve(store, uid, std::slice::from_ref(&target), None)?.into_iter());
+        for selection in self.resolve(vec![target]).await? {
+            let job = selection.job;
+            if let Some((mut view, spec)) = self.read(move |store| Ok(store.job(job)?.zip(store.spec(job)?))).await? {
+                self.add_reasons(std::slice::from_mut(&mut view)).await;
+                self.connection.send(&Reply::Job(Box::new(view), Box::new(spec))).await?;
             }
-            let Some(Selection { job, .. }) = jobs.as_mut().and_then(Iterator::next) else { return Ok(None) };
-            Ok(store.job(job)?.zip(store.spec(job)?).map(|(view, spec)| Reply::Job(Box::new(view), Box::new(spec))))
-        })
-        .await
+        }
+        Ok(())
     }
 
     pub(super) async fn tasks(&mut self, target: Target, states: Vec<State>) -> Served {
@@ -120,6 +136,9 @@ impl Exchange {
     }
 
     pub(super) async fn task_ids(&mut self, target: Target, states: Vec<State>) -> Served {
+        if target.is_range() {
+            refuse!("indices are listed for one job at a time");
+        }
         let mut walk = Walk::new(self.resolve(vec![target]).await?);
         self.send_pages(move |store| {
             let runs = walk.next_runs(store, &states, |_, array, span| array.parts_of(span).collect::<Vec<_>>())?;
@@ -133,9 +152,10 @@ impl Exchange {
     }
 
     pub(super) async fn logs(&mut self, query: LogQuery) -> Served {
-        let (uid, target) = (self.uid(), query.target.clone());
-        let (selections, newest) =
-            self.read(move |store| Ok((resolve(store, uid, &[target], None)?, store.counters()?.chunk))).await?;
+        let (by, target) = (self.requester(), query.target.clone());
+        let (selections, newest) = self
+            .read(move |store| Ok((resolve(store, &by, &[target], &Only::default())?, store.counters()?.chunk)))
+            .await?;
         self.reply(Reply::Resolved(selections.clone()))?;
         self.reply(Reply::Cursor(newest))?;
         let mut walk = Walk::new(selections.clone());
@@ -171,7 +191,13 @@ impl Exchange {
     }
 
     pub(super) async fn nodes(&mut self, names: Vec<String>) -> Served {
-        let views = |records: Vec<NodeRecord>| Reply::Nodes(records.into_iter().map(Into::into).collect());
+        let is_admin = self.requester().is_admin;
+        let views = move |mut records: Vec<NodeRecord>| {
+            // The full reason quotes some user's failure.
+            let reasons = records.iter_mut().filter_map(|record| record.bench.as_mut().filter(|_| !is_admin));
+            reasons.for_each(|reason| *reason = "tasks fail here that succeed elsewhere".into());
+            Reply::Nodes(records.into_iter().map(Into::into).collect())
+        };
         if !names.is_empty() {
             let mut names = names.into_iter();
             return self

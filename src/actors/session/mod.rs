@@ -2,14 +2,18 @@
 //!
 //! Changes go to the Queue. Everything else is read from the store, which holds exactly what has been acknowledged.
 
+mod administration;
 mod backup;
 mod changes;
 mod listings;
 mod resolve;
 mod sql;
 mod status;
+mod tokens;
 mod watch;
+mod why;
 
+use std::collections::HashSet;
 use std::io;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -19,20 +23,15 @@ use futures_util::FutureExt;
 pub use self::changes::Turns;
 pub use self::sql::QUERIES_AT_ONCE;
 use super::admission::Place;
+use super::caller::{Caller, Trust};
 use super::cluster::Cluster;
 use super::mailbox::{Behaviour, Mailbox, This};
 use crate::messages::client::{Reply, Request};
 use crate::model::Invalid;
+use crate::model::ids::Digest;
 use crate::net::connection::Connection;
+use crate::sched::queue::{Queue, Requester};
 use crate::store::{Reader, StoreError};
-
-pub struct Caller {
-    /// For logs and metrics.
-    pub name: String,
-    /// Vouched for by a node's Agent.
-    pub through_node: bool,
-    pub place: Place,
-}
 
 pub enum ToSession {
     Request(Box<Exchange>, Request),
@@ -47,6 +46,7 @@ pub struct Exchange {
     cluster: Arc<Cluster>,
     connection: Connection,
     caller: Caller,
+    _place: Place,
 }
 
 enum Failure {
@@ -81,10 +81,11 @@ macro_rules! refuse {
 use refuse;
 
 impl Session {
-    pub fn start(cluster: Arc<Cluster>, connection: Connection, caller: Caller) {
-        let (mailbox, unstarted) = Mailbox::new(&caller.name, cluster.session_meter.clone());
+    pub fn start(cluster: Arc<Cluster>, connection: Connection, caller: Caller, peer: &str, place: Place) {
+        let (mailbox, unstarted) =
+            Mailbox::new(format!("{}, {peer}", caller.person.name), cluster.session_meter.clone());
         unstarted.start(Self);
-        mailbox.send_when(Box::new(Exchange { cluster, connection, caller }).next_request());
+        mailbox.send_when(Box::new(Exchange { cluster, connection, caller, _place: place }).next_request());
     }
 }
 
@@ -121,7 +122,20 @@ impl Exchange {
     }
 
     async fn answer(mut self: Box<Self>, request: Request) -> ToSession {
-        let last = match self.serve(request).await {
+        let (token, mut revoked) = (self.caller.token, self.cluster.revoked.subscribe());
+        // A change that is cut off in the middle would let go of its locks too early, and it ends soon anyway.
+        let may_stream =
+            token.is_some() && matches!(request, Request::Watch(_) | Request::Sql { .. } | Request::Logs(_));
+        let is_revoked = |revoked: &HashSet<Digest>| token.is_some_and(|token| revoked.contains(&token));
+        if is_revoked(&revoked.borrow()) {
+            let _ = self.connection.send(&Reply::Refused("this token has been revoked".into())).await;
+            return ToSession::Closed;
+        }
+        let served = tokio::select! {
+            served = self.serve(request) => served,
+            _ = revoked.wait_for(is_revoked), if may_stream => Err(Failure::Connection),
+        };
+        let last = match served {
             Ok(()) => Reply::Done,
             Err(Failure::Refused(message)) => Reply::Refused(message),
             Err(Failure::Connection) => return ToSession::Closed,
@@ -133,12 +147,23 @@ impl Exchange {
     }
 
     async fn serve(&mut self, request: Request) -> Served {
+        self.authorize(&request)?;
         match request {
             Request::Submit { submission, nonce, repeated } => self.submit(*submission, nonce, repeated).await,
             Request::Backup(target) => self.backup(target).await,
             Request::Control(action, selector) => self.control(action, selector).await,
             Request::ChangeNodes(action, names) => self.change_nodes(action, names).await,
-            Request::Token(kind) => self.token(kind).await,
+            Request::Token { kind, user, tasks_only } => self.token(kind, user, tasks_only).await,
+            Request::Tokens => self.tokens().await,
+            Request::Revoke(ids) => self.revoke(ids).await,
+            Request::Edit(targets, edit) => self.edit(targets, edit).await,
+            Request::Why(target) => self.why(target).await,
+            Request::Shares => self.show(Queue::shares, Reply::Shares).await,
+            Request::Limits => self.show(|queue| queue.limits(), Reply::Limits).await,
+            Request::Partitions => self.show(|queue| queue.partitions(), Reply::Partitions).await,
+            Request::Usage { since, by_account } => self.usage(since, by_account).await,
+            Request::Cap(user, limits) => self.cap(user, limits).await,
+            Request::Reload => self.reload().await,
             Request::Watch(watch) => self.watch(watch).await,
             Request::AwaitIdle(names) => self.await_idle(names).await,
             Request::Jobs(filter) => self.jobs(filter).await,
@@ -155,8 +180,49 @@ impl Exchange {
         }
     }
 
-    fn uid(&self) -> u32 {
-        self.cluster.settings.owner.uid
+    /// Which kinds of request the caller may make. Whose jobs they may name is up to `resolve`.
+    fn authorize(&self, request: &Request) -> Served {
+        use Request::*;
+        let is_direct = self.caller.trust == Trust::Direct;
+        match request {
+            Jobs(_) | Nodes(_) | NodeTasks(_) | AwaitIdle(_) | Status | Ping(_) => {}
+            Shares | Usage { .. } | Limits | Partitions => {}
+            _ if self.caller.trust == Trust::Onlooker => refuse!(
+                "this node may not speak for {}; use the server's host, or a token from `dunlin token user`",
+                self.caller.person.name
+            ),
+            Submit { .. } | Control(..) | Edit(..) | Prune { .. } => {}
+            Watch(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
+            Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {
+                refuse!("tokens and backups are not handled through a node; run this on the server's host")
+            }
+            Token { .. } | Tokens | Revoke(_) => {}
+            // It writes where the caller says, as the server's user, and holds the keys.
+            Backup(_) if self.caller.person.name != self.cluster.settings.owner => {
+                refuse!("only {} can make a backup", self.cluster.settings.owner)
+            }
+            Backup(_) | ChangeNodes(..) | Cap(..) | Reload => self.require_admin("do that")?,
+        }
+        Ok(())
+    }
+
+    fn require_admin(&self, deed: &str) -> Served {
+        match self.caller.trust {
+            _ if self.caller.is_admin(&self.cluster) => Ok(()),
+            Trust::Direct => refuse!("only an admin can {deed}"),
+            _ => refuse!("only an admin can {deed}, on the server's host or with a token of their own"),
+        }
+    }
+
+    fn requester(&self) -> Requester {
+        // No user has an empty name.
+        let name = if self.caller.trust == Trust::Onlooker { String::new() } else { self.caller.person.name.clone() };
+        Requester { name, is_admin: self.caller.is_admin(&self.cluster) }
+    }
+
+    async fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Queue) -> T + Send + 'static) -> Served<T> {
+        let result = self.cluster.queue.change(change).await;
+        result.ok_or_else(|| Failure::Refused("the server could not store this change; its log says why".into()))
     }
 
     /// Leaves with the next flush, at the latest with the end of the answer.

@@ -8,16 +8,32 @@ use super::{Served, refuse};
 use crate::model::array::Array;
 use crate::model::ids::{JobId, Position};
 use crate::model::target::{Jobs, Selection, Target};
+use crate::sched::queue::Requester;
 use crate::store::Reader;
 
-/// One selection for each job, in order of id. No targets means all of the caller's unfinished jobs.
-pub fn resolve(store: &Reader, uid: u32, targets: &[Target], name: Option<&str>) -> Served<Vec<Selection>> {
+/// Narrows what targets stand for.
+#[derive(Default)]
+pub struct Only<'a> {
+    pub name: Option<&'a str>,
+    pub user: Option<&'a str>,
+}
+
+/// One selection for each job, in order of id, and none that is not the caller's to see. No targets means all unfinished jobs
+/// of the user named, or else of the caller.
+pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) -> Served<Vec<Selection>> {
+    if only.user.zip(by.confined_to()).is_some_and(|(named, own)| named != own) {
+        refuse!("only an admin can act on another user's jobs");
+    }
     if targets.is_empty() {
-        return Ok(store.unfinished_job_ids(uid, name)?.into_iter().map(Selection::whole).collect());
+        return Ok(store
+            .unfinished_job_ids(only.user.unwrap_or(&by.name), only.name)?
+            .into_iter()
+            .map(Selection::whole)
+            .collect());
     }
     let mut selected: BTreeMap<JobId, Option<Vec<Range<Position>>>> = BTreeMap::new();
     for target in targets {
-        for job in jobs(store, uid, target.jobs, name)? {
+        for job in jobs(store, by, target.jobs, only)? {
             let positions = target.tasks.as_ref().map(|wanted| positions(store, job, wanted)).transpose()?;
             match selected.entry(job) {
                 Entry::Vacant(entry) => drop(entry.insert(positions)),
@@ -53,21 +69,33 @@ pub fn array_of(store: &Reader, job: JobId) -> Served<Array> {
     }
 }
 
-fn jobs(store: &Reader, uid: u32, jobs: Jobs, name: Option<&str>) -> Served<Vec<JobId>> {
+pub fn check_access(store: &Reader, by: &Requester, job: JobId) -> Served {
+    if !by.is_admin
+        && let Some(owner) = store.owner(job)?.filter(|owner| *owner != by.name)
+    {
+        refuse!("job {job} belongs to {owner}; only they or an admin can read or change it");
+    }
+    Ok(())
+}
+
+fn jobs(store: &Reader, by: &Requester, jobs: Jobs, &Only { name, user }: &Only) -> Served<Vec<JobId>> {
     let (first, last) = match jobs {
         Jobs::Ids(first, last) => (first, last),
-        Jobs::Last => match store.last_job_id(uid)? {
+        Jobs::Last => match store.last_job_id(user.unwrap_or(&by.name))? {
             Some(last) => (last, last),
             None => refuse!("there is no last job: you have not submitted any"),
         },
     };
-    let found = store.job_ids_between(first, last, name)?;
+    let found = store.job_ids_between(first, last, name, user.or(by.confined_to()))?;
     if found.is_empty() {
         let named = name.map(|name| format!(" named {name:?}")).unwrap_or_default();
+        let named = user.map_or(named.clone(), |user| format!("{named} of {user}"));
         if first == last {
+            check_access(store, by, first)?;
             refuse!("there is no job {first}{named}");
         }
-        refuse!("there is no job{named} from {first} to {last}");
+        let yours = if by.is_admin { "" } else { " of yours" };
+        refuse!("there is no job{yours}{named} from {first} to {last}");
     }
     Ok(found)
 }

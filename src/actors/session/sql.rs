@@ -81,12 +81,18 @@ impl Exchange {
             next_disk_check: Instant::now() + DISK_CHECK_INTERVAL,
             disk_limit_passed: disk_limit_passed.clone(),
         };
+        let viewer = self.requester().confined_to().map(String::from);
         let thread = std::thread::Builder::new().name("sql".into()).spawn(move || {
             let (_turn, mut twin) = (turn, guard.clone());
             // On Linux this affects only the calling thread. If it fails, the query merely competes on equal terms.
             let _ = rustix::process::setpriority_process(None, LOWEST_PRIORITY);
-            let result =
-                query(&cluster.settings.store, &sql, move || twin.should_stop(), |page| guard.deliver(page, &runtime));
+            let result = query(
+                &cluster.settings.store,
+                &sql,
+                viewer,
+                move || twin.should_stop(),
+                |page| guard.deliver(page, &runtime),
+            );
             let _ = finish.send(result);
         });
         thread.map_err(|error| Failure::Refused(format!("the server cannot start the query: {error}")))?;

@@ -1,4 +1,4 @@
-//! `status`. It asks no actor anything, so it answers even when one is stuck.
+//! `status`. It depends on no actor, so it answers even when one is stuck.
 
 use super::{Exchange, Served};
 use crate::messages::client::Reply;
@@ -8,8 +8,12 @@ use crate::model::node::NodeState;
 
 impl Exchange {
     pub(super) async fn status(&mut self) -> Served {
-        let (nodes, queue, unfit) =
-            self.read(|store| Ok((store.node_totals()?, store.queue_totals()?, store.unfit_jobs()?))).await?;
+        let (nodes, queue) = self.read(|store| Ok((store.node_totals()?, store.queue_totals()?))).await?;
+        let unfit = if queue.tasks.waiting > 0 {
+            self.cluster.queue.peek(|queue| queue.unfit_jobs()).await.flatten()
+        } else {
+            None
+        };
         let actors: Vec<ActorView> = self.cluster.meters.iter().map(|meter| meter.view()).collect();
         self.reply(Reply::Status(Box::new(StatusView {
             pid: std::process::id(),
@@ -49,7 +53,7 @@ fn problems(nodes: &NodeTotals, queue: &QueueTotals, unfit: Option<(u64, JobId)>
         let remedy = if drained { "see `dunlin resume`" } else { "start one with `dunlin agent` or `dunlin up`" };
         problems.push(format!("tasks are waiting and no node is up; {remedy}"));
     } else if let Some((count, first)) = unfit {
-        problems.push(format!("jobs that no node is large enough for: {count}; see `dunlin job {first}`"));
+        problems.push(format!("jobs that no node can ever fit: {count}; see `dunlin why {first}`"));
     }
     let restarted = actors.iter().filter(|actor| actor.restarts > 0);
     problems.extend(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::listings::existing_node;
-use super::resolve::{Unpruned, array_of};
+use super::resolve::{Unpruned, array_of, check_access};
 use super::{Exchange, Failure, Served, refuse};
 use crate::actors::watches::Interest;
 use crate::messages::client::{Follow, Reply, Unsuccessful, Watch, Watched};
@@ -78,7 +78,19 @@ impl Exchange {
                 self.reply(Reply::Resolved(selections.clone()))?;
                 selections
             }
-            Watched::Resolved(selections) | Watched::All(selections) => selections,
+            Watched::Resolved(selections) | Watched::All(selections) if self.requester().is_admin => selections,
+            Watched::Resolved(selections) | Watched::All(selections) => {
+                let by = self.requester();
+                self.read(move |store| {
+                    // A job that does not exist yet could come to be another user's.
+                    let newest = JobId(store.counters()?.job);
+                    if let Some(missing) = selections.iter().find(|one| one.job > newest) {
+                        refuse!("there is no job {}", missing.job);
+                    }
+                    selections.iter().try_for_each(|one| check_access(store, &by, one.job)).map(|()| selections)
+                })
+                .await?
+            }
         };
         if output.is_some() && (until_none_left || selections.len() != 1) {
             refuse!("output can be followed for one job at a time");
@@ -106,7 +118,7 @@ impl Exchange {
         let parts: Vec<JobId> = selections.iter().filter(|one| one.positions.is_some()).map(|one| one.job).collect();
         let partial = !parts.is_empty();
         if partial {
-            self.cluster.queue.change(move |queue, _| parts.into_iter().for_each(|job| queue.watch_closely(job))).await;
+            self.cluster.queue.change(move |queue| parts.into_iter().for_each(|job| queue.watch_closely(job))).await;
         }
         let entry = |selection| Entry {
             selection,

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Queue;
+use crate::messages::batch::Change;
 use crate::messages::client::Controlled;
 use crate::messages::node::Command;
+use crate::messages::runner::StopCause;
 use crate::model::ids::{NodeId, Position};
 use crate::model::state::State;
 use crate::model::target::{Action, Selection};
@@ -13,6 +15,20 @@ use crate::model::task_map::{Order, Phase, Placement, Run, Standing, Tries};
 
 /// One call looks at this many runs, so that a job whose tasks stand in a million runs holds nobody up.
 const RUNS_PER_CALL: usize = 2048;
+
+/// Who asks. They must be the job's owner, or an admin.
+#[derive(Debug, Clone)]
+pub struct Requester {
+    pub name: String,
+    pub is_admin: bool,
+}
+
+impl Requester {
+    /// The one user whose jobs they may see and change, or None for all.
+    pub fn confined_to(&self) -> Option<&str> {
+        (!self.is_admin).then_some(&self.name)
+    }
+}
 
 impl Queue {
     /// Applies the action to selected tasks that are in one of `states`. Returns what it did, and what is left for
@@ -22,9 +38,14 @@ impl Queue {
         action: Action,
         selection: &Selection,
         states: &[State],
+        by: &Requester,
     ) -> Option<(Controlled, Option<Selection>)> {
         let id = selection.job;
-        let job = self.jobs.get_mut(&id)?;
+        let job = self.jobs.get(&id)?;
+        let refuse = |cause| Some((Controlled { refusal: Some(cause), ..Controlled::default() }, None));
+        if job.admin_hold && !by.is_admin && !action.stops_work() {
+            return refuse(format!("an admin has held job {id}, and only an admin can release it"));
+        }
         let selected = selection.spans().iter().flat_map(|span| job.tasks.within(span.clone()));
         let runs: Vec<Run> = match action.stops_work() {
             true => selected.rev().take(RUNS_PER_CALL).collect(),
@@ -33,6 +54,15 @@ impl Queue {
         let rest = runs.get(RUNS_PER_CALL - 1).map(|last| {
             selection.within(if action.stops_work() { 0..last.span.start } else { last.span.end..Position::MAX })
         });
+        let eligible =
+            runs.iter().filter(|run| run.standing.state().passes(states) && after(action, run.standing).is_some());
+        if action == Action::Retry
+            && let tasks @ 1.. = eligible.map(|run| u64::from(run.count())).sum()
+            && let Err(cause) = self.check_room_in_queue(&job.draws, job.queued == 0, tasks)
+        {
+            return refuse(format!("job {id}: {cause}"));
+        }
+        let job = self.job_mut(id);
         let mut done = Controlled::default();
         let mut on_nodes: BTreeMap<NodeId, Vec<Range<Position>>> = BTreeMap::new();
         for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
@@ -44,6 +74,14 @@ impl Queue {
                 on_nodes.entry(placed.node).or_default().push(run.span);
             }
         }
+        let admin_hold = match action {
+            Action::Hold => job.admin_hold || by.name != job.definition.owner,
+            Action::Release | Action::Retry => job.admin_hold && job.tasks.counts().held > 0,
+            Action::Cancel => job.admin_hold,
+        };
+        if std::mem::replace(&mut job.admin_hold, admin_hold) != admin_hold {
+            self.changes.push(Change::AdminHold(id, admin_hold));
+        }
         if action == Action::Cancel && !on_nodes.is_empty() {
             let mut spans: Vec<_> = on_nodes.values().flatten().cloned().collect();
             spans.sort_by_key(|span| span.start);
@@ -54,10 +92,11 @@ impl Queue {
             // Those that were not meant come back too, and are granted again.
             self.recall(id, node, u32::MAX);
             if action == Action::Cancel {
-                self.command(node, Command::Cancel { job: id, spans });
+                self.command(node, Command::Stop { job: id, spans, cause: StopCause::Cancel });
             }
         }
         self.changed_jobs.insert(id);
+        self.count_queued(id);
         self.settle(id);
         Some((done, rest))
     }

@@ -1,27 +1,116 @@
 //! Filling a job's slots with tasks: grants, prefetch and recall.
 //!
 //! A slot whose task has ended is refilled from the same job without asking the shard, unless a job ahead could use
-//! that node. Then it goes back to the shard, and the usual order decides.
+//! that room. Then it goes back to the shard, and the usual order decides.
+
+use std::time::Duration;
 
 use super::Queue;
 use super::job::{Holding, NodeQueue};
+use super::order::Entry;
+use super::quotas::{Promised, Shortage};
 use crate::messages::batch::Change;
 use crate::messages::node::{Command, Grant, GrantedRun};
-use crate::messages::shard::ToShard;
+use crate::messages::shard::{Site, ToShard};
 use crate::model::ids::{Fence, JobId, NodeId};
-use crate::model::resources::{Shape, Share};
+use crate::model::need::Amount;
+use crate::model::resources::{Resources, Share};
 use crate::model::task_map::{Phase, Placement, Standing, Tries};
+use crate::model::usage::Load;
+
+/// Rivals that were already waiting let a job keep its slots this long, so that short tasks are not interleaved one by one.
+/// A job that arrives is heeded at once.
+const TIME_SLICE: Duration = Duration::from_millis(100);
+/// With more lanes than this ahead, a slot goes back to the shard rather than have them all looked at.
+const LANES_CHECKED: usize = 4096;
 
 impl Queue {
-    /// Takes slots that a shard has just placed.
-    pub(super) fn add_slots(&mut self, id: JobId, node: NodeId, slots: u32) {
-        let had_prefetched = self.jobs[&id].holding(node).prefetched() > 0;
-        self.change_holding(id, node, |holding| holding.slots += slots);
-        if had_prefetched {
+    /// Takes slots that have just been charged at the shard. A task with `gpus` comes alone.
+    pub(super) fn add_slots(&mut self, id: JobId, node: NodeId, slots: u32, gpus: Amount) {
+        let (had_prefetched, checked) =
+            (self.jobs[&id].holding(node).prefetched() > 0, Some((self.now, self.arrivals)));
+        self.change_holding(id, node, |holding| (holding.slots, holding.checked) = (holding.slots + slots, checked));
+        if self.jobs[&id].needs_gpus() {
+            self.seat(node, Fence(self.counters.fence + 1), gpus);
+            self.grant(id, node, 1);
+        } else if had_prefetched {
             // The node must hear of the new slots even if it needs no task for them.
             self.grant(id, node, 0);
         }
         self.settle(id);
+    }
+
+    pub(super) fn seat(&mut self, node: NodeId, fence: Fence, gpus: Amount) {
+        let member = self.member_mut(node);
+        member.site.used.add(&gpus);
+        member.seats.insert(fence, gpus);
+    }
+
+    pub(super) fn unseat(&mut self, node: NodeId, fence: Fence) {
+        let member = self.member_mut(node);
+        if let Some(gpus) = member.seats.remove(&fence) {
+            member.site.used.remove(&gpus);
+            self.tell_shard(node, |link| ToShard::Release(link, gpus));
+        }
+    }
+
+    pub(super) fn headroom(&self, id: JobId, each: Resources) -> u32 {
+        self.quotas.headroom(&self.jobs[&id].draws, each, &Promised::default()).unwrap_or(0)
+    }
+
+    /// Whether its quotas let it start a task. If not, what it waits for, unless no waiting would help.
+    pub(super) fn obstacle(&self, entry: Entry) -> Result<(), Option<Shortage>> {
+        let (job, charge) = (&self.jobs[&entry.job()], self.shapes[entry.shape].charge);
+        match self.quotas.headroom(&job.draws, charge, &Promised::default()) {
+            Err(shortage) if job.reserved == 0 => {
+                Err(self.quotas.hopeless(&job.draws, charge).is_none().then_some(shortage))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a job ahead could use the room, or the quota, that one of these slots takes.
+    fn is_outranked(&self, id: JobId, node: NodeId) -> bool {
+        let (job, member) = (&self.jobs[&id], &self.members[&node]);
+        let (holding, site) = (job.holding(node), &member.site);
+        let slots = holding.empty_slots().max(1);
+        let without = Load::new(holding.each, job.need.gpus).times(-1.0);
+        let used = site.used.clone().minus(&job.need.times(holding.each, slots));
+        let ahead = self.order.ahead_of(job.entry, |share| self.shares.level(share, without, self.now));
+        ahead.enumerate().any(|(count, head)| match self.obstacle(head) {
+            _ if count == LANES_CHECKED => true,
+            Err(shortage) => shortage.is_some_and(|shortage| job.draws.takes_from(shortage, holding.each)),
+            Ok(()) => {
+                let shape = &self.shapes[head.shape].shape;
+                member.could_run(shape)
+                    && site.admits(shape, self.now)
+                    && (self.jobs[&head.job()].reserved == 0 || site.capacity.room_for(&shape.need, &used) > 0)
+            }
+        })
+    }
+
+    /// Whether the job may go on using its slots there without asking the shard.
+    fn keeps_slots(&mut self, id: JobId, node: NodeId) -> bool {
+        let (job, Site { capacity, used, door }) = (&self.jobs[&id], &self.members[&node].site);
+        let holding = job.holding(node);
+        if !self.may_start_on(id, node)
+            || job.allowance() < 0
+            || job.needs_gpus()
+            || !capacity.covers(used)
+            || door.gate.is_some()
+            || door.closes_at.is_some()
+            || self.quotas.is_overdrawn(&job.draws, holding.each)
+        {
+            return false;
+        }
+        let is_fresh = |(at, arrivals)| arrivals == self.arrivals && at <= self.now && self.now.since(at) < TIME_SLICE;
+        if job.tasks.unplaced() + job.prefetched.sum == 0 || holding.checked.is_some_and(is_fresh) {
+            return true;
+        }
+        self.update_levels();
+        let checked = (!self.is_outranked(id, node)).then_some((self.now, self.arrivals));
+        self.change_holding(id, node, |holding| holding.checked = checked);
+        checked.is_some()
     }
 
     /// Someone waits for single tasks of this job, so its nodes must stop gathering results.
@@ -34,13 +123,13 @@ impl Queue {
     }
 
     pub(super) fn may_start_on(&self, id: JobId, node: NodeId) -> bool {
-        !self.paused && self.members[&node].takes_work() && !self.jobs[&id].track.avoided.contains_key(&node)
+        !self.paused && self.members[&node].takes_work() && self.shapes[self.jobs[&id].entry.shape].shape.allows(node)
     }
 
     /// After tasks have left a node: refills their slots, or gives them up.
     pub(super) fn resupply(&mut self, id: JobId, node: NodeId) {
-        let (job, capacity) = (&self.jobs[&id], self.members[&node].record.spec.capacity);
-        let keeps_slots = self.may_start_on(id, node) && job.allowance() >= 0 && !self.ready.outranks(id, capacity);
+        let keeps_slots = self.keeps_slots(id, node);
+        let job = &self.jobs[&id];
         if keeps_slots {
             let holding = job.holding(node);
             let wanted_elsewhere = job.empty_slots.sum - holding.empty_slots();
@@ -91,11 +180,27 @@ impl Queue {
     }
 
     /// `ahead` has become ready: later jobs must not go on starting prefetched tasks where it could run.
-    pub(super) fn recall_behind(&mut self, ahead: JobId, shape: Shape) {
-        let later = self.prefetching.range(JobId(ahead.0 + 1)..);
+    pub(super) fn recall_behind(&mut self, ahead: Entry, demand: u32) {
+        let shape = &self.shapes[ahead.shape].shape;
+        let shortage = match self.obstacle(ahead) {
+            _ if self.prefetching.is_empty() => return,
+            Err(None) => return,
+            Ok(()) if self.room_for(shape) >= demand => return,
+            obstacle => obstacle.err().flatten(),
+        };
+        let level = |share| self.shares.level(share, Load::default(), self.now);
+        let rank = |payer| (level(self.shares.group_of(payer)), level(payer));
+        let is_behind = |other: &Entry| {
+            ahead.always_precedes(other)
+                || (ahead.tier == other.tier && ahead.payer != other.payer && rank(ahead.payer) < rank(other.payer))
+        };
+        let later = self.prefetching.iter().filter(|id| is_behind(&self.jobs[id].entry));
         let holdings = later.flat_map(|id| self.jobs[id].prefetched.nodes.iter().map(|node| (*id, *node)));
-        let contested: Vec<_> =
-            holdings.filter(|(_, node)| self.members[node].record.spec.capacity.covers(shape)).collect();
+        let is_in_the_way = |(id, node): &(JobId, NodeId)| match shortage {
+            Some(shortage) => self.jobs[id].draws.takes_from(shortage, self.jobs[id].holding(*node).each),
+            None => self.members[node].could_run(shape),
+        };
+        let contested: Vec<_> = holdings.filter(is_in_the_way).collect();
         contested.into_iter().for_each(|(id, node)| self.recall(id, node, u32::MAX));
     }
 
@@ -141,8 +246,10 @@ impl Queue {
             granted += span.end - span.start;
             runs.push(GrantedRun { span, fence, attempt: run.standing.tries.attempts + 1 });
         }
-        let (slots, resources, watched) = (job.holding(node).slots, job.shape(), job.watched);
-        let allocation = vec![Share { node: self.members[&node].record.spec.name.clone(), resources }];
+        let (Holding { slots, each: resources, .. }, watched, member) =
+            (job.holding(node), job.watched, &self.members[&node]);
+        let gpus = member.seats.get(&fence).map(Amount::devices).unwrap_or_default();
+        let allocation = vec![Share { node: member.record.spec.name.clone(), resources, gpus }];
         if granted > 0 {
             self.change_holding(id, node, |holding| {
                 (holding.tasks, holding.queue) = (holding.tasks + granted, NodeQueue::Granted)
@@ -158,7 +265,7 @@ impl Queue {
         let job = &self.jobs[&id];
         let count = count.min(job.holding(node).empty_slots());
         if count > 0 {
-            let freed = job.shape().times(count);
+            let freed = job.need.times(job.holding(node).each, count);
             self.change_holding(id, node, |holding| holding.slots -= count);
             self.tell_shard(node, |link| ToShard::Release(link, freed));
         }
@@ -166,26 +273,37 @@ impl Queue {
 
     /// The one place where a holding changes, so that all that is derived from it stays right.
     pub(super) fn change_holding(&mut self, id: JobId, node: NodeId, change: impl FnOnce(&mut Holding)) {
+        let each = self.jobs[&id].need.on(&self.members[&node].site.capacity);
         let job = self.job_mut(id);
         let old = job.holding(node);
-        let mut new = old;
+        let mut new = if old.slots == 0 { Holding { each, ..old } } else { old };
         change(&mut new);
         job.set_holding(node, new);
-        let shape = job.shape();
         if job.prefetched.sum > 0 {
             self.prefetching.insert(id);
         } else {
             self.prefetching.remove(&id);
         }
-        let member = self.member_mut(node);
-        if new.slots > 0 || new.tasks > 0 {
-            member.jobs.insert(id);
-        } else {
-            member.jobs.remove(&id);
+        let is_there = |holding: Holding| holding.slots > 0 || holding.tasks > 0;
+        if is_there(new) != is_there(old) {
+            let jobs = &mut self.member_mut(node).jobs;
+            _ = if is_there(new) { jobs.insert(id) } else { jobs.remove(&id) };
+            self.note_whether_preemptible(id);
         }
         if new.slots != old.slots {
-            member.record.used = member.record.used.plus(shape.times(new.slots)).minus(shape.times(old.slots));
+            let (job, more) = (&self.jobs[&id], i64::from(new.slots) - i64::from(old.slots));
+            let amount = job.need.times(new.each, new.slots.abs_diff(old.slots));
+            self.quotas.hold(&job.draws, new.each, more);
+            self.shares.hold(job.entry.payer, Load::new(new.each, job.need.gpus), more, self.now);
+            let used = &mut self.member_mut(node).site.used;
+            if more > 0 {
+                used.add(&amount)
+            } else {
+                used.remove(&amount)
+            }
             self.changed_nodes.insert(node);
+            self.worth_offering = true;
+            self.disturb(node);
         }
     }
 }

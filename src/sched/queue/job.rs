@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::order::Entry;
+use super::quotas::Draws;
 use super::suspicion::Track;
-use crate::model::ids::NodeId;
-use crate::model::resources::Shape;
+use crate::model::ids::{NodeId, Position};
+use crate::model::need::Need;
+use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 use crate::model::task_map::TaskMap;
 use crate::model::time::Timestamp;
@@ -22,10 +25,23 @@ pub struct Job {
     pub definition: Arc<JobDefinition>,
     pub tasks: TaskMap,
     pub started_at: Option<Timestamp>,
-    /// Slots on offer to shards that have not answered.
-    pub offered: u32,
-    /// Whether it is listed in `Ready`.
+    pub need: Need,
+    pub entry: Entry,
+    /// Whether that entry is in the order.
     pub ready: bool,
+    pub draws: Draws,
+    /// Its unfinished tasks, as its quotas know them.
+    pub queued: u64,
+    pub output_bytes: u64,
+    /// As of the last batch.
+    pub stored_output_bytes: u64,
+    /// Its claims on reserved nodes.
+    pub reserved: u32,
+    pub admin_hold: bool,
+    /// When each running task started.
+    pub starts: BTreeMap<Position, Timestamp>,
+    /// Running tasks that the Queue has told their node to end.
+    pub stopping: BTreeSet<Position>,
     /// Whether anyone has waited for single tasks of it.
     pub watched: bool,
     pub track: Track,
@@ -40,8 +56,11 @@ pub struct Job {
 /// What a job has on one node.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Holding {
-    /// Charged to the node, each at the job's shape.
+    /// Charged to the node.
     pub slots: u32,
+    pub each: Resources,
+    /// When no job ahead was last found to want these slots, and how many had arrived by then.
+    pub checked: Option<(Timestamp, u64)>,
     /// Granted and not ended. Those beyond `slots` are prefetched.
     pub tasks: u32,
     /// Asked back, without an answer yet.
@@ -92,12 +111,21 @@ impl Tally {
 }
 
 impl Job {
-    pub fn new(definition: Arc<JobDefinition>, tasks: TaskMap, started_at: Option<Timestamp>) -> Self {
+    pub fn new(definition: Arc<JobDefinition>, tasks: TaskMap, entry: Entry, draws: Draws) -> Self {
         Self {
+            need: definition.spec.need(),
             definition,
             tasks,
-            started_at,
-            offered: 0,
+            started_at: None,
+            entry,
+            draws,
+            queued: 0,
+            output_bytes: 0,
+            stored_output_bytes: 0,
+            reserved: 0,
+            admin_hold: false,
+            starts: BTreeMap::new(),
+            stopping: BTreeSet::new(),
             ready: false,
             watched: false,
             track: Track::default(),
@@ -110,8 +138,27 @@ impl Job {
         }
     }
 
-    pub fn shape(&self) -> Shape {
-        self.definition.spec.resources
+    /// Those on which it has slots or tasks.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.holdings.keys().copied()
+    }
+
+    /// Each such task has devices and a grant of its own, so its slot is neither refilled nor prefetched for.
+    pub fn needs_gpus(&self) -> bool {
+        self.need.gpus.0 > 0
+    }
+
+    /// A node that comes back with one of these tasks would run it as the job no longer is.
+    pub fn forget_lapsed_grants(&mut self) {
+        let lapsed = self.tasks.within(0..Position::MAX).filter(|run| run.standing.tries.lapsed.is_some());
+        for mut run in lapsed.collect::<Vec<_>>() {
+            run.standing.tries.lapsed = None;
+            self.tasks.set(run.span, run.standing);
+        }
+    }
+
+    pub fn mean_runtime(&self) -> Option<Duration> {
+        self.mean_runtime
     }
 
     pub fn holding(&self, node: NodeId) -> Holding {
@@ -141,7 +188,8 @@ impl Job {
     }
 
     pub fn record_runtime(&mut self, runtime: Duration) {
-        let runtime = runtime.min(100 * LONGEST_PREFETCHED);
+        // One straggler must not end the prefetching of short tasks for long.
+        let runtime = self.mean_runtime.map_or(runtime, |mean| runtime.min(100 * mean.max(LONGEST_PREFETCHED)));
         self.mean_runtime = Some(self.mean_runtime.map_or(runtime, |mean| (mean * 15 + runtime) / 16));
     }
 

@@ -1,4 +1,4 @@
-//! Nodes joining, leaving and being drained.
+//! Nodes joining and leaving.
 //!
 //! A node's tasks are taken back only when it says that it no longer runs them, or when its lease has surely ended.
 
@@ -6,39 +6,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Queue;
+use super::member::{Link, Member};
 use super::reports::Loss;
-use super::suspicion::Reputation;
-use crate::messages::client::NodeAction;
 use crate::messages::hello::Join;
 use crate::messages::node::Command;
-use crate::messages::shard::ToShard;
-use crate::model::ids::{JobId, LinkId, NodeId};
+use crate::messages::shard::{Door, ToShard};
+use crate::model::ids::{Digest, JobId, LinkId, NodeId};
+use crate::model::need::Amount;
 use crate::model::node::{NodeRecord, Presence, StuckTask};
-use crate::model::resources::Resources;
-use crate::model::time::Timestamp;
 
 /// Leases are counted in ticks, so that only time in which the server was running counts.
 pub const TICK: Duration = Duration::from_secs(1);
-
-pub struct Member {
-    pub record: NodeRecord,
-    pub link: Option<Link>,
-    /// Its inventory has arrived on this link, and its shard knows it.
-    pub admitted: bool,
-    /// The Agent on this link is not the one that was last admitted.
-    pub restarted: bool,
-    instance: i64,
-    leaving: bool,
-    pub reputation: Reputation,
-    /// Those with a holding here.
-    pub jobs: BTreeSet<JobId>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Link {
-    pub id: LinkId,
-    pub shard: usize,
-}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
@@ -47,36 +25,9 @@ pub struct Refusal {
     pub passing: bool,
 }
 
-impl Member {
-    fn new(record: NodeRecord) -> Self {
-        let (instance, reputation, jobs) = (record.instance, Reputation::default(), BTreeSet::new());
-        Self { record, link: None, admitted: false, restarted: false, instance, leaving: false, reputation, jobs }
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.admitted && !self.leaving && !self.record.is_drained() && self.reputation.may_get_work()
-    }
-
-    pub fn was_lost(&self) -> bool {
-        self.record.presence == Presence::Gone
-    }
-
-    /// Stuck processes can put a node over its capacity until it has given up slots.
-    pub fn takes_work(&self) -> bool {
-        self.is_open() && self.record.spec.capacity.covers(self.record.used)
-    }
-
-    /// What its shard needs to know of it.
-    pub fn introduction(&self) -> Option<(usize, ToShard)> {
-        let link = self.link.filter(|_| self.admitted)?;
-        let (capacity, used) = (self.record.spec.capacity, self.record.used);
-        Some((link.shard, ToShard::AddNode { link: link.id, capacity, used, open: self.is_open() }))
-    }
-}
-
 impl Queue {
-    /// Returns the link that this one replaces.
-    pub fn join(&mut self, link: Link, join: Join, now: Timestamp) -> Result<Option<LinkId>, Refusal> {
+    /// Returns the link that this one replaces. `token` is None for the server's own user.
+    pub fn join(&mut self, link: Link, join: Join, token: Option<Digest>) -> Result<Option<LinkId>, Refusal> {
         let Join { spec, key, instance, seat } = join;
         let (key, name) = (key.digest(), &spec.name);
         let known = self.by_name.get(name).map(|id| &self.members[id]);
@@ -86,6 +37,12 @@ impl Queue {
                 let message = format!("a node named {name} is connected already; choose another with --name");
                 // With the same key this may be a restart, which has overtaken the end of the old connection.
                 return Err(Refusal { message, passing: member.record.key == key });
+            }
+            let is_stranger = member.record.key != key && token.is_some() && member.record.token != token;
+            if self.settings.shared && is_stranger && !member.record.removed {
+                let message =
+                    format!("{name} is another node's name; if that one is gone for good, `dunlin remove {name}`");
+                return Err(Refusal { message, passing: false });
             }
             if !same_node && !member.jobs.is_empty() {
                 let message = format!("another node named {name} may still be running tasks; its lease must end first");
@@ -97,7 +54,7 @@ impl Queue {
             self.counters.node += 1;
             NodeId(self.counters.node)
         });
-        replaced.into_iter().for_each(|old| self.disconnect(old, now));
+        replaced.into_iter().for_each(|old| self.disconnect(old));
         self.by_name.insert(name.clone(), id);
         self.by_link.insert(link.id, id);
         self.away.remove(&id);
@@ -110,35 +67,57 @@ impl Queue {
                 id,
                 spec: spec.clone(),
                 key,
+                token,
+                window: None,
+                reserved_for: None,
                 instance,
                 seat,
                 lease: Duration::ZERO,
                 ailment: None,
                 bench: None,
                 presence: Presence::Away,
-                since: now,
+                since: self.now,
                 drain: None,
                 removed: false,
-                used: Resources::default(),
+                used: Amount::default(),
                 stuck: Vec::new(),
             })
         });
         (member.record.seat, member.record.lease) = (seat, member.record.lease.max(self.settings.lease));
-        let capacity = spec.capacity;
-        let shrunk = !capacity.covers(member.record.spec.capacity);
+        let has_changed = member.class == 0 || member.record.removed || member.record.spec != spec;
+        member.record.token = token;
         (member.record.spec, member.record.key, member.record.removed) = (spec, key, false);
         (member.link, member.instance, member.leaving) = (Some(link), instance, false);
         member.restarted = member.record.instance != instance;
-        self.ready.add_capacity(capacity);
-        if shrunk {
-            self.recount_capacities();
+        if has_changed {
+            self.classify(id);
         }
         Ok(replaced)
     }
 
-    pub fn disconnect(&mut self, link: LinkId, now: Timestamp) {
+    /// After a change in what the node is, or is for.
+    pub(super) fn classify(&mut self, node: NodeId) {
+        let (policy, shared) = (self.policy.clone(), self.settings.shared);
+        let member = self.member_mut(node);
+        let old = member.size;
+        member.classify(&policy, shared);
+        let (new, guests) = (member.size, member.guests.clone());
+        self.shares.resize_cluster(new.plus(old.times(-1.0)));
+        self.shapes.node_changed(node);
+        for guest in guests.into_iter().filter(|guest| self.shapes.add_guest(guest)) {
+            self.misshapen.extend(self.jobs.iter().filter(|(_, job)| job.definition.owner == guest).map(|(id, _)| id));
+        }
+    }
+
+    /// The connected nodes that joined with this token.
+    pub fn links_with(&self, token: Digest) -> Vec<LinkId> {
+        let members = self.members.values().filter(|member| member.record.token == Some(token));
+        members.filter_map(|member| Some(member.link?.id)).collect()
+    }
+
+    pub fn disconnect(&mut self, link: LinkId) {
         let Some(node) = self.unlink(link) else { return };
-        self.start_absence(node, now);
+        self.start_absence(node);
         for id in self.members[&node].jobs.clone() {
             self.change_holding(id, node, |holding| holding.silent = true);
             self.release_slots(id, node, u32::MAX);
@@ -147,20 +126,28 @@ impl Queue {
     }
 
     pub fn needs_ticks(&self) -> bool {
-        !(self.away.is_empty() && self.recalls.is_empty() && self.avoiding.is_empty() && self.on_trial.is_empty())
+        let is_quiet =
+            self.away.is_empty() && self.recalls.is_empty() && self.avoiding.is_empty() && self.on_trial.is_empty();
+        !is_quiet || !self.windows.is_empty() || self.shares.needs_ticks()
     }
 
     /// To be called no sooner than [`TICK`] after the last call.
-    pub fn tick(&mut self, now: Timestamp) {
+    pub fn tick(&mut self) {
+        self.shares.tick(self.now);
+        self.keep_windows();
+        self.age_reservations();
+        // Planning may have run out of effort.
+        self.worth_offering |= !self.preemptible.is_empty();
         self.age_recalls();
         self.age_suspicions();
         self.away.values_mut().for_each(|ticks| *ticks -= 1);
         let expired: Vec<NodeId> = self.away.extract_if(.., |_, ticks| *ticks == 0).map(|(node, _)| node).collect();
-        expired.into_iter().for_each(|node| self.lose(node, Loss::Lease, now));
+        expired.into_iter().for_each(|node| self.lose(node, Loss::Lease));
     }
 
     /// For a server that is stopping: lets tasks go on for longer than usual without it.
     pub fn extend_leases(&mut self, lease: Duration) {
+        self.shares.save_all();
         for node in self.by_link.values().copied().collect::<BTreeSet<_>>() {
             let record = &mut self.member_mut(node).record;
             record.lease = record.lease.max(lease);
@@ -169,56 +156,29 @@ impl Queue {
         }
     }
 
-    /// All or nothing. The error names the node at fault.
-    pub fn change_nodes(&mut self, action: &NodeAction, names: &[String]) -> Result<(), String> {
-        let mut nodes = BTreeSet::new();
-        for name in names {
-            let member = self.by_name.get(name).map(|id| &self.members[id]).filter(|member| !member.record.removed);
-            let member = member.ok_or_else(|| format!("there is no node named {name}"))?;
-            if *action == NodeAction::Remove && member.link.is_some() {
-                return Err(format!("{name} is connected; stop its agent first, or use `dunlin drain {name}`"));
-            }
-            nodes.insert(member.record.id);
-        }
-        for node in nodes {
-            self.changed_nodes.insert(node);
-            let Member { record, reputation, .. } = self.member_mut(node);
-            match action {
-                NodeAction::Drain { reason } => record.drain = Some(reason.clone()),
-                NodeAction::Resume => (record.drain, record.bench, *reputation) = (None, None, Reputation::default()),
-                NodeAction::Remove => (record.removed, record.drain) = (true, None),
-            }
-            self.reconsider(node);
-            self.forget_if_removed(node);
-        }
-        if *action == NodeAction::Remove {
-            self.recount_capacities();
-        }
-        Ok(())
-    }
-
-    pub(super) fn restore_node(&mut self, record: NodeRecord, now: Timestamp) {
+    pub(super) fn restore_node(&mut self, record: NodeRecord) {
         let (id, gone) = (record.id, record.presence == Presence::Gone);
-        if !record.removed {
-            self.ready.add_capacity(record.spec.capacity);
-        }
         self.by_name.insert(record.spec.name.clone(), id);
         let bench = record.bench.clone();
-        self.members.insert(id, Member::new(NodeRecord { used: Resources::default(), stuck: Vec::new(), ..record }));
+        self.members.insert(id, Member::new(NodeRecord { used: Amount::default(), stuck: Vec::new(), ..record }));
+        self.classify(id);
+        self.keep_window(id);
         bench.into_iter().for_each(|reason| self.bench(id, reason));
         if !gone {
-            self.start_absence(id, now);
+            self.start_absence(id);
         }
     }
 
-    pub(super) fn admit(&mut self, node: NodeId, now: Timestamp) {
-        self.set_presence(node, Presence::Present, now);
+    pub(super) fn admit(&mut self, node: NodeId) {
+        self.set_presence(node, Presence::Present);
         let lease = self.settings.lease;
         let member = self.member_mut(node);
         // The node gave up any longer lease before it sent its inventory.
         (member.admitted, member.record.instance, member.record.lease) = (true, member.instance, lease);
-        let introduction = member.introduction();
-        self.to_shards.extend(introduction);
+        let door = self.door(node);
+        self.member_mut(node).site.door = door;
+        self.to_shards.extend(self.members[&node].introduction());
+        self.unplannable.clear();
     }
 
     pub(super) fn on_leaving(&mut self, node: NodeId) {
@@ -226,13 +186,13 @@ impl Queue {
         self.reconsider(node);
     }
 
-    pub(super) fn on_goodbye(&mut self, node: NodeId, vacated: BTreeSet<JobId>, now: Timestamp) {
+    pub(super) fn on_goodbye(&mut self, node: NodeId, vacated: BTreeSet<JobId>) {
         let member = &self.members[&node];
         let loss = if member.restarted && !member.admitted { Loss::Restart } else { Loss::Accounted };
         if let Some(link) = member.link {
             self.unlink(link.id);
         }
-        self.lose(node, loss, now);
+        self.lose(node, loss);
         vacated.into_iter().for_each(|id| self.settle(id));
     }
 
@@ -244,12 +204,19 @@ impl Queue {
         }
     }
 
+    pub(super) fn on_unfit(&mut self, node: NodeId, cause: String) {
+        self.member_mut(node).record.drain.get_or_insert(cause);
+        self.changed_nodes.insert(node);
+        self.reconsider(node);
+    }
+
     pub(super) fn on_stuck(&mut self, node: NodeId, tasks: Vec<StuckTask>) {
-        let record = &mut self.member_mut(node).record;
+        let Member { record, site, .. } = self.member_mut(node);
         let old = record.held_by_stuck();
         record.stuck = tasks;
         let new = record.held_by_stuck();
-        record.used = record.used.plus(new).minus(old);
+        site.used.add(&new);
+        site.used.remove(&old);
         self.changed_nodes.insert(node);
         if new != old {
             self.tell_shard(node, |link| ToShard::Charge(link, new));
@@ -265,13 +232,29 @@ impl Queue {
         }
     }
 
+    fn door(&self, node: NodeId) -> Door {
+        let member = &self.members[&node];
+        let closes_at = member.record.window.as_ref().map(|window| window.from);
+        Door { open: member.is_open(), closes_at, gate: member.site.door.gate.clone() }
+    }
+
+    pub(super) fn set_door(&mut self, node: NodeId, door: Door) {
+        if self.members[&node].site.door != door {
+            self.member_mut(node).site.door = door.clone();
+            self.tell_shard(node, |link| ToShard::SetDoor(link, door));
+        }
+    }
+
     pub(super) fn tell_whether_open(&mut self, node: NodeId) {
-        let open = self.members[&node].is_open();
-        self.tell_shard(node, |link| ToShard::SetOpen(link, open));
+        let door = self.door(node);
+        if self.members[&node].site.door != door {
+            self.set_door(node, door);
+            self.disturb(node);
+        }
     }
 
     /// After a change in whether the node takes work.
-    fn reconsider(&mut self, node: NodeId) {
+    pub(super) fn reconsider(&mut self, node: NodeId) {
         self.tell_whether_open(node);
         self.members[&node].jobs.clone().into_iter().for_each(|id| self.resupply(id, node));
     }
@@ -280,46 +263,44 @@ impl Queue {
         let node = self.by_link.remove(&link)?;
         self.tell_shard(node, ToShard::RemoveNode);
         let member = self.member_mut(node);
-        (member.link, member.admitted) = (None, false);
+        (member.link, member.admitted, member.site.door.open) = (None, false, false);
+        self.drop_reservation(node);
         Some(node)
     }
 
     /// The node's lease began before now, so it ends within one lease from now. The margin covers the first, partial
     /// tick, clocks that run at different rates, and the time that a freeze takes.
-    fn start_absence(&mut self, node: NodeId, now: Timestamp) {
+    fn start_absence(&mut self, node: NodeId) {
         let lease = self.members[&node].record.lease;
         let wait = lease + lease / 10;
         self.away.insert(node, wait.div_duration_f64(TICK).ceil() as u32 + 2);
-        self.set_presence(node, Presence::Away, now);
+        self.set_presence(node, Presence::Away);
     }
 
-    fn lose(&mut self, node: NodeId, loss: Loss, now: Timestamp) {
-        let jobs = self.take_back(node, &BTreeMap::new(), loss, now);
+    fn lose(&mut self, node: NodeId, loss: Loss) {
+        let jobs = self.take_back(node, &BTreeMap::new(), loss);
         self.on_stuck(node, Vec::new());
-        self.set_presence(node, Presence::Gone, now);
+        self.set_presence(node, Presence::Gone);
         jobs.into_iter().for_each(|id| self.settle(id));
         self.forget_if_removed(node);
     }
 
-    fn forget_if_removed(&mut self, node: NodeId) {
+    pub(super) fn forget_if_removed(&mut self, node: NodeId) {
         let member = &self.members[&node];
         if member.record.removed && member.jobs.is_empty() {
             self.by_name.remove(&member.record.spec.name);
             self.members.remove(&node);
             self.away.remove(&node);
+            self.windows.remove(&node);
         }
     }
 
-    fn set_presence(&mut self, node: NodeId, presence: Presence, now: Timestamp) {
+    fn set_presence(&mut self, node: NodeId, presence: Presence) {
+        let now = self.now;
         let record = &mut self.member_mut(node).record;
         if record.presence != presence {
             (record.presence, record.since) = (presence, now);
         }
         self.changed_nodes.insert(node);
-    }
-
-    fn recount_capacities(&mut self) {
-        let kept = self.members.values().map(|member| &member.record).filter(|record| !record.removed);
-        self.ready.set_capacities(kept.map(|record| record.spec.capacity).collect());
     }
 }

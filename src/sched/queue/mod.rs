@@ -3,35 +3,56 @@
 //! Messages to shards may leave at once. A command to a node, or an answer to a client, may leave only when the batch
 //! taken after it has been committed.
 
+mod administration;
+mod census;
 mod control;
 mod grants;
+mod intake;
 mod job;
+mod member;
 mod membership;
 mod offers;
-mod ready;
+mod order;
+mod preemption;
+mod quotas;
 mod reports;
+mod reservations;
+mod shapes;
+mod shares;
 mod suspicion;
+mod timeline;
+mod why;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
+pub use self::control::Requester;
+use self::intake::Environments;
 use self::job::Job;
-use self::membership::Member;
-pub use self::membership::{Link, Refusal, TICK};
+pub use self::member::Link;
+use self::member::Member;
+pub use self::membership::{Refusal, TICK};
 use self::offers::ShardView;
-use self::ready::Ready;
-use crate::messages::batch::{Batch, Change, Counters, Snapshot, StoredJob};
-use crate::messages::client::{Misfit, Submission, Submitted};
+use self::order::Order;
+use self::quotas::Quotas;
+use self::reservations::{Effort, Reservation};
+use self::shapes::Shapes;
+use self::shares::Shares;
+use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 use crate::messages::node::Command;
 use crate::messages::shard::ToShard;
-use crate::model::ids::{JobId, LinkId, NodeId};
-use crate::model::spec::{Environment, JobDefinition, User};
-use crate::model::task_map::{Phase, TaskMap};
+use crate::model::ids::{JobId, LinkId, NodeId, ShapeId};
+use crate::model::node::NodeRecord;
+use crate::model::policy::Policy;
+use crate::model::spec::JobDefinition;
 use crate::model::time::Timestamp;
+
+/// How many jobs get a new shape in one slice.
+const RESHAPED_AT_ONCE: usize = 512;
 
 #[derive(Debug, Clone, Copy)]
 pub struct QueueSettings {
@@ -39,6 +60,8 @@ pub struct QueueSettings {
     pub lease: Duration,
     /// How long a node is benched at first.
     pub bench_time: Duration,
+    /// The server serves other users than its own.
+    pub shared: bool,
     pub seed: u64,
 }
 
@@ -52,11 +75,32 @@ pub struct Dispatch {
 
 pub struct Queue {
     settings: QueueSettings,
+    policy: Arc<Policy>,
+    now: Timestamp,
     counters: Counters,
     /// Unfinished jobs, and those that finished since the last batch.
     jobs: BTreeMap<JobId, Job>,
     environments: Environments,
-    ready: Ready,
+    order: Order,
+    /// How often a job has become ready.
+    arrivals: u64,
+    shares: Shares,
+    quotas: Quotas,
+    shapes: Shapes,
+    /// Jobs whose owner has been given nodes that their shapes do not know of.
+    misshapen: BTreeSet<JobId>,
+    reservations: BTreeMap<NodeId, Reservation>,
+    /// Reserved nodes on which something has changed.
+    disturbed: BTreeSet<NodeId>,
+    /// Shapes for which reserving again is of no use for now: they have theirs, or no node is to be had.
+    planned: BTreeSet<ShapeId>,
+    unplannable: BTreeSet<ShapeId>,
+    reserving: Effort,
+    preempting: Effort,
+    /// Jobs that have opted in, and hold slots.
+    preemptible: BTreeSet<JobId>,
+    /// Nodes whose maintenance has yet to begin or to end.
+    windows: BTreeSet<NodeId>,
     /// Jobs with prefetched tasks.
     prefetching: BTreeSet<JobId>,
     /// Recalls that have not been answered, and whether a tick has passed since.
@@ -84,7 +128,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(settings: QueueSettings, snapshot: Snapshot, now: Timestamp) -> Self {
+    pub fn new(settings: QueueSettings, policy: Arc<Policy>, snapshot: Snapshot, now: Timestamp) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(settings.seed);
         // Fences are only ever compared for equality. Starting them anywhere keeps those of this run apart from any that
         // a node has from another cluster, or from after the backup that this store was restored from.
@@ -95,7 +139,22 @@ impl Queue {
             counters,
             jobs: BTreeMap::new(),
             environments: Environments::default(),
-            ready: Ready::default(),
+            order: Order::default(),
+            arrivals: 0,
+            shares: Shares::new(&policy, snapshot.balances, now),
+            quotas: Quotas::new(snapshot.caps, snapshot.output, &policy),
+            shapes: Shapes::default(),
+            misshapen: BTreeSet::new(),
+            reservations: BTreeMap::new(),
+            disturbed: BTreeSet::new(),
+            planned: BTreeSet::new(),
+            unplannable: BTreeSet::new(),
+            reserving: Effort::default(),
+            preempting: Effort::default(),
+            preemptible: BTreeSet::new(),
+            windows: BTreeSet::new(),
+            policy,
+            now,
             prefetching: BTreeSet::new(),
             recalls: BTreeMap::new(),
             members: BTreeMap::new(),
@@ -114,59 +173,23 @@ impl Queue {
             to_shards: (0..settings.shards).map(|shard| (shard, ToShard::Reset { epoch: counters.epoch })).collect(),
             to_nodes: Vec::new(),
         };
-        snapshot.nodes.into_iter().for_each(|record| queue.restore_node(record, now));
+        snapshot.nodes.into_iter().for_each(|record| queue.restore_node(record));
         snapshot.jobs.into_iter().for_each(|stored| queue.restore_job(stored));
         queue
     }
 
-    pub fn submit(&mut self, owner: User, submission: Submission, nonce: i64, now: Timestamp) -> Submitted {
-        let Submission { spec, environment, hold, key } = submission;
-        self.counters.job += 1;
-        let id = JobId(self.counters.job);
-        let misfit = match self.ready.capacities().nearest(spec.resources) {
-            None => Some(Misfit::NoNodes),
-            Some(nearest) => (!nearest.covers(spec.resources)).then_some(Misfit::TooLarge { nearest }),
-        };
-        let tasks = TaskMap::new(spec.array.count(), if hold { Phase::Held } else { Phase::Waiting });
-        let environment = self.environments.share(environment);
-        let definition = Arc::new(JobDefinition { id, revision: 1, owner, submitted_at: now, spec, environment });
-        self.changes.push(Change::Submitted { job: definition.clone(), key, nonce });
-        self.jobs.insert(id, Job::new(definition, tasks, None));
-        self.changed_jobs.insert(id);
-        self.rerank(id);
-        Submitted { job: id, misfit }
+    /// Comes before each event.
+    pub fn set_time(&mut self, now: Timestamp) {
+        self.now = now;
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.now
     }
 
     /// Adds changes that do not concern scheduling to the next batch.
     pub fn record(&mut self, changes: Vec<Change>) {
         self.changes.extend(changes);
-    }
-
-    /// Takes in a job from the store: at start-up, or a finished one that is about to be retried.
-    pub fn restore_job(&mut self, stored: StoredJob) {
-        let id = stored.definition.id;
-        if self.jobs.contains_key(&id) {
-            return;
-        }
-        let mut placed: BTreeMap<NodeId, u32> = BTreeMap::new();
-        stored.tasks.placed().for_each(|(node, run)| *placed.entry(node).or_default() += run.count());
-        let shape = stored.definition.spec.resources;
-        let job = Job::new(stored.definition, stored.tasks, stored.started_at);
-        if job.tasks.counts().unfinished() == 0 {
-            self.changed_jobs.insert(id);
-        }
-        self.jobs.insert(id, job);
-        if stored.avoided_nodes {
-            self.changes.push(Change::Avoids { job: id, nodes: Vec::new() });
-        }
-        for (node, tasks) in placed {
-            // How many of these hold a slot is unknown until the node's inventory, so assume as many as could.
-            let slots = tasks.min(self.members[&node].record.spec.capacity.count_of(shape));
-            self.change_holding(id, node, |holding| {
-                (holding.tasks, holding.slots, holding.silent) = (tasks, slots, true)
-            });
-        }
-        self.rerank(id);
     }
 
     pub fn set_paused(&mut self, paused: bool) {
@@ -180,13 +203,48 @@ impl Queue {
     }
 
     pub fn take_shard_messages(&mut self) -> Vec<(usize, ToShard)> {
-        self.make_offers();
+        self.catch_up();
+        if self.worth_offering && !self.paused {
+            self.disturbed.clone().into_iter().for_each(|node| self.review(node));
+            self.update_levels();
+            if !self.order.is_empty() {
+                self.preempt();
+                self.make_offers();
+            }
+            self.worth_offering = !self.disturbed.is_empty();
+        }
         std::mem::take(&mut self.to_shards)
     }
 
+    /// Whether `take_shard_messages` has more to do, even without an event.
+    pub fn is_behind(&self) -> bool {
+        self.shapes.is_behind() || !self.misshapen.is_empty() || (self.worth_offering && !self.paused)
+    }
+
+    /// One slice of working out which nodes jobs may use.
+    fn catch_up(&mut self) {
+        if self.shapes.is_behind() {
+            let (flipped, any_changed) = self.shapes.catch_up(&self.members);
+            for shape in flipped {
+                self.order.set_feasible(shape, self.shapes[shape].is_feasible());
+                self.arrivals += 1;
+            }
+            if any_changed {
+                self.forget_refusals(None);
+                self.reservations.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.disturb(node));
+            }
+            self.worth_offering = true;
+        }
+        for _ in 0..RESHAPED_AT_ONCE {
+            let Some(id) = self.misshapen.pop_first() else { return };
+            self.reshape(id);
+        }
+    }
+
     /// All that changed since the last call, and the commands that must wait for its commit.
-    pub fn take_batch(&mut self, now: Timestamp) -> (Option<Batch>, Vec<Dispatch>) {
-        let mut changes = std::mem::take(&mut self.changes);
+    pub fn take_batch(&mut self) -> (Option<Batch>, Vec<Dispatch>) {
+        let (mut changes, now) = (std::mem::take(&mut self.changes), self.now);
+        self.shares.take_changes(now, &mut changes);
         for id in std::mem::take(&mut self.changed_jobs) {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             let before = changes.len();
@@ -196,14 +254,18 @@ impl Queue {
             if changes.len() > before {
                 changes.push(Change::Progress { job: id, counts, started_at: job.started_at, finished_at });
             }
+            let captured = job.output_bytes - std::mem::replace(&mut job.stored_output_bytes, job.output_bytes);
+            changes.extend((captured > 0).then_some(Change::Captured(id, captured)));
+            self.count_queued(id);
             if finished_at.is_some() {
-                self.jobs.remove(&id);
-                self.avoiding.remove(&id);
+                self.remove_job(id);
             }
         }
         for id in std::mem::take(&mut self.changed_nodes) {
             changes.push(match self.members.get(&id) {
-                Some(member) => Change::Node(Box::new(member.record.clone())),
+                Some(member) => {
+                    Change::Node(Box::new(NodeRecord { used: member.site.used.clone(), ..member.record.clone() }))
+                }
                 None => Change::NodeForgotten(id),
             });
         }
@@ -231,27 +293,5 @@ impl Queue {
 
     fn member_mut(&mut self, id: NodeId) -> &mut Member {
         self.members.get_mut(&id).expect("a node stays a member while anything refers to it")
-    }
-}
-
-/// Keeps one copy of an environment, however many jobs have it.
-#[derive(Default)]
-struct Environments {
-    known: HashSet<Arc<Environment>>,
-    sweep_at: usize,
-}
-
-impl Environments {
-    fn share(&mut self, environment: Environment) -> Arc<Environment> {
-        if let Some(known) = self.known.get(&environment) {
-            return known.clone();
-        }
-        if self.known.len() >= self.sweep_at {
-            self.known.retain(|known| Arc::strong_count(known) > 1);
-            self.sweep_at = 2 * self.known.len() + 16;
-        }
-        let shared = Arc::new(environment);
-        self.known.insert(shared.clone());
-        shared
     }
 }

@@ -1,42 +1,178 @@
 //! Offering demand to shards, and taking their answers.
 //!
-//! A shard has at most one offer open. While a job's offer may still come back, no later job is offered room that the
-//! first could use. That is why any number of shards give the same order.
+//! A shard has at most one offer open. While an offer may still come back, no other job is offered room that it could use.
+//! That is why any number of shards give the same order.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use rand::RngExt;
 
 use super::Queue;
-use super::ready::Next;
-use crate::messages::shard::{Demand, FromShard, Placed, Room, ToShard};
-use crate::model::ids::JobId;
+use super::order::{Entry, Next, Visitor};
+use super::quotas::Promised;
+use super::shares::{Level, ShareId};
+use crate::messages::shard::{Demand, FromShard, Placed, Room, Shape, ToShard};
+use crate::model::ids::{JobId, ShapeId};
+use crate::model::usage::Load;
 
 /// Keeps the handlers on both sides short.
-const JOBS_PER_OFFER: usize = 256;
+const STEPS_PER_OFFER: usize = 256;
+/// Between rivals, room goes out in parts of the cluster this small.
+const PARTS: f64 = 256.0;
+/// Of the lanes that find no room, this many are remembered, and may get reservations.
+const PASSED_LANES: usize = 8;
 
 #[derive(Debug, Clone, Default)]
 pub struct ShardView {
     room: Room,
-    /// Empty while no offer is open.
-    offer: Vec<Demand>,
-    /// Jobs that avoid every node that this room is on.
-    refused: BTreeSet<JobId>,
-    /// What jobs avoid has changed since the last offer was made.
+    /// The shapes in the offer that is open.
+    offered: BTreeSet<ShapeId>,
+    refused: BTreeSet<ShapeId>,
+    /// Which nodes shapes may use has changed since the last offer was made.
     offer_is_outdated: bool,
 }
 
-/// A shard that can still be offered something in this pass.
-struct Candidate {
+impl ShardView {
+    fn bound(&self, shape: &Shape) -> u32 {
+        Some(self.room.bound(shape.need.resources))
+            .filter(|bound| *bound > 0 && !self.refused.contains(&shape.id))
+            .unwrap_or(0)
+    }
+}
+
+/// A shard that can still be offered something in this round.
+struct Candidate<'a> {
     shard: usize,
+    view: &'a ShardView,
     room: Room,
     offer: Vec<Demand>,
     closed: bool,
 }
 
+impl Candidate<'_> {
+    fn bound(&self, shape: &Shape) -> u32 {
+        if self.closed || self.view.bound(shape) == 0 { 0 } else { self.room.bound(shape.need.resources) }
+    }
+}
+
+/// One round of offers.
+struct Round<'a> {
+    queue: &'a Queue,
+    candidates: Vec<Candidate<'a>>,
+    offered: HashMap<JobId, u32>,
+    promised: Promised,
+    steps: usize,
+    /// Lanes that have no room, in order, and whether a later job is offered nodes that they could use.
+    passed: Vec<(Entry, bool)>,
+}
+
+impl Round<'_> {
+    fn pass_over(&mut self, entry: Entry, shape: &Shape, slots: u32) {
+        let queue = self.queue;
+        if queue.room_for(shape) == 0 {
+            let is_new = self.passed.iter().all(|(known, _)| known.shape != entry.shape);
+            if is_new && (self.passed.len() < PASSED_LANES || !queue.policy.backfill) {
+                self.passed.push((entry, false));
+            }
+            return;
+        }
+        // It may fit once the offers that are out have been answered, and until then nothing may go past it.
+        queue.quotas.promise(
+            &queue.jobs[&entry.job()].draws,
+            queue.shapes[entry.shape].charge,
+            slots,
+            &mut self.promised,
+        );
+        if self.passed.is_empty() || !queue.policy.backfill {
+            self.candidates.iter_mut().for_each(|candidate| candidate.closed |= candidate.view.bound(shape) > 0);
+        }
+    }
+
+    /// Returns how many of the slots found a shard.
+    fn spread(&mut self, job: JobId, shape: &std::sync::Arc<Shape>, wanted: u32) -> u32 {
+        let blocks = self.passed.is_empty() || !self.queue.policy.backfill;
+        let (mut left, mut takers) = (wanted, Vec::new());
+        for candidate in &mut self.candidates {
+            let slots = left.min(candidate.bound(shape));
+            if slots == 0 {
+                continue;
+            }
+            left -= slots;
+            takers.push(candidate.shard);
+            candidate.room.total = candidate.room.total.minus(shape.need.resources.times(slots));
+            match candidate.offer.last_mut().filter(|last| last.job == job) {
+                Some(last) => last.slots += slots,
+                None => candidate.offer.push(Demand { job, shape: shape.clone(), slots, blocks }),
+            }
+        }
+        for candidate in &mut self.candidates {
+            let may_come_back = takers != [candidate.shard] && candidate.bound(shape) > 0;
+            candidate.closed |= may_come_back || candidate.room.total.cpus == 0;
+        }
+        wanted - left
+    }
+}
+
+impl Visitor for Round<'_> {
+    fn has_room_for(&self, shape: ShapeId) -> bool {
+        self.candidates.iter().any(|candidate| candidate.bound(&self.queue.shapes[shape].shape) > 0)
+    }
+
+    fn visit(&mut self, entry: Entry, contested: bool) -> Next {
+        if self.steps == STEPS_PER_OFFER || self.candidates.iter().all(|candidate| candidate.closed) {
+            return Next::Stop;
+        }
+        let queue = self.queue;
+        let (id, known) = (entry.job(), &queue.shapes[entry.shape]);
+        let (job, shape) = (&queue.jobs[&id], &known.shape);
+        let offered = self.offered.get(&id).copied().unwrap_or(0);
+        // What it has reserved is charged to its quotas already.
+        let headroom = match (
+            queue.quotas.headroom(&job.draws, known.charge, &self.promised),
+            job.reserved.saturating_sub(offered),
+        ) {
+            (Ok(headroom), reserved) => headroom.saturating_add(reserved),
+            (Err(_), reserved @ 1..) => reserved,
+            (Err(shortage), 0) => {
+                if queue.quotas.hopeless(&job.draws, known.charge).is_none() {
+                    queue.quotas.keep_back(shortage, &mut self.promised);
+                }
+                return Next::SkipLane;
+            }
+        };
+        let wanted = job.demand() - offered;
+        if !self.has_room_for(entry.shape) {
+            self.pass_over(entry, shape, wanted.min(headroom));
+            return Next::SkipLane;
+        }
+        for (passed, overtaken) in self.passed.iter_mut().filter(|(_, overtaken)| !overtaken) {
+            *overtaken = !queue.shapes[passed.shape].shape.nodes.is_disjoint(&shape.nodes);
+            if *overtaken && !queue.policy.backfill && queue.has_open_node(&queue.shapes[passed.shape].shape) {
+                *overtaken = false;
+                return Next::SkipLane;
+            }
+        }
+        let each = Load::new(known.charge, shape.need.gpus);
+        let part = if contested {
+            (1.0 / PARTS / each.dominant_part_of(queue.shares.cluster())).max(1.0) as u32
+        } else {
+            u32::MAX
+        };
+        let slots = self.spread(id, shape, wanted.min(headroom).min(part));
+        self.steps += 1;
+        self.offered.insert(id, offered + slots);
+        queue.quotas.promise(&job.draws, known.charge, slots, &mut self.promised);
+        Next::Took { load: each.times(slots.into()), wants_more: slots < wanted }
+    }
+
+    fn level(&self, share: ShareId, promised: Load) -> Level {
+        self.queue.shares.level(share, promised, self.queue.now)
+    }
+}
+
 impl Queue {
     pub fn has_open_offer(&self) -> bool {
-        self.shards.iter().any(|shard| !shard.offer.is_empty())
+        self.shards.iter().any(|shard| !shard.offered.is_empty())
     }
 
     pub fn on_shard(&mut self, message: FromShard) {
@@ -44,118 +180,120 @@ impl Queue {
             return;
         }
         let view = &mut self.shards[message.shard];
-        if message.nodes_changed {
-            view.refused.clear();
-        }
         view.room = message.room;
-        view.refused.extend(message.refused.into_iter().filter(|_| !view.offer_is_outdated));
+        message.admitted.iter().for_each(|shape| _ = view.refused.remove(shape));
+        for shape in message.refused.into_iter().filter(|_| !view.offer_is_outdated) {
+            if self.shapes.contains(shape) {
+                view.refused.insert(shape);
+            } else {
+                self.to_shards.push((message.shard, ToShard::Forget(Some(shape))));
+            }
+        }
         self.worth_offering = true;
         if let Some(placed) = message.placed {
-            self.close_offer(message.shard);
+            view.offered.clear();
             placed.into_iter().for_each(|placed| self.take_slots(message.shard, placed));
         }
     }
 
     /// A Negotiator has lost its state: gives it its nodes again.
     pub fn rebuild_shard(&mut self, shard: usize) {
-        self.close_offer(shard);
-        self.shards[shard].room = Room::default();
+        (self.shards[shard], self.worth_offering) = (ShardView::default(), true);
         self.to_shards.push((shard, ToShard::Reset { epoch: self.counters.epoch }));
         let nodes = self.members.values().filter_map(|member| member.introduction());
         self.to_shards.extend(nodes.filter(|(owner, _)| *owner == shard));
     }
 
-    pub(super) fn forget_refusals(&mut self) {
-        self.shards.iter_mut().for_each(|shard| (shard.refused, shard.offer_is_outdated) = (BTreeSet::new(), true));
-        self.worth_offering = true;
+    /// Of one shape that is gone; or with None of all, since the nodes that they may use have changed.
+    pub(super) fn forget_refusals(&mut self, shape: Option<ShapeId>) {
+        for (shard, view) in self.shards.iter_mut().enumerate() {
+            let any = match shape {
+                Some(shape) => view.refused.remove(&shape),
+                None => {
+                    view.offer_is_outdated = true;
+                    !std::mem::take(&mut view.refused).is_empty() || !view.offered.is_empty()
+                }
+            };
+            self.to_shards.extend(any.then_some((shard, ToShard::Forget(shape))));
+        }
     }
 
-    /// Brings the job's place among the ready up to date.
-    pub(super) fn rerank(&mut self, id: JobId) {
-        let job = self.job_mut(id);
-        let (ready, shape) = (job.demand() > 0, job.shape());
-        let was_ready = std::mem::replace(&mut job.ready, ready);
-        self.worth_offering |= ready;
-        if ready != was_ready {
-            self.ready.set(id, shape, ready);
-            if ready {
-                self.recall_behind(id, shape);
-            }
-        }
+    /// At most this many tasks could start now, going by what the shards last said.
+    pub(super) fn room_for(&self, shape: &Shape) -> u32 {
+        self.shards.iter().fold(0, |sum, view| sum.saturating_add(view.bound(shape)))
+    }
+
+    pub(super) fn has_open_node(&self, shape: &Shape) -> bool {
+        self.members.values().any(|member| member.could_run(shape) && member.site.admits(shape, self.now))
     }
 
     pub(super) fn make_offers(&mut self) {
-        if !std::mem::take(&mut self.worth_offering) || self.paused {
-            return;
+        let picks = [(); 2].map(|()| self.rng.random::<u32>() as usize);
+        let mut round = Round {
+            queue: self,
+            candidates: self.candidates(picks),
+            offered: HashMap::new(),
+            promised: Promised::default(),
+            steps: 0,
+            passed: Vec::new(),
+        };
+        self.order.walk(&mut round);
+        let Round { candidates, passed, .. } = round;
+        let offers: Vec<_> =
+            candidates.into_iter().map(|one| (one.shard, one.offer)).filter(|(_, offer)| !offer.is_empty()).collect();
+        // First, so that the shards hear of the reservations before they place what would delay them.
+        if self.policy.backfill {
+            self.reserve_for(&passed);
         }
-        let mut candidates = self.candidates();
-        let (jobs, members, shards) = (&mut self.jobs, &self.members, &self.shards);
-        self.ready.pass(|id, shape| {
-            if candidates.iter().all(|candidate| candidate.closed) {
-                return Next::Stop;
-            }
-            let fits = |candidate: &Candidate| !candidate.closed && candidate.room.bound(shape) > 0;
-            let Some(job) = candidates.iter().any(fits).then(|| jobs.get_mut(&id)).flatten() else {
-                return Next::SkipShape;
-            };
-            let fits = |candidate: &Candidate| fits(candidate) && !shards[candidate.shard].refused.contains(&id);
-            let avoid: Vec<_> = job.track.avoided.keys().filter_map(|node| Some(members.get(node)?.link?.id)).collect();
-            for candidate in candidates.iter_mut().filter(|candidate| fits(candidate)) {
-                let slots = job.demand().saturating_sub(job.offered).min(candidate.room.bound(shape));
-                if slots > 0 {
-                    job.offered += slots;
-                    candidate.room.total = candidate.room.total.minus(shape.times(slots));
-                    candidate.offer.push(Demand { job: id, shape, slots, avoid: avoid.clone() });
-                }
-            }
-            for candidate in &mut candidates {
-                let own = candidate.offer.last().filter(|demand| demand.job == id).map_or(0, |demand| demand.slots);
-                let may_come_back = job.offered > own && fits(candidate);
-                candidate.closed |=
-                    may_come_back || candidate.room.total.cpus == 0 || candidate.offer.len() == JOBS_PER_OFFER;
-            }
-            Next::Continue
-        });
-        for Candidate { shard, offer, .. } in candidates.into_iter().filter(|candidate| !candidate.offer.is_empty()) {
-            self.to_shards.push((shard, ToShard::Offer(offer.clone())));
-            (self.shards[shard].offer, self.shards[shard].offer_is_outdated) = (offer, false);
+        for (shard, offer) in offers {
+            self.shards[shard].offered = offer.iter().map(|demand| demand.shape.id).collect();
+            self.shards[shard].offer_is_outdated = false;
+            self.to_shards.push((shard, ToShard::Offer(offer, self.now)));
         }
     }
 
-    /// The idle shards with room, led by the better of two random ones.
-    fn candidates(&mut self) -> Vec<Candidate> {
-        let idle = self.shards.iter().enumerate().filter(|(_, view)| view.offer.is_empty() && view.room.total.cpus > 0);
-        let mut candidates: Vec<Candidate> = idle
-            .map(|(shard, view)| Candidate { shard, room: view.room.clone(), offer: Vec::new(), closed: false })
+    /// The idle shards with room that no open offer could come back for, led by the better of two random ones.
+    fn candidates(&self, picks: [usize; 2]) -> Vec<Candidate<'_>> {
+        let out = || self.shards.iter().flat_map(|view| &view.offered).filter(|shape| self.shapes.contains(**shape));
+        let is_free = |view: &ShardView| {
+            view.offered.is_empty()
+                && view.room.total.cpus > 0
+                && out().all(|shape| view.bound(&self.shapes[*shape].shape) == 0)
+        };
+        let mut candidates: Vec<Candidate> = (self.shards.iter().enumerate().filter(|(_, view)| is_free(view)))
+            .map(|(shard, view)| Candidate { shard, view, room: view.room.clone(), offer: Vec::new(), closed: false })
             .collect();
         if candidates.len() > 1 {
-            let picks = [(); 2].map(|()| self.rng.random_range(0..candidates.len()));
-            let better = picks.into_iter().max_by_key(|pick| candidates[*pick].room.total);
+            let better =
+                picks.into_iter().map(|pick| pick % candidates.len()).max_by_key(|pick| candidates[*pick].room.total);
             candidates.rotate_left(better.unwrap_or(0));
         }
         candidates
     }
 
-    fn close_offer(&mut self, shard: usize) {
-        self.worth_offering = true;
-        for demand in std::mem::take(&mut self.shards[shard].offer) {
-            if let Some(job) = self.jobs.get_mut(&demand.job) {
-                // Saturates because the job may have ended and been retried since.
-                job.offered = job.offered.saturating_sub(demand.slots);
+    /// Keeps the slots that are still wanted and allowed, and gives back the rest.
+    fn take_slots(&mut self, shard: usize, Placed { link, job: id, shape, slots, mut claim }: Placed) {
+        let node = self.by_link.get(&link).copied();
+        node.into_iter().for_each(|node| self.review_if_disturbed(node));
+        let is_current = self.jobs.get(&id).is_some_and(|job| job.entry.shape == shape);
+        if let Some(node) = node.filter(|node| is_current && self.may_start_on(id, *node)) {
+            let (known, site) = (&self.shapes[shape], &self.members[&node].site);
+            let gpus = known.shape.need.of_devices(&claim.devices());
+            let has_devices = gpus.gpus.is_empty() || site.capacity.covers(&site.used.clone().plus(&gpus));
+            let room = if has_devices { site.room_for(&known.shape, self.now) } else { 0 };
+            let each = known.shape.need.on(&site.capacity);
+            let wanted = slots.min(room).min(self.jobs[&id].demand());
+            if self.jobs[&id].reserved > 0 && self.headroom(id, each) < wanted {
+                self.drop_claims(id, 0);
+            }
+            let taken = self.slots_on_trial(node, wanted.min(self.headroom(id, each)));
+            if taken > 0 {
+                claim.remove(&self.jobs[&id].need.times(each, taken).plus(&gpus));
+                self.add_slots(id, node, taken, gpus);
             }
         }
-    }
-
-    /// Keeps the slots that are still wanted, and gives back the rest.
-    fn take_slots(&mut self, shard: usize, Placed { link, job: id, shape, slots }: Placed) {
-        let node =
-            self.by_link.get(&link).copied().filter(|node| self.jobs.contains_key(&id) && self.may_start_on(id, *node));
-        let wanted = node.map_or(0, |node| self.slots_on_trial(node, self.jobs[&id].demand().min(slots)));
-        if wanted < slots {
-            self.to_shards.push((shard, ToShard::Release(link, shape.times(slots - wanted))));
-        }
-        if let Some(node) = node.filter(|_| wanted > 0) {
-            self.add_slots(id, node, wanted);
+        if claim.resources.cpus > 0 {
+            self.to_shards.push((shard, ToShard::Release(link, claim)));
         }
     }
 }

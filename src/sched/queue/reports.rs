@@ -5,14 +5,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::Queue;
 use super::job::NodeQueue;
+use super::{Queue, TICK};
 use crate::messages::batch::{Change, StepKey};
 use crate::messages::node::{Command, Event, GrantedRun, Output};
+use crate::messages::runner::StopCause;
 use crate::model::ids::{AttemptKey, JobId, LinkId, NodeId, Position, StepId};
 use crate::model::outcome::{Outcome, Reason};
+use crate::model::policy::Measure;
 use crate::model::task_map::{Lapsed, Order, Phase, Placement, Run, Standing};
 use crate::model::time::Timestamp;
+use crate::model::usage::Load;
 
 /// A task that has gone down with its node this often is probably the cause.
 const MOST_LOSSES: u32 = 3;
@@ -29,7 +32,7 @@ pub enum Loss {
 }
 
 impl Queue {
-    pub fn on_report(&mut self, link: LinkId, events: Vec<Event>, now: Timestamp) {
+    pub fn on_report(&mut self, link: LinkId, events: Vec<Event>) {
         let Some(&node) = self.by_link.get(&link) else { return };
         self.command(node, Command::Acknowledge);
         let mut vacated = BTreeSet::new();
@@ -49,11 +52,12 @@ impl Queue {
                     vacated.insert(job);
                 }
                 Event::Returned { .. } => {}
-                Event::Inventory(running) => self.on_inventory(node, &running, now),
+                Event::Inventory(running) => self.on_inventory(node, &running),
                 Event::Stuck(tasks) => self.on_stuck(node, tasks),
                 Event::Health(ailment) => self.on_health(node, ailment),
+                Event::Unfit(cause) => self.on_unfit(node, cause),
                 Event::Leaving => self.on_leaving(node),
-                Event::Goodbye => return self.on_goodbye(node, vacated, now),
+                Event::Goodbye => return self.on_goodbye(node, vacated),
             }
         }
         vacated.into_iter().for_each(|job| self.resupply(job, node));
@@ -70,7 +74,7 @@ impl Queue {
             Event::Started { key, .. } | Event::Ended { key, .. } if !self.members[&node].admitted => {
                 self.reclaim(node, *key)
             }
-            Event::Inventory(keys) => keys.iter().for_each(|key| self.reclaim(node, *key)),
+            Event::Inventory(keys) => keys.iter().for_each(|(key, _)| self.reclaim(node, *key)),
             _ => {}
         }
     }
@@ -89,6 +93,8 @@ impl Queue {
         self.change_holding(key.job, node, |holding| (holding.tasks, holding.silent) = (holding.tasks + 1, true));
         self.changed_jobs.insert(key.job);
         if started {
+            let now = self.now;
+            self.job_mut(key.job).starts.insert(key.position, now);
             self.changes.push(Change::StepResumed(self.step_key(
                 key.job,
                 key.position,
@@ -108,8 +114,13 @@ impl Queue {
             return;
         };
         standing.tries.attempts += 1;
+        self.disturb(node);
+        self.worth_offering |= self.preemptible.contains(&key.job);
+        let now = self.now;
         let job = self.job_mut(key.job);
         job.started_at.get_or_insert(at);
+        // The node's clock is the more exact, unless it is wrong.
+        job.starts.insert(key.position, if at <= now && now.since(at) < TICK { at } else { now });
         let running = standing.with(Phase::Placed(Placement { started: true, ..placement }));
         job.tasks.set(key.position..key.position + 1, running);
         self.changed_jobs.insert(key.job);
@@ -120,6 +131,13 @@ impl Queue {
     fn on_output(&mut self, node: NodeId, Output { key, step, stream, offset, content }: Output) {
         if let Some((standing, _)) = self.current(node, key).filter(|(_, placed)| placed.started) {
             self.counters.chunk += 1;
+            self.job_mut(key.job).output_bytes += content.length();
+            self.changed_jobs.insert(key.job);
+            self.quotas.add(&self.jobs[&key.job].draws, Measure::Output, content.length() as i64);
+            if self.quotas.would_exceed(&self.jobs[&key.job].draws, Measure::Output, 0).is_some() {
+                self.recall(key.job, node, u32::MAX);
+                self.stop_tasks(key.job, node, vec![key.position], StopCause::OutputLimit);
+            }
             let step = self.step_key(key.job, key.position, standing.tries.attempts, step);
             self.changes.push(Change::Output { id: self.counters.chunk, step, stream, offset, content });
         }
@@ -157,15 +175,22 @@ impl Queue {
     ) {
         standing.tries.attempts += u32::from(!placed.started);
         let has_retries = standing.tries.failures < self.jobs[&id].definition.spec.retries;
-        let is_victim = self.note_failure(id, placed.node, &outcome, has_retries);
+        let is_victim = match outcome.reason {
+            Some(Reason::Preempted) => true,
+            Some(Reason::Launch) if outcome.interrupted => true,
+            _ => self.note_failure(id, placed.node, &outcome, has_retries),
+        };
         if outcome.reason.is_none() {
             self.note_success(id, placed.node);
         }
-        let job = self.job_mut(id);
         if let Some(started_at) = outcome.started_at {
+            let (job, length) = (self.job_mut(id), outcome.finished_at.since(started_at));
             job.started_at.get_or_insert(started_at);
-            job.record_runtime(outcome.finished_at.since(started_at));
+            job.record_runtime(length);
+            let (payer, load) = (job.entry.payer, Load::new(job.holding(placed.node).each, job.need.gpus));
+            self.shares.charge(payer, load, length, outcome.finished_at.min(self.now), self.now);
         }
+        let job = &self.jobs[&id];
         let (spec, tries) = (&job.definition.spec, &mut standing.tries);
         let again = |again| if again { Phase::Waiting } else { Phase::Failed };
         let next = match outcome.reason {
@@ -197,18 +222,27 @@ impl Queue {
             _ => standing.with(next),
         };
         let count = span.end - span.start;
-        self.job_mut(id).tasks.set(span, standing);
+        let job = self.job_mut(id);
+        if placed.started {
+            job.starts.remove(&span.start);
+            job.stopping.remove(&span.start);
+        }
+        job.tasks.set(span, standing);
         self.change_holding(id, placed.node, |holding| holding.tasks -= count);
+        if self.jobs[&id].needs_gpus() {
+            self.unseat(placed.node, placed.fence);
+            self.release_slots(id, placed.node, u32::MAX);
+        }
         self.changed_jobs.insert(id);
     }
 
     /// Takes the node's word for what it runs. All else that was placed there is taken back.
-    fn on_inventory(&mut self, node: NodeId, running: &[AttemptKey], now: Timestamp) {
+    fn on_inventory(&mut self, node: NodeId, running: &[(AttemptKey, Vec<u32>)]) {
         if self.members[&node].admitted {
             return;
         }
         let (mut kept, mut disown) = (BTreeMap::<JobId, BTreeSet<Position>>::new(), Vec::new());
-        for key in running {
+        for (key, gpus) in running {
             // While the node was taken for lost, other tasks may have used up what `--max-running` allows.
             let room = self.current(node, *key).map(|_| {
                 self.jobs[&key.job].allowance().saturating_add(self.jobs[&key.job].holding(node).slots.into())
@@ -216,6 +250,12 @@ impl Queue {
             let kept = kept.entry(key.job).or_default();
             if room.is_some_and(|room| !self.members[&node].was_lost() || (kept.len() as i64) < room) {
                 kept.insert(key.position);
+                // An order to end it may have been lost with the old connection.
+                self.job_mut(key.job).stopping.remove(&key.position);
+                self.unseat(node, key.fence);
+                if !gpus.is_empty() {
+                    self.seat(node, key.fence, self.jobs[&key.job].need.of_devices(gpus));
+                }
             } else {
                 disown.push(*key);
             }
@@ -223,15 +263,15 @@ impl Queue {
         self.command(node, Command::Admit { disown });
         // The Agent that was granted a task knows that it never started it. A new Agent cannot know.
         let loss = if self.members[&node].restarted { Loss::Restart } else { Loss::Accounted };
-        let jobs = self.take_back(node, &kept, loss, now);
+        let jobs = self.take_back(node, &kept, loss);
         for &id in &jobs {
             let cancelled = |run: &Run| run.standing.placement().is_some_and(|p| p.order == Some(Order::Cancel));
             let spans: Vec<_> = self.jobs[&id].tasks.placed_on(node).filter(cancelled).map(|run| run.span).collect();
             if !spans.is_empty() {
-                self.command(node, Command::Cancel { job: id, spans });
+                self.command(node, Command::Stop { job: id, spans, cause: StopCause::Cancel });
             }
         }
-        self.admit(node, now);
+        self.admit(node);
         jobs.into_iter().for_each(|id| self.settle(id));
     }
 
@@ -241,7 +281,6 @@ impl Queue {
         node: NodeId,
         kept: &BTreeMap<JobId, BTreeSet<Position>>,
         loss: Loss,
-        now: Timestamp,
     ) -> BTreeSet<JobId> {
         let jobs = self.members[&node].jobs.clone();
         let cause = if loss == Loss::Restart { "its node restarted" } else { "its node was lost" };
@@ -255,7 +294,7 @@ impl Queue {
                 for stop in stops.chain([run.span.end]) {
                     if started || (loss != Loss::Accounted && !rerun) {
                         for position in from..stop {
-                            let outcome = Outcome::without_status(Reason::NodeLost, cause.into(), now);
+                            let outcome = Outcome::without_status(Reason::NodeLost, cause.into(), self.now);
                             self.end_attempt(id, position, run.standing, placed, outcome);
                         }
                     } else if from < stop {

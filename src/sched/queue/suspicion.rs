@@ -168,7 +168,10 @@ impl Queue {
         let job = &self.jobs[&id];
         let mut others =
             self.members.iter().filter(|(node, _)| Some(**node) != this && !job.track.avoided.contains_key(node));
-        others.any(|(_, member)| member.is_open() && member.record.spec.capacity.covers(job.shape()))
+        let shape = &self.shapes[job.entry.shape].shape;
+        others.any(|(node, member)| {
+            member.is_open() && shape.nodes.contains(node.0 as usize) && member.site.capacity.could_fit(&shape.need)
+        })
     }
 
     fn publish_grudges(&mut self, id: JobId) {
@@ -182,7 +185,7 @@ impl Queue {
         } else {
             self.avoiding.insert(id);
         }
-        self.forget_refusals();
+        self.reshape(id);
     }
 
     fn accuse(&mut self, node: NodeId, id: JobId, weight: u32, cause: &str) {
@@ -245,7 +248,10 @@ impl Queue {
                 Some(Trial::Benched { ticks_left: ticks_left @ 2.. }) => {
                     Some(Trial::Benched { ticks_left: ticks_left - 1 })
                 }
-                Some(Trial::Probing { ticks: PROBATION_TICKS.. }) => None,
+                Some(Trial::Probing { ticks: PROBATION_TICKS.. }) => {
+                    member.reputation.benchings = 0;
+                    None
+                }
                 Some(Trial::Probing { ticks }) if !member.jobs.is_empty() => Some(Trial::Probing { ticks: ticks + 1 }),
                 _ => Some(Trial::AwaitingProbe),
             };
@@ -264,6 +270,5 @@ impl Queue {
                 self.publish_grudges(id);
             }
         }
-        self.forget_refusals();
     }
 }

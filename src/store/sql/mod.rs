@@ -57,19 +57,22 @@ pub enum SqlPage {
     Rows(Vec<Vec<SqlValue>>),
 }
 
-/// Runs one query against one committed state. It stops when `should_stop` says so, or `deliver` returns false.
+/// Runs one query against one committed state. It stops when `should_stop` says so, or `deliver` returns false. A
+/// `viewer` sees the queue and their own work only.
 pub fn query(
     location: &Location,
     sql: &str,
+    viewer: Option<String>,
     should_stop: impl FnMut() -> bool + Send + 'static,
     mut deliver: impl FnMut(SqlPage) -> bool,
 ) -> std::result::Result<(), SqlError> {
-    let mut connection = open(location)?;
+    let mut connection = open(location, viewer)?;
     connection.progress_handler(INSTRUCTIONS_PER_CHECK, Some(should_stop))?;
     let mut deliver = |page| deliver(page).then_some(()).ok_or(SqlError::Stopped);
     let mut statement = connection.prepare(sql)?;
     let width = statement.column_count();
-    if !statement.readonly() || width == 0 {
+    // A plan would give the names of the inner views away.
+    if !statement.readonly() || width == 0 || statement.is_explain() != 0 {
         return Err(SqlError::Forbidden);
     }
     deliver(SqlPage::Columns(statement.column_names().map(Into::into).collect()))?;
@@ -91,14 +94,16 @@ pub fn query(
     deliver(SqlPage::Rows(page))
 }
 
-fn open(location: &Location) -> Result<Connection> {
+fn open(location: &Location, viewer: Option<String>) -> Result<Connection> {
     let mut connection = location.connect(OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     let flags = FunctionFlags::SQLITE_UTF8 | FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
     connection.create_scalar_function("rfc3339", 1, flags, |call| {
         Ok(call.get::<Option<Timestamp>>(0)?.map(|time| time.to_string()))
     })?;
     indices::register(&connection, Reader::open(location)?)?;
-    connection.execute_batch(include_str!("views.sql"))?;
+    connection.create_scalar_function("viewer", 0, flags, move |_| Ok(viewer.clone()))?;
+    let secret = format!("{:032x}", rand::random::<u128>());
+    connection.execute_batch(&include_str!("views.sql").replace("SECRET", &secret))?;
     connection.pragma_update(None, "query_only", true)?;
     connection.set_limit(Limit::SQLITE_LIMIT_LENGTH, SQL_ROW_BYTES as i32)?;
     connection.set_limit(Limit::SQLITE_LIMIT_SQL_LENGTH, SQL_BYTES as i32)?;
@@ -106,20 +111,21 @@ fn open(location: &Location) -> Result<Connection> {
     connection.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
     connection.set_limit(Limit::SQLITE_LIMIT_COLUMN, 200)?;
     connection.set_limit(Limit::SQLITE_LIMIT_VDBE_OP, 250_000)?;
-    connection.authorizer(Some(authorize))?;
+    connection.authorizer(Some(move |context: AuthContext| authorize(context, &secret)))?;
     Ok(connection)
 }
 
-/// The tables beneath the views can be read, since a query can pose as a view. Scripts, environments, output and keys
-/// are in none of them.
-fn authorize(context: AuthContext) -> Authorization {
-    const PRIVATE: [&str; 4] = ["specs", "environments", "output", "credentials"];
+/// Tables are read only on behalf of the inner views. Those have names that nobody can guess, because SQLite names a query's own
+/// `WITH` table here just as it names a view.
+fn authorize(context: AuthContext, secret: &str) -> Authorization {
+    const PUBLIC: [&str; 6] = ["jobs", "tasks", "attempts", "nodes", "json_each", "json_tree"];
+    let is_inner = |name: &str| name.ends_with(secret);
     match context.action {
         AuthAction::Select | AuthAction::Recursive | AuthAction::Function { .. } => Authorization::Allow,
-        // Which only counts rows, perhaps of a query's own table that has a private one's name.
+        // Which only counts rows, perhaps of a query's own table.
         AuthAction::Read { column_name: "", .. } => Authorization::Allow,
-        AuthAction::Read { table_name, column_name }
-            if !PRIVATE.contains(&table_name) && !["key_digest", "submit_key", "nonce"].contains(&column_name) =>
+        AuthAction::Read { table_name, .. }
+            if PUBLIC.contains(&table_name) || is_inner(table_name) || context.accessor.is_some_and(is_inner) =>
         {
             Authorization::Allow
         }

@@ -1,5 +1,6 @@
 //! The pool of runner processes that run a real node's tasks. All that they report goes through the journal.
 
+mod logins;
 mod orphans;
 mod patrol;
 
@@ -14,23 +15,26 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
 
+use self::logins::{Found, Logins};
 use super::scripts::{ScriptFile, Scripts};
 use super::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
+use crate::exec::cpus::CpuPool;
 use crate::exec::process::{own_binary, since_boot};
-use crate::exec::{cgroup, runner, tree};
+use crate::exec::{cgroup, runner, tree, users};
 use crate::messages::node::{Content, Event, Output};
 use crate::messages::runner::{
-    FromRunner, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, ToRunner, output_charge,
+    Assignment, FromRunner, HOOK_TIME, Hooks, Login, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, TaskStart,
+    ToRunner, output_charge,
 };
 use crate::model::ids::{AttemptKey, StepId};
 use crate::model::node::StuckTask;
 use crate::model::outcome::{Outcome, Reason};
-use crate::model::spec::JobDefinition;
+use crate::model::resources::Resources;
 use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Duplex, Stream};
-use crate::net::folder::Folder;
 use crate::net::lock::Lock;
+use crate::net::unix;
 use crate::sched::local::{Local, Start};
 use crate::store::journal::Journal;
 
@@ -48,6 +52,8 @@ pub enum RunnerEvent {
     Warm(u64),
     Message(u64, io::Result<FromRunner>),
     ChildEnded,
+    LookedUp(String, Found),
+    SetHooks(Hooks),
     /// With the tasks that use too much memory.
     Patrol(Vec<AttemptKey>),
     /// Goes on until this time since boot.
@@ -59,7 +65,8 @@ pub struct Confinement {
     /// The memory that all of them together may use.
     pub memory: u64,
     /// The CPUs to hand out, if each task is confined to its own.
-    pub cpus: VecDeque<usize>,
+    pub cpus: CpuPool,
+    pub hooks: Hooks,
 }
 
 pub struct Runners {
@@ -68,6 +75,9 @@ pub struct Runners {
     lock: Rc<Lock>,
     journal: Journal,
     scripts: Scripts,
+    /// Whether tasks run as their owners.
+    changes_user: bool,
+    logins: Logins,
     runners: HashMap<u64, Runner>,
     /// Each takes a descriptor. Tasks beyond this many wait in the backlog.
     most_runners: usize,
@@ -87,7 +97,7 @@ pub struct Runners {
 struct Runner {
     pid: Pid,
     socket: Duplex<ToRunner>,
-    job: Option<(Arc<JobDefinition>, Option<Rc<ScriptFile>>)>,
+    job: Option<(Assignment, Option<Rc<ScriptFile>>)>,
     task: Option<Task>,
     cpus: Vec<usize>,
     /// What its last task left that cannot be killed.
@@ -97,6 +107,8 @@ struct Runner {
 
 struct Task {
     key: AttemptKey,
+    resources: Resources,
+    gpus: Vec<u32>,
     started: bool,
     /// A runner cannot act while its task's start hangs on a file. From this time on, the Agent ends such a start.
     abort: Option<(Duration, StopCause)>,
@@ -119,17 +131,19 @@ impl Runners {
     pub fn new(
         setup: RunnerSetup,
         confinement: Confinement,
-        folder: &Folder,
+        scripts: Scripts,
         lock: Rc<Lock>,
         journal: Journal,
-    ) -> io::Result<Self> {
+    ) -> Self {
         let descriptors = getrlimit(Resource::Nofile).current;
-        Ok(Self {
+        Self {
             setup,
             confinement,
             lock,
             journal,
-            scripts: Scripts::new(folder.0.join("scripts"))?,
+            scripts,
+            changes_user: false,
+            logins: Logins::default(),
             runners: HashMap::new(),
             most_runners: descriptors.map_or(usize::MAX, |limit| (limit - (limit / 2).min(OWN_DESCRIPTORS)) as usize),
             backlog: VecDeque::new(),
@@ -140,7 +154,7 @@ impl Runners {
             dead: Vec::new(),
             lease_end: Duration::ZERO,
             patrolling: false,
-        })
+        }
     }
 
     /// Reaps the Agent's children from now on, and starts the first runners.
@@ -174,11 +188,12 @@ impl Runners {
 
     fn hand_over(
         &mut self,
-        Start { key, attempt, job }: Start,
+        Start { key, attempt, job, resources, gpus }: Start,
+        login: Option<Login>,
         lease_end: Duration,
         agent: &AgentMailbox,
     ) -> Result<(), String> {
-        let script = self.scripts.file_for(&job).map_err(|error| {
+        let script = self.scripts.file_for(&job, login.as_ref()).map_err(|error| {
             format!("cannot write the script to {} on {}: {error}", self.scripts.folder().display(), self.setup.node)
         })?;
         if self.idle.is_empty() {
@@ -186,19 +201,26 @@ impl Runners {
         }
         let number = self.idle.pop().expect("a runner was just added");
         let runner = self.runners.get_mut(&number).expect("idle runners are in the pool");
-        let (spec, free) = (&job.spec, &mut self.confinement.cpus);
-        // Too few are free only for a moment, beside a task that is being killed. This one then goes unconfined.
-        runner.cpus =
-            free.drain(..Some(spec.resources.cpus as usize).filter(|need| *need <= free.len()).unwrap_or(0)).collect();
-        let start =
-            ToRunner::Start { index: spec.array.index_at(key.position), attempt, lease_end, cpus: runner.cpus.clone() };
-        let abort = spec.time_limit_ms.map(|limit| (since_boot() + Duration::from_millis(limit), StopCause::TimeLimit));
-        if !runner.job.as_ref().is_some_and(|(known, _)| Arc::ptr_eq(known, &job)) {
-            runner.socket.send(ToRunner::Job(job.clone(), script.as_ref().map(|script| script.path.clone())));
-            runner.job = Some((job, script));
+        let (spec, hooks) = (&job.spec, &self.confinement.hooks);
+        runner.cpus = self.confinement.cpus.take(resources.cpus as usize);
+        let (index, cpus) = (spec.array.index_at(key.position), runner.cpus.clone());
+        let task = TaskStart { index, attempt, cpu_count: resources.cpus, cpus, gpus: gpus.clone() };
+        let prolog_time = if hooks.prolog.is_some() { HOOK_TIME } else { Duration::ZERO };
+        let abort = spec.time_limit().map(|limit| (since_boot() + prolog_time + limit, StopCause::TimeLimit));
+        let is_known =
+            |known: &Assignment| Arc::ptr_eq(&known.job, &job) && known.login == login && known.hooks == *hooks;
+        if !runner.job.as_ref().is_some_and(|(known, _)| is_known(known)) {
+            let assignment = Assignment {
+                job,
+                script: script.as_ref().map(|script| script.path.clone()),
+                login,
+                hooks: hooks.clone(),
+            };
+            runner.socket.send(ToRunner::Job(assignment.clone()));
+            runner.job = Some((assignment, script));
         }
-        runner.socket.send(start);
-        runner.task = Some(Task { key, started: false, abort, abort_sent: Cell::new(false) });
+        runner.socket.send(ToRunner::Start { task, lease_end });
+        runner.task = Some(Task { key, resources, gpus, started: false, abort, abort_sent: Cell::new(false) });
         self.busy.insert(key, number);
         Ok(())
     }
@@ -241,22 +263,31 @@ impl Runners {
                 self.rest(number);
                 self.report_stuck(local);
             }
+            (FromRunner::Unfit(cause), _) => {
+                tracing::warn!(cause, "asking to be drained");
+                local.declare_unfit(cause);
+            }
             (_, None) => {}
         }
     }
 
     fn on_end(&mut self, number: u64, outcome: Outcome, stuck: bool, local: &mut Local) {
         let Some(runner) = self.runners.get_mut(&number) else { return };
-        let Some((Task { key, .. }, (job, _))) = runner.task.take().zip(runner.job.as_ref()) else { return };
+        let Some((Task { key, resources, gpus, .. }, (Assignment { job, .. }, _))) =
+            runner.task.take().zip(runner.job.as_ref())
+        else {
+            return;
+        };
         self.busy.remove(&key);
         if stuck {
             let (pid, wchan) = tree::first_sleeper(runner.pid);
             tracing::warn!(job = %key.job, pid, wchan, "a task left a process that cannot be killed");
-            let (index, resources) = (job.spec.array.index_at(key.position), job.spec.resources);
+            let index = job.spec.array.index_at(key.position);
             runner.stuck = Some(StuckTask {
                 job: key.job,
                 index,
                 resources,
+                gpus,
                 pid,
                 wchan,
                 since: Timestamp::now().minus(STUCK_AFTER),
@@ -270,8 +301,7 @@ impl Runners {
 
     fn rest(&mut self, number: u64) {
         if let Some(runner) = self.runners.get_mut(&number) {
-            // To the front, so that this runner's next task gets the same ones.
-            runner.cpus.drain(..).rev().for_each(|cpu| self.confinement.cpus.push_front(cpu));
+            self.confinement.cpus.give_back(std::mem::take(&mut runner.cpus));
             self.idle.push(number);
         }
     }
@@ -313,15 +343,23 @@ impl Executor for Runners {
         if !self.has_room() {
             return self.backlog.push_back(start);
         }
+        let (start, login) = if self.changes_user && start.job.owner != users::ROOT {
+            let Some((start, found)) = self.logins.resolve(start, agent) else { return };
+            let login =
+                found.map(Some).map_err(|cause| format!("the user {} {cause} on {}", start.job.owner, self.setup.node));
+            (start, login)
+        } else {
+            (start, Ok(None))
+        };
         let key = start.key;
-        if let Err(error) = self.hand_over(start, local.lease_end(), agent) {
+        if let Err(error) = login.and_then(|login| self.hand_over(start, login, local.lease_end(), agent)) {
             self.end(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()), local);
         }
     }
 
     fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, _: &AgentMailbox) {
-        if let Some(at) = self.backlog.iter().position(|start| start.key == key) {
-            self.backlog.remove(at);
+        let waiting = self.backlog.iter().position(|start| start.key == key);
+        if waiting.and_then(|at| self.backlog.remove(at)).is_some() || self.logins.forget(key) {
             return self.end(
                 key,
                 cause.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() }),
@@ -346,6 +384,10 @@ impl Executor for Runners {
             },
             RunnerEvent::Message(number, Ok(message)) => self.on_message(number, message, local),
             RunnerEvent::Message(number, Err(_)) => self.on_runner_lost(number, local, agent),
+            RunnerEvent::LookedUp(user, found) => {
+                self.logins.note(user, found).into_iter().for_each(|start| self.start(start, local, agent))
+            }
+            RunnerEvent::SetHooks(hooks) => self.confinement.hooks = hooks,
             RunnerEvent::ChildEnded => orphans::reap_all(),
             RunnerEvent::Patrol(offenders) => {
                 self.patrolling = false;
@@ -375,6 +417,10 @@ impl Executor for Runners {
             }
         }
         self.send_patrol(agent);
+    }
+
+    fn set_shared(&mut self, shared: bool) {
+        self.changes_user = shared && unix::own_uid() == 0;
     }
 
     fn load(&self, report: Vec<Event>) -> io::Result<Vec<Event>> {

@@ -22,7 +22,7 @@ impl Runners {
         let Some(runner) = self.runners.remove(&number) else { return };
         tracing::warn!(runner = %runner.pid, "a runner died");
         self.idle.retain(|idle| *idle != number);
-        self.confinement.cpus.extend(runner.cpus);
+        self.confinement.cpus.give_back(runner.cpus);
         if runner.stuck.is_some() {
             self.report_stuck(local);
         }

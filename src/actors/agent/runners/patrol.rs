@@ -25,7 +25,7 @@ impl Runners {
         }
         self.patrolling = true;
         let watched = |(_, runner, task): (u64, &Runner, &Task)| {
-            Some((task.key, runner.pid, runner.job.as_ref()?.0.spec.resources.mem))
+            Some((task.key, runner.pid, runner.job.as_ref()?.0.job.spec.resources.mem))
         };
         let (tasks, limit): (Vec<_>, _) =
             (self.tasks().filter(|_| watches_memory).filter_map(watched).collect(), self.confinement.memory);

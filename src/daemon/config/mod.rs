@@ -1,21 +1,28 @@
 //! The daemons' settings. A flag wins over the configuration file, which wins over the default.
 
+mod policy;
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer};
 
+use self::policy::{AccountTable, LimitsTable, PartitionTable, UserTable, people};
 use super::logging::LogFormat;
+use crate::messages::runner::Hooks;
+use crate::model::need::Counted;
 use crate::model::node::validate_name;
+use crate::model::policy::People;
 use crate::model::units::{parse_duration, parse_size};
 use crate::model::{Invalid, invalid};
 
 const MOST_SHARDS: usize = 256;
-const SHORTEST_LEASE: Duration = Duration::from_secs(1);
+const SHORTEST_SPAN: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,6 +30,11 @@ pub struct Config {
     pub server: ServerConfig,
     pub agent: AgentConfig,
     pub log: LogConfig,
+    limits: LimitsTable,
+    users: BTreeMap<String, UserTable>,
+    accounts: BTreeMap<String, AccountTable>,
+    partitions: BTreeMap<String, PartitionTable>,
+    resources: Counted,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -43,6 +55,11 @@ pub struct ServerConfig {
     #[serde(deserialize_with = "duration")]
     pub bench_time: Option<Duration>,
     pub allow_simulated: bool,
+    #[serde(deserialize_with = "people")]
+    admins: Option<People>,
+    #[serde(deserialize_with = "half_life")]
+    half_life: Option<Duration>,
+    backfill: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -58,6 +75,8 @@ pub struct AgentConfig {
     #[serde(deserialize_with = "duration")]
     pub grace: Option<Duration>,
     pub cgroups: Option<bool>,
+    pub prolog: Option<String>,
+    pub epilog: Option<String>,
     pub health_check: Option<String>,
     #[serde(deserialize_with = "duration")]
     pub health_interval: Option<Duration>,
@@ -90,9 +109,29 @@ impl Config {
             ))
         })?;
         config.agent.token_file = config.agent.token_file.map(|token| path.with_file_name(token));
+        config.policy().map_err(|error| Invalid(format!("{file}: {error}")))?;
         Ok(config)
     }
 }
+
+impl ServerConfig {
+    /// The keys that differ, of those that are read only at the start.
+    pub fn changes_needing_restart(&self, new: &Self) -> Vec<&'static str> {
+        macro_rules! changed {
+            ($($key:ident),+) => { [$((self.$key != new.$key).then_some(stringify!($key))),+].into_iter().flatten().collect() };
+        }
+        changed!(listen, advertise, shards, lease, retention, output_retention, bench_time, allow_simulated)
+    }
+}
+
+impl AgentConfig {
+    pub fn hooks(&self) -> Hooks {
+        Hooks { prolog: self.prolog.clone(), epilog: self.epilog.clone() }
+    }
+}
+
+/// Reads the file again, and lays the same flags over it.
+pub type Reread = Arc<dyn Fn() -> Result<Config, Invalid> + Send + Sync>;
 
 /// The file's values go through the same parsers as the flags.
 macro_rules! parsed_by {
@@ -107,7 +146,8 @@ parsed_by! {
     listen: SocketAddr = parse_listen;
     advertise: String = parse_advertise;
     shards: usize = parse_shards;
-    lease: Duration = parse_lease;
+    lease: Duration = parse_span;
+    half_life: Duration = parse_span;
     name: String = parse_node_name;
     size: u64 = parse_size;
     duration: Duration = parse_duration;
@@ -122,6 +162,7 @@ fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
     let text = match toml::Value::deserialize(from)? {
         toml::Value::String(text) => text,
         toml::Value::Integer(number) => number.to_string(),
+        toml::Value::Float(number) => number.to_string(),
         other => return Err(serde::de::Error::custom(format!("expected a string, found a {}", other.type_str()))),
     };
     parse(&text).map(Some).map_err(|error| serde::de::Error::custom(format!("invalid value {text:?}: {error}")))
@@ -148,9 +189,9 @@ pub fn parse_node_name(text: &str) -> Result<String, Invalid> {
     validate_name(text).map(|()| text.into())
 }
 
-fn parse_lease(text: &str) -> Result<Duration, Invalid> {
+fn parse_span(text: &str) -> Result<Duration, Invalid> {
     match parse_duration(text)? {
-        lease if lease < SHORTEST_LEASE => invalid!("a lease lasts at least {SHORTEST_LEASE:?}"),
-        lease => Ok(lease),
+        span if span < SHORTEST_SPAN => invalid!("it must be at least {SHORTEST_SPAN:?}"),
+        span => Ok(span),
     }
 }

@@ -1,0 +1,58 @@
+//! The accounts that tasks run as. A look-up may hang on a directory server, so it holds up only that user's tasks.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::{AgentMailbox, RunnerEvent};
+use crate::actors::agent::ToAgentActor;
+use crate::exec::users;
+use crate::messages::runner::Login;
+use crate::model::ids::AttemptKey;
+use crate::sched::local::Start;
+
+/// Short, so that a change to an account counts for the next task.
+const KEPT_FOR: Duration = Duration::from_secs(1);
+
+/// Or why the user cannot run here.
+pub type Found = Result<Login, String>;
+
+#[derive(Default)]
+pub struct Logins {
+    known: HashMap<String, (Instant, Found)>,
+    waiting: HashMap<String, Vec<Start>>,
+}
+
+impl Logins {
+    /// None if the task has to wait, and is kept here.
+    pub fn resolve(&mut self, start: Start, agent: &AgentMailbox) -> Option<(Start, Found)> {
+        let user = &start.job.owner;
+        if let Some((_, found)) = self.known.get(user).filter(|(at, _)| at.elapsed() < KEPT_FOR) {
+            return Some((start, found.clone()));
+        }
+        let waiting = self.waiting.entry(user.clone()).or_insert_with(|| {
+            let (user, name) = (user.clone(), user.clone());
+            agent.send_when(async move {
+                let found = tokio::task::spawn_blocking(move || users::login(&name)).await;
+                ToAgentActor::Executor(RunnerEvent::LookedUp(
+                    user,
+                    found.unwrap_or_else(|panic| Err(panic.to_string())),
+                ))
+            });
+            Vec::new()
+        });
+        waiting.push(start);
+        None
+    }
+
+    /// Returns the tasks that waited for it.
+    pub fn note(&mut self, user: String, found: Found) -> Vec<Start> {
+        let waiting = self.waiting.remove(&user).unwrap_or_default();
+        self.known.insert(user, (Instant::now(), found));
+        waiting
+    }
+
+    /// Returns whether it was waiting.
+    pub fn forget(&mut self, key: AttemptKey) -> bool {
+        self.waiting.values_mut().any(|waiting| waiting.extract_if(.., |start| start.key == key).count() > 0)
+    }
+}

@@ -1,0 +1,148 @@
+//! Who a connection speaks for. docs/security.md gives the rules.
+
+use std::io;
+
+use super::cluster::Cluster;
+use crate::exec::users;
+use crate::messages::hello::{Credential, Secret, TokenKind};
+use crate::model::ids::Digest;
+use crate::model::node::validate_user;
+use crate::model::policy::Person;
+use crate::net::unix;
+
+/// Or why the caller is turned away.
+type Verdict<T> = Result<T, String>;
+
+/// What a peer has shown.
+pub enum Proof {
+    /// It is the server's own user, by the kernel's word or by the token in the folder.
+    Owner,
+    Local(u32),
+    Token(Digest, Credential),
+}
+
+pub struct Caller {
+    pub person: Person,
+    pub token: Option<Digest>,
+    pub trust: Trust,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Trust {
+    Direct,
+    /// A node vouches for the caller, which is never enough to act as an admin of a shared cluster.
+    ThroughNode,
+    /// The node may not speak for this user at all, so the caller sees only what every user sees.
+    Onlooker,
+}
+
+impl Proof {
+    pub async fn of(cluster: &Cluster, uid: Option<u32>, secret: Option<Secret>) -> io::Result<Verdict<Self>> {
+        // Comparing digests leaks nothing useful about the secret through timing.
+        Ok(match (uid, secret.map(|secret| secret.digest())) {
+            (Some(uid), _) if uid == unix::own_uid() => Ok(Self::Owner),
+            (_, Some(digest)) if digest == cluster.settings.owner_token.secret.digest() => Ok(Self::Owner),
+            (_, Some(digest)) => {
+                let known =
+                    cluster.readers.read(move |store| store.credential(digest)).await.map_err(io::Error::other)?;
+                known
+                    .map(|known| Self::Token(digest, known))
+                    .ok_or("the server does not know this token, or it was revoked".into())
+            }
+            (Some(uid), None) if cluster.settings.shared => Ok(Self::Local(uid)),
+            (_, None) => Err("this cluster serves only the user who started it".into()),
+        })
+    }
+
+    /// Returns the token that a node joins with.
+    pub fn for_node(&self, cluster: &Cluster) -> Verdict<Option<Digest>> {
+        match self {
+            Self::Owner => Ok(None),
+            Self::Token(digest, known)
+                if known.kind == TokenKind::Node
+                    || known.user.as_ref().is_none_or(|user| *user == cluster.settings.owner) =>
+            {
+                Ok(Some(*digest))
+            }
+            _ => Err("a node needs a node's token, which an admin makes with `dunlin token node`".into()),
+        }
+    }
+}
+
+impl Caller {
+    pub async fn direct(cluster: &Cluster, proof: Proof) -> io::Result<Verdict<Self>> {
+        let (name, token) = match proof {
+            Proof::Owner => (None, None),
+            Proof::Local(uid) => (Some(tokio::task::spawn_blocking(move || users::name_of(uid)).await??), None),
+            Proof::Token(_, Credential { kind: TokenKind::Node, .. }) => {
+                return Ok(Err(
+                    "a node's token only lets a node join; `dunlin token client` makes one for commands".into()
+                ));
+            }
+            Proof::Token(digest, known) => (known.user, Some(digest)),
+        };
+        let person = person(cluster, name.unwrap_or_else(|| cluster.settings.owner.clone())).await?;
+        Ok(Ok(Self { person, token, trust: Trust::Direct }))
+    }
+
+    pub async fn relayed(
+        cluster: &Cluster,
+        proof: Proof,
+        node: String,
+        key: Secret,
+        user: String,
+    ) -> io::Result<Verdict<Self>> {
+        let token = match proof
+            .for_node(cluster)
+            .and_then(|token| validate_user(&user).map(|()| token).map_err(|error| error.0))
+        {
+            Ok(token) => token,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let settings = &cluster.settings;
+        // Whoever may be root on the cluster may be anything, so a node gets that only while it runs root's tasks anyway.
+        let needs_task =
+            matches!(&proof, Proof::Token(_, known) if known.tasks_only || (settings.shared && user == settings.owner));
+        let (claimed, shared) = (user.clone(), settings.shared);
+        let user = if shared { user } else { settings.owner.clone() };
+        let name = user.clone();
+        let reading = cluster.readers.read(move |store| {
+            let Some(record) = store.node(&node)?.filter(|record| record.key == key.digest()) else {
+                return Ok(Err("this node is not a member of the cluster"));
+            };
+            let own = record.spec.unprivileged.as_deref();
+            if (own.is_some() || !shared) && claimed != own.unwrap_or(users::ROOT) {
+                return Ok(Err("this node serves only the user who started it"));
+            }
+            crate::store::Result::Ok(Ok(!needs_task || store.hosts_user(record.id, &name)?))
+        });
+        let trust = match reading.await.map_err(io::Error::other)? {
+            Err(cause) => return Ok(Err(cause.into())),
+            Ok(false) => Trust::Onlooker,
+            // An Agent that is root on the server's host, or has its folder, is trusted as far as the server is.
+            Ok(true) if shared && token.is_none() => Trust::Direct,
+            Ok(true) => Trust::ThroughNode,
+        };
+        Ok(Ok(Self { person: person(cluster, user).await?, token, trust }))
+    }
+
+    /// Asked anew for each request, since the configuration may have changed.
+    pub fn is_admin(&self, cluster: &Cluster) -> bool {
+        match self.trust {
+            Trust::Direct => {
+                self.person.name == cluster.settings.owner || cluster.policy().admins.include(&self.person)
+            }
+            Trust::ThroughNode => !cluster.settings.shared,
+            Trust::Onlooker => false,
+        }
+    }
+}
+
+pub async fn person(cluster: &Cluster, name: String) -> io::Result<Person> {
+    let policy = cluster.policy();
+    if policy.groups().is_empty() {
+        return Ok(Person { name, groups: Vec::new() });
+    }
+    tokio::task::spawn_blocking(move || Ok(Person { groups: users::groups_among(&name, policy.groups())?, name }))
+        .await?
+}

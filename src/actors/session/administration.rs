@@ -1,0 +1,69 @@
+//! Requests about the cluster as a whole: its nodes, limits, shares and configuration.
+
+use std::time::Duration;
+
+use super::{Exchange, Served, refuse};
+use crate::messages::client::{NodeAction, Reply};
+use crate::model::limits::NAME_BYTES;
+use crate::model::node::{Window, validate_user};
+use crate::model::policy::Limits;
+use crate::model::time::Timestamp;
+use crate::sched::queue::Queue;
+
+impl Exchange {
+    pub(super) async fn change_nodes(&mut self, action: NodeAction, names: Vec<String>) -> Served {
+        match &action {
+            NodeAction::Drain { reason } | NodeAction::DrainAt(Window { reason, .. }) if reason.len() > NAME_BYTES => {
+                refuse!("a reason may have {NAME_BYTES} bytes at most")
+            }
+            NodeAction::DrainAt(window)
+                if window.until.is_some_and(|until| until <= window.from.max(Timestamp::now())) =>
+            {
+                refuse!("the maintenance would end before it begins, or has ended already")
+            }
+            NodeAction::Reserve(Some(user)) => self.check_user(user).await?,
+            _ => {}
+        }
+        Ok(self.change(move |queue| queue.change_nodes(&action, &names)).await??)
+    }
+
+    /// The server's host need not know the cluster's users, so an unknown one is only remarked on.
+    pub(super) async fn check_user(&mut self, user: &str) -> Served {
+        validate_user(user)?;
+        let name = user.to_owned();
+        if !matches!(tokio::task::spawn_blocking(move || crate::exec::users::login(&name)).await, Ok(Ok(_))) {
+            self.reply(Reply::Note(format!("the server's host knows no user {user}")))?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn cap(&mut self, user: String, limits: Option<Limits>) -> Served {
+        self.check_user(&user).await?;
+        self.change(move |queue| queue.set_cap(user, limits)).await
+    }
+
+    pub(super) async fn reload(&mut self) -> Served {
+        let stale = self
+            .cluster
+            .reload()
+            .await
+            .map_err(|cause| super::Failure::Refused(format!("{cause}; nothing has changed")))?;
+        if !stale.is_empty() {
+            self.reply(Reply::Note(format!("these take effect only when the server restarts: {}", stale.join(", "))))?;
+        }
+        Ok(())
+    }
+
+    /// For what only the Queue knows.
+    pub(super) async fn show<T: Send + 'static>(&mut self, view: fn(&mut Queue) -> T, reply: fn(T) -> Reply) -> Served {
+        let view = self.change(view).await?;
+        self.reply(reply(view))
+    }
+
+    pub(super) async fn usage(&mut self, since: Option<Duration>, by_account: bool) -> Served {
+        let now = Timestamp::now();
+        let since = since.map_or(Timestamp(0), |age| now.minus(age));
+        let usage = self.read(move |store| Ok(store.usage(since, now, by_account)?)).await?;
+        self.reply(Reply::Usage(usage))
+    }
+}

@@ -1,0 +1,79 @@
+//! `why`.
+
+use clap::Args;
+
+use super::Place;
+use super::error::Done;
+use super::output::{local_time, plural, print_fields, print_json, print_line, printable};
+use crate::client::pick;
+use crate::messages::client::Request;
+use crate::messages::why::{Cause, Waiting, Why};
+use crate::model::ids::JobId;
+use crate::model::state::State;
+use crate::model::target::Target;
+use crate::model::time::Timestamp;
+use crate::model::units::format_duration;
+
+#[derive(Args)]
+pub struct Ask {
+    /// The job
+    #[arg(value_name = "JOB")]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+type Fields = Vec<(&'static str, String)>;
+
+impl Ask {
+    pub async fn execute(self, place: &Place) -> Done {
+        let why = place.client()?.ask(&Request::Why(self.target), pick!(Why)).await?;
+        if self.json {
+            return Ok(print_json(&why)?);
+        }
+        let Why { job, state, waiting, failures } = *why;
+        print_line(printable(&match (&waiting, state) {
+            (Some(waiting), State::Running) => {
+                format!("job {job} is running, and the rest of it waits: {}", waiting.summary)
+            }
+            (Some(waiting), _) => format!("job {job} waits: {}", waiting.summary),
+            (None, State::Succeeded | State::Failed) => format!("job {job} has {state}"),
+            (None, State::Cancelled) => format!("job {job} was cancelled"),
+            (None, _) => format!("job {job} is running, and none of it waits"),
+        }))?;
+        let mut fields = waiting.map(describe_wait).unwrap_or_default();
+        fields.extend(failures.into_iter().map(|cause| ("failed", describe_cause(job, cause))));
+        Ok(print_fields(&fields)?)
+    }
+}
+
+fn describe_wait(Waiting { nodes, ruled_out, jobs_ahead, ahead, estimated_start, advice, .. }: Waiting) -> Fields {
+    let mut fields: Fields =
+        ruled_out.iter().map(|out| ("nodes", format!("{} of {nodes}: {}", out.nodes, out.condition))).collect();
+    fields.extend(ahead.iter().map(|one| ("ahead", format!("job {} of {}: {}", one.job, one.user, one.because))));
+    let more = jobs_ahead - ahead.len() as u64;
+    fields.extend((more > 0).then(|| ("ahead", plural(more, "more job"))));
+    fields.extend(estimated_start.map(|at| {
+        (
+            "start",
+            format!(
+                "by {}, in {}, going by time limits",
+                local_time(Some(at)),
+                format_duration(at.since(Timestamp::now()))
+            ),
+        )
+    }));
+    fields.extend(advice.into_iter().map(|advice| ("hint", advice)));
+    fields
+}
+
+fn describe_cause(job: JobId, Cause { cause, tasks, first_task, node, advice }: Cause) -> String {
+    let which = if tasks == 1 {
+        format!("task {job}.{first_task}")
+    } else {
+        format!("{tasks} tasks from {job}.{first_task} on")
+    };
+    let node = node.map(|node| format!("{} on {node}", if tasks == 1 { "" } else { ", all" })).unwrap_or_default();
+    format!("{which}{node}: {cause}{}", advice.map(|advice| format!("; {advice}")).unwrap_or_default())
+}

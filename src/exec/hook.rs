@@ -1,0 +1,119 @@
+//! A prolog or an epilog: a shell command that runs as the Agent's user, with nothing of the task's environment.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Signal, getpid};
+
+use super::process::{Reaped, reap, since_boot};
+use super::runner::AgentSocket;
+use super::spawn::{Outlet, Plan, SHELL, spawn};
+use super::tree;
+use crate::messages::runner::{HOOK_TIME, STUCK_AFTER, StopCause, ToRunner};
+
+const PATH: &std::ffi::CStr = c"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const KILL_INTERVAL: Duration = Duration::from_millis(20);
+const REASON_BYTES: usize = 200;
+
+pub struct Hook<'a> {
+    pub command: &'a str,
+    pub variables: &'a [CString],
+    /// A prolog is of no use once its task is to end. An epilog still is.
+    pub heeds_stop: bool,
+    pub null: BorrowedFd<'a>,
+    pub child_ended: BorrowedFd<'a>,
+}
+
+/// What the Agent has said meanwhile.
+pub struct Heard {
+    pub stop: Option<StopCause>,
+    pub lease_end: Duration,
+}
+
+impl Hook<'_> {
+    /// Returns how it failed, if it did. Whatever it leaves running is killed.
+    pub fn run(&self, agent: &mut AgentSocket, heard: &mut Heard) -> io::Result<Option<String>> {
+        let said = File::from(memfd_create(c"hook", MemfdFlags::CLOEXEC)?);
+        let argv = [SHELL.into(), c"-c".into(), CString::new(self.command).unwrap_or_default()];
+        let plan = Plan {
+            programs: &argv[..1],
+            argv: &argv,
+            envp: self.variables.iter().map(CString::as_c_str).chain([PATH]).collect(),
+            cwd: c"/",
+            umask: 0o022,
+            lease_end: None,
+            cgroups: &[],
+            affinity: None,
+            login: None,
+            stdin: self.null,
+            stdout: Outlet::Descriptor(said.as_fd()),
+            stderr: Outlet::Descriptor(said.as_fd()),
+        };
+        let pid = match spawn(&plan) {
+            Ok(pid) => pid,
+            Err((_, error)) => return Ok(Some(error.to_string())),
+        };
+        agent.flush();
+        let (mut deadline, mut status) = (since_boot() + HOOK_TIME, None);
+        loop {
+            while let Some(message) = agent.take_message() {
+                match message {
+                    ToRunner::Stop(cause) => heard.stop = heard.stop.or(Some(cause)),
+                    ToRunner::Lease(end) => heard.lease_end = end,
+                    _ => {}
+                }
+            }
+            heard.stop = heard.stop.or(agent.closed.then_some(StopCause::Disowned));
+            match reap() {
+                Reaped::Child(child, ended, _) => {
+                    status = status.or((child == pid).then_some(ended));
+                    continue;
+                }
+                Reaped::NoChildren => break,
+                Reaped::NoneEnded => {}
+            }
+            let now = since_boot();
+            if status.is_some() || (self.heeds_stop && heard.stop.is_some()) {
+                deadline = deadline.min(now);
+            }
+            if now >= deadline + STUCK_AFTER {
+                return Ok(Some("it left a process that cannot be killed".into()));
+            }
+            if now >= deadline {
+                tree::signal_descendants(getpid(), Signal::KILL);
+            }
+            self.wait(agent, deadline.saturating_sub(now).max(KILL_INTERVAL))?;
+        }
+        let mut text = [0; REASON_BYTES];
+        let length = said.read_at(&mut text, 0)?;
+        let text = String::from_utf8_lossy(&text[..length]);
+        Ok(match (status.and_then(|status| status.code()), text.lines().map(str::trim).find(|line| !line.is_empty())) {
+            (Some(0), _) => None,
+            (None, _) if heard.stop.is_some() => None,
+            (None, _) => Some(format!("it was killed, or took over {HOOK_TIME:?}")),
+            (Some(_), Some(line)) => Some(line.into()),
+            (Some(code), None) => Some(format!("exit code {code}")),
+        })
+    }
+
+    fn wait(&self, agent: &mut AgentSocket, patience: Duration) -> io::Result<()> {
+        let sources = [self.child_ended, rustix::stdio::stdin()];
+        let mut polled = sources.each_ref().map(|source| PollFd::new(source, PollFlags::IN));
+        let heeded = &mut polled[..if agent.closed { 1 } else { 2 }];
+        rustix::io::retry_on_intr(|| rustix::event::poll(heeded, Timespec::try_from(patience).ok().as_ref()))?;
+        let [child, socket] = polled.map(|polled| !polled.revents().is_empty());
+        if child {
+            rustix::io::read(self.child_ended, &mut [0; 128])?;
+        }
+        if socket {
+            agent.read();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! What `edit` changes of a job.
+
+use serde::{Deserialize, Serialize};
+
+use super::need::{Counted, Gpus};
+use super::spec::JobSpec;
+
+/// None leaves a thing as it is, and an inner None takes it away.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edit {
+    pub cpus: Option<u32>,
+    pub mem: Option<u64>,
+    pub gpus: Option<Gpus>,
+    /// A count of zero takes that resource away.
+    pub counted: Counted,
+    pub exclusive: Option<bool>,
+    pub require: Option<Option<String>>,
+    pub partition: Option<String>,
+    pub time_limit_ms: Option<Option<u64>>,
+    pub priority: Option<i32>,
+    pub max_running: Option<Option<u32>>,
+}
+
+impl Edit {
+    /// Whether it changes what each task gets, and not merely when.
+    pub fn changes_tasks(&self) -> bool {
+        *self != Self { priority: self.priority, max_running: self.max_running, ..Self::default() }
+    }
+
+    pub fn apply(&self, spec: &mut JobSpec) {
+        spec.resources.cpus = self.cpus.map_or(spec.resources.cpus, u64::from);
+        spec.resources.mem = self.mem.unwrap_or(spec.resources.mem);
+        spec.gpus = self.gpus.unwrap_or(spec.gpus);
+        spec.counted.extend(self.counted.clone());
+        spec.counted.retain(|_, count| *count > 0);
+        spec.exclusive = self.exclusive.unwrap_or(spec.exclusive);
+        spec.require = self.require.clone().unwrap_or(spec.require.take());
+        spec.partition = self.partition.clone().or(spec.partition.take());
+        spec.time_limit_ms = self.time_limit_ms.unwrap_or(spec.time_limit_ms);
+        spec.priority = self.priority.unwrap_or(spec.priority);
+        spec.max_running = self.max_running.unwrap_or(spec.max_running);
+    }
+}

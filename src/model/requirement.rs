@@ -1,0 +1,134 @@
+//! `--require`: an expression in CEL over what a node is.
+//!
+//! Users write these and the server evaluates them, so only the part of CEL whose cost follows its length is let in.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use cel::common::ast::Expr;
+use cel::parser::Expression;
+use cel::{Context, Env, ExecutionError, Value};
+
+use super::node::NodeSpec;
+use super::{Invalid, invalid, limits};
+
+const VARIABLES: [&str; 11] =
+    ["labels", "resources", "name", "cpus", "mem", "gpus", "gpu_model", "gpu_mem", "cpu_model", "arch", "kernel"];
+const FUNCTIONS: [&str; 7] = ["contains", "startsWith", "endsWith", "size", "int", "double", "string"];
+const DEEPEST: u16 = 32;
+
+static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
+
+#[derive(Debug, Clone)]
+pub struct Requirement {
+    text: String,
+    expression: Expression,
+    variables: Vec<&'static str>,
+}
+
+impl Requirement {
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// If not, nodes that differ only in name get the same verdict.
+    pub fn uses_name(&self) -> bool {
+        self.variables.contains(&"name")
+    }
+
+    /// A node that lacks a label that the expression needs does not pass.
+    pub fn admits(&self, node: &NodeSpec) -> bool {
+        self.evaluate(node) == Ok(Value::Bool(true))
+    }
+
+    fn evaluate(&self, node: &NodeSpec) -> Result<Value, ExecutionError> {
+        let mut context = Context::with_env(STANDARD.clone());
+        self.variables.iter().for_each(|name| context.add_variable_from_value(*name, variable(name, node)));
+        context.resolve(&self.expression)
+    }
+}
+
+fn variable(name: &str, node: &NodeSpec) -> Value {
+    let number = |number: u64| Value::Int(number.try_into().unwrap_or(i64::MAX));
+    match name {
+        "labels" => {
+            let mut labels = HashMap::from([("arch", node.facts.arch.as_str())]);
+            labels.extend(node.labels.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+            labels.into()
+        }
+        "resources" => {
+            node.resources.iter().map(|(name, count)| (name.as_str(), number(*count))).collect::<HashMap<_, _>>().into()
+        }
+        "name" => node.name.as_str().into(),
+        "cpus" => number(node.capacity.cpus),
+        "mem" => number(node.capacity.mem),
+        "gpus" => number(node.gpus.into()),
+        "gpu_model" => node.facts.gpu_model.as_str().into(),
+        "gpu_mem" => number(node.facts.gpu_mem),
+        "cpu_model" => node.facts.cpu_model.as_str().into(),
+        "arch" => node.facts.arch.as_str().into(),
+        _ => node.facts.kernel.as_str().into(),
+    }
+}
+
+/// Refuses loops and unknown names, and gathers the labels and resources that are asked about.
+fn inspect(expression: &Expression, sample: &mut NodeSpec) -> Result<(), Invalid> {
+    match &expression.expr {
+        Expr::Literal(_) => Ok(()),
+        Expr::Ident(name) if VARIABLES.contains(&name.as_str()) => Ok(()),
+        Expr::Ident(name) => invalid!(
+            "a node has no {name}: write labels.{name} for a label, \"{name}\" for text, or one of {}",
+            VARIABLES.join(", ")
+        ),
+        Expr::Select(select) => {
+            sample.labels.insert(select.field.clone(), "1".into());
+            sample.resources.insert(select.field.clone(), 1);
+            inspect(&select.operand, sample)
+        }
+        Expr::List(list) => list.elements.iter().try_for_each(|element| inspect(element, sample)),
+        Expr::Call(call) => {
+            // Operators have names such as `_==_`.
+            if call.func_name.starts_with(char::is_alphabetic) && !FUNCTIONS.contains(&call.func_name.as_str()) {
+                invalid!("there is no function {}; there are has, {}", call.func_name, FUNCTIONS.join(", "));
+            }
+            call.target.as_deref().into_iter().chain(&call.args).try_for_each(|part| inspect(part, sample))
+        }
+        _ => invalid!("a requirement has no loops or maps; to allow several values, write labels.x in [\"a\", \"b\"]"),
+    }
+}
+
+impl FromStr for Requirement {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.len() > limits::NAME_BYTES {
+            invalid!("a requirement may have {} bytes at most", limits::NAME_BYTES);
+        }
+        let expression = STANDARD.parser().max_recursion_depth(DEEPEST).parse(text).map_err(|errors| {
+            let cause = errors.errors.first().map(|error| format!(" at column {}: {}", error.pos.1, error.msg));
+            let cause = cause.unwrap_or_default();
+            let cause = cause.split(" expecting ").next().unwrap_or_default();
+            Invalid(format!("not an expression such as labels.arch == \"x86_64\"{cause}"))
+        })?;
+        let mut sample = NodeSpec::default();
+        inspect(&expression, &mut sample)?;
+        let references = expression.references();
+        let variables = VARIABLES.into_iter().filter(|name| references.has_variable(name)).collect();
+        let requirement = Self { text: text.into(), expression, variables };
+        match requirement.evaluate(&sample) {
+            // These depend on the node.
+            Ok(Value::Bool(_))
+            | Err(ExecutionError::NoSuchKey(_) | ExecutionError::FunctionError { .. })
+            | Err(ExecutionError::DivisionByZero(_) | ExecutionError::RemainderByZero(_)) => Ok(requirement),
+            Ok(_) => invalid!("a requirement must be true or false, as in labels.disk == \"ssd\" or has(labels.disk)"),
+            Err(error) => invalid!("{error}; labels are text, so compare one as a number with int(labels.x)"),
+        }
+    }
+}
+
+impl PartialEq for Requirement {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}

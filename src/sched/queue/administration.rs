@@ -1,0 +1,169 @@
+//! What admins change while the cluster runs: the policy, caps on users, and what nodes are for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Queue;
+use super::suspicion::Reputation;
+use crate::messages::batch::Change;
+use crate::messages::client::NodeAction;
+use crate::messages::shard::ToShard;
+use crate::messages::views::{LimitView, PartitionView, ShareView};
+use crate::model::ids::NodeId;
+use crate::model::policy::{Liable, Limits, Policy};
+use crate::model::{Invalid, invalid};
+
+impl Queue {
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.policy
+    }
+
+    /// Running tasks go on, even if the new policy would not have let them start.
+    pub fn set_policy(&mut self, policy: Arc<Policy>) {
+        let moves_nodes = (&policy.partitions, &policy.licences) != (&self.policy.partitions, &self.policy.licences);
+        self.shares.set_policy(&policy, self.now);
+        self.quotas.set_policy(&policy);
+        self.policy = policy;
+        for node in self.members.keys().copied().filter(|_| moves_nodes).collect::<Vec<_>>() {
+            let capacity = self.members[&node].site.capacity.clone();
+            self.classify(node);
+            if self.members[&node].site.capacity != capacity {
+                // Its shard may have placed what the Queue has not heard of, so only the capacity is replaced.
+                let capacity = self.members[&node].site.capacity.clone();
+                self.tell_shard(node, |link| ToShard::SetCapacity(link, capacity));
+            }
+        }
+        self.reconsider_limits();
+    }
+
+    /// Adds to what the user is capped at, or with None lifts the cap.
+    pub fn set_cap(&mut self, user: String, more: Option<Limits>) {
+        let cap = self.quotas.set_cap(&user, more, &self.policy);
+        self.changes.push(Change::Cap(user, cap));
+        self.reconsider_limits();
+    }
+
+    /// For output that has been pruned.
+    pub fn free_output(&mut self, liable: Liable, bytes: u64) {
+        self.quotas.add_output(liable, -(bytes as i64), &self.policy);
+        self.worth_offering = true;
+    }
+
+    fn reconsider_limits(&mut self) {
+        self.reservations.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.drop_reservation(node));
+        self.catch_up();
+        let holdings =
+            self.prefetching.iter().flat_map(|id| self.jobs[id].prefetched.nodes.iter().map(|node| (*id, *node)));
+        holdings.collect::<Vec<_>>().into_iter().for_each(|(id, node)| self.resupply(id, node));
+        self.worth_offering = true;
+    }
+
+    /// All or nothing. The error names the node at fault.
+    pub fn change_nodes(&mut self, action: &NodeAction, names: &[String]) -> Result<(), Invalid> {
+        let mut nodes = BTreeSet::new();
+        for name in names {
+            let member = self.by_name.get(name).map(|id| &self.members[id]).filter(|member| !member.record.removed);
+            let Some(member) = member else { invalid!("there is no node named {name}") };
+            if *action == NodeAction::Remove && member.link.is_some() {
+                invalid!("{name} is connected; stop its agent first, or use `dunlin drain {name}`");
+            }
+            nodes.insert(member.record.id);
+        }
+        for &node in &nodes {
+            self.changed_nodes.insert(node);
+            let member = self.member_mut(node);
+            let record = &mut member.record;
+            match action {
+                NodeAction::Drain { reason } => record.drain = Some(reason.clone()),
+                NodeAction::DrainAt(window) => record.window = Some(window.clone()),
+                NodeAction::Resume => {
+                    (record.drain, record.window, record.bench, member.reputation) =
+                        (None, None, None, Reputation::default())
+                }
+                NodeAction::Remove => {
+                    (record.removed, record.drain, record.window, record.reserved_for) = (true, None, None, None)
+                }
+                NodeAction::Reserve(user) => record.reserved_for = user.clone(),
+            }
+            self.keep_window(node);
+            if matches!(action, NodeAction::Remove | NodeAction::Reserve(_)) {
+                self.classify(node);
+            }
+        }
+        self.catch_up();
+        for node in nodes {
+            self.reconsider(node);
+            self.forget_if_removed(node);
+        }
+        Ok(())
+    }
+
+    /// Begins and ends the node's maintenance. Returns whether it did either.
+    pub(super) fn keep_window(&mut self, node: NodeId) -> bool {
+        let now = self.now;
+        let Some(record) = self.members.get_mut(&node).map(|member| &mut member.record) else { return false };
+        let has_ended = record.window.take_if(|window| window.until.is_some_and(|until| until <= now)).is_some();
+        let begins = record
+            .window
+            .as_mut()
+            .is_some_and(|window| window.from <= now && !std::mem::replace(&mut window.begun, true));
+        if record.window.as_ref().is_some_and(|window| !window.begun || window.until.is_some()) {
+            self.windows.insert(node);
+        } else {
+            self.windows.remove(&node);
+        }
+        has_ended || begins
+    }
+
+    pub(super) fn keep_windows(&mut self) {
+        for node in self.windows.clone() {
+            if self.keep_window(node) {
+                self.changed_nodes.insert(node);
+                self.reconsider(node);
+            }
+        }
+    }
+
+    /// What it shows goes into the next batch.
+    pub fn shares(&mut self) -> Vec<ShareView> {
+        self.shares.save_all();
+        self.update_levels();
+        self.shares.views(|share| self.order.is_waiting(share), self.now)
+    }
+
+    pub fn limits(&self) -> Vec<LimitView> {
+        self.quotas.views()
+    }
+
+    pub fn partitions(&self) -> Vec<PartitionView> {
+        let names = |names: &BTreeSet<String>| names.iter().cloned().collect();
+        let mut views = BTreeMap::new();
+        for (name, partition) in &self.policy.partitions {
+            let view = PartitionView {
+                name: name.clone(),
+                default: partition.default,
+                nodes: 0,
+                cpus: 0,
+                cpus_used: 0,
+                gpus: 0,
+                default_time_seconds: partition.default_time.map(|time| time.as_secs_f64()),
+                max_time_seconds: partition.max_time.map(|time| time.as_secs_f64()),
+                default_mem: partition.default_mem,
+                users: partition.users.as_ref().map(|people| names(&people.0)),
+                accounts: partition.accounts.as_ref().map(names),
+                preemptible: partition.preemptible,
+            };
+            views.insert(name, view);
+        }
+        for member in self.members.values().filter(|member| !member.record.removed) {
+            for name in &member.partitions {
+                let Some(view) = views.get_mut(name) else { continue };
+                view.nodes += 1;
+                view.cpus += member.site.capacity.resources.cpus;
+                view.cpus_used += member.site.used.resources.cpus;
+                view.gpus += u64::from(member.record.spec.gpus);
+            }
+        }
+        views.into_values().collect()
+    }
+}

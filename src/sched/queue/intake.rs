@@ -1,0 +1,267 @@
+//! How jobs enter the Queue, change, and leave it; and their place in the order meanwhile.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use super::Queue;
+use super::job::Job;
+use super::order::{Entry, Tier};
+use crate::messages::batch::{Change, StoredJob};
+use crate::messages::client::{Submission, Submitted};
+use crate::model::edit::Edit;
+use crate::model::ids::{JobId, NodeId};
+use crate::model::policy::{Measure, Person};
+use crate::model::spec::{Environment, JobDefinition};
+use crate::model::task_map::{Phase, TaskMap};
+use crate::model::usage::Payer;
+use crate::model::{Invalid, invalid};
+
+impl Queue {
+    /// The policy must have been applied to the spec.
+    pub fn submit(&mut self, owner: String, submission: Submission, nonce: i64) -> Result<Submitted, Invalid> {
+        let Submission { spec, environment, hold, key } = submission;
+        let id = JobId(self.counters.job + 1);
+        let tasks = TaskMap::new(spec.array.count(), if hold { Phase::Held } else { Phase::Waiting });
+        let environment = self.environments.share(environment);
+        let definition = Arc::new(JobDefinition { id, revision: 1, owner, submitted_at: self.now, spec, environment });
+        let draws = self.quotas.draws_of(&definition, &self.policy);
+        if let Some(shortage) = self.quotas.output_shortage(&draws) {
+            invalid!(
+                "{}; free some with `dunlin prune`, or write to files with --stdout and --stderr",
+                self.quotas.describe(shortage)
+            );
+        }
+        self.check_room_in_queue(&draws, true, tasks.counts().total)?;
+        self.counters.job += 1;
+        self.changes.push(Change::Submitted { job: definition.clone(), key, nonce });
+        self.changed_jobs.insert(id);
+        let entry = self.entry_for(&definition, Vec::new());
+        self.jobs.insert(id, Job::new(definition, tasks, entry, draws));
+        self.count_queued(id);
+        self.rerank(id);
+        Ok(Submitted { job: id, misfit: self.misfit(id) })
+    }
+
+    pub(super) fn check_room_in_queue(
+        &self,
+        draws: &super::quotas::Draws,
+        new_job: bool,
+        tasks: u64,
+    ) -> Result<(), Invalid> {
+        let jobs = self.quotas.would_exceed(draws, Measure::QueuedJobs, 1).filter(|_| new_job);
+        match jobs.or_else(|| self.quotas.would_exceed(draws, Measure::QueuedTasks, tasks)) {
+            Some(shortage) => {
+                invalid!("{}; this would be over that, so wait for some to end", self.quotas.describe(shortage))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Takes in a job from the store: at start-up, or a finished one that is about to be retried.
+    pub fn restore_job(&mut self, stored: StoredJob) {
+        let id = stored.definition.id;
+        if self.jobs.contains_key(&id) {
+            return;
+        }
+        let mut placed: BTreeMap<NodeId, u32> = BTreeMap::new();
+        stored.tasks.placed().for_each(|(node, run)| *placed.entry(node).or_default() += run.count());
+        let (entry, draws) =
+            (self.entry_for(&stored.definition, Vec::new()), self.quotas.draws_of(&stored.definition, &self.policy));
+        let mut job = Job::new(stored.definition, stored.tasks, entry, draws);
+        (job.started_at, job.starts, job.admin_hold) = (stored.started_at, stored.starts, stored.admin_hold);
+        (job.output_bytes, job.stored_output_bytes) = (stored.output_bytes, stored.output_bytes);
+        if job.tasks.counts().unfinished() == 0 {
+            self.changed_jobs.insert(id);
+        }
+        self.jobs.insert(id, job);
+        if stored.avoided_nodes {
+            self.changes.push(Change::Avoids { job: id, nodes: Vec::new() });
+        }
+        for (node, tasks) in placed {
+            // How many of these hold a slot is unknown until the node's inventory, so assume as many as could.
+            let slots =
+                tasks.min(self.members[&node].site.capacity.room_for(&self.jobs[&id].need, &Default::default()));
+            self.change_holding(id, node, |holding| {
+                (holding.tasks, holding.slots, holding.silent) = (tasks, slots, true)
+            });
+        }
+        self.count_queued(id);
+        self.rerank(id);
+    }
+
+    /// For a job whose tasks have all ended.
+    pub(super) fn remove_job(&mut self, id: JobId) {
+        self.unlist(id);
+        self.release_shape(id);
+        self.jobs.remove(&id);
+        self.avoiding.remove(&id);
+        self.misshapen.remove(&id);
+    }
+
+    /// Returns why no node could run it, if that is so. `owner` is needed only for a change of partition or time.
+    pub fn edit(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
+        let Some(job) = self.jobs.get(&id).filter(|job| job.tasks.counts().unfinished() > 0) else {
+            invalid!("job {id} has finished");
+        };
+        let (old, mut spec) = (job.definition.clone(), job.definition.spec.clone());
+        edit.apply(&mut spec);
+        if let Some(priority) = edit.priority {
+            // Its owner can give up what an admin has granted, but not add to it.
+            spec.lift = if by_admin && self.settings.shared { priority.max(0) } else { priority.clamp(0, spec.lift) };
+        }
+        if edit.changes_tasks() {
+            if job.nodes().next().is_some() {
+                invalid!(
+                    "job {id} has running tasks, so only its --priority and --max-running can change; \
+                     `dunlin hold {id}`, and edit it once those have ended"
+                );
+            }
+            self.policy.apply(&mut spec, owner, by_admin)?;
+        }
+        spec.validate(&old.environment)?;
+        let definition = Arc::new(JobDefinition { revision: old.revision + 1, spec, ..JobDefinition::clone(&old) });
+        let draws = self.quotas.draws_of(&definition, &self.policy);
+        self.drop_claims(id, 0);
+        self.count_in_quotas(id, -1);
+        let moves = definition.spec.partition != old.spec.partition;
+        let has_room = if moves { self.check_room_in_queue(&draws, true, self.jobs[&id].queued) } else { Ok(()) };
+        if has_room.is_ok() {
+            self.job_mut(id).draws = draws;
+        }
+        self.count_in_quotas(id, 1);
+        has_room?;
+        self.changes.push(Change::Revised(definition.clone()));
+        self.changed_jobs.insert(id);
+        let job = self.job_mut(id);
+        if edit.changes_tasks() {
+            job.forget_lapsed_grants();
+        }
+        (job.need, job.definition) = (definition.spec.need(), definition);
+        self.reshape(id);
+        self.jobs[&id].nodes().collect::<Vec<_>>().into_iter().for_each(|node| {
+            self.change_holding(id, node, |holding| holding.checked = None);
+            self.resupply(id, node)
+        });
+        Ok(self.misfit(id))
+    }
+
+    /// Puts what it has queued and printed into its quotas, or with -1 takes that out.
+    fn count_in_quotas(&mut self, id: JobId, sign: i64) {
+        let job = &self.jobs[&id];
+        for (measure, amount) in [
+            (Measure::QueuedJobs, job.queued.min(1)),
+            (Measure::QueuedTasks, job.queued),
+            (Measure::Output, job.output_bytes),
+        ] {
+            self.quotas.add(&job.draws, measure, sign * amount as i64);
+        }
+    }
+
+    /// Brings the job's part in the limits on queued work up to date.
+    pub(super) fn count_queued(&mut self, id: JobId) {
+        let job = self.job_mut(id);
+        let new = job.tasks.counts().unfinished();
+        if new != job.queued {
+            self.count_in_quotas(id, -1);
+            self.job_mut(id).queued = new;
+            self.count_in_quotas(id, 1);
+        }
+    }
+
+    fn entry_for(&mut self, job: &JobDefinition, avoid: Vec<NodeId>) -> Entry {
+        let payer = Payer { account: job.spec.account.clone(), user: Some(job.owner.clone()) };
+        let entry = Entry {
+            shape: self.shapes.acquire(job, avoid, &self.members),
+            tier: Tier::of(&job.spec),
+            payer: self.shares.id(payer, &self.policy),
+            turn: (Reverse(job.spec.priority), job.id),
+        };
+        self.update_levels();
+        entry
+    }
+
+    pub(super) fn update_levels(&mut self) {
+        let moved: Vec<_> = self.shares.take_moved(self.now).collect();
+        moved.into_iter().for_each(|(id, level)| self.order.set_level(id, self.shares.group_of(id), level));
+    }
+
+    /// After a change in what it needs, where it may run, or its priority.
+    pub(super) fn reshape(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        let (definition, avoid) = (job.definition.clone(), job.track.avoided.keys().copied().collect());
+        let entry = self.entry_for(&definition, avoid);
+        self.unlist(id);
+        self.release_shape(id);
+        self.job_mut(id).entry = entry;
+        self.note_whether_preemptible(id);
+        self.rerank(id);
+    }
+
+    pub(super) fn note_whether_preemptible(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        if job.entry.tier == Tier::Preemptible && job.nodes().next().is_some() {
+            self.preemptible.insert(id);
+        } else {
+            self.preemptible.remove(&id);
+        }
+    }
+
+    fn release_shape(&mut self, id: JobId) {
+        let shape = self.jobs[&id].entry.shape;
+        if self.shapes.release(shape) {
+            self.forget_refusals(Some(shape));
+        }
+    }
+
+    fn unlist(&mut self, id: JobId) {
+        self.drop_claims(id, 0);
+        let job = self.job_mut(id);
+        if std::mem::take(&mut job.ready) {
+            let entry = job.entry;
+            self.order.set(entry, false, self.shapes[entry.shape].is_feasible());
+            // Jobs that it held back may go now.
+            self.worth_offering = true;
+        }
+    }
+
+    /// Brings the job's place among the ready up to date.
+    pub(super) fn rerank(&mut self, id: JobId) {
+        let job = self.job_mut(id);
+        let (demand, entry) = (job.demand(), job.entry);
+        if demand == 0 {
+            return self.unlist(id);
+        }
+        let was_ready = std::mem::replace(&mut job.ready, true);
+        self.worth_offering = true;
+        self.drop_claims(id, demand);
+        if !was_ready {
+            self.order.set(entry, true, self.shapes[entry.shape].is_feasible());
+            self.arrivals += 1;
+            self.drop_claims_behind(entry);
+            self.recall_behind(entry, demand);
+        }
+    }
+}
+
+/// Keeps one copy of an environment, however many jobs have it.
+#[derive(Default)]
+pub struct Environments {
+    known: HashSet<Arc<Environment>>,
+    sweep_at: usize,
+}
+
+impl Environments {
+    fn share(&mut self, environment: Environment) -> Arc<Environment> {
+        if let Some(known) = self.known.get(&environment) {
+            return known.clone();
+        }
+        if self.known.len() >= self.sweep_at {
+            self.known.retain(|known| Arc::strong_count(known) > 1);
+            self.sweep_at = 2 * self.known.len() + 16;
+        }
+        let shared = Arc::new(environment);
+        self.known.insert(shared.clone());
+        shared
+    }
+}

@@ -1,0 +1,201 @@
+//! Preemption: tasks of jobs that have opted in give way to any job that has not, and that finds no other room.
+//!
+//! The job reserves the node that needs the fewest victims, so that their room goes to it and to nobody else.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Queue;
+use super::order::{Entry, Tier};
+use super::reservations::MOST_RESERVED_NODES;
+use super::timeline::{Stay, Timeline};
+use crate::messages::node::Command;
+use crate::messages::runner::StopCause;
+use crate::model::ids::{JobId, NodeId, Position};
+use crate::model::need::{Amount, Need};
+use crate::model::time::Timestamp;
+
+/// A node as it will be once its victims have gone and its claims are met.
+struct Clearing<'a> {
+    capacity: &'a Amount,
+    used: Amount,
+    /// The youngest first, since they lose the least.
+    preemptible: Vec<Stay>,
+    victims: Vec<Stay>,
+}
+
+impl Clearing<'_> {
+    /// Picks further victims so that the task fits. Returns false if no choice would do.
+    fn make_room(&mut self, need: &Need) -> bool {
+        let (capacity, mut used) = (self.capacity, self.used.clone());
+        let fits = |used: &Amount| capacity.room_for(need, used) > 0;
+        if !fits(&used) && !fits(&self.preemptible.iter().fold(used.clone(), |used, stay| used.minus(&stay.amount))) {
+            return false;
+        }
+        let mut chosen = Vec::new();
+        while !fits(&used) {
+            let left = |at: &usize| shortfall(capacity, need, &used.clone().minus(&self.preemptible[*at].amount));
+            let Some(best) = (0..self.preemptible.len()).min_by_key(left) else { return false };
+            used.remove(&chosen.push_mut(self.preemptible.remove(best)).amount);
+        }
+        // A later pick may have made an earlier one needless.
+        for stay in chosen {
+            let with_it = used.clone().plus(&stay.amount);
+            if fits(&with_it) {
+                used = with_it;
+                self.preemptible.push(stay);
+            } else {
+                self.victims.push(stay);
+            }
+        }
+        self.used = capacity.claim(need, &used, 1).plus(&used);
+        true
+    }
+}
+
+/// How much is missing: the millionths of each kind of need, added up.
+fn shortfall(capacity: &Amount, need: &Need, used: &Amount) -> u64 {
+    let missing =
+        |need: u64, free: u64| (u128::from(need.saturating_sub(free)) * 1_000_000).div_ceil(need.max(1).into()) as u64;
+    let (each, free) = (need.on(capacity), capacity.clone().minus(used));
+    let ((devices, part), mut gpus) = (need.gpus.split(), free.gpus.clone());
+    gpus.sort_unstable_by_key(|free| Reverse(*free));
+    let gpus: u32 = gpus.iter().take(devices as usize).map(|free| part.min(*free)).sum();
+    let counted: u64 = need.counted.iter().map(|(name, count)| missing(*count, free.count(name))).sum();
+    missing(each.cpus, free.resources.cpus)
+        + missing(each.mem, free.resources.mem)
+        + missing(need.gpus.0.into(), gpus.into())
+        + counted
+}
+
+impl Queue {
+    /// None if its claims cannot all be met by preemption.
+    fn clearing(&self, node: NodeId) -> Option<Clearing<'_>> {
+        let Timeline { capacity, mut used, stays, .. } = self.timeline(node);
+        let (stopping, mut preemptible): (Vec<Stay>, Vec<Stay>) = stays.into_iter().partition(|stay| stay.is_stopping);
+        stopping.iter().for_each(|stay| used.remove(&stay.amount));
+        preemptible.retain(|stay| stay.task.is_some_and(|(job, _)| self.preemptible.contains(&job)));
+        preemptible.sort_by_key(|stay| Reverse(stay.started));
+        let mut clearing = Clearing { capacity, used, preemptible, victims: Vec::new() };
+        let claims = self.reservations.get(&node).into_iter().flat_map(|reservation| &reservation.claims);
+        // A preemptible job's own reservation ends no task.
+        let mut jobs = claims.map(|claim| &self.jobs[&claim.job]);
+        jobs.all(|job| job.entry.tier != Tier::Preemptible && clearing.make_room(&job.need)).then_some(clearing)
+    }
+
+    /// Ends the tasks that stand in the way of the node's claims, if that is enough.
+    pub(super) fn evict_for_claims(&mut self, node: NodeId) {
+        let has_any = self.members[&node].jobs.iter().any(|job| self.preemptible.contains(job));
+        let victims = has_any.then(|| self.clearing(node)).flatten().map(|clearing| clearing.victims);
+        self.reservations.entry(node).and_modify(|reservation| reservation.evicts = victims.is_some());
+        let mut by_job: BTreeMap<JobId, Vec<Position>> = BTreeMap::new();
+        victims
+            .into_iter()
+            .flatten()
+            .filter_map(|stay| stay.task)
+            .for_each(|(job, at)| by_job.entry(job).or_default().push(at));
+        for (id, mut positions) in by_job {
+            positions.sort_unstable();
+            // First, or a prefetched task would take the victim's slot.
+            self.recall(id, node, u32::MAX);
+            self.stop_tasks(id, node, positions, StopCause::Preemption);
+        }
+    }
+
+    /// The positions must be in order.
+    pub(super) fn stop_tasks(&mut self, id: JobId, node: NodeId, mut positions: Vec<Position>, cause: StopCause) {
+        positions.retain(|position| self.job_mut(id).stopping.insert(*position));
+        if !positions.is_empty() {
+            self.command(
+                node,
+                Command::Stop { job: id, spans: positions.into_iter().map(|at| at..at + 1).collect(), cause },
+            );
+        }
+    }
+
+    pub(super) fn preempt(&mut self) {
+        if self.preemptible.is_empty() || self.has_open_offer() || !self.preempting.is_left(self.now) {
+            return;
+        }
+        let heads: Vec<Entry> =
+            self.order.heads().take_while(|head| head.tier != Tier::Preemptible).take(4096).collect();
+        if heads.is_empty() {
+            return;
+        }
+        let nodes: BTreeSet<NodeId> = self.preemptible.iter().flat_map(|id| self.jobs[id].nodes()).collect();
+        self.preempting.spend(heads.len() + nodes.len());
+        let mut hopeless = BTreeSet::new();
+        for head in heads {
+            let (mut options, mut from) = (None, Some(head));
+            while let Some(entry) =
+                from.filter(|_| !hopeless.contains(&head.shape) && self.preempting.is_left(self.now))
+            {
+                from = self.order.lane(entry).find(|next| *next != entry);
+                self.preempting.spend(1);
+                if self.unclaimed(entry) == 0 {
+                    continue;
+                }
+                let options = options.get_or_insert_with(|| self.options(entry, &nodes));
+                if !self.preempt_for(entry, options) {
+                    hopeless.extend(options.is_empty().then_some(head.shape));
+                    break;
+                }
+            }
+        }
+    }
+
+    /// The slots that it wants and that no task is being ended for.
+    fn unclaimed(&self, entry: Entry) -> u32 {
+        let job = &self.jobs[&entry.job()];
+        let evicting = self.reservations.values().filter(|reservation| job.reserved > 0 && reservation.evicts);
+        job.demand() - evicting.flat_map(|one| &one.claims).filter(|claim| claim.job == entry.job()).count() as u32
+    }
+
+    /// The nodes on which it could preempt, by the number of victims and then the work that they would lose. There are none
+    /// while it could start without.
+    fn options(&mut self, entry: Entry, nodes: &BTreeSet<NodeId>) -> BTreeSet<(usize, Reverse<Timestamp>, NodeId)> {
+        let options: BTreeSet<_> = nodes.iter().filter_map(|node| self.option(entry, *node)).collect();
+        let shape = &self.shapes[entry.shape].shape;
+        let has_room = !options.is_empty()
+            && self.members.iter().any(|(node, member)| {
+                shape.allows(*node) && member.takes_work() && member.site.room_for(shape, self.now) > 0
+            });
+        if has_room { BTreeSet::new() } else { options }
+    }
+
+    fn option(&mut self, entry: Entry, node: NodeId) -> Option<(usize, Reverse<Timestamp>, NodeId)> {
+        let (member, shape) = (&self.members[&node], &self.shapes[entry.shape].shape);
+        if !member.takes_work() || !member.could_run(shape) || !member.site.admits(shape, self.now) {
+            return None;
+        }
+        self.preempting
+            .spend(2 * member.jobs.iter().map(|job| self.jobs[job].holding(node).slots as usize).sum::<usize>());
+        let mut clearing = self.clearing(node)?;
+        let earlier = clearing.victims.len();
+        let victims = clearing.make_room(&shape.need).then(|| &clearing.victims[earlier..])?;
+        Some((victims.len(), Reverse(victims.iter().map(|stay| stay.started).min().unwrap_or(self.now)), node))
+    }
+
+    /// Returns whether it got all that it wants.
+    fn preempt_for(&mut self, entry: Entry, options: &mut BTreeSet<(usize, Reverse<Timestamp>, NodeId)>) -> bool {
+        let id = entry.job();
+        while self.unclaimed(entry) > 0 && self.preempting.is_left(self.now) {
+            let Some(&(.., node)) = options.first() else { return false };
+            // A reservation that only waits is worth less than this one.
+            let evicting = self.jobs[&id].demand() - self.unclaimed(entry);
+            self.drop_claims(id, evicting);
+            let is_full = self.reservations.len() >= 2 * MOST_RESERVED_NODES && !self.reservations.contains_key(&node);
+            if is_full || !self.add_claim(id, node) {
+                return false;
+            }
+            options.pop_first();
+            let before = self.unclaimed(entry);
+            self.review(node);
+            options.extend(
+                self.option(entry, node)
+                    .filter(|_| self.jobs[&id].reserved > evicting || self.unclaimed(entry) < before),
+            );
+        }
+        true
+    }
+}

@@ -1,0 +1,247 @@
+//! Limits on users, accounts and partitions, and the cluster's licences. Use is counted whether or not there is a limit,
+//! so one can be set at any time.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::messages::views::LimitView;
+use crate::model::need::{Gpus, WHOLE_GPU};
+use crate::model::policy::{Liable, Limits, Measure, Policy, Scope};
+use crate::model::resources::Resources;
+use crate::model::spec::JobDefinition;
+
+type ByMeasure = [u64; Measure::ALL.len()];
+
+struct Quota {
+    scope: Scope,
+    used: ByMeasure,
+    most: ByMeasure,
+    limits_running: bool,
+}
+
+#[derive(Default)]
+pub struct Quotas {
+    ids: HashMap<Scope, usize>,
+    all: Vec<Quota>,
+    caps: BTreeMap<String, Limits>,
+}
+
+/// The quotas that one job draws on.
+#[derive(Debug, Clone, Default)]
+pub struct Draws {
+    /// With how many a task takes, for a licence.
+    quotas: Vec<(usize, Option<u64>)>,
+    gpus: Gpus,
+    captures: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Shortage {
+    quota: usize,
+    pub measure: Measure,
+}
+
+/// What one round of offers has given out, or keeps for a job that is ahead.
+#[derive(Default)]
+pub struct Promised(HashMap<Shortage, u64>);
+
+impl Draws {
+    /// What one running task takes.
+    fn each(&self, resources: Resources) -> impl Iterator<Item = (Shortage, u64)> {
+        self.quotas.iter().flat_map(move |&(quota, licences)| {
+            let amounts =
+                licences.map_or([1, resources.cpus, resources.mem, self.gpus.0.into()], |count| [count, 0, 0, 0]);
+            let taken = Measure::RUNNING.into_iter().zip(amounts).filter(|(_, amount)| *amount > 0);
+            taken.map(move |(measure, amount)| (Shortage { quota, measure }, amount))
+        })
+    }
+
+    fn liable(&self) -> impl Iterator<Item = usize> {
+        self.quotas.iter().filter(|(_, licences)| licences.is_none()).map(|(quota, _)| *quota)
+    }
+
+    pub fn takes_from(&self, shortage: Shortage, resources: Resources) -> bool {
+        self.each(resources).any(|(taken, _)| taken == shortage)
+    }
+}
+
+impl Quotas {
+    pub fn new(caps: BTreeMap<String, Limits>, output: Vec<(Liable, u64)>, policy: &Policy) -> Self {
+        let mut quotas = Self { caps, ..Self::default() };
+        quotas.set_policy(policy);
+        output.into_iter().for_each(|(liable, bytes)| quotas.add_output(liable, bytes as i64, policy));
+        quotas
+    }
+
+    fn id(&mut self, scope: Scope, policy: &Policy) -> usize {
+        if let Some(id) = self.ids.get(&scope) {
+            return *id;
+        }
+        let id = self.all.len();
+        self.ids.insert(scope.clone(), id);
+        self.all.push(Quota { scope, used: ByMeasure::default(), most: ByMeasure::default(), limits_running: false });
+        self.read_limits(id, policy);
+        id
+    }
+
+    fn cap(&self, scope: &Scope) -> Option<&Limits> {
+        if let Scope::User(name) = scope { self.caps.get(name) } else { None }
+    }
+
+    fn read_limits(&mut self, id: usize, policy: &Policy) {
+        let configured = policy.limits_of(&self.all[id].scope);
+        let Limits(limits) = self.cap(&self.all[id].scope).map_or(configured.clone(), |cap| cap.over(&configured));
+        let quota = &mut self.all[id];
+        quota.most = std::array::from_fn(|at| limits.get(&Measure::ALL[at]).copied().unwrap_or(u64::MAX));
+        quota.limits_running =
+            limits.keys().any(|measure| !matches!(measure, Measure::QueuedJobs | Measure::QueuedTasks));
+    }
+
+    pub fn set_policy(&mut self, policy: &Policy) {
+        (0..self.all.len()).for_each(|id| self.read_limits(id, policy));
+        // So that they are listed before anyone has drawn on them.
+        let named = (policy.users.keys().chain(self.caps.keys()).cloned().map(Scope::User))
+            .chain(policy.accounts.keys().cloned().map(Scope::Account))
+            .chain(policy.partitions.keys().cloned().map(Scope::Partition))
+            .chain(policy.licences.keys().cloned().map(Scope::Licence));
+        named.collect::<Vec<_>>().into_iter().for_each(|scope| _ = self.id(scope, policy));
+    }
+
+    /// Adds to the user's cap, or lifts it. Returns the cap.
+    pub fn set_cap(&mut self, user: &str, more: Option<Limits>, policy: &Policy) -> Limits {
+        let old = self.caps.remove(user).unwrap_or_default();
+        let cap = more.map(|more| more.over(&old));
+        self.caps.extend(cap.clone().map(|cap| (user.into(), cap)));
+        let id = self.id(Scope::User(user.into()), policy);
+        self.read_limits(id, policy);
+        cap.unwrap_or_default()
+    }
+
+    pub fn draws_of(&mut self, job: &JobDefinition, policy: &Policy) -> Draws {
+        let licences = job.spec.counted.iter().map(|(name, count)| (Scope::Licence(name.clone()), Some(*count)));
+        let scopes = job.liable().scopes().map(|scope| (scope, None)).chain(licences);
+        let quotas = scopes.map(|(scope, licences)| (self.id(scope, policy), licences)).collect();
+        Draws { quotas, gpus: job.spec.gpus, captures: job.spec.captures_output() }
+    }
+
+    /// A negative count gives slots back.
+    pub fn hold(&mut self, draws: &Draws, each: Resources, slots: i64) {
+        for (Shortage { quota, measure }, amount) in draws.each(each) {
+            let used = &mut self.all[quota].used[measure as usize];
+            *used = used.wrapping_add_signed((amount as i64).wrapping_mul(slots));
+        }
+    }
+
+    pub fn add(&mut self, draws: &Draws, measure: Measure, amount: i64) {
+        draws.liable().for_each(|quota| self.all[quota].add(measure, amount));
+    }
+
+    pub fn add_output(&mut self, liable: Liable, bytes: i64, policy: &Policy) {
+        for scope in liable.scopes() {
+            let id = self.id(scope, policy);
+            self.all[id].add(Measure::Output, bytes);
+        }
+    }
+
+    fn limits_running(&self, draws: &Draws) -> bool {
+        draws.quotas.iter().any(|(quota, _)| self.all[*quota].limits_running)
+    }
+
+    fn left(&self, Shortage { quota, measure }: Shortage) -> u64 {
+        self.all[quota].most[measure as usize].saturating_sub(self.all[quota].used[measure as usize])
+    }
+
+    /// The quota that this much more would break.
+    pub fn would_exceed(&self, draws: &Draws, measure: Measure, more: u64) -> Option<Shortage> {
+        let breaks = |quota: &Quota| quota.used[measure as usize].saturating_add(more) > quota.most[measure as usize];
+        draws.liable().find(|quota| breaks(&self.all[*quota])).map(|quota| Shortage { quota, measure })
+    }
+
+    pub fn output_shortage(&self, draws: &Draws) -> Option<Shortage> {
+        self.would_exceed(draws, Measure::Output, 1).filter(|_| draws.captures)
+    }
+
+    /// How many more of its tasks may run, which is at least one; or what is short.
+    pub fn headroom(&self, draws: &Draws, each: Resources, promised: &Promised) -> Result<u32, Shortage> {
+        if !self.limits_running(draws) {
+            return Ok(u32::MAX);
+        }
+        self.output_shortage(draws).map_or(Ok(()), Err)?;
+        draws.each(each).try_fold(u32::MAX, |least, (at, amount)| {
+            match self.left(at).saturating_sub(promised.0.get(&at).copied().unwrap_or(0)) / amount {
+                0 => Err(at),
+                tasks => Ok(tasks.min(least.into()) as u32),
+            }
+        })
+    }
+
+    pub fn promise(&self, draws: &Draws, each: Resources, tasks: u32, promised: &mut Promised) {
+        for (at, amount) in draws.each(each).filter(|(at, _)| self.all[at.quota].limits_running) {
+            let sum = promised.0.entry(at).or_default();
+            *sum = sum.saturating_add(amount.saturating_mul(tasks.into()));
+        }
+    }
+
+    /// Keeps later jobs off what is short, so that a task that needs much of it is not starved by those that need little.
+    pub fn keep_back(&self, shortage: Shortage, promised: &mut Promised) {
+        promised.0.insert(shortage, u64::MAX);
+    }
+
+    /// A limit that even one of its tasks is over.
+    pub fn hopeless(&self, draws: &Draws, each: Resources) -> Option<Shortage> {
+        draws.each(each).find(|(at, amount)| *amount > self.all[at.quota].most[at.measure as usize]).map(|(at, _)| at)
+    }
+
+    /// As after a limit was lowered.
+    pub fn is_overdrawn(&self, draws: &Draws, each: Resources) -> bool {
+        let is_over = |Shortage { quota, measure }| {
+            self.all[quota].used[measure as usize] > self.all[quota].most[measure as usize]
+        };
+        self.limits_running(draws)
+            && (self.output_shortage(draws).is_some() || draws.each(each).any(|(at, _)| is_over(at)))
+    }
+
+    pub fn scope(&self, shortage: Shortage) -> &Scope {
+        &self.all[shortage.quota].scope
+    }
+
+    /// Such as "user ada is limited to 8 CPUs, and has 6 CPUs".
+    pub fn describe(&self, Shortage { quota, measure }: Shortage) -> String {
+        let Quota { scope, used, most, .. } = &self.all[quota];
+        let [used, most] = [used, most].map(|amounts| amounts[measure as usize]);
+        let verb = if self.cap(scope).is_some_and(|cap| cap.0.contains_key(&measure)) {
+            "capped by an admin at"
+        } else {
+            "limited to"
+        };
+        match scope {
+            Scope::Licence(name) => format!("the cluster has {most} of {name}, with {used} in use"),
+            _ => format!("{scope} is {verb} {}, and has {}", measure.describe(most), measure.describe(used)),
+        }
+    }
+
+    pub fn views(&self) -> Vec<LimitView> {
+        let mut quotas: Vec<&Quota> = self.all.iter().collect();
+        quotas.sort_by_key(|quota| &quota.scope);
+        let view = |quota: &Quota, measure: Measure| {
+            let unit = if measure == Measure::Gpus { WHOLE_GPU.into() } else { 1.0 };
+            let [used, most] = [quota.used, quota.most].map(|amounts| amounts[measure as usize]);
+            (most < u64::MAX).then(|| LimitView {
+                scope: quota.scope.to_string(),
+                limit: Some(measure).filter(|_| !matches!(quota.scope, Scope::Licence(_))),
+                used: used as f64 / unit,
+                most: most as f64 / unit,
+                capped: self.cap(&quota.scope).is_some_and(|cap| cap.0.contains_key(&measure)),
+            })
+        };
+        quotas
+            .into_iter()
+            .flat_map(|quota| Measure::ALL.iter().filter_map(move |measure| view(quota, *measure)))
+            .collect()
+    }
+}
+
+impl Quota {
+    fn add(&mut self, measure: Measure, amount: i64) {
+        self.used[measure as usize] = self.used[measure as usize].saturating_add_signed(amount);
+    }
+}

@@ -1,0 +1,300 @@
+//! Reservations, which keep a wide task from starving, and the gates through which other tasks backfill.
+//!
+//! A job gets one when a later job is about to be offered nodes that it could use. Other tasks then start on that node only
+//! if they cannot delay it. It keeps the node whatever becomes of fair share meanwhile, so its wait is bounded by the tasks
+//! that run there. The Queue chooses the node among all, so shards have no say in it.
+
+use std::time::Duration;
+
+use super::Queue;
+use super::order::Entry;
+use super::timeline::Timeline;
+use crate::messages::shard::{Door, Gate, Shape, ToShard};
+use crate::model::ids::{JobId, NodeId};
+use crate::model::need::{Amount, Need};
+use crate::model::resources::Resources;
+use crate::model::time::Timestamp;
+
+pub const MOST_RESERVED_NODES: usize = 64;
+/// One shape may reserve this part of the nodes that could run it.
+const NODES_PER_RESERVATION: usize = 8;
+/// After this, and twice as long each time, a reservation moves to a node that promises room this many times sooner.
+const FIRST_PATIENCE: Duration = Duration::from_secs(4);
+const WORTH_MOVING: u32 = 4;
+
+pub struct Reservation {
+    /// One for each slot. Only preemption makes more than one.
+    pub claims: Vec<Claim>,
+    /// Tasks are being ended for it.
+    pub evicts: bool,
+    since: Timestamp,
+    patience: Duration,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Claim {
+    pub job: JobId,
+    /// As charged to the job's quotas.
+    each: Resources,
+}
+
+/// Bounds planning to a small part of the Queue's time, in nodes and slots looked at.
+#[derive(Default)]
+pub struct Effort {
+    spent: f64,
+    at: Timestamp,
+}
+
+impl Effort {
+    const PER_SECOND: f64 = 300_000.0;
+    const AT_ONCE: f64 = 30_000.0;
+
+    pub fn is_left(&mut self, now: Timestamp) -> bool {
+        self.spent = (self.spent - Self::PER_SECOND * now.since(self.at).as_secs_f64()).max(0.0);
+        self.at = now;
+        self.spent < Self::AT_ONCE
+    }
+
+    pub fn spend(&mut self, units: usize) {
+        self.spent += units as f64;
+    }
+}
+
+impl Queue {
+    /// `passed` has the lanes without room, in order, and whether each is being overtaken. A lane reserves only nodes that no
+    /// earlier one could use.
+    pub(super) fn reserve_for(&mut self, passed: &[(Entry, bool)]) {
+        for (at, &(head, overtaken)) in passed.iter().enumerate() {
+            let is_satisfied = self.jobs[&head.job()].reserved > 0 && self.planned.contains(&head.shape);
+            if !overtaken || is_satisfied || self.unplannable.contains(&head.shape) || !self.reserving.is_left(self.now)
+            {
+                continue;
+            }
+            let earlier: Vec<&Shape> = passed[..at].iter().map(|(entry, _)| &*self.shapes[entry.shape].shape).collect();
+            let (openings, suitable, cost) = self.openings(&self.shapes[head.shape].shape, &earlier);
+            self.reserving.spend(cost);
+            let claims = self.reservations.values().flat_map(|reservation| &reservation.claims);
+            let held = claims.filter(|claim| self.jobs[&claim.job].entry.shape == head.shape).count();
+            // The head gets one even if jobs that have since fallen behind it hold the rest.
+            let allowed = suitable
+                .div_ceil(NODES_PER_RESERVATION)
+                .saturating_sub(held)
+                .max((self.jobs[&head.job()].reserved == 0).into());
+            let unreserved = |entry: Entry| {
+                let job = &self.jobs[&entry.job()];
+                std::iter::repeat_n(entry.job(), (job.demand() - job.reserved) as usize)
+            };
+            let wanting: Vec<JobId> = self.order.lane(head).flat_map(unreserved).take(allowed).collect();
+            for (id, (_, node)) in wanting.into_iter().zip(openings) {
+                if self.reservations.len() < MOST_RESERVED_NODES && self.add_claim(id, node) {
+                    self.review(node);
+                }
+            }
+            let has_one = self.jobs[&head.job()].reserved > 0;
+            (if has_one { &mut self.planned } else { &mut self.unplannable }).insert(head.shape);
+        }
+    }
+
+    /// The unreserved nodes that are likely to have room first; how many nodes suit the shape; and the effort.
+    fn openings(&self, shape: &Shape, earlier: &[&Shape]) -> (Vec<(Timestamp, NodeId)>, usize, usize) {
+        let suitable = self.members.iter().filter(|(_, member)| {
+            member.could_run(shape)
+                && member.site.admits(shape, self.now)
+                && !earlier.iter().any(|earlier| member.could_run(earlier) && member.site.admits(earlier, self.now))
+        });
+        let mut suitable: Vec<_> = suitable.collect();
+        let count = suitable.len();
+        // On a large cluster only the emptiest are looked at closely.
+        suitable.retain(|(node, _)| !self.reservations.contains_key(node));
+        suitable.sort_by_key(|(_, member)| {
+            std::cmp::Reverse(member.site.capacity.resources.minus(member.site.used.resources).cpus)
+        });
+        let (mut openings, mut cost) = (Vec::new(), 0);
+        for (&node, member) in suitable {
+            if cost as f64 > Effort::AT_ONCE {
+                break;
+            }
+            let timeline = self.timeline(node);
+            cost += 2 + timeline.stays.len();
+            openings.extend(
+                timeline.likely_opening(&shape.need).filter(|at| member.site.admits(shape, *at)).map(|at| (at, node)),
+            );
+        }
+        openings.sort_unstable();
+        (openings, count, cost + self.members.len() / 4)
+    }
+
+    /// Returns false if the job's quotas have no room for it. The node must be reviewed next.
+    pub(super) fn add_claim(&mut self, id: JobId, node: NodeId) -> bool {
+        let each = self.jobs[&id].need.on(&self.members[&node].site.capacity);
+        if self.jobs[&id].reserved >= self.jobs[&id].demand() || self.headroom(id, each) == 0 {
+            return false;
+        }
+        self.job_mut(id).reserved += 1;
+        self.quotas.hold(&self.jobs[&id].draws, each, 1);
+        let new = Reservation { claims: Vec::new(), evicts: false, since: self.now, patience: FIRST_PATIENCE };
+        self.reservations.entry(node).or_insert(new).claims.push(Claim { job: id, each });
+        true
+    }
+
+    fn remove_claim(&mut self, node: NodeId, at: usize) {
+        let Some(reservation) = self.reservations.get_mut(&node) else { return };
+        let Claim { job: id, each } = reservation.claims.remove(at);
+        self.job_mut(id).reserved -= 1;
+        self.quotas.hold(&self.jobs[&id].draws, each, -1);
+        self.planned.remove(&self.jobs[&id].entry.shape);
+        self.unplannable.clear();
+        self.disturb(node);
+    }
+
+    /// Leaves the job this many, and of those the ones that tasks are being ended for.
+    pub(super) fn drop_claims(&mut self, id: JobId, kept: u32) {
+        while self.jobs[&id].reserved > kept {
+            let own = self.reservations.iter().filter_map(|(node, reservation)| {
+                Some((reservation.evicts, *node, reservation.claims.iter().rposition(|claim| claim.job == id)?))
+            });
+            let (_, node, at) = own.min().expect("its claims are counted");
+            self.remove_claim(node, at);
+        }
+    }
+
+    /// `ahead` has become ready. Jobs that could never go before it give up the nodes that it could use.
+    pub(super) fn drop_claims_behind(&mut self, ahead: Entry) {
+        for node in self.reservations.keys().copied().collect::<Vec<_>>() {
+            while self.members[&node].could_run(&self.shapes[ahead.shape].shape)
+                && let Some(at) = self.reservations[&node]
+                    .claims
+                    .iter()
+                    .position(|claim| ahead.always_precedes(&self.jobs[&claim.job].entry))
+            {
+                self.remove_claim(node, at);
+            }
+        }
+    }
+
+    pub(super) fn drop_reservation(&mut self, node: NodeId) {
+        while self.reservations.get(&node).is_some_and(|reservation| !reservation.claims.is_empty()) {
+            self.remove_claim(node, 0);
+        }
+        if self.reservations.remove(&node).is_some() {
+            self.disturbed.remove(&node);
+            self.set_gate(node, None);
+        }
+    }
+
+    /// Something has changed on the node.
+    pub(super) fn disturb(&mut self, node: NodeId) {
+        if self.reservations.contains_key(&node) {
+            self.disturbed.insert(node);
+            self.worth_offering = true;
+        }
+    }
+
+    pub(super) fn review_if_disturbed(&mut self, node: NodeId) {
+        if self.disturbed.contains(&node) {
+            self.review(node);
+        }
+    }
+
+    /// Starts what fits, drops what no longer can, and keeps room for the rest.
+    pub(super) fn review(&mut self, node: NodeId) {
+        let mut at = 0;
+        while let Some(&Claim { job: id, each }) =
+            self.reservations.get(&node).and_then(|reservation| reservation.claims.get(at))
+        {
+            let (job, member) = (&self.jobs[&id], &self.members[&node]);
+            let (shape, site) = (&self.shapes[job.entry.shape].shape, &member.site);
+            if !self.may_start_on(id, node)
+                || !site.admits(shape, self.now)
+                || self.quotas.is_overdrawn(&job.draws, each)
+                || site.capacity.room_for(&shape.need, &member.record.held_by_stuck()) == 0
+            {
+                self.remove_claim(node, at);
+            } else if site.room_despite_gate(shape, self.now) > 0 {
+                let claim = site.capacity.claim(&shape.need, &site.used, 1);
+                let gpus = shape.need.of_devices(&claim.devices());
+                self.remove_claim(node, at);
+                self.tell_shard(node, |link| ToShard::Charge(link, claim));
+                self.slots_on_trial(node, 1);
+                self.add_slots(id, node, 1, gpus);
+                at = 0;
+            } else {
+                at += 1;
+            }
+        }
+        if at == 0 {
+            return self.drop_reservation(node);
+        }
+        self.evict_for_claims(node);
+        let gate = match &self.reservations[&node] {
+            Reservation { claims, evicts: false, .. } if claims.len() == 1 => {
+                gate(&self.timeline(node), &self.jobs[&claims[0].job].need)
+            }
+            _ => Gate { until: None, kept: self.members[&node].site.capacity.clone() },
+        };
+        self.disturbed.remove(&node);
+        let is_new = self.members[&node].site.door.gate.is_none();
+        self.set_gate(node, Some(gate));
+        if is_new {
+            self.reconsider(node);
+        }
+    }
+
+    fn set_gate(&mut self, node: NodeId, gate: Option<Gate>) {
+        let door = Door { gate, ..self.members[&node].site.door.clone() };
+        self.set_door(node, door);
+    }
+
+    /// A reservation may be waiting for a task that never ends.
+    pub(super) fn age_reservations(&mut self) {
+        self.planned.clear();
+        self.unplannable.clear();
+        for node in self.reservations.keys().copied().collect::<Vec<_>>() {
+            self.disturb(node);
+            let Some(Reservation { claims, evicts: false, since, patience }) = self.reservations.get(&node) else {
+                continue;
+            };
+            let (&[Claim { job: id, .. }], patience) = (&claims[..], *patience) else { continue };
+            if self.now.since(*since) < patience || !self.reserving.is_left(self.now) {
+                continue;
+            }
+            let shape = &self.shapes[self.jobs[&id].entry.shape].shape;
+            let wait = self.timeline(node).likely_opening(&shape.need).map_or(Duration::MAX, |at| at.since(self.now));
+            let (openings, _, cost) = self.openings(shape, &[]);
+            self.reserving.spend(cost);
+            // Where it has a certain start, it gives that up only for a certain one.
+            let is_certain = |node| self.timeline(node).certain_opening(&shape.need).is_some();
+            let better = openings.first().filter(|(at, other)| {
+                at.since(self.now) < wait / WORTH_MOVING && (is_certain(*other) || !is_certain(node))
+            });
+            let mut stays_at = node;
+            if let Some(&(_, other)) = better {
+                self.drop_reservation(node);
+                self.add_claim(id, other);
+                self.disturb(other);
+                stays_at = other;
+            }
+            let now = self.now;
+            self.reservations.entry(stays_at).and_modify(|one| (one.since, one.patience) = (now, 2 * patience));
+        }
+    }
+}
+
+/// What other tasks must leave free, if they may still run when this one could start.
+fn gate(timeline: &Timeline, need: &Need) -> Gate {
+    let capacity = timeline.capacity;
+    let (until, wanted) = match timeline.certain_opening(need) {
+        Some((at, used)) => (Some(at), capacity.claim(need, &used, 1).plus(&used)),
+        // Nobody knows which task will end first, only that one must.
+        None => {
+            let least = |of: fn(Resources) -> u64| {
+                timeline.stays.iter().map(|stay| of(stay.amount.resources)).min().unwrap_or(0)
+            };
+            let freed = Resources { cpus: least(|each| each.cpus), mem: least(|each| each.mem) };
+            let gpus = if need.gpus.0 > 0 { capacity.gpus.clone() } else { Vec::new() };
+            let claim = Amount { gpus, ..need.times(need.on(capacity), 1) };
+            (None, claim.plus(&timeline.used).minus(&freed.into()))
+        }
+    };
+    Gate { until, kept: wanted.minus(&timeline.used) }
+}

@@ -1,0 +1,271 @@
+//! Fair share: what each user and account has used and holds, and the level that this gives them in the order.
+//!
+//! A level is the logarithm of the decayed dominant share, plus the time in half-lives. Decay alone therefore changes no
+//! level, and only those who hold something need to be looked at again.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::f64::consts::LN_2;
+use std::time::Duration;
+
+use crate::messages::batch::Change;
+use crate::messages::views::ShareView;
+use crate::model::policy::Policy;
+use crate::model::time::Timestamp;
+use crate::model::usage::{Balance, Entry, Load, Payer};
+
+/// What is held counts as if it had been held this much longer, so that equals share the slots that are free at one moment.
+const LOOK_AHEAD_SECONDS: f64 = 2.0;
+/// Ticks come far more often, so a longer gap is a jump of the clock.
+const LONGEST_GAP: Duration = Duration::from_secs(60);
+/// A balance is stored at most this often, and for running tasks at least that often.
+const SAVE_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShareId(pub usize);
+
+/// The lower goes first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Level(u64);
+
+impl Level {
+    pub const LOWEST: Self = Self(0);
+
+    /// Keeps the order of the numbers.
+    fn of(number: f64) -> Self {
+        Self(if number.is_sign_negative() { !number.to_bits() } else { number.to_bits() | 1 << 63 })
+    }
+}
+
+struct Share {
+    payer: Payer,
+    /// Its account, or itself.
+    group: ShareId,
+    weight: f64,
+    usage: Load,
+    at: Timestamp,
+    held: Load,
+    slots: i64,
+    saved_at: Timestamp,
+}
+
+pub struct Shares {
+    ids: HashMap<Payer, ShareId>,
+    all: Vec<Share>,
+    half_life: f64,
+    origin: Timestamp,
+    cluster: Load,
+    holding: BTreeSet<ShareId>,
+    /// Their levels have changed.
+    moved: BTreeSet<ShareId>,
+    all_moved: bool,
+    unsaved: BTreeSet<ShareId>,
+    /// Unsaved, and not saved lately.
+    due: BTreeSet<ShareId>,
+    ledger: BTreeMap<(ShareId, i64), Entry>,
+}
+
+fn weight(payer: &Payer, policy: &Policy) -> f64 {
+    let weight = match (&payer.user, &payer.account) {
+        (Some(user), _) => policy.users.get(user).map(|user| user.weight),
+        (None, account) => account.as_ref().and_then(|name| policy.accounts.get(name)).map(|account| account.weight),
+    };
+    weight.unwrap_or(1.0)
+}
+
+impl Share {
+    fn usage_at(&self, now: Timestamp, half_life: f64) -> Load {
+        let span = now.since(self.at);
+        let gained = -libm::expm1(-LN_2 * span.min(LONGEST_GAP).as_secs_f64() / half_life) * half_life / LN_2;
+        self.usage.times(libm::exp2(-span.as_secs_f64() / half_life)).plus(self.held.times(gained))
+    }
+
+    fn accrue(&mut self, now: Timestamp, half_life: f64) {
+        if self.at != now {
+            (self.usage, self.at) = (self.usage_at(now, half_life), now);
+        }
+    }
+}
+
+impl Shares {
+    pub fn new(policy: &Policy, balances: Vec<Balance>, now: Timestamp) -> Self {
+        let mut shares = Self {
+            ids: HashMap::new(),
+            all: Vec::new(),
+            half_life: policy.half_life.as_secs_f64(),
+            origin: now,
+            cluster: Load::default(),
+            holding: BTreeSet::new(),
+            moved: BTreeSet::new(),
+            all_moved: true,
+            unsaved: BTreeSet::new(),
+            due: BTreeSet::new(),
+            ledger: BTreeMap::new(),
+        };
+        for Balance { payer, usage, at } in balances {
+            let id = shares.id(payer, policy);
+            (shares.all[id.0].usage, shares.all[id.0].at) = (usage, at.min(now));
+        }
+        shares
+    }
+
+    pub fn id(&mut self, payer: Payer, policy: &Policy) -> ShareId {
+        if let Some(id) = self.ids.get(&payer) {
+            return *id;
+        }
+        let account = (payer.user.is_some() && payer.account.is_some())
+            .then(|| self.id(Payer { user: None, ..payer.clone() }, policy));
+        let id = ShareId(self.all.len());
+        self.ids.insert(payer.clone(), id);
+        self.all.push(Share {
+            weight: weight(&payer, policy),
+            payer,
+            group: account.unwrap_or(id),
+            usage: Load::default(),
+            at: self.origin,
+            held: Load::default(),
+            slots: 0,
+            saved_at: Timestamp(0),
+        });
+        self.moved.insert(id);
+        id
+    }
+
+    pub fn group_of(&self, id: ShareId) -> ShareId {
+        self.all[id.0].group
+    }
+
+    pub fn payer(&self, id: ShareId) -> &Payer {
+        &self.all[id.0].payer
+    }
+
+    pub fn set_policy(&mut self, policy: &Policy, now: Timestamp) {
+        for share in &mut self.all {
+            share.accrue(now, self.half_life);
+            share.weight = weight(&share.payer, policy);
+        }
+        (self.half_life, self.origin, self.all_moved) = (policy.half_life.as_secs_f64(), now, true);
+    }
+
+    pub fn cluster(&self) -> Load {
+        self.cluster
+    }
+
+    pub fn resize_cluster(&mut self, by: Load) {
+        self.cluster = self.cluster.plus(by);
+        self.all_moved |= by != Load::default();
+    }
+
+    fn with_group(&self, id: ShareId) -> impl Iterator<Item = ShareId> + use<> {
+        [id].into_iter().chain(Some(self.group_of(id)).filter(|group| *group != id))
+    }
+
+    /// A negative count gives slots back.
+    pub fn hold(&mut self, id: ShareId, each: Load, slots: i64, now: Timestamp) {
+        for id in self.with_group(id) {
+            let share = &mut self.all[id.0];
+            share.accrue(now, self.half_life);
+            share.slots += slots;
+            if share.slots > 0 {
+                share.held = share.held.plus(each.times(slots as f64));
+                self.holding.insert(id);
+            } else {
+                share.held = Load::default();
+                self.holding.remove(&id);
+                self.unsaved.insert(id);
+            }
+            self.moved.insert(id);
+        }
+    }
+
+    /// As it would be if it held `more`.
+    pub fn level(&self, id: ShareId, more: Load, now: Timestamp) -> Level {
+        let share = &self.all[id.0];
+        let usage = share.usage_at(now, self.half_life).plus(share.held.plus(more).times(LOOK_AHEAD_SECONDS));
+        let half_lives = (now.0 - self.origin.0) as f64 / 1e6 / self.half_life;
+        Level::of(libm::log2(usage.dominant_part_of(self.cluster) / share.weight) + half_lives)
+    }
+
+    /// The levels that have changed.
+    pub fn take_moved(&mut self, now: Timestamp) -> impl Iterator<Item = (ShareId, Level)> {
+        if std::mem::take(&mut self.all_moved) {
+            self.moved = (0..self.all.len()).map(ShareId).collect();
+        }
+        std::mem::take(&mut self.moved).into_iter().map(move |id| (id, self.level(id, Load::default(), now)))
+    }
+
+    /// For an attempt that has ended.
+    pub fn charge(&mut self, id: ShareId, load: Load, length: Duration, ended: Timestamp, now: Timestamp) {
+        for entry in Entry::of_attempt(load, ended.minus(length), ended) {
+            self.ledger.entry((id, entry.hour())).and_modify(|known| known.absorb(entry)).or_insert(entry);
+        }
+        for id in self.with_group(id) {
+            let is_due = now.since(self.all[id.0].saved_at) >= SAVE_INTERVALS.0;
+            (if is_due { &mut self.due } else { &mut self.unsaved }).insert(id);
+        }
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        !(self.holding.is_empty() && self.unsaved.is_empty())
+    }
+
+    pub fn tick(&mut self, now: Timestamp) {
+        self.due.append(&mut self.unsaved);
+        for &id in &self.holding {
+            let share = &mut self.all[id.0];
+            share.accrue(now, self.half_life);
+            self.moved.insert(id);
+            self.due.extend((now.since(share.saved_at) >= SAVE_INTERVALS.1).then_some(id));
+        }
+    }
+
+    pub fn save_all(&mut self) {
+        self.due.append(&mut self.unsaved);
+        self.due.extend(&self.holding);
+    }
+
+    pub fn take_changes(&mut self, now: Timestamp, changes: &mut Vec<Change>) {
+        let ledger = std::mem::take(&mut self.ledger).into_iter();
+        changes.extend(ledger.map(|((id, _), entry)| Change::Used(self.payer(id).clone(), entry)));
+        for id in std::mem::take(&mut self.due) {
+            self.unsaved.remove(&id);
+            let share = &mut self.all[id.0];
+            share.accrue(now, self.half_life);
+            share.saved_at = now;
+            changes.push(Change::Balance(Balance { payer: share.payer.clone(), usage: share.usage, at: now }));
+        }
+    }
+
+    /// Who goes first comes first, and an account is followed by its users.
+    pub fn views(&self, is_waiting: impl Fn(ShareId) -> bool, now: Timestamp) -> Vec<ShareView> {
+        let level = |id| self.level(id, Load::default(), now);
+        let mut ids: Vec<ShareId> = (0..self.all.len()).map(ShareId).collect();
+        ids.sort_by_cached_key(|id| {
+            (level(self.group_of(*id)), self.group_of(*id), *id != self.group_of(*id), level(*id))
+        });
+        let used = |share: &Share| share.usage_at(now, self.half_life).dominant_part_of(self.cluster);
+        let (mut weights, mut all_used) = (HashMap::<Option<ShareId>, f64>::new(), 0.0);
+        let parent = |id: ShareId| Some(self.group_of(id)).filter(|group| *group != id);
+        for (id, share) in ids.iter().map(|id| (*id, &self.all[id.0])) {
+            *weights.entry(parent(id)).or_default() += share.weight;
+            all_used += if parent(id).is_none() { used(share) } else { 0.0 };
+        }
+        let part = |id: ShareId| self.all[id.0].weight / weights[&parent(id)];
+        let view = |id: ShareId| {
+            let (share, usage) = (&self.all[id.0], self.all[id.0].usage_at(now, self.half_life));
+            ShareView {
+                account: share.payer.account.clone(),
+                user: share.payer.user.clone(),
+                weight: share.weight,
+                share: part(id) * parent(id).map_or(1.0, part),
+                usage: if all_used > 0.0 { used(share) / all_used } else { 0.0 },
+                cpu_seconds: usage.cpus,
+                mem_byte_seconds: usage.mem,
+                gpu_seconds: usage.gpus,
+                running_cpus: share.held.cpus as u64,
+                running_gpus: (share.held.gpus * 1000.0).round() / 1000.0,
+                waiting: is_waiting(id),
+            }
+        };
+        ids.iter().copied().map(view).collect()
+    }
+}

@@ -1,0 +1,201 @@
+//! Why a job waits, from the values that scheduling itself goes by.
+
+use std::collections::HashMap;
+
+use super::Queue;
+use super::job::Job;
+use super::order::{Entry, Tier};
+use super::quotas::{Promised, Shortage};
+use super::timeline::Timeline;
+use crate::messages::shard::Shape;
+use crate::messages::why::{Ahead, WaitReason, Waiting};
+use crate::model::ids::{JobId, NodeId, ShapeId};
+use crate::model::policy::{Measure, Scope};
+use crate::model::time::Timestamp;
+use crate::model::usage::Load;
+
+const MOST_NAMED: usize = 3;
+/// An estimate plays the tasks ahead through. It is given up after looking at this many slots.
+const ESTIMATE_EFFORT: usize = 100_000;
+
+impl Queue {
+    /// For a listing: each costs a few look-ups.
+    pub fn wait_reasons(&self, jobs: &[JobId]) -> Vec<Option<WaitReason>> {
+        let mut open = HashMap::new();
+        jobs.iter().map(|id| self.wait_reason(self.jobs.get(id)?, &mut open)).collect()
+    }
+
+    /// The jobs with tasks to start that no known node could run: how many, and the first.
+    pub fn unfit_jobs(&self) -> Option<(u64, JobId)> {
+        let unfit = self.shapes.infeasible().flat_map(|shape| self.order.jobs_of(shape));
+        unfit.fold(None, |found, id| Some(found.map_or((1, id), |(count, first)| (count + 1, id.min(first)))))
+    }
+
+    /// Those that are being kept for a waiting job.
+    pub fn reserved_nodes(&self) -> Vec<String> {
+        self.reservations.keys().map(|node| self.members[node].record.spec.name.clone()).collect()
+    }
+
+    fn shortage(&self, job: &Job) -> Option<Shortage> {
+        let charge = self.shapes[job.entry.shape].charge;
+        self.quotas
+            .hopeless(&job.draws, charge)
+            .or(self.quotas.headroom(&job.draws, charge, &Promised::default()).err())
+    }
+
+    fn wait_reason(&self, job: &Job, open: &mut HashMap<ShapeId, bool>) -> Option<WaitReason> {
+        let (counts, known) = (job.tasks.counts(), &self.shapes[job.entry.shape]);
+        let evicts = || {
+            let is_own = |claim: &super::reservations::Claim| claim.job == job.definition.id;
+            self.reservations.values().any(|reservation| reservation.evicts && reservation.claims.iter().any(is_own))
+        };
+        Some(match self.shortage(job) {
+            _ if counts.waiting + counts.held == 0 => return None,
+            _ if counts.waiting == 0 && job.admin_hold => WaitReason::AdminHold,
+            _ if counts.waiting == 0 => WaitReason::Held,
+            _ if self.paused => WaitReason::DiskFull,
+            _ if !known.is_feasible() && self.shapes.is_judged(job.entry.shape) => WaitReason::NoNode,
+            _ if job.allowance() <= 0 => WaitReason::MaxRunning,
+            _ if job.reserved > 0 && evicts() => WaitReason::Preempting,
+            _ if job.reserved > 0 => WaitReason::Reserved,
+            _ if !*open.entry(job.entry.shape).or_insert_with(|| self.has_open_node(&known.shape)) => {
+                WaitReason::Unavailable
+            }
+            _ if job.demand() == 0 => WaitReason::Starting,
+            Some(shortage) if matches!(self.quotas.scope(shortage), Scope::Licence(_)) => WaitReason::Licence,
+            Some(_) => WaitReason::Limit,
+            None if self.rivals_ahead(job.entry, 16).next().is_some() => WaitReason::Priority,
+            None => WaitReason::Resources,
+        })
+    }
+
+    /// The heads of those among the first lanes ahead that want the same nodes, or the same quota.
+    fn rivals_ahead(&self, own: Entry, lanes: usize) -> impl Iterator<Item = Entry> {
+        let ahead = self.order.ahead_of(own, |share| self.shares.level(share, Load::default(), self.now)).take(lanes);
+        let (job, known) = (&self.jobs[&own.job()], &self.shapes[own.shape]);
+        ahead.filter(move |head| match self.obstacle(*head) {
+            Ok(()) => !self.shapes[head.shape].shape.nodes.is_disjoint(&known.shape.nodes),
+            Err(shortage) => shortage.is_some_and(|shortage| job.draws.takes_from(shortage, known.charge)),
+        })
+    }
+
+    /// None unless it has a task that waits or is held.
+    pub fn why(&self, id: JobId) -> Option<Waiting> {
+        let job = self.jobs.get(&id)?;
+        let reason = self.wait_reason(job, &mut HashMap::new())?;
+        let (own, shape) = (job.entry, &*self.shapes[job.entry.shape].shape);
+        let census = self.census(job);
+        let competes = matches!(reason, WaitReason::Priority | WaitReason::Resources);
+        let in_lane =
+            |head| self.order.lane(head).take_while(move |one| one.payer != own.payer || one.always_precedes(&own));
+        let ahead: Vec<Entry> =
+            self.rivals_ahead(own, if competes { usize::MAX } else { 0 }).flat_map(in_lane).collect();
+        let reserved = self.reservations.iter().filter(|(_, one)| one.claims.iter().any(|claim| claim.job == id));
+        let until = |node: &NodeId| self.members[node].site.door.gate.as_ref()?.until;
+        let reserved = reserved.map(|(node, _)| (until(node), &self.members[node].record.spec.name));
+        let (until, node) = reserved.min_by_key(|(until, _)| (until.is_none(), *until)).unzip();
+        let estimated_start = if competes { self.estimate(shape, &ahead) } else { until.flatten() };
+        let (node, shortage) = (node.map_or("", String::as_str), self.shortage(job));
+        let limit = shortage.map(|shortage| self.quotas.describe(shortage)).unwrap_or_default();
+        let (summary, advice) = match reason {
+            WaitReason::Held => ("it is held".into(), Some(format!("`dunlin release {id}` lets it go"))),
+            WaitReason::AdminHold => ("an admin has held it".into(), Some("only an admin can release it".into())),
+            WaitReason::DiskFull => {
+                ("the server's disk is full".into(), Some("free some room, perhaps with `dunlin prune`".into()))
+            }
+            WaitReason::NoNode if census.nodes == 0 => {
+                ("the cluster has no nodes".into(), Some("start one with `dunlin agent`".into()))
+            }
+            WaitReason::NoNode => ("no node can ever fit it".into(), None),
+            WaitReason::MaxRunning => (
+                "as many of its tasks run as its --max-running allows".into(),
+                Some(format!("`dunlin edit {id} --max-running N`")),
+            ),
+            WaitReason::Preempting => (format!("tasks on {node} are being ended to make room for it"), None),
+            WaitReason::Reserved => {
+                (format!("it is next on {node}, which is kept for it while the tasks there end"), None)
+            }
+            WaitReason::Unavailable => ("none of the nodes that could run it takes it now".into(), None),
+            WaitReason::Starting => ("it has been placed, and is about to start".into(), None),
+            WaitReason::Limit if shortage.is_some_and(|shortage| shortage.measure == Measure::Output) => {
+                (limit, Some("free some with `dunlin prune --output-only`".into()))
+            }
+            WaitReason::Limit | WaitReason::Licence => {
+                match self.quotas.hopeless(&job.draws, self.shapes[own.shape].charge) {
+                    Some(_) => (
+                        format!("even one task is too much: {limit}"),
+                        Some(format!("ask for less with `dunlin edit {id}`, or ask an admin")),
+                    ),
+                    None => (limit, None),
+                }
+            }
+            WaitReason::Priority => ("other jobs are ahead of it".into(), None),
+            WaitReason::Resources => ("it is first in line, and waits for room".into(), None),
+        };
+        let own_ahead =
+            ahead.iter().filter(|one| (one.payer, one.tier) == (own.payer, own.tier)).map(|one| one.turn.0.0).max();
+        let reorder = own_ahead.map(|most| {
+            format!("`dunlin edit {id} --priority {}` puts it before your other jobs", most.saturating_add(1))
+        });
+        let concerns_nodes =
+            competes || matches!(reason, WaitReason::NoNode | WaitReason::Unavailable | WaitReason::Reserved);
+        Some(Waiting {
+            reason,
+            summary,
+            nodes: census.nodes,
+            ruled_out: if concerns_nodes { census.ruled_out } else { Vec::new() },
+            jobs_ahead: ahead.len() as u64,
+            ahead: ahead.iter().take(MOST_NAMED).map(|one| self.explain_lead(*one, own)).collect(),
+            estimated_start,
+            advice: advice
+                .into_iter()
+                .chain(census.advice.filter(|_| concerns_nodes && reason != WaitReason::Reserved))
+                .chain(reorder)
+                .collect(),
+        })
+    }
+
+    fn explain_lead(&self, ahead: Entry, own: Entry) -> Ahead {
+        let [their_group, own_group] = [ahead, own].map(|entry| self.shares.group_of(entry.payer));
+        let user = self.jobs[&ahead.job()].definition.owner.clone();
+        let because = match (ahead.tier, &self.shares.payer(their_group).account) {
+            (Tier::Lifted(_), _) if ahead.tier != own.tier || ahead.payer != own.payer => {
+                "an admin has lifted it".into()
+            }
+            _ if ahead.tier != own.tier => "yours is preemptible".into(),
+            _ if ahead.payer == own.payer && ahead.turn.0 != own.turn.0 => "it has a higher priority".into(),
+            _ if ahead.payer == own.payer => "it was submitted earlier".into(),
+            (_, Some(account)) if their_group != own_group => {
+                format!("the account {account} has used less of its share")
+            }
+            _ => format!("{user} has used less of their share"),
+        };
+        Ahead { job: ahead.job(), user, because }
+    }
+
+    /// Starts the tasks ahead, in order, each where time limits make room first.
+    fn estimate(&self, own: &Shape, ahead: &[Entry]) -> Option<Timestamp> {
+        let suitable = self.members.iter().filter(|(_, member)| member.could_run(own) && member.takes_work());
+        let (mut timelines, mut effort) = (Vec::<(NodeId, Timeline)>::new(), 0);
+        for (node, _) in suitable {
+            effort += timelines.push_mut((*node, self.timeline(*node))).1.stays.len() + 1;
+            (effort < ESTIMATE_EFFORT).then_some(())?;
+        }
+        let mut first_opening = |timelines: &[(NodeId, Timeline)], shape: &Shape| {
+            effort += timelines.iter().map(|(_, timeline)| timeline.stays.len() + 1).sum::<usize>();
+            let opening = |(at, (node, timeline)): (usize, &(NodeId, Timeline))| {
+                let (time, _) = timeline.certain_opening(&shape.need).filter(|_| shape.allows(*node))?;
+                self.members[node].site.admits(shape, time).then_some((time, at))
+            };
+            (effort < 4 * ESTIMATE_EFFORT).then(|| timelines.iter().enumerate().filter_map(opening).min())
+        };
+        for entry in ahead {
+            let shape = &self.shapes[entry.shape].shape;
+            for _ in 0..self.jobs[&entry.job()].demand() {
+                let Some((_, at)) = first_opening(&timelines, shape)? else { break };
+                timelines[at].1.book(&shape.need, shape.time_limit);
+            }
+        }
+        first_opening(&timelines, own)?.map(|(time, _)| time)
+    }
+}

@@ -1,0 +1,256 @@
+//! Fair share, backfill and preemption, on nodes that never fail.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use dunlin::model::ids::JobId;
+use dunlin::model::need::Gpus;
+use dunlin::model::node::NodeSpec;
+use dunlin::model::policy::{Account, Limits, People, Policy};
+use dunlin::model::resources::Resources;
+use dunlin::model::spec::JobSpec;
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use crate::each_seed;
+use crate::workload::{self, Judged, Mix};
+use crate::world::World;
+
+fn calm(seed: u64, shards: usize, policy: Policy, nodes: usize, cpus: u64) -> World {
+    let node = NodeSpec { capacity: Resources { cpus, mem: 4 * cpus }, gpus: 2, ..NodeSpec::default() };
+    let mut world = World::with_nodes(seed, shards, policy, vec![node; nodes]);
+    world.nodes.iter_mut().for_each(|node| node.is_erratic = false);
+    world.settle();
+    world
+}
+
+fn job(tasks: u32, cpus: u64, millis: u64) -> JobSpec {
+    let (name, array) = (millis.to_string(), format!("1-{tasks}").parse().unwrap());
+    JobSpec { name, array, resources: Resources { cpus, mem: 0 }, ..JobSpec::command("task") }
+}
+
+fn limited(spec: JobSpec) -> JobSpec {
+    JobSpec { time_limit_ms: Some(spec.name.parse().unwrap()), ..spec }
+}
+
+const ENDLESS: u32 = 1_000_000;
+
+impl World {
+    fn run_for(&mut self, millis: u64) {
+        let end = self.now + Duration::from_millis(millis);
+        while self.now < end {
+            self.settle();
+            self.advance();
+        }
+        self.settle();
+    }
+
+    fn start_of(&self, job: JobId) -> Option<Duration> {
+        self.started.iter().find(|(_, key)| key.job == job).map(|(at, _)| *at)
+    }
+
+    /// The mean of the CPUs that each user has, in percent.
+    fn split_over(&mut self, millis: u64) -> BTreeMap<String, f64> {
+        let mut cpus = BTreeMap::<String, f64>::new();
+        for _ in 0..millis / 100 {
+            self.run_for(100);
+            for process in self.nodes.iter().flat_map(|node| node.processes.values()) {
+                *cpus.entry(process.start.job.owner.clone()).or_default() += process.start.resources.cpus as f64;
+            }
+        }
+        let all: f64 = cpus.values().sum();
+        cpus.into_iter().map(|(user, cpus)| (user, 100.0 * cpus / all)).collect()
+    }
+}
+
+#[track_caller]
+fn assert_near(split: &BTreeMap<String, f64>, user: &str, percent: f64) {
+    assert!((split[user] - percent).abs() <= 5.0, "{user} should have {percent}% in {split:?}");
+}
+
+#[test]
+fn equal_users_converge_whatever_their_tasks_are_like() {
+    each_seed(0..12, |seed| {
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), [1, 3, 8][seed as usize % 3], 4);
+        world.submit_as("alice", job(ENDLESS, 1, 200), false);
+        world.run_for(5000);
+        world.submit_as("bob", job(ENDLESS, [1, 2, 4, 1][seed as usize / 3], 900), false);
+        world.run_for(15_000);
+        assert_near(&world.split_over(40_000), "bob", 50.0);
+    });
+}
+
+#[test]
+fn accounts_share_by_weight_and_their_users_equally() {
+    let account = |weight| Account { weight, users: People::default(), limits: Limits::default() };
+    let policy =
+        Policy { accounts: [("big".into(), account(3.0)), ("small".into(), account(1.0))].into(), ..Policy::default() };
+    let mut world = calm(0, 2, policy, 4, 4);
+    for (user, account) in [("a", "big"), ("b", "small"), ("c", "small")] {
+        world.submit_as(user, JobSpec { account: Some(account.into()), ..job(ENDLESS, 1, 300) }, false);
+    }
+    let split = world.split_over(20_000);
+    [("a", 75.0), ("b", 12.5), ("c", 12.5)].into_iter().for_each(|(user, percent)| assert_near(&split, user, percent));
+}
+
+#[test]
+fn the_dominant_resource_counts() {
+    // A task of the first takes a quarter of the memory, and one of the second a sixteenth of the CPUs.
+    let mut world = calm(0, 1, Policy::default(), 1, 16);
+    world.submit_as("hungry", JobSpec { resources: Resources { cpus: 1, mem: 16 }, ..job(ENDLESS, 1, 300) }, false);
+    world.submit_as("lean", JobSpec { resources: Resources { cpus: 1, mem: 2 }, ..job(ENDLESS, 1, 300) }, false);
+    world.run_for(5000);
+    assert_near(&world.split_over(20_000), "lean", 80.0);
+}
+
+#[test]
+fn a_newcomer_takes_the_next_free_slot() {
+    each_seed(0..20, |seed| {
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), 3, 4);
+        world.submit_as("flood", job(ENDLESS, 1, 100), false);
+        world.run_for(2000);
+        let (newcomer, before) = (world.submit_as("new", job(1, 1, 100), false), world.now);
+        world.run_for(100);
+        assert_eq!(world.start_of(newcomer), Some(before + world.step));
+    });
+}
+
+#[test]
+fn a_wide_job_starts_under_an_endless_stream_without_time_limits() {
+    each_seed(0..20, |seed| {
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), 1 + seed as usize % 3, 4);
+        let mut wide = None;
+        for step in 0..150 {
+            let (user, millis) = (["a", "b"][step % 2], world.rng.random_range(500..2000));
+            world.submit_as(user, job(2, 1, millis), false);
+            wide = wide.or((step == 3).then(|| world.submit_as("a", job(1, 4, 100), false)));
+            world.run_for(100);
+        }
+        assert!(world.start_of(wide.unwrap()).is_some_and(|at| at < Duration::from_secs(8)));
+    });
+}
+
+#[test]
+fn a_reservation_leaves_a_node_whose_task_never_ends() {
+    let mut world = calm(0, 1, Policy::default(), 2, 2);
+    world.submit_as("a", job(1, 1, 10_000_000), false);
+    world.submit_as("a", job(3, 1, 1500), false);
+    world.run_for(100);
+    let wide = world.submit_as("a", job(1, 2, 100), false);
+    world.submit_as("a", job(ENDLESS, 1, 1500), false);
+    world.run_for(30_000);
+    assert!(world.start_of(wide).is_some());
+}
+
+#[test]
+fn a_task_that_needs_many_licences_is_not_starved_by_those_that_need_one() {
+    let mut world = calm(0, 2, Policy { licences: [("licence".into(), 3)].into(), ..Policy::default() }, 2, 4);
+    let needing = |count, spec| JobSpec { counted: [("licence".into(), count)].into(), ..spec };
+    for millis in [300, 500, 700] {
+        world.submit_as("a", JobSpec { max_running: Some(1), ..needing(1, job(ENDLESS, 1, millis)) }, false);
+    }
+    world.run_for(1000);
+    let (greedy, free) =
+        (world.submit_as("b", needing(3, job(1, 1, 100)), false), world.submit_as("a", job(1, 1, 100), false));
+    world.run_for(800);
+    let [greedy, free] = [greedy, free].map(|job| world.start_of(job).expect("it starts"));
+    assert!(free < greedy, "{free:?} {greedy:?}");
+}
+
+#[test]
+fn backfill_never_delays_the_first_job_in_line() {
+    each_seed(0..40, |seed| {
+        let start = |backlog: usize| {
+            let (mut world, mut rng) =
+                (calm(seed, [1, 8][seed as usize % 2], Policy::default(), 3, 8), ChaCha8Rng::seed_from_u64(seed));
+            let mut small = |world: &mut World| {
+                world.submit_as("a", limited(job(1, rng.random_range(1..4), 100 * rng.random_range(1..40))), false)
+            };
+            (0..10).for_each(|_| _ = small(&mut world));
+            world.run_for(100);
+            let wide = world.submit_as("a", limited(job(1, 8, 1000)), false);
+            (0..backlog).for_each(|_| _ = small(&mut world));
+            world.run_for(6000);
+            let at = world.start_of(wide).unwrap();
+            (at, world.started.iter().filter(|(started, key)| key.job > wide && *started < at).count())
+        };
+        let ((alone, _), (followed, backfilled)) = (start(0), start(100));
+        assert_eq!(followed, alone);
+        assert!(backfilled > 0 || alone < Duration::from_millis(1500));
+    });
+}
+
+#[test]
+fn preemption_takes_the_fewest_victims() {
+    each_seed(0..10, |seed| {
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), 2, 4);
+        let mut fill = |spec| {
+            let id = world.submit_as("a", JobSpec { preemptible: true, ..spec }, false);
+            world.run_for(200);
+            id
+        };
+        let (large, with_gpu) = (fill(job(1, 3, 60_000)), fill(JobSpec { gpus: Gpus(1000), ..job(1, 1, 60_000) }));
+        let small = fill(job(4, 1, 60_000));
+        let urgent = world.submit_as("b", job(1, 3, 60_000), false);
+        world.run_for(500);
+        assert!(world.start_of(urgent).is_some());
+        assert_eq!([large, with_gpu, small].map(|job| world.disk.jobs[&job].counts.waiting), [1, 0, 0]);
+    });
+}
+
+#[test]
+fn one_shard_and_eight_start_the_same_tasks_at_the_same_times() {
+    each_seed(0..30, |seed| {
+        let starts = |shards| {
+            let (mut world, mut rng) = (calm(seed, shards, Policy::default(), 12, 4), ChaCha8Rng::seed_from_u64(seed));
+            // No two tasks end at one moment, for then chance would decide which the server hears of first.
+            for _ in 0..24 {
+                world.submit_as("a", job(1, 2, 2400), false);
+                world.run_for(100);
+            }
+            for _ in 0..60 {
+                let spec =
+                    JobSpec { priority: rng.random_range(0..3), rerun: false, ..job(rng.random_range(4..12), 2, 2400) };
+                world.submit_as(["a", "b", "c", "d"][rng.random_range(0..4)], spec, false);
+                world.run_for(300);
+            }
+            let mut starts: Vec<_> = world.started.iter().map(|(at, key)| (*at, key.job, key.position)).collect();
+            starts.sort();
+            starts
+        };
+        assert_eq!(starts(1), starts(8));
+    });
+}
+
+/// Prints the table in docs/scaling.md, with `--nocapture`.
+#[test]
+fn backfill_raises_utilisation_and_shortens_waits() {
+    const MIX: Mix = Mix { nodes: 16, cpus: 16, jobs: 1500, users: 8, unit: Duration::from_secs(10) };
+    let replay = |backfill, shards| {
+        let mut world = calm(1, shards, Policy { backfill, ..Policy::default() }, MIX.nodes, MIX.cpus);
+        world.step = Duration::from_secs(1);
+        let (jobs, began) = (workload::generate(&MIX, 1), world.now);
+        let mut arrivals = jobs.iter().peekable();
+        while world.started.len() < jobs.len() {
+            while let Some(one) = arrivals.next_if(|one| began + one.arrives <= world.now) {
+                let spec = job(1, one.cpus, one.length.as_millis() as u64);
+                world.submit_as(
+                    &format!("u{}", one.user),
+                    JobSpec { time_limit_ms: Some(one.limit.as_millis() as u64), ..spec },
+                    false,
+                );
+            }
+            world.run_for(1000);
+        }
+        let starts: BTreeMap<JobId, Duration> = world.started.iter().map(|(at, key)| (key.job, *at - began)).collect();
+        let result = workload::judge(&MIX, &jobs, &starts.into_values().collect::<Vec<_>>());
+        let Judged { utilisation, mean_wait, narrow_wait, wide_wait } = result;
+        println!(
+            "| {backfill} | {shards} | {utilisation:.1}% | {mean_wait:.0} s | {narrow_wait:.0} s | {wide_wait:.0} s |"
+        );
+        result
+    };
+    let [off, on, sharded] = [(false, 1), (true, 1), (true, 8)].map(|(backfill, shards)| replay(backfill, shards));
+    assert!(on.utilisation > off.utilisation && on.mean_wait < off.mean_wait && on.narrow_wait < off.narrow_wait / 2.0);
+    assert!((on.utilisation - sharded.utilisation).abs() < 2.0);
+}
