@@ -88,7 +88,26 @@ impl Cluster {
 
     pub fn start_binary(system: System, binary: PathBuf, server_options: &[&str]) -> Self {
         // Not the system's temporary folder, which may be in memory, where a sync costs nothing.
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary folder");
+        Self::start_in(
+            tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("a temporary folder"),
+            system,
+            binary,
+            server_options,
+        )
+    }
+
+    /// dunlin with one node, where every user can reach its binary and its socket.
+    pub fn open_to_all(slots: u32) -> Self {
+        let open = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+        let folder = tempfile::Builder::new().permissions(open).tempdir_in("/var/tmp").expect("a temporary folder");
+        let binary = folder.path().join("dunlin");
+        std::fs::copy(env!("CARGO_BIN_EXE_dunlin"), &binary).expect("the binary is copied");
+        let mut cluster = Self::start_in(folder, System::Dunlin, binary, &[]);
+        cluster.add_nodes(1, slots);
+        cluster
+    }
+
+    fn start_in(folder: tempfile::TempDir, system: System, binary: PathBuf, server_options: &[&str]) -> Self {
         let server_options = server_options.iter().map(ToString::to_string).collect();
         let mut cluster = Self { system, binary, server_options, server: None, agents: Vec::new(), nodes: 0, folder };
         cluster.restart_server();

@@ -7,8 +7,12 @@ mod chaos;
 mod cluster;
 mod crowds;
 mod everyday;
+mod mixed;
 mod report;
+mod shared;
 mod simulated;
+#[expect(dead_code, reason = "only the simulation has several users")]
+mod workload;
 
 use std::process::ExitCode;
 
@@ -18,7 +22,15 @@ pub type Workload = (&'static str, fn(&mut Report));
 
 fn main() -> ExitCode {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let all = [everyday::WORKLOADS, crowds::WORKLOADS, simulated::WORKLOADS, chaos::WORKLOADS].concat();
+    let all = [
+        everyday::WORKLOADS,
+        crowds::WORKLOADS,
+        simulated::WORKLOADS,
+        shared::WORKLOADS,
+        mixed::WORKLOADS,
+        chaos::WORKLOADS,
+    ]
+    .concat();
     if let Some(unknown) = chosen.iter().find(|name| all.iter().all(|(known, _)| known != name)) {
         let names: Vec<&str> = all.iter().map(|(name, _)| *name).collect();
         eprintln!("there is no workload {unknown}; choose from {}", names.join(", "));

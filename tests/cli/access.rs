@@ -110,3 +110,23 @@ fn nothing_in_the_folder_is_open_to_others() {
     assert!(cluster.path("cluster/store.db").metadata().unwrap().size() > 0);
     cluster.shell("mkdir -m 777 open && dunlin up --dir open").fails(1, &["anyone can write"]);
 }
+
+#[test]
+fn a_revoked_token_loses_its_connections_too() {
+    let cluster = Cluster::with_cpus(1);
+    let client = cluster.ok(&["token", "client"]);
+    let mut follow = cluster.command(&["run", "--", "sh", "-c", &format!("echo begun; {UNTIL_GO}")]);
+    let following = Process::start(follow.env("DUNLIN_DIR", "away").env("DUNLIN_TOKEN", &client));
+    until("it follows", || following.stdout() == "begun\n");
+    let tokens = cluster.json(&["token", "list"]);
+    assert_eq!((&tokens[0]["nodes"], &tokens[1]["user"]), (&json!(1), &json!(own_name())));
+    cluster.call(&["token", "revoke", client.trim()]).fails(2, &["by its id"]);
+    cluster.call(&["token", "revoke", tokens[1]["id"].as_str().unwrap(), "nonsense"]).fails(1, &["no token nonsense"]);
+    with_token(&cluster, &client, &["jobs"]).ok();
+
+    cluster.ok(&["token", "revoke", tokens[1]["id"].as_str().unwrap()]);
+    following.finish().fails(1, &["revoked"]);
+    cluster.ok(&["token", "revoke", tokens[0]["id"].as_str().unwrap()]);
+    cluster.take_node("n1").finish().fails(1, &["revoked"]);
+    assert_eq!(cluster.json(&["token", "list"]), json!([]));
+}

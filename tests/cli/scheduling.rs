@@ -39,18 +39,7 @@ fn memory_is_accounted_for() {
 fn limits_hold_for_short_tasks_too() {
     let cluster = Cluster::with_cpus(4);
     cluster.add_node("n2", &["--cpus", "4"]);
-    for (options, most) in [(["--max-running", "3"], 3), (["--cpus", "3"], 2)] {
-        cluster.write("trace", "");
-        cluster
-            .run(&[&options[..], &["--array", "1-200"]].concat(), "echo 1 >> trace; sleep 0.002; echo -1 >> trace")
-            .ok();
-        let steps = cluster.read("trace");
-        let levels = steps.lines().scan(0, |level, step| {
-            *level += step.parse::<i32>().unwrap();
-            Some(*level)
-        });
-        assert_eq!(levels.max(), Some(most));
-    }
+    assert_eq!([["--max-running", "3"], ["--cpus", "3"]].map(|options| cluster.most_at_once(&options)), [3, 2]);
 }
 
 #[test]

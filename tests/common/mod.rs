@@ -55,6 +55,10 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
+pub fn own_name() -> String {
+    dunlin::exec::users::name_of(rustix::process::geteuid().as_raw()).unwrap()
+}
+
 pub fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
@@ -183,10 +187,15 @@ impl Cluster {
     /// The server and every node read this configuration.
     pub fn configured(toml: &str) -> Self {
         let mut cluster = Self::unstarted();
-        cluster.write("dunlin.toml", toml);
-        cluster.server_options = vec!["--config=dunlin.toml".into()];
-        cluster.start_server();
+        cluster.configure(toml);
         cluster
+    }
+
+    /// Starts the server.
+    pub fn configure(&mut self, toml: &str) {
+        self.write("dunlin.toml", toml);
+        self.server_options = vec!["--config=dunlin.toml".into()];
+        self.start_server();
     }
 
     /// Simulated nodes, sim-0 and on.
@@ -351,6 +360,24 @@ impl Cluster {
     #[track_caller]
     pub fn await_count(&self, job: &str, state: &str, count: u64) {
         until(&format!("job {job} has {count} {state}"), || self.count(job, state) == count);
+    }
+
+    /// Why it waits.
+    pub fn reason(&self, job: &str) -> Value {
+        self.json(&["job", job])["reason"].clone()
+    }
+
+    /// Runs many short tasks, and gives how many of them ran at once.
+    #[track_caller]
+    pub fn most_at_once(&self, options: &[&str]) -> i32 {
+        self.write("trace", "");
+        self.run(&[options, &["--array", "1-150"]].concat(), "echo 1 >> trace; sleep 0.005; echo -1 >> trace").ok();
+        let steps = self.read("trace");
+        let levels = steps.lines().scan(0, |level, step| {
+            *level += step.parse::<i32>().unwrap();
+            Some(*level)
+        });
+        levels.max().unwrap()
     }
 
     /// One field of each of a job's tasks.

@@ -129,3 +129,54 @@ fn an_unkillable_process_costs_its_own_cpus() {
     agent.finish().ok();
     cluster.add_node("n1", &["--cpus", "4"]);
 }
+
+/// Without a driver, opening one of these fails either way; the error says whether the cgroup allowed it.
+const OPEN_GPUS: &str = "for n in 0 1 2; do (exec 3< gpu$n) 2>&1 | grep -q 'not permitted' || printf $n; done";
+
+fn with_gpu_files(cluster: &Cluster) {
+    cluster.shell("for n in 0 1 2; do mknod gpu$n c 195 $n; done").ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_task_can_open_only_its_own_gpus() {
+    let cluster = Cluster::without_nodes(&[]);
+    with_gpu_files(&cluster);
+    cluster.add_node("n1", &["--cpus", "2", "--gpus", "3"]);
+    assert_eq!(cluster.json(&["node", "n1"])["confines_gpus"], true);
+    let first = cluster.submit(&["--gpus", "1"], UNTIL_GO);
+    cluster.await_count(&first, "running", 1);
+    assert_eq!(["2", "0", "0.5"].map(|gpus| cluster.run(&["--gpus", gpus], OPEN_GPUS).ok()), ["12", "", "1"]);
+}
+
+/// A host on v1 has the other hierarchy too, without controllers, and this takes none.
+#[test]
+#[ignore = "needs root"]
+fn the_program_for_cgroup_v2_denies_just_the_gpus_named() {
+    let cluster = Cluster::unstarted();
+    with_gpu_files(&cluster);
+    let mount = cluster.shell("findmnt -n -t cgroup2 -o TARGET | head -n 1").ok();
+    let group = tempfile::TempDir::new_in(mount.trim()).unwrap().keep();
+    let denied = dunlin::exec::devices::deny_gpus(&group, true, &[0, 2]);
+    let opened = cluster.shell(&format!("echo 0 > {}/cgroup.procs; : < /dev/zero && {OPEN_GPUS}", group.display()));
+    std::fs::remove_dir(group).unwrap();
+    denied.unwrap();
+    assert_eq!(opened.ok(), "1");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn on_a_numa_host_tasks_are_bound_even_without_cgroups() {
+    let cluster = Cluster::configured("[agent]\ncgroups = false");
+    let cpus: Vec<usize> = dunlin::exec::hardware::allowed_cpus().collect();
+    cpus.iter().for_each(|cpu| std::fs::create_dir_all(cluster.path(format!("cpu/cpu{cpu}/node{}", cpu % 2))).unwrap());
+    let agent = cluster.agent_command("n1", &["--cpus", "2"]);
+    let mut inside = cluster.program("unshare");
+    inside
+        .args(["--mount", "sh", "-c", "mount --bind cpu /sys/devices/system/cpu && exec dunlin \"$@\"", "sh"])
+        .args(agent.get_args());
+    cluster.adopt_node("n1", inside.envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?)))));
+    cluster.await_node("n1", "up");
+    let bound = cluster.run(&[], "taskset -cp $$ | sed 's/.*: //'").ok();
+    assert!(cpus.contains(&bound.trim().parse().unwrap()));
+}

@@ -7,6 +7,7 @@ mod confinement;
 mod disks;
 mod hosts;
 mod trust;
+mod users;
 
 use common::*;
 

@@ -1,5 +1,6 @@
-//! Other users.
+//! A cluster that an ordinary user has started is that user's alone.
 
+use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -11,23 +12,34 @@ const NOBODY: u32 = 65_534;
 #[test]
 #[ignore = "needs root"]
 fn another_user_can_read_nothing_and_run_nothing() {
+    const OWNER: u32 = 1;
     let cluster = open_cluster();
-    cluster.ok(&["up"]);
-    let socket = cluster.run(&[], "printf %s $DUNLIN_SOCKET").ok();
-    let as_nobody = |command: &mut Command| Process::start(command.uid(NOBODY).gid(NOBODY)).finish();
+    cluster.shell(&format!("mkdir cluster && chown {OWNER} cluster && chmod 700 cluster")).ok();
+    let as_user = |uid, command: &mut Command| Process::start(command.uid(uid).gid(uid)).finish();
+    let as_nobody = |command: &mut Command| as_user(NOBODY, command);
+    as_user(OWNER, &mut cluster.command(&["up"])).ok();
+    let socket = as_user(OWNER, &mut cluster.command(&["run", "--", "printenv", "DUNLIN_SOCKET"])).ok();
     let attempts: [&[&str]; 4] = [&["jobs", "--all"], &["logs", "1"], &["run", "--", "true"], &["token", "node"]];
     for arguments in attempts {
         assert_eq!(as_nobody(&mut cluster.command(arguments)).fails(3, &["Permission denied"]).stdout, b"");
     }
-    // Even with the folder thrown open, the kernel's word on who is calling decides.
+    // Even with the folder thrown open, and a client that does not mind whose socket it is, the kernel's word decides.
     cluster.shell("find cluster -type d -exec chmod 755 {} + && find cluster -type s -exec chmod 777 {} +").ok();
-    for arguments in attempts {
-        assert_eq!(as_nobody(&mut cluster.command(arguments)).fails(1, &["only the user who started it"]).stdout, b"");
-        let through_node = as_nobody(cluster.command(arguments).env_remove("DUNLIN_DIR").env("DUNLIN_SOCKET", &socket));
-        assert_eq!(through_node.fails(3, &[]).stdout, b"");
-    }
+    let answer = |socket: &str| {
+        let mut socket = std::os::unix::net::UnixStream::connect(cluster.path(socket)).unwrap();
+        let (mut answer, _) = (Vec::new(), socket.write_all(b"DUNLIN\0\x02\0\0\0\x02\0\0"));
+        let _ = socket.read_to_end(&mut answer);
+        String::from_utf8_lossy(&answer).into_owned()
+    };
+    assert!(answer("cluster/socket").contains("only the user who started it"));
+    assert_eq!(answer(socket.trim()), "");
     assert_eq!(as_nobody(cluster.program("find").args(["cluster", "-type", "f", "-readable"])).ok(), "");
-    assert_eq!(cluster.json(&["jobs", "--all"]).as_array().unwrap().len(), 1);
+
+    // A node of root's runs that user's tasks, but lets no other user of its host in.
+    let token = as_user(OWNER, &mut cluster.command(&["token", "node"])).ok();
+    cluster.adopt_node("n1", cluster.command(&["agent", "--name", "n1", "--dir", "host"]).env("DUNLIN_TOKEN", token));
+    let through_node = || as_nobody(cluster.command(&["jobs", "--all"]).env_remove("DUNLIN_DIR"));
+    until("it refuses", || through_node().stderr.contains("only the user who started it"));
 }
 
 #[test]
