@@ -57,8 +57,8 @@ fn many_users(report: &mut Report) {
         JobSpec { args: vec!["3".into()], resources: Resources { cpus: 2, mem: 0 }, ..JobSpec::command("sleep") };
     let latencies = interleaved(&[1000, 1], 3, |users| {
         let mut cluster = backlog(users, &sleep);
-        cluster.add_nodes(1, 1);
         timed(&mut cluster.command(&["resume", "sim-[0-99]"]));
+        cluster.add_nodes(1, 1);
         let call = |_| {
             std::thread::sleep(Duration::from_millis(50));
             timed(&mut cluster.run(&["--require", "name == 'n0'"], TRUE))
