@@ -5,7 +5,7 @@ use std::io;
 use super::cluster::Cluster;
 use crate::exec::users;
 use crate::messages::hello::{Credential, Secret, TokenKind};
-use crate::model::ids::Digest;
+use crate::model::ids::{Digest, NodeId};
 use crate::model::node::validate_user;
 use crate::model::policy::Person;
 use crate::net::unix;
@@ -25,6 +25,8 @@ pub struct Caller {
     pub person: Person,
     pub token: Option<Digest>,
     pub trust: Trust,
+    /// The node that may speak for the caller only while it has a task of theirs.
+    pub host: Option<NodeId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,7 +47,9 @@ impl Proof {
             (_, Some(digest)) => {
                 let known =
                     cluster.readers.read(move |store| store.credential(digest)).await.map_err(io::Error::other)?;
+                // Those of a cluster that was personal must not come to stand for root.
                 known
+                    .filter(|known| !cluster.settings.shared || known.kind == TokenKind::Node || known.user.is_some())
                     .map(|known| Self::Token(digest, known))
                     .ok_or("the server does not know this token, or it was revoked".into())
             }
@@ -81,8 +85,8 @@ impl Caller {
             }
             Proof::Token(digest, known) => (known.user, Some(digest)),
         };
-        let person = person(cluster, name.unwrap_or_else(|| cluster.settings.owner.clone())).await?;
-        Ok(Ok(Self { person, token, trust: Trust::Direct }))
+        let person = person(cluster, name.unwrap_or_else(|| cluster.settings.owner.clone())).await;
+        Ok(person.map(|person| Self { person, token, trust: Trust::Direct, host: None }))
     }
 
     pub async fn relayed(
@@ -105,7 +109,6 @@ impl Caller {
             matches!(&proof, Proof::Token(_, known) if known.tasks_only || (settings.shared && user == settings.owner));
         let (claimed, shared) = (user.clone(), settings.shared);
         let user = if shared { user } else { settings.owner.clone() };
-        let name = user.clone();
         let reading = cluster.readers.read(move |store| {
             let Some(record) = store.node(&node)?.filter(|record| record.key == key.digest()) else {
                 return Ok(Err("this node is not a member of the cluster"));
@@ -114,16 +117,25 @@ impl Caller {
             if (own.is_some() || !shared) && claimed != own.unwrap_or(users::ROOT) {
                 return Ok(Err("this node serves only the user who started it"));
             }
-            crate::store::Result::Ok(Ok(!needs_task || store.hosts_user(record.id, &name)?))
+            crate::store::Result::Ok(Ok(record.id))
         });
-        let trust = match reading.await.map_err(io::Error::other)? {
+        let host = match reading.await.map_err(io::Error::other)? {
+            Ok(node) => needs_task.then_some(node),
             Err(cause) => return Ok(Err(cause.into())),
-            Ok(false) => Trust::Onlooker,
-            // An Agent that is root on the server's host, or has its folder, is trusted as far as the server is.
-            Ok(true) if shared && token.is_none() => Trust::Direct,
-            Ok(true) => Trust::ThroughNode,
         };
-        Ok(Ok(Self { person: person(cluster, user).await?, token, trust }))
+        // An Agent that is root on the server's host, or has its folder, is trusted as far as the server is.
+        let trust = if shared && token.is_none() { Trust::Direct } else { Trust::ThroughNode };
+        Ok(person(cluster, user).await.map(|person| Self { person, token, trust, host }))
+    }
+
+    /// Comes before each request, since a connection can outlast a task.
+    pub async fn renew(&mut self, cluster: &Cluster) -> crate::store::Result<()> {
+        if let Some(node) = self.host {
+            let user = self.person.name.clone();
+            let has_task = cluster.readers.read(move |store| store.hosts_user(node, &user)).await?;
+            self.trust = if has_task { Trust::ThroughNode } else { Trust::Onlooker };
+        }
+        Ok(())
     }
 
     /// Asked anew for each request, since the configuration may have changed.
@@ -138,11 +150,15 @@ impl Caller {
     }
 }
 
-pub async fn person(cluster: &Cluster, name: String) -> io::Result<Person> {
-    let policy = cluster.policy();
+pub async fn person(cluster: &Cluster, name: String) -> Verdict<Person> {
+    let (policy, user) = (cluster.policy(), name.clone());
     if policy.groups().is_empty() {
         return Ok(Person { name, groups: Vec::new() });
     }
-    tokio::task::spawn_blocking(move || Ok(Person { groups: users::groups_among(&name, policy.groups())?, name }))
-        .await?
+    let groups = tokio::task::spawn_blocking(move || users::groups_among(&user, policy.groups())).await;
+    let groups = groups.unwrap_or_else(|panic| Err(panic.into()));
+    Ok(Person {
+        groups: groups.map_err(|error| format!("the server cannot look up the groups of {name}: {error}"))?,
+        name,
+    })
 }

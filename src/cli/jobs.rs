@@ -210,11 +210,17 @@ fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
         ("account", text(spec.account.clone())),
         (
             "priority",
-            text(
-                (spec.priority != 0).then(|| {
-                    format!("{}{}", spec.priority, if spec.lift > 0 { ", above other users' jobs" } else { "" })
-                }),
-            ),
+            text((spec.priority != 0).then(|| {
+                format!(
+                    "{}{}",
+                    spec.priority,
+                    if spec.lift > 0 {
+                        format!("; lifted above other users' jobs, to {}", spec.lift)
+                    } else {
+                        String::new()
+                    }
+                )
+            })),
         ),
         ("preemptible", text(spec.preemptible.then(|| "yes".into()))),
         ("time limit", text(spec.time_limit_ms.map(Duration::from_millis).map(format_duration))),

@@ -73,7 +73,7 @@ impl Listed {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("limits").multiple(true)))]
+#[command(group(ArgGroup::new("limits").multiple(true).required(true)))]
 pub struct Limit {
     user: String,
     /// Tasks that run at once; 0 lets none start, of new jobs either
@@ -98,7 +98,7 @@ pub struct Limit {
     #[arg(long, value_name = "SIZE", group = "limits", value_parser = |text: &str| Measure::Output.parse_amount(text))]
     output: Option<u64>,
     /// Go back to what the configuration says
-    #[arg(long, conflicts_with = "limits", required_unless_present = "limits")]
+    #[arg(long, group = "limits", conflicts_with_all = ["running_tasks", "cpus", "mem", "gpus", "queued_jobs", "queued_tasks", "output"])]
     clear: bool,
 }
 

@@ -67,9 +67,7 @@ impl Row for UsageView {
     fn cells(&self) -> Vec<String> {
         let name = self.user.clone().or(self.account.clone()).unwrap_or("(no account)".into());
         let seconds = [self.cpu_seconds, self.gpu_seconds, self.mem_byte_seconds / f64::from(1 << 30)];
-        let hours = seconds.map(|seconds| {
-            format!("{:.*}", if (0.0..3600.0).contains(&seconds) && seconds > 0.0 { 4 } else { 1 }, seconds / 3600.0)
-        });
+        let hours = seconds.map(|seconds| format!("{:.4}", seconds / 3600.0));
         [name, self.attempts.to_string()].into_iter().chain(hours).collect()
     }
 }

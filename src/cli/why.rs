@@ -28,19 +28,21 @@ type Fields = Vec<(&'static str, String)>;
 
 impl Ask {
     pub async fn execute(self, place: &Place) -> Done {
+        let tasks = self.target.tasks.clone();
         let why = place.client()?.ask(&Request::Why(self.target), pick!(Why)).await?;
         if self.json {
             return Ok(print_json(&why)?);
         }
         let Why { job, state, waiting, failures } = *why;
+        let subject = tasks.map_or(format!("job {job}"), |tasks| format!("{job}.{tasks}"));
         print_line(printable(&match (&waiting, state) {
             (Some(waiting), State::Running) => {
-                format!("job {job} is running, and the rest of it waits: {}", waiting.summary)
+                format!("{subject} is running, and the rest of it waits: {}", waiting.summary)
             }
-            (Some(waiting), _) => format!("job {job} waits: {}", waiting.summary),
-            (None, State::Succeeded | State::Failed) => format!("job {job} has {state}"),
-            (None, State::Cancelled) => format!("job {job} was cancelled"),
-            (None, _) => format!("job {job} is running, and none of it waits"),
+            (Some(waiting), _) => format!("{subject} waits: {}", waiting.summary),
+            (None, State::Succeeded | State::Failed) => format!("{subject} has {state}"),
+            (None, State::Cancelled) => format!("{subject} was cancelled"),
+            (None, _) => format!("{subject} is running, and none of it waits"),
         }))?;
         let mut fields = waiting.map(describe_wait).unwrap_or_default();
         fields.extend(failures.into_iter().map(|cause| ("failed", describe_cause(job, cause))));
@@ -58,7 +60,7 @@ fn describe_wait(Waiting { nodes, ruled_out, jobs_ahead, ahead, estimated_start,
         (
             "start",
             format!(
-                "by {}, in {}, going by time limits",
+                "about {}, in {}, if tasks run to their time limits and no job gets ahead",
                 local_time(Some(at)),
                 format_duration(at.since(Timestamp::now()))
             ),

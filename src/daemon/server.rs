@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::config::{Config, Reread, ServerConfig};
+use super::config::{Config, Reread};
 use super::launch::Launch;
 use crate::actors::cluster::{Reload, ServerSettings};
 use crate::actors::janitor::Retention;
@@ -32,8 +32,8 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 const BACKLOG: u32 = 65_535;
 
 pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch: Launch) -> anyhow::Result<()> {
+    let (has_file, reload) = (reread.is_some(), reloader(config.clone(), reread));
     let (policy, config, shared) = (Arc::new(config.policy()?), config.server, launch.serves_all());
-    let has_file = reread.is_some();
     super::prepare_process()?;
     let stop_requested = launch.stop_requested(!has_file)?;
     let lock = take_folder(folder, launch).with_context(|| format!("cannot use {}", folder.0.display()))?;
@@ -56,7 +56,7 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
         allow_simulated: config.allow_simulated,
         owner: users::name_of(unix::own_uid()).context("cannot look up this user")?,
         shared,
-        reload: reloader(config.clone(), reread),
+        reload,
         owner_token: owner_token.clone(),
         bench_time: config.bench_time.unwrap_or(DEFAULT_BENCH_TIME),
         has_run: folder.owner_token().exists(),
@@ -169,9 +169,9 @@ fn interface_addresses(ipv6_too: bool) -> impl Iterator<Item = IpAddr> {
     addresses.filter(|ip| !ip.is_loopback())
 }
 
-fn reloader(in_force: ServerConfig, reread: Option<Reread>) -> Reload {
+fn reloader(in_force: Config, reread: Option<Reread>) -> Reload {
     Arc::new(move || {
         let config = reread.as_ref().ok_or_else(|| Invalid("the server was started without --config".into()))?()?;
-        Ok((config.policy()?, in_force.changes_needing_restart(&config.server)))
+        Ok((config.policy()?, in_force.changes_needing_restart(&config)))
     })
 }

@@ -60,7 +60,8 @@ impl Hook<'_> {
             Err((_, error)) => return Ok(Some(error.to_string())),
         };
         agent.flush();
-        let (mut deadline, mut status) = (since_boot() + HOOK_TIME, None);
+        let time_limit = since_boot() + HOOK_TIME;
+        let (mut deadline, mut status) = (time_limit, None);
         loop {
             while let Some(message) = agent.take_message() {
                 match message {
@@ -95,7 +96,7 @@ impl Hook<'_> {
         let text = String::from_utf8_lossy(&text[..length]);
         Ok(match (status.and_then(|status| status.code()), text.lines().map(str::trim).find(|line| !line.is_empty())) {
             (Some(0), _) => None,
-            (None, _) if heard.stop.is_some() => None,
+            (None, _) if heard.stop.is_some() && since_boot() < time_limit => None,
             (None, _) => Some(format!("it was killed, or took over {HOOK_TIME:?}")),
             (Some(_), Some(line)) => Some(line.into()),
             (Some(code), None) => Some(format!("exit code {code}")),

@@ -75,6 +75,13 @@ pub fn take_over_signals() -> io::Result<OwnedFd> {
     }
 }
 
+/// Children inherit the session's keys, such as the Kerberos tickets of whoever started the Agent. Where this fails, the kernel has no
+/// keyrings or forbids them.
+pub fn leave_session_keyring() {
+    // SAFETY: with no name this reads no memory.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) };
+}
+
 pub fn is_ignored(signal: libc::c_int) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: with no new action this only writes the present one, and all zeroes is a valid `sigaction`.

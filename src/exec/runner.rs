@@ -39,9 +39,15 @@ pub fn main() -> io::Result<()> {
     let Some(ToRunner::Setup(setup)) = agent.wait_for_message() else { return Ok(()) };
     process::set_open_file_limit(setup.open_files)?;
     let (mut launcher, mut runner) = (None, Runner { setup, agent, cgroup: None, null, child_ended });
+    let mut uid = None;
     while let Some(message) = runner.agent.wait_for_message() {
         match (message, &launcher) {
-            (ToRunner::Job(assignment), _) => launcher = Some(Launcher::new(assignment, &runner.setup)),
+            (ToRunner::Job(assignment), _) => {
+                if std::mem::replace(&mut uid, assignment.login.as_ref().map(|login| login.uid)) != uid {
+                    process::leave_session_keyring();
+                }
+                launcher = Some(Launcher::new(assignment, &runner.setup));
+            }
             (ToRunner::Start { task, lease_end }, Some(launcher)) => {
                 let last_word = match runner.run(launcher, &task, lease_end)? {
                     Some(outcome) => FromRunner::Ended { outcome, stuck: false },

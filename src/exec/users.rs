@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::io;
+use std::path::Path;
 
 use nix::unistd::{Group, User, getgrouplist};
 
@@ -17,25 +18,56 @@ pub fn name_of(uid: u32) -> io::Result<String> {
     Ok(User::from_uid(uid.into())?.map_or_else(|| uid.to_string(), |user| user.name))
 }
 
-/// The error completes "the user NAME ...".
-pub fn login(name: &str) -> Result<Login, String> {
-    let unknown = |errno| format!("cannot be looked up: {errno}");
+fn account(name: &str) -> io::Result<Option<Login>> {
     // Some directories ignore case, and two spellings must not make two users of one.
-    let user = User::from_name(name).map_err(unknown)?.filter(|user| user.name == name).ok_or("is unknown")?;
-    if user.uid.is_root() && name != ROOT {
-        return Err("would be root".into());
+    let Some(user) = User::from_name(name)?.filter(|user| user.name == name) else { return Ok(None) };
+    let groups = getgrouplist(&CString::new(name)?, user.gid)?.into_iter().map(Into::into).collect();
+    Ok(Some(Login { uid: user.uid.into(), gid: user.gid.into(), groups }))
+}
+
+/// The error completes "the user NAME ... on NODE".
+pub fn login(name: &str) -> Result<Login, String> {
+    match account(name) {
+        Ok(Some(login)) if login.uid == 0 && name != ROOT => Err("would be root".into()),
+        Ok(login) => login.ok_or("is unknown".into()),
+        Err(error) => Err(format!("cannot be looked up ({error})")),
     }
-    let groups = getgrouplist(&CString::new(name).map_err(|_| "is unknown")?, user.gid).map_err(unknown)?;
-    Ok(Login { uid: user.uid.into(), gid: user.gid.into(), groups: groups.into_iter().map(Into::into).collect() })
+}
+
+/// A user, or with an `@` a group.
+pub fn exists(name: &str) -> bool {
+    name.strip_prefix('@').map_or_else(|| login(name).is_ok(), |group| matches!(Group::from_name(group), Ok(Some(_))))
 }
 
 /// Those of `groups` that the user is in.
 pub fn groups_among<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>) -> io::Result<Vec<String>> {
-    let (Ok(login), mut own) = (login(name), Vec::new()) else { return Ok(Vec::new()) };
+    let (Some(login), mut own) = (account(name)?, Vec::new()) else { return Ok(Vec::new()) };
     for name in groups {
         own.extend(
             Group::from_name(name)?.filter(|group| login.groups.contains(&group.gid.into())).map(|_| name.into()),
         );
     }
     Ok(own)
+}
+
+/// Lets this user read the file, and nobody else. It stays root's where the file system has access lists, since its owner could
+/// make it writable and fill that file system.
+pub fn lend(file: &Path, login: &Login) -> io::Result<()> {
+    const READ: u16 = 4;
+    // The kernel's `posix_acl_xattr` entries: the owner, a named user, the group, the mask, and others.
+    let entries = [
+        (0x01u16, READ, u32::MAX),
+        (0x02, READ, login.uid),
+        (0x04, 0, u32::MAX),
+        (0x10, READ, u32::MAX),
+        (0x20, 0, u32::MAX),
+    ];
+    let mut list = 2u32.to_le_bytes().to_vec();
+    entries.iter().for_each(|(tag, rights, id)| {
+        list.extend([&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat())
+    });
+    match rustix::fs::setxattr(file, "system.posix_acl_access", &list, rustix::fs::XattrFlags::empty()) {
+        Err(rustix::io::Errno::OPNOTSUPP) => std::os::unix::fs::chown(file, Some(login.uid), None),
+        other => Ok(other?),
+    }
 }

@@ -223,7 +223,7 @@ pub struct ShareView {
     pub account: Option<String>,
     pub user: Option<String>,
     pub weight: f64,
-    /// The part of the cluster that the weights give it, among those listed.
+    /// The part of the cluster that the weights give it, beside those who have work now.
     pub share: f64,
     /// Its part of the decayed usage of all.
     pub usage: f64,

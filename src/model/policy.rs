@@ -193,11 +193,15 @@ impl Partition {
 }
 
 impl Policy {
-    /// The groups that are named anywhere.
-    pub fn groups(&self) -> BTreeSet<&str> {
+    /// The users and `@groups` that are named anywhere.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
         let accounts = self.accounts.values().map(|account| &account.users);
         let lists = self.partitions.values().filter_map(|partition| partition.users.as_ref()).chain(accounts);
-        lists.chain([&self.admins]).flat_map(|people| &people.0).filter_map(|name| name.strip_prefix('@')).collect()
+        lists.chain([&self.admins]).flat_map(|people| &people.0).chain(self.users.keys()).map(String::as_str)
+    }
+
+    pub fn groups(&self) -> BTreeSet<&str> {
+        self.names().filter_map(|name| name.strip_prefix('@')).collect()
     }
 
     pub fn limits_of(&self, scope: &Scope) -> Limits {

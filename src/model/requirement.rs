@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 
 use cel::common::ast::Expr;
-use cel::parser::Expression;
+use cel::parser::{Expression, PrattParser};
 use cel::{Context, Env, ExecutionError, Value};
 
 use super::node::NodeSpec;
@@ -28,10 +28,6 @@ pub struct Requirement {
 }
 
 impl Requirement {
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
     /// If not, nodes that differ only in name get the same verdict.
     pub fn uses_name(&self) -> bool {
         self.variables.contains(&"name")
@@ -73,8 +69,10 @@ fn variable(name: &str, node: &NodeSpec) -> Value {
 }
 
 /// Refuses loops and unknown names, and gathers the labels and resources that are asked about.
-fn inspect(expression: &Expression, sample: &mut NodeSpec) -> Result<(), Invalid> {
+fn inspect(expression: &Expression, sample: &mut NodeSpec, depth: u16) -> Result<(), Invalid> {
     match &expression.expr {
+        // The parser does not count a chain such as 1 + 1 + 1.
+        _ if depth > DEEPEST => invalid!("a requirement may be nested {DEEPEST} deep at most"),
         Expr::Literal(_) => Ok(()),
         Expr::Ident(name) if VARIABLES.contains(&name.as_str()) => Ok(()),
         Expr::Ident(name) => invalid!(
@@ -84,15 +82,15 @@ fn inspect(expression: &Expression, sample: &mut NodeSpec) -> Result<(), Invalid
         Expr::Select(select) => {
             sample.labels.insert(select.field.clone(), "1".into());
             sample.resources.insert(select.field.clone(), 1);
-            inspect(&select.operand, sample)
+            inspect(&select.operand, sample, depth + 1)
         }
-        Expr::List(list) => list.elements.iter().try_for_each(|element| inspect(element, sample)),
+        Expr::List(list) => list.elements.iter().try_for_each(|element| inspect(element, sample, depth + 1)),
         Expr::Call(call) => {
             // Operators have names such as `_==_`.
             if call.func_name.starts_with(char::is_alphabetic) && !FUNCTIONS.contains(&call.func_name.as_str()) {
                 invalid!("there is no function {}; there are has, {}", call.func_name, FUNCTIONS.join(", "));
             }
-            call.target.as_deref().into_iter().chain(&call.args).try_for_each(|part| inspect(part, sample))
+            call.target.as_deref().into_iter().chain(&call.args).try_for_each(|part| inspect(part, sample, depth + 1))
         }
         _ => invalid!("a requirement has no loops or maps; to allow several values, write labels.x in [\"a\", \"b\"]"),
     }
@@ -105,14 +103,15 @@ impl FromStr for Requirement {
         if text.len() > limits::NAME_BYTES {
             invalid!("a requirement may have {} bytes at most", limits::NAME_BYTES);
         }
-        let expression = STANDARD.parser().max_recursion_depth(DEEPEST).parse(text).map_err(|errors| {
+        // The crate's other parser has tables that take every start of the binary 0.1 ms to relocate.
+        let expression = PrattParser::new().max_recursion_depth(DEEPEST).parse(text).map_err(|errors| {
             let cause = errors.errors.first().map(|error| format!(" at column {}: {}", error.pos.1, error.msg));
             let cause = cause.unwrap_or_default();
             let cause = cause.split(" expecting ").next().unwrap_or_default();
             Invalid(format!("not an expression such as labels.arch == \"x86_64\"{cause}"))
         })?;
         let mut sample = NodeSpec::default();
-        inspect(&expression, &mut sample)?;
+        inspect(&expression, &mut sample, 0)?;
         let references = expression.references();
         let variables = VARIABLES.into_iter().filter(|name| references.has_variable(name)).collect();
         let requirement = Self { text: text.into(), expression, variables };

@@ -154,5 +154,19 @@ fn why_gives_the_causes_of_a_failure() {
         failed  2 tasks from 1.2 on, all on n1: exit code 3; see `dunlin logs 1.2 --stderr`\n\
         failed  task 1.1 on n1: it reached its time limit; it had 1s; ask for more with --time\n";
     assert_eq!(cluster.ok(&["why", "1"]), expected);
-    assert_eq!(cluster.ok(&["why", "1.4"]), "job 1 has succeeded\n");
+    assert_eq!(cluster.ok(&["why", "1.4"]), "1.4 has succeeded\n");
+}
+
+#[test]
+fn why_points_to_the_partition_that_would_do_and_a_move_leaves_the_old_ones_rules() {
+    let cluster = Cluster::configured(
+        "[partitions.spare]\nrequire = 'gpus == 0'\ndefault = true\npreemptible = true\n[partitions.gpu]",
+    );
+    cluster.add_node("plain", &["--cpus", "1"]);
+    cluster.add_node("gpu", &["--cpus", "1", "--gpus", "1"]);
+    let job = cluster.submit(&["--gpus", "1"], "true");
+    assert!(cluster.ok(&["why", &job]).contains("`dunlin edit 1 --partition gpu`"));
+    cluster.ok(&["edit", &job, "--partition", "gpu"]);
+    cluster.ok(&["wait", &job]);
+    assert_eq!(cluster.json(&["job", &job])["preemptible"], false);
 }

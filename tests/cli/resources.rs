@@ -92,7 +92,7 @@ fn a_requirement_chooses_nodes_and_is_checked_at_submit() {
     for (require, node) in cases {
         assert_eq!(cluster.run(&["--require", require], "printf $DUNLIN_NODE").ok(), node, "{require}");
     }
-    let deep = format!("{}true{}", "(".repeat(200), ")".repeat(200));
+    let (deep, long) = (format!("{}1{} == 1", "[".repeat(200), "]".repeat(200)), format!("{}1 > 0", "1+".repeat(500)));
     let refused = [
         ("labels.disk = 'ssd'", "not an expression"),
         ("labels.disk == ssd", "\"ssd\" for text"),
@@ -101,6 +101,7 @@ fn a_requirement_chooses_nodes_and_is_checked_at_submit() {
         ("name.startswith('a')", "no function startswith"),
         ("['a'].map(x, x + x).size() > 0", "no loops"),
         (&deep, "not an expression"),
+        (&long, "32 deep"),
     ];
     for (require, phrase) in refused {
         cluster.run(&["--require", require], "true").fails(2, &[phrase]);
@@ -127,4 +128,15 @@ fn an_exclusive_task_has_its_node_alone() {
     cluster.write("done", "");
     cluster.ok(&["wait", &last]);
     assert_eq!(cluster.ok(&["logs", &alone]), "4\n");
+}
+
+#[test]
+fn a_licence_that_is_removed_while_in_use_stops_no_other_job() {
+    let cluster = Cluster::configured("[resources]\nmatlab = 1");
+    cluster.add_node("n1", &["--cpus", "2", "--gpus", "1"]);
+    let holder = cluster.submit(&["--resource", "matlab=1"], UNTIL_GO);
+    cluster.await_count(&holder, "running", 1);
+    cluster.write("dunlin.toml", "");
+    cluster.ok(&["reload"]);
+    cluster.run(&["--gpus", "1", "--array", "1-3"], "true").ok();
 }

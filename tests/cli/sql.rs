@@ -76,8 +76,9 @@ fn nothing_can_be_changed_or_read_beyond_the_views() {
         "WITH jobs AS (SELECT spec FROM specs) SELECT * FROM jobs",
         "SELECT key_digest FROM node_records",
         "WITH attempts AS (SELECT error FROM steps) SELECT * FROM attempts",
-        "SELECT name FROM sqlite_temp_master",
-        "EXPLAIN QUERY PLAN SELECT * FROM tasks",
+        "SELECT 1 FROM (SELECT 1 AS job) JOIN main.output USING (job)",
+        "SELECT count(*) FROM credentials",
+        "SELECT * FROM array_indices(1, 0, 9)",
     ];
     for sql in forbidden {
         assert_eq!(cluster.call(&["sql", sql]).fails(1, &["only a SELECT"]).stdout, b"", "{sql}");
@@ -130,6 +131,9 @@ fn the_documented_queries_and_columns_exist() {
     assert!(examples.len() >= 3);
     examples.iter().for_each(|sql| assert_ne!(cluster.sql(sql), json!([]), "{sql}"));
     for view in ["jobs", "tasks", "attempts", "nodes"] {
+        let row = manual.lines().find(|line| line.starts_with(&format!("| `{view}` |"))).unwrap();
+        cluster
+            .sql(&format!("SELECT {} FROM {view}", row.split('`').skip(3).step_by(2).collect::<Vec<_>>().join(", ")));
         for column in cluster.sql(&format!("SELECT * FROM {view} LIMIT 1"))[0].as_object().unwrap().keys() {
             assert!(manual.contains(&format!("`{column}`")) && help.contains(column), "{view}.{column}");
         }

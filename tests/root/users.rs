@@ -67,9 +67,9 @@ fn a_task_has_its_owners_privileges_and_no_others() {
     let identity = "id; grep -E '^(Uid|Gid|Cap(Prm|Eff|Amb))' /proc/self/status";
     cluster.write(
         "job.sh",
-        format!("#!/bin/sh\n{identity} > /dev/stdout; stat -c %U:%a $0; dunlin jobs --json | grep -c {name}"),
+        format!("#!/bin/sh\n{identity} > /dev/stdout; chmod u+w $0 2>/dev/null || echo lent; dunlin jobs --json | grep -c {name}"),
     );
-    let expected = format!("{}{name}:400\n1\n", alice.shell(&cluster, identity).ok());
+    let expected = format!("{}lent\n1\n", alice.shell(&cluster, identity).ok());
     assert!(expected.contains(&format!("{name}-lab")));
     assert_eq!(alice.shell(&cluster, "dunlin run job.sh").ok(), expected);
 
@@ -172,7 +172,12 @@ fn admins_are_named_in_the_configuration_and_can_stop_a_flood() {
     }
     admin.shell(&cluster, &format!("dunlin release --user {user}")).ok();
     flooder.shell(&cluster, "dunlin hold 1; dunlin release 1").ok();
-    admin.shell(&cluster, &format!("dunlin cancel --user {user}; dunlin wait 1")).fails(1, &["cancelled"]);
+    admin
+        .shell(&cluster, &format!("dunlin hold 1; dunlin cancel --user {user}; dunlin wait 1"))
+        .fails(1, &["cancelled"]);
+    flooder.shell(&cluster, "dunlin retry 1").fails(1, &["only an admin can release"]);
+    cluster.ok(&["release", "1"]);
+    flooder.shell(&cluster, "dunlin retry 1.999999").ok();
 }
 
 #[test]
@@ -245,4 +250,20 @@ fn an_agent_that_is_not_root_gets_only_its_owners_tasks() {
     cluster.call(&["submit", "--", "true"]).fails(0, &["reserved for another user"]);
     assert_eq!(alice.shell(&cluster, "dunlin run -- printenv DUNLIN_NODE").ok(), "own\n");
     assert_eq!(cluster.count("1", "waiting"), 1);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_owner_cannot_stretch_what_was_once_allowed() {
+    let alice = Account::new("alice");
+    let cluster = shared("[partitions.open]", 0);
+    alice.shell(&cluster, "for job in 1 2 3; do dunlin submit --partition open -- true; done").ok();
+    cluster.ok(&["edit", "1-3", "--priority", "5"]);
+    alice
+        .shell(&cluster, "dunlin edit 1 --time 9d && dunlin cancel 2 && dunlin retry 2 && dunlin edit 3 --priority 9")
+        .ok();
+    assert_eq!(["1", "2", "3"].map(|job| cluster.json(&["job", job])["lifted"].clone()), [false, false, true]);
+    cluster.write("dunlin.toml", "[partitions.open]\nusers = 'root'");
+    cluster.ok(&["reload"]);
+    alice.shell(&cluster, "dunlin cancel 1; dunlin retry 1").fails(1, &["not open to"]);
 }

@@ -228,7 +228,7 @@ fn backfill_raises_utilisation_and_shortens_waits() {
     const MIX: Mix = Mix { nodes: 16, cpus: 16, jobs: 1500, users: 8, unit: Duration::from_secs(10) };
     let replay = |backfill, shards| {
         let mut world = calm(1, shards, Policy { backfill, ..Policy::default() }, MIX.nodes, MIX.cpus);
-        world.step = Duration::from_secs(1);
+        (world.step, world.is_checked) = (Duration::from_secs(1), false);
         let (jobs, began) = (workload::generate(&MIX, 1), world.now);
         let mut arrivals = jobs.iter().peekable();
         while world.started.len() < jobs.len() {
@@ -253,4 +253,45 @@ fn backfill_raises_utilisation_and_shortens_waits() {
     let [off, on, sharded] = [(false, 1), (true, 1), (true, 8)].map(|(backfill, shards)| replay(backfill, shards));
     assert!(on.utilisation > off.utilisation && on.mean_wait < off.mean_wait && on.narrow_wait < off.narrow_wait / 2.0);
     assert!((on.utilisation - sharded.utilisation).abs() < 2.0);
+}
+
+#[test]
+fn jobs_that_wait_for_other_nodes_do_not_use_up_the_reservations() {
+    let node = |gpus| NodeSpec { capacity: Resources { cpus: 4, mem: 8 }, gpus, ..NodeSpec::default() };
+    let mut world = World::with_nodes(0, 1, Policy::default(), [node(1), node(0)]);
+    world.nodes.iter_mut().for_each(|node| node.is_erratic = false);
+    for minutes in 1..100 {
+        world.submit_as("a", JobSpec { gpus: Gpus(1000), ..limited(job(1, 4, 60_000 * minutes)) }, false);
+    }
+    world.submit_as("a", job(1, 1, 700), false);
+    world.run_for(200);
+    let wide = world.submit_as("a", job(1, 4, 100), false);
+    world.submit_as("a", job(ENDLESS, 1, 1100), false);
+    world.run_for(2000);
+    assert!(world.start_of(wide).is_some());
+}
+
+#[test]
+fn preemption_works_on_a_cluster_too_large_to_look_at_whole() {
+    let mut world = calm(0, 2, Policy::default(), 80, 256);
+    world.is_checked = false;
+    world.submit_as("a", JobSpec { preemptible: true, ..job(ENDLESS, 1, 600_000) }, false);
+    world.run_for(200);
+    world.submit_as("b", JobSpec { require: Some("name == 'n3'".into()), gpus: Gpus(3000), ..job(1, 1, 100) }, false);
+    let urgent = world.submit_as("b", job(1, 1, 100), false);
+    world.run_for(1500);
+    assert!(world.start_of(urgent).is_some());
+}
+
+#[test]
+fn a_reservation_holds_against_fair_share_and_why_says_so() {
+    let mut world = calm(0, 1, Policy::default(), 1, 4);
+    world.submit_as("a", job(1, 1, 60_000), false);
+    let wide = world.submit_as("a", job(1, 4, 100), false);
+    world.submit_as("a", job(1, 1, 100), false);
+    world.run_for(500);
+    let newcomer = world.submit_as("b", job(1, 1, 100), false);
+    world.run_for(500);
+    let why = world.queue().why(newcomer).unwrap();
+    assert_eq!((why.ahead[0].job, &*why.ahead[0].because, why.estimated_start), (wide, "it has a reservation", None));
 }

@@ -39,6 +39,8 @@ pub struct World {
     policy: Arc<Policy>,
     /// Whether its jobs come from several users, and use all that a shared cluster has.
     is_shared: bool,
+    /// After every step, which takes long with many tasks.
+    pub is_checked: bool,
     server: Option<Server>,
     pub nodes: Vec<Node>,
     /// The server's view of each connection: its node, and for how many steps that has been silent.
@@ -61,6 +63,7 @@ impl World {
             shards,
             policy,
             is_shared: false,
+            is_checked: true,
             nodes: nodes.into_iter().enumerate().map(|(number, spec)| Node::new(number, spec)).collect(),
             links: BTreeMap::new(),
             last_link: 0,
@@ -304,7 +307,9 @@ impl World {
         if self.nodes[at].local.has_left() {
             self.nodes[at].restart();
         }
-        self.check_processes();
+        if self.is_checked {
+            self.check_processes();
+        }
     }
 
     pub fn advance(&mut self) {

@@ -50,10 +50,8 @@ impl Scripts {
         let path = folder.path().join(file_name.as_os_str());
         std::fs::write(&path, &text.0)?;
         if let Some(login) = login {
-            // The folder stays root's, so its owner can put nothing else there for root to remove.
             make_passable(folder.path())?;
-            std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
-            std::os::unix::fs::chown(&path, Some(login.uid), Some(login.gid))?;
+            crate::exec::users::lend(&path, login)?;
         }
         let file = Rc::new(ScriptFile { path, _folder: folder });
         self.written.retain(|_, file| file.strong_count() > 0);

@@ -3,12 +3,16 @@
 use std::time::Duration;
 
 use super::{Exchange, Served, refuse};
+use crate::exec::users;
 use crate::messages::client::{NodeAction, Reply};
 use crate::model::limits::NAME_BYTES;
 use crate::model::node::{Window, validate_user};
 use crate::model::policy::Limits;
 use crate::model::time::Timestamp;
 use crate::sched::queue::Queue;
+
+const CLOCKS_DIFFER_BY: Duration = Duration::from_secs(300);
+const MOST_NAMED: usize = 10;
 
 impl Exchange {
     pub(super) async fn change_nodes(&mut self, action: NodeAction, names: Vec<String>) -> Served {
@@ -21,6 +25,9 @@ impl Exchange {
             {
                 refuse!("the maintenance would end before it begins, or has ended already")
             }
+            NodeAction::DrainAt(window) if Timestamp::now().since(window.from) > CLOCKS_DIFFER_BY => {
+                refuse!("{} has passed; to drain now, leave --at out", window.from)
+            }
             NodeAction::Reserve(Some(user)) => self.check_user(user).await?,
             _ => {}
         }
@@ -31,7 +38,7 @@ impl Exchange {
     pub(super) async fn check_user(&mut self, user: &str) -> Served {
         validate_user(user)?;
         let name = user.to_owned();
-        if !matches!(tokio::task::spawn_blocking(move || crate::exec::users::login(&name)).await, Ok(Ok(_))) {
+        if !tokio::task::spawn_blocking(move || users::exists(&name)).await.unwrap_or(false) {
             self.reply(Reply::Note(format!("the server's host knows no user {user}")))?;
         }
         Ok(())
@@ -50,6 +57,16 @@ impl Exchange {
             .map_err(|cause| super::Failure::Refused(format!("{cause}; nothing has changed")))?;
         if !stale.is_empty() {
             self.reply(Reply::Note(format!("these take effect only when the server restarts: {}", stale.join(", "))))?;
+        }
+        let policy = self.cluster.policy();
+        let unknown = tokio::task::spawn_blocking(move || {
+            policy.names().filter(|name| !users::exists(name)).take(MOST_NAMED).collect::<Vec<_>>().join(", ")
+        });
+        if let Some(unknown) = unknown.await.ok().filter(|unknown| !unknown.is_empty()) {
+            self.reply(Reply::Note(format!("the server's host knows no {unknown}")))?;
+        }
+        for empty in self.change(|queue| queue.partitions()).await?.iter().filter(|partition| partition.nodes == 0) {
+            self.reply(Reply::Note(format!("the partition {} has no nodes", empty.name)))?;
         }
         Ok(())
     }

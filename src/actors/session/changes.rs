@@ -46,7 +46,11 @@ impl Exchange {
         spec.validate(&submission.environment)?;
         check_requirement(spec.require.clone()).await?;
         spec.lift = if is_admin && self.cluster.settings.shared { spec.priority.max(0) } else { 0 };
-        self.cluster.policy().apply(spec, &self.caller.person, is_admin)?;
+        let policy = self.cluster.policy();
+        policy.apply(spec, &self.caller.person, is_admin)?;
+        if spec.priority > spec.lift && !is_admin && policy.admins.include(&self.caller.person) {
+            self.reply(Reply::Note("through a node you are no admin, so --priority orders only your own jobs".into()))?;
+        }
         let submitted = self.submit_once(submission, nonce, repeated).await?;
         self.reply(Reply::Submitted(submitted))
     }
@@ -136,6 +140,14 @@ impl Exchange {
     async fn retry(&self, mut selection: Selection, states: &[State]) -> Served<Controlled> {
         let job = selection.job;
         let _turn = self.cluster.turns.take(job).await;
+        if !self.requester().is_admin
+            && let Some(mut spec) = self.read(move |store| Ok(store.spec(job)?)).await?
+        {
+            let allowed = self.cluster.policy().apply(&mut spec, &self.caller.person, false);
+            if let Err(cause) = allowed {
+                return Ok(Controlled { refusal: Some(format!("job {job}: {cause}")), ..Controlled::default() });
+            }
+        }
         let _unpruned = self.cluster.janitor.finished_jobs.read().await;
         // New output must not be swept away with the old.
         janitor::finish_sweeping(&self.cluster, job).await?;
@@ -201,7 +213,7 @@ impl Exchange {
             if view.finished_at.is_some() && skips_finished {
                 continue;
             }
-            let (owner, edit) = (person(&self.cluster, view.user).await?, edit.clone());
+            let (owner, edit) = (person(&self.cluster, view.user).await.map_err(Failure::Refused)?, edit.clone());
             let misfit = self.change(move |queue| queue.edit(job, &edit, &owner, by_admin)).await?;
             let so_far = if edited > 0 { format!("; the {edited} before it were edited") } else { String::new() };
             let misfit = misfit.map_err(|cause| Failure::Refused(format!("{cause}{so_far}")))?;

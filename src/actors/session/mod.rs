@@ -147,6 +147,7 @@ impl Exchange {
     }
 
     async fn serve(&mut self, request: Request) -> Served {
+        self.caller.renew(&self.cluster).await?;
         self.authorize(&request)?;
         match request {
             Request::Submit { submission, nonce, repeated } => self.submit(*submission, nonce, repeated).await,

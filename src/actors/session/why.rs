@@ -42,7 +42,8 @@ fn advice(task: &TaskView, spec: &JobSpec) -> Option<String> {
         (Reason::Exit | Reason::Signal, Sink::File(path)) => format!("see {path}"),
         (Reason::OutOfMemory, _) if spec.resources.mem > 0 => format!("it had {}", format_size(spec.resources.mem)),
         (Reason::TimeLimit, _) => format!("it had {}; ask for more with --time", format_duration(spec.time_limit()?)),
-        (Reason::NodeLost | Reason::OutputLimit, _) => format!("`dunlin retry {job}` queues it again"),
+        (Reason::OutputLimit, _) => format!("only then `dunlin retry {job}`"),
+        (Reason::NodeLost, _) => format!("`dunlin retry {job}` queues it again"),
         _ => return None,
     })
 }

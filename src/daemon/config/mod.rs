@@ -114,13 +114,15 @@ impl Config {
     }
 }
 
-impl ServerConfig {
+impl Config {
     /// The keys that differ, of those that are read only at the start.
     pub fn changes_needing_restart(&self, new: &Self) -> Vec<&'static str> {
         macro_rules! changed {
-            ($($key:ident),+) => { [$((self.$key != new.$key).then_some(stringify!($key))),+].into_iter().flatten().collect() };
+            ($($key:ident),+) => { [$((self.server.$key != new.server.$key).then_some(stringify!($key))),+].into_iter().flatten() };
         }
         changed!(listen, advertise, shards, lease, retention, output_retention, bench_time, allow_simulated)
+            .chain((self.log != new.log).then_some("[log]"))
+            .collect()
     }
 }
 

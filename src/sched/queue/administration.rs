@@ -128,7 +128,7 @@ impl Queue {
     pub fn shares(&mut self) -> Vec<ShareView> {
         self.shares.save_all();
         self.update_levels();
-        self.shares.views(|share| self.order.is_waiting(share), self.now)
+        self.shares.views(|share| self.order.is_waiting(share), &self.policy, self.now)
     }
 
     pub fn limits(&self) -> Vec<LimitView> {
@@ -155,7 +155,7 @@ impl Queue {
             };
             views.insert(name, view);
         }
-        for member in self.members.values().filter(|member| !member.record.removed) {
+        for member in self.members.values().filter(|member| member.offers_cpus()) {
             for name in &member.partitions {
                 let Some(view) = views.get_mut(name) else { continue };
                 view.nodes += 1;

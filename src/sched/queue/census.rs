@@ -27,6 +27,7 @@ enum Condition {
     Lacks(Dimension),
     Avoided,
     Lost,
+    InMaintenance,
     Closed,
     Maintenance,
     Busy(Dimension),
@@ -104,6 +105,7 @@ impl Queue {
             .or_else(|| lacks().map(|(dimension, have)| (Condition::Lacks(dimension), have)))
             .or(plain(Condition::Avoided, !shape.allows(node)))
             .or(plain(Condition::Lost, !member.admitted))
+            .or(plain(Condition::InMaintenance, member.record.window.as_ref().is_some_and(|window| window.begun)))
             .or(plain(Condition::Closed, !member.is_open()))
             .or(site
                 .door
@@ -122,10 +124,7 @@ impl Queue {
         let (spec, id) = (&job.definition.spec, job.definition.id);
         let shape = &self.shapes[job.entry.shape].shape;
         let (mut nodes, mut tally) = (0, BTreeMap::<Condition, (u64, u64)>::new());
-        // A login host is no candidate for anything.
-        for member in
-            self.members.values().filter(|member| !member.record.removed && member.record.spec.capacity.cpus > 0)
-        {
+        for member in self.members.values().filter(|member| member.offers_cpus()) {
             nodes += 1;
             if let Some((condition, near)) = self.condition(job, shape, member) {
                 let (count, nearest) = tally.entry(condition).or_default();
@@ -142,10 +141,16 @@ impl Queue {
             (Condition::Guest, _) => "reserved for another user".into(),
             (Condition::Requirement, _) => format!("not as required: {}", spec.require.as_deref().unwrap_or_default()),
             (Condition::Lacks(what), _) => {
-                format!("needs {}; the largest node has {}", what.needed(&shape.need), what.amount(nearest))
+                let largest = match nearest {
+                    0 => "these nodes have",
+                    _ if tally.len() > 1 => "the largest of these has",
+                    _ => "the largest node has",
+                };
+                format!("needs {}; {largest} {}", what.needed(&shape.need), what.amount(nearest))
             }
             (Condition::Avoided, _) => "its tasks fail there".into(),
             (Condition::Lost, _) => "lost".into(),
+            (Condition::InMaintenance, _) => "in maintenance".into(),
             (Condition::Closed, _) => "drained or benched".into(),
             (Condition::Maintenance, _) => {
                 format!("maintenance begins within {}, and a task might not end by then", within(nearest))
@@ -157,8 +162,11 @@ impl Queue {
             (Condition::Kept, _) => "kept for a job that it could delay".into(),
         };
         let edit = |option: String| format!("`dunlin edit {id} {option}`");
+        let is_feasible = self.shapes[job.entry.shape].is_feasible();
         let advice = tally.iter().rev().find_map(|(condition, &(_, nearest))| {
             Some(match condition {
+                // Where some node will do, those that never will are beside the point.
+                _ if is_feasible && *condition <= Condition::Avoided => None,
                 Condition::Kept | Condition::Maintenance if nearest > 1 => Some(format!(
                     "it could start now if a task takes under {}: {}",
                     within(nearest),
@@ -179,14 +187,34 @@ impl Queue {
                 Condition::Partition => {
                     Some(format!("choose from `dunlin partitions`: {}", edit("--partition P".into())))
                 }
-                Condition::Lost | Condition::Closed => Some("`dunlin nodes` says what ails them".into()),
+                Condition::Lost | Condition::InMaintenance | Condition::Closed => {
+                    Some("`dunlin nodes` says more".into())
+                }
                 _ => None,
             })
         });
         let ruled_out = tally
             .iter()
             .map(|(condition, &(nodes, nearest))| RuledOut { nodes, condition: describe(condition, nearest) });
-        Census { nodes, ruled_out: ruled_out.collect(), advice: advice.flatten() }
+        Census {
+            nodes,
+            ruled_out: ruled_out.collect(),
+            advice: (!is_feasible)
+                .then(|| self.other_partition(job))
+                .flatten()
+                .map(|name| format!("it may fit in another partition: {}", edit(format!("--partition {name}"))))
+                .or(advice.flatten()),
+        }
+    }
+
+    fn other_partition(&self, job: &Job) -> Option<&String> {
+        let elsewhere = self
+            .members
+            .values()
+            .filter(|member| member.offers_cpus() && !member.is_in(job.definition.spec.partition.as_ref()));
+        elsewhere
+            .filter(|member| member.site.capacity.could_fit(&job.need))
+            .find_map(|member| member.partitions.first())
     }
 
     /// Why no node that the cluster knows could ever run the job, if that is so.
@@ -198,7 +226,10 @@ impl Queue {
             return Some(format!("even one task of job {id} is too much: {}", self.quotas.describe(shortage)));
         }
         Some(match self.census(job).ruled_out.pop() {
-            Some(nearest) => format!("no node can ever fit job {id}: {}", nearest.condition),
+            Some(nearest) => {
+                let within = job.definition.spec.partition.as_ref().map(|name| format!(" in the partition {name}"));
+                format!("no node can ever fit job {id}{}: {}", within.unwrap_or_default(), nearest.condition)
+            }
             None => format!("no node can fit job {id}: the cluster has no nodes yet"),
         })
     }

@@ -9,6 +9,7 @@ use crate::messages::client::Controlled;
 use crate::messages::node::Command;
 use crate::messages::runner::StopCause;
 use crate::model::ids::{NodeId, Position};
+use crate::model::spec::JobSpec;
 use crate::model::state::State;
 use crate::model::target::{Action, Selection};
 use crate::model::task_map::{Order, Phase, Placement, Run, Standing, Tries};
@@ -41,6 +42,10 @@ impl Queue {
         by: &Requester,
     ) -> Option<(Controlled, Option<Selection>)> {
         let id = selection.job;
+        if action == Action::Release && by.is_admin && !self.jobs.contains_key(&id) {
+            // So that its owner may retry it.
+            self.changes.push(Change::AdminHold(id, false));
+        }
         let job = self.jobs.get(&id)?;
         let refuse = |cause| Some((Controlled { refusal: Some(cause), ..Controlled::default() }, None));
         if job.admin_hold && !by.is_admin && !action.stops_work() {
@@ -80,6 +85,8 @@ impl Queue {
             Action::Cancel => job.admin_hold,
         };
         if std::mem::replace(&mut job.admin_hold, admin_hold) != admin_hold {
+            // The hold now covers what the owner had held too.
+            done.tasks = if admin_hold { job.tasks.counts().held } else { done.tasks };
             self.changes.push(Change::AdminHold(id, admin_hold));
         }
         if action == Action::Cancel && !on_nodes.is_empty() {
@@ -97,6 +104,10 @@ impl Queue {
         }
         self.changed_jobs.insert(id);
         self.count_queued(id);
+        // Or its owner could run it ahead of everyone for ever.
+        if action == Action::Retry && done.tasks > 0 && !by.is_admin && self.jobs[&id].definition.spec.lift > 0 {
+            let _ = self.revise(id, JobSpec { lift: 0, ..self.jobs[&id].definition.spec.clone() }, false);
+        }
         self.settle(id);
         Some((done, rest))
     }

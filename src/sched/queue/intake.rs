@@ -12,8 +12,9 @@ use crate::messages::client::{Submission, Submitted};
 use crate::model::edit::Edit;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::policy::{Measure, Person};
-use crate::model::spec::{Environment, JobDefinition};
+use crate::model::spec::{Environment, JobDefinition, JobSpec};
 use crate::model::task_map::{Phase, TaskMap};
+use crate::model::units::format_duration;
 use crate::model::usage::Payer;
 use crate::model::{Invalid, invalid};
 
@@ -37,7 +38,7 @@ impl Queue {
         self.changes.push(Change::Submitted { job: definition.clone(), key, nonce });
         self.changed_jobs.insert(id);
         let entry = self.entry_for(&definition, Vec::new());
-        self.jobs.insert(id, Job::new(definition, tasks, entry, draws));
+        self.jobs.insert(id, Box::new(Job::new(definition, tasks, entry, draws)));
         self.count_queued(id);
         self.rerank(id);
         Ok(Submitted { job: id, misfit: self.misfit(id) })
@@ -52,7 +53,7 @@ impl Queue {
         let jobs = self.quotas.would_exceed(draws, Measure::QueuedJobs, 1).filter(|_| new_job);
         match jobs.or_else(|| self.quotas.would_exceed(draws, Measure::QueuedTasks, tasks)) {
             Some(shortage) => {
-                invalid!("{}; this would be over that, so wait for some to end", self.quotas.describe(shortage))
+                invalid!("{}; this would be over that", self.quotas.describe(shortage))
             }
             None => Ok(()),
         }
@@ -74,7 +75,7 @@ impl Queue {
         if job.tasks.counts().unfinished() == 0 {
             self.changed_jobs.insert(id);
         }
-        self.jobs.insert(id, job);
+        self.jobs.insert(id, Box::new(job));
         if stored.avoided_nodes {
             self.changes.push(Change::Avoids { job: id, nodes: Vec::new() });
         }
@@ -106,9 +107,16 @@ impl Queue {
         };
         let (old, mut spec) = (job.definition.clone(), job.definition.spec.clone());
         edit.apply(&mut spec);
-        if let Some(priority) = edit.priority {
-            // Its owner can give up what an admin has granted, but not add to it.
-            spec.lift = if by_admin && self.settings.shared { priority.max(0) } else { priority.clamp(0, spec.lift) };
+        let is_only_priority = *edit == Edit { priority: edit.priority, ..Edit::default() };
+        spec.lift = match edit.priority {
+            Some(priority) if by_admin && self.settings.shared => priority.max(0),
+            // An admin lifted the job as it was. Its owner can give that up, but not add to it.
+            _ if !by_admin && !is_only_priority => 0,
+            priority => priority.map_or(spec.lift, |priority| priority.clamp(0, spec.lift)),
+        };
+        if spec.partition != old.spec.partition {
+            let left = old.spec.partition.as_ref().and_then(|name| self.policy.partitions.get(name));
+            spec.preemptible &= !left.is_some_and(|partition| partition.preemptible);
         }
         if edit.changes_tasks() {
             if job.nodes().next().is_some() {
@@ -118,8 +126,23 @@ impl Queue {
                 );
             }
             self.policy.apply(&mut spec, owner, by_admin)?;
+            // Which has put the partition's default in the place of no limit.
+            if edit.time_limit_ms == Some(None) {
+                let partition = spec.partition.as_ref().and_then(|name| self.policy.partitions.get(name));
+                if let Some(most) = partition.and_then(|partition| partition.max_time).filter(|_| !by_admin) {
+                    invalid!("its partition allows a --time of {} at most", format_duration(most));
+                }
+                spec.time_limit_ms = None;
+            }
         }
         spec.validate(&old.environment)?;
+        self.revise(id, spec, edit.changes_tasks())?;
+        Ok(self.misfit(id))
+    }
+
+    /// It can fail only for a move to a partition that is at its limit.
+    pub(super) fn revise(&mut self, id: JobId, spec: JobSpec, changes_tasks: bool) -> Result<(), Invalid> {
+        let old = self.jobs[&id].definition.clone();
         let definition = Arc::new(JobDefinition { revision: old.revision + 1, spec, ..JobDefinition::clone(&old) });
         let draws = self.quotas.draws_of(&definition, &self.policy);
         self.drop_claims(id, 0);
@@ -134,7 +157,7 @@ impl Queue {
         self.changes.push(Change::Revised(definition.clone()));
         self.changed_jobs.insert(id);
         let job = self.job_mut(id);
-        if edit.changes_tasks() {
+        if changes_tasks {
             job.forget_lapsed_grants();
         }
         (job.need, job.definition) = (definition.spec.need(), definition);
@@ -143,7 +166,7 @@ impl Queue {
             self.change_holding(id, node, |holding| holding.checked = None);
             self.resupply(id, node)
         });
-        Ok(self.misfit(id))
+        Ok(())
     }
 
     /// Puts what it has queued and printed into its quotas, or with -1 takes that out.

@@ -65,7 +65,7 @@ impl Member {
 
     /// Works out all that follows from its record and the policy.
     pub fn classify(&mut self, policy: &Policy, shared: bool) {
-        let NodeRecord { spec, reserved_for, removed, .. } = &self.record;
+        let NodeRecord { spec, reserved_for, .. } = &self.record;
         let mut hasher = DefaultHasher::new();
         NodeSpec { name: String::new(), ..spec.clone() }.hash(&mut hasher);
         self.class = hasher.finish();
@@ -77,8 +77,12 @@ impl Member {
         self.site.capacity.counted.extend(
             policy.licences.keys().map(|name| (name.clone(), spec.resources.get(name).copied().unwrap_or(u64::MAX))),
         );
-        let counts = !removed && spec.capacity.cpus > 0;
-        self.size = Load::new(spec.capacity, self.site.capacity.gpu_total()).times(counts.into());
+        self.size = Load::new(spec.capacity, self.site.capacity.gpu_total()).times(self.offers_cpus().into());
+    }
+
+    /// A login host does not.
+    pub fn offers_cpus(&self) -> bool {
+        !self.record.removed && self.record.spec.capacity.cpus > 0
     }
 
     /// A job that names no partition gets the nodes that are in none.

@@ -136,8 +136,8 @@ impl Queue {
         self.shares.tick(self.now);
         self.keep_windows();
         self.age_reservations();
-        // Planning may have run out of effort.
-        self.worth_offering |= !self.preemptible.is_empty();
+        // Planning may have run out of effort, and maintenance that nears may have ruled a waiting job out.
+        self.worth_offering |= !self.preemptible.is_empty() || !self.windows.is_empty();
         self.age_recalls();
         self.age_suspicions();
         self.away.values_mut().for_each(|ticks| *ticks -= 1);

@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
+use rustc_hash::FxHashMap;
 
 pub use self::control::Requester;
 use self::intake::Environments;
@@ -79,7 +80,7 @@ pub struct Queue {
     now: Timestamp,
     counters: Counters,
     /// Unfinished jobs, and those that finished since the last batch.
-    jobs: BTreeMap<JobId, Job>,
+    jobs: FxHashMap<JobId, Box<Job>>,
     environments: Environments,
     order: Order,
     /// How often a job has become ready.
@@ -97,6 +98,8 @@ pub struct Queue {
     unplannable: BTreeSet<ShapeId>,
     reserving: Effort,
     preempting: Effort,
+    /// Shapes that preemption has looked at, in a sweep that it has not finished.
+    swept: BTreeSet<ShapeId>,
     /// Jobs that have opted in, and hold slots.
     preemptible: BTreeSet<JobId>,
     /// Nodes whose maintenance has yet to begin or to end.
@@ -107,7 +110,7 @@ pub struct Queue {
     recalls: BTreeMap<(JobId, NodeId), bool>,
     members: BTreeMap<NodeId, Member>,
     by_name: HashMap<String, NodeId>,
-    by_link: HashMap<LinkId, NodeId>,
+    by_link: FxHashMap<LinkId, NodeId>,
     /// Nodes out of contact, and the ticks left until their tasks are taken back.
     away: BTreeMap<NodeId, u32>,
     /// Jobs that avoid some node.
@@ -137,7 +140,7 @@ impl Queue {
         let mut queue = Self {
             settings,
             counters,
-            jobs: BTreeMap::new(),
+            jobs: FxHashMap::default(),
             environments: Environments::default(),
             order: Order::default(),
             arrivals: 0,
@@ -151,6 +154,7 @@ impl Queue {
             unplannable: BTreeSet::new(),
             reserving: Effort::default(),
             preempting: Effort::default(),
+            swept: BTreeSet::new(),
             preemptible: BTreeSet::new(),
             windows: BTreeSet::new(),
             policy,
@@ -159,7 +163,7 @@ impl Queue {
             recalls: BTreeMap::new(),
             members: BTreeMap::new(),
             by_name: HashMap::new(),
-            by_link: HashMap::new(),
+            by_link: FxHashMap::default(),
             away: BTreeMap::new(),
             avoiding: BTreeSet::new(),
             on_trial: BTreeSet::new(),

@@ -3,9 +3,11 @@
 //! A shard has at most one offer open. While an offer may still come back, no other job is offered room that it could use.
 //! That is why any number of shards give the same order.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use rand::RngExt;
+use rustc_hash::FxHashMap;
 
 use super::Queue;
 use super::order::{Entry, Next, Visitor};
@@ -13,14 +15,13 @@ use super::quotas::Promised;
 use super::shares::{Level, ShareId};
 use crate::messages::shard::{Demand, FromShard, Placed, Room, Shape, ToShard};
 use crate::model::ids::{JobId, ShapeId};
+use crate::model::need::WHOLE_GPU;
 use crate::model::usage::Load;
 
 /// Keeps the handlers on both sides short.
 const STEPS_PER_OFFER: usize = 256;
-/// Between rivals, room goes out in parts of the cluster this small.
-const PARTS: f64 = 256.0;
 /// Of the lanes that find no room, this many are remembered, and may get reservations.
-const PASSED_LANES: usize = 8;
+const PASSED_LANES: usize = 64;
 
 #[derive(Debug, Clone, Default)]
 pub struct ShardView {
@@ -59,10 +60,12 @@ impl Candidate<'_> {
 struct Round<'a> {
     queue: &'a Queue,
     candidates: Vec<Candidate<'a>>,
-    offered: HashMap<JobId, u32>,
+    offered: FxHashMap<JobId, u32>,
+    /// What is left of each, as a part of the cluster.
+    turns: FxHashMap<ShareId, f64>,
     promised: Promised,
     steps: usize,
-    /// Lanes that have no room, in order, and whether a later job is offered nodes that they could use.
+    /// Lanes that have no room, and may have nodes that no earlier one could use, in order; and whether a later job is offered nodes that they could use.
     passed: Vec<(Entry, bool)>,
 }
 
@@ -70,8 +73,9 @@ impl Round<'_> {
     fn pass_over(&mut self, entry: Entry, shape: &Shape, slots: u32) {
         let queue = self.queue;
         if queue.room_for(shape) == 0 {
-            let is_new = self.passed.iter().all(|(known, _)| known.shape != entry.shape);
-            if is_new && (self.passed.len() < PASSED_LANES || !queue.policy.backfill) {
+            let is_covered =
+                |(earlier, _): &(Entry, bool)| queue.goes_wherever(&queue.shapes[earlier.shape].shape, shape);
+            if self.passed.len() < PASSED_LANES && !self.passed.iter().any(is_covered) {
                 self.passed.push((entry, false));
             }
             return;
@@ -89,7 +93,7 @@ impl Round<'_> {
     }
 
     /// Returns how many of the slots found a shard.
-    fn spread(&mut self, job: JobId, shape: &std::sync::Arc<Shape>, wanted: u32) -> u32 {
+    fn spread(&mut self, job: JobId, shape: &Arc<Shape>, wanted: u32) -> u32 {
         let blocks = self.passed.is_empty() || !self.queue.policy.backfill;
         let (mut left, mut takers) = (wanted, Vec::new());
         for candidate in &mut self.candidates {
@@ -153,16 +157,15 @@ impl Visitor for Round<'_> {
             }
         }
         let each = Load::new(known.charge, shape.need.gpus);
-        let part = if contested {
-            (1.0 / PARTS / each.dominant_part_of(queue.shares.cluster())).max(1.0) as u32
-        } else {
-            u32::MAX
-        };
-        let slots = self.spread(id, shape, wanted.min(headroom).min(part));
+        let (part, (left, whole)) = (each.dominant_part_of(queue.shares.cluster()), queue.shares.turns(entry.payer));
+        let left = self.turns.get(&entry.payer).copied().unwrap_or(left);
+        let left_of_turn = if contested { (left / part).max(1.0) as u32 } else { u32::MAX };
+        let slots = self.spread(id, shape, wanted.min(headroom).min(left_of_turn));
+        self.turns.insert(entry.payer, if slots == left_of_turn { whole } else { left - part * f64::from(slots) });
         self.steps += 1;
         self.offered.insert(id, offered + slots);
         queue.quotas.promise(&job.draws, known.charge, slots, &mut self.promised);
-        Next::Took { load: each.times(slots.into()), wants_more: slots < wanted }
+        Next::Took { load: each.times(slots.into()), wants_more: slots < wanted, ends_turn: slots == left_of_turn }
     }
 
     fn level(&self, share: ShareId, promised: Load) -> Level {
@@ -223,6 +226,16 @@ impl Queue {
         self.shards.iter().fold(0, |sum, view| sum.saturating_add(view.bound(shape)))
     }
 
+    /// Whether the first could surely use every node that the second could.
+    fn goes_wherever(&self, first: &Shape, second: &Shape) -> bool {
+        Arc::ptr_eq(&first.nodes, &second.nodes)
+            && second.need.resources.covers(first.need.resources)
+            && first.need.gpus.0 <= second.need.gpus.0
+            && first.need.counted.iter().all(|(name, count)| second.need.counted.get(name) >= Some(count))
+            && first.avoid.iter().all(|node| second.avoid.contains(node))
+            && (self.windows.is_empty() || first.time_limit == second.time_limit)
+    }
+
     pub(super) fn has_open_node(&self, shape: &Shape) -> bool {
         self.members.values().any(|member| member.could_run(shape) && member.site.admits(shape, self.now))
     }
@@ -232,7 +245,8 @@ impl Queue {
         let mut round = Round {
             queue: self,
             candidates: self.candidates(picks),
-            offered: HashMap::new(),
+            offered: FxHashMap::default(),
+            turns: FxHashMap::default(),
             promised: Promised::default(),
             steps: 0,
             passed: Vec::new(),
@@ -279,7 +293,8 @@ impl Queue {
         if let Some(node) = node.filter(|node| is_current && self.may_start_on(id, *node)) {
             let (known, site) = (&self.shapes[shape], &self.members[&node].site);
             let gpus = known.shape.need.of_devices(&claim.devices());
-            let has_devices = gpus.gpus.is_empty() || site.capacity.covers(&site.used.clone().plus(&gpus));
+            let has_devices =
+                gpus.gpus.iter().zip(&site.used.gpus).all(|(wanted, used)| *wanted == 0 || wanted + used <= WHOLE_GPU);
             let room = if has_devices { site.room_for(&known.shape, self.now) } else { 0 };
             let each = known.shape.need.on(&site.capacity);
             let wanted = slots.min(room).min(self.jobs[&id].demand());

@@ -5,8 +5,10 @@
 //! it never sees a shape that no node could fit.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter::Peekable;
+
+use rustc_hash::FxHashMap;
 
 use super::shares::{Level, ShareId};
 use crate::model::ids::{JobId, ShapeId};
@@ -83,14 +85,14 @@ pub trait Visitor {
     /// Whether any room is left that this shape might fit.
     fn has_room_for(&self, shape: ShapeId) -> bool;
 
-    /// `contested` says that others have an equal claim, so the job should take only a part before they get their turn.
+    /// `contested` says that others have an equal claim, so the user should take only a turn.
     fn visit(&mut self, entry: Entry, contested: bool) -> Next;
 
     fn level(&self, share: ShareId, promised: Load) -> Level;
 }
 
 pub enum Next {
-    Took { load: Load, wants_more: bool },
+    Took { load: Load, wants_more: bool, ends_turn: bool },
     SkipLane,
     Stop,
 }
@@ -238,39 +240,43 @@ impl Order {
     /// Goes through the jobs in the order that results if each gets what it takes.
     pub fn walk(&self, visitor: &mut impl Visitor) {
         let mut sieve = Sieve { order: self, skipped: 0, fitting: None };
-        let mut promised: HashMap<ShareId, Load> = HashMap::new();
+        let mut promised: FxHashMap<ShareId, Load> = FxHashMap::default();
         let mut groups = Line::new(self.groups.iter().copied());
         while let Some(((tier, _, group), payers)) = groups.pop() {
             let mut payers = payers.unwrap_or_else(|| Line::new(self.payers_of(tier, group)));
             let is_fair = !matches!(tier, Tier::Lifted(_));
             let has_rival = groups.peek().is_some_and(|rival| rival.0 == tier);
-            'payers: while let Some(((_, payer), lanes)) = payers.pop() {
+            while let Some(((_, payer), lanes)) = payers.pop() {
                 if lanes.is_none() && !sieve.passes(tier, payer) {
                     continue;
                 }
                 let mut lanes =
                     lanes.unwrap_or_else(|| Line::new(self.heads_of(tier, payer).map(|head| (head.turn, head))));
                 let contested = is_fair && (has_rival || payers.peek().is_some());
+                let mut taken = Load::default();
                 while let Some(((_, entry), _)) = lanes.pop() {
-                    let (load, wants_more) = match visitor.visit(entry, contested) {
-                        Next::Took { load, wants_more } => (load, wants_more),
-                        Next::SkipLane if sieve.note_skip(visitor) => continue,
+                    match visitor.visit(entry, contested) {
+                        Next::Took { load, wants_more, ends_turn } => {
+                            taken = taken.plus(load);
+                            let next = self.lane(entry).nth((!wants_more).into());
+                            lanes.put_back.extend(next.map(|next| ((next.turn, next), ())));
+                            if ends_turn {
+                                break;
+                            }
+                        }
+                        Next::SkipLane if sieve.note_skip(visitor) => {}
                         Next::SkipLane | Next::Stop => return,
-                    };
-                    let next = self.lane(entry).nth((!wants_more).into());
-                    lanes.put_back.extend(next.map(|next| ((next.turn, next), ())));
-                    if contested {
-                        let mut raise = |share| {
-                            let promised = promised.entry(share).or_default();
-                            *promised = promised.plus(load);
-                            visitor.level(share, *promised)
-                        };
-                        payers
-                            .put_back
-                            .insert((if payer == group { Level::LOWEST } else { raise(payer) }, payer), lanes);
-                        groups.put_back.insert((tier, raise(group), group), payers);
-                        break 'payers;
                     }
+                }
+                if contested && taken != Load::default() {
+                    let mut raise = |share| {
+                        let promised = promised.entry(share).or_default();
+                        *promised = promised.plus(taken);
+                        visitor.level(share, *promised)
+                    };
+                    payers.put_back.insert((if payer == group { Level::LOWEST } else { raise(payer) }, payer), lanes);
+                    groups.put_back.insert((tier, raise(group), group), payers);
+                    break;
                 }
             }
         }

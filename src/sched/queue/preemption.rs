@@ -15,6 +15,13 @@ use crate::model::ids::{JobId, NodeId, Position};
 use crate::model::need::{Amount, Need};
 use crate::model::time::Timestamp;
 
+const CLAIMS_AT_LEAST: usize = 32;
+/// Of a large cluster, only this many nodes that would do are compared.
+const NODES_COMPARED: usize = 256;
+
+/// Fewest victims first, and then the least work lost.
+type Choice = (usize, Reverse<Timestamp>, NodeId);
+
 /// A node as it will be once its victims have gone and its claims are met.
 struct Clearing<'a> {
     capacity: &'a Amount,
@@ -113,35 +120,46 @@ impl Queue {
         }
     }
 
+    /// Sweeps over the waiting lanes, and goes on where it was if its effort has run out.
     pub(super) fn preempt(&mut self) {
         if self.preemptible.is_empty() || self.has_open_offer() || !self.preempting.is_left(self.now) {
             return;
         }
+        let heads = self.order.heads().take_while(|head| head.tier != Tier::Preemptible);
         let heads: Vec<Entry> =
-            self.order.heads().take_while(|head| head.tier != Tier::Preemptible).take(4096).collect();
-        if heads.is_empty() {
-            return;
-        }
-        let nodes: BTreeSet<NodeId> = self.preemptible.iter().flat_map(|id| self.jobs[id].nodes()).collect();
+            heads.filter(|head| !self.swept.contains(&head.shape) && self.obstacle(*head).is_ok()).take(4096).collect();
+        let preemptible = self.preemptible.iter().filter(|_| !heads.is_empty());
+        let nodes: BTreeSet<NodeId> = preemptible.flat_map(|id| self.jobs[id].nodes()).collect();
         self.preempting.spend(heads.len() + nodes.len());
-        let mut hopeless = BTreeSet::new();
         for head in heads {
-            let (mut options, mut from) = (None, Some(head));
-            while let Some(entry) =
-                from.filter(|_| !hopeless.contains(&head.shape) && self.preempting.is_left(self.now))
-            {
-                from = self.order.lane(entry).find(|next| *next != entry);
-                self.preempting.spend(1);
-                if self.unclaimed(entry) == 0 {
-                    continue;
-                }
-                let options = options.get_or_insert_with(|| self.options(entry, &nodes));
-                if !self.preempt_for(entry, options) {
-                    hopeless.extend(options.is_empty().then_some(head.shape));
-                    break;
-                }
+            if !self.swept.contains(&head.shape) && !self.preempt_for_lane(head, &nodes) {
+                self.swept.insert(head.shape);
+            }
+            if !self.preempting.is_left(self.now) {
+                return;
             }
         }
+        self.swept.clear();
+    }
+
+    /// Returns false if no node is left to be had for its shape.
+    fn preempt_for_lane(&mut self, head: Entry, nodes: &BTreeSet<NodeId>) -> bool {
+        let (mut options, mut from) = (None, Some(head));
+        // Finding the options is the costly part, and is not to be in vain.
+        let mut allowed = CLAIMS_AT_LEAST;
+        while let Some(entry) = from.filter(|_| allowed > 0 || self.preempting.is_left(self.now)) {
+            self.preempting.spend(1);
+            if self.unclaimed(entry) == 0 {
+                from = self.order.lane(entry).find(|next| *next != entry);
+                continue;
+            }
+            let options = options.get_or_insert_with(|| self.options(entry, nodes));
+            if !self.claim_best(entry, options) {
+                return !options.is_empty();
+            }
+            allowed = allowed.saturating_sub(1);
+        }
+        true
     }
 
     /// The slots that it wants and that no task is being ended for.
@@ -151,10 +169,10 @@ impl Queue {
         job.demand() - evicting.flat_map(|one| &one.claims).filter(|claim| claim.job == entry.job()).count() as u32
     }
 
-    /// The nodes on which it could preempt, by the number of victims and then the work that they would lose. There are none
-    /// while it could start without.
-    fn options(&mut self, entry: Entry, nodes: &BTreeSet<NodeId>) -> BTreeSet<(usize, Reverse<Timestamp>, NodeId)> {
-        let options: BTreeSet<_> = nodes.iter().filter_map(|node| self.option(entry, *node)).collect();
+    /// The nodes on which it could preempt. There are none while it could start without.
+    fn options(&mut self, entry: Entry, nodes: &BTreeSet<NodeId>) -> BTreeSet<Choice> {
+        let options: BTreeSet<_> =
+            nodes.iter().filter_map(|node| self.option(entry, *node)).take(NODES_COMPARED).collect();
         let shape = &self.shapes[entry.shape].shape;
         let has_room = !options.is_empty()
             && self.members.iter().any(|(node, member)| {
@@ -163,7 +181,7 @@ impl Queue {
         if has_room { BTreeSet::new() } else { options }
     }
 
-    fn option(&mut self, entry: Entry, node: NodeId) -> Option<(usize, Reverse<Timestamp>, NodeId)> {
+    fn option(&mut self, entry: Entry, node: NodeId) -> Option<Choice> {
         let (member, shape) = (&self.members[&node], &self.shapes[entry.shape].shape);
         if !member.takes_work() || !member.could_run(shape) || !member.site.admits(shape, self.now) {
             return None;
@@ -176,26 +194,20 @@ impl Queue {
         Some((victims.len(), Reverse(victims.iter().map(|stay| stay.started).min().unwrap_or(self.now)), node))
     }
 
-    /// Returns whether it got all that it wants.
-    fn preempt_for(&mut self, entry: Entry, options: &mut BTreeSet<(usize, Reverse<Timestamp>, NodeId)>) -> bool {
-        let id = entry.job();
-        while self.unclaimed(entry) > 0 && self.preempting.is_left(self.now) {
-            let Some(&(.., node)) = options.first() else { return false };
-            // A reservation that only waits is worth less than this one.
-            let evicting = self.jobs[&id].demand() - self.unclaimed(entry);
-            self.drop_claims(id, evicting);
-            let is_full = self.reservations.len() >= 2 * MOST_RESERVED_NODES && !self.reservations.contains_key(&node);
-            if is_full || !self.add_claim(id, node) {
-                return false;
-            }
-            options.pop_first();
-            let before = self.unclaimed(entry);
-            self.review(node);
-            options.extend(
-                self.option(entry, node)
-                    .filter(|_| self.jobs[&id].reserved > evicting || self.unclaimed(entry) < before),
-            );
+    /// For one more slot. Returns whether there was one.
+    fn claim_best(&mut self, entry: Entry, options: &mut BTreeSet<Choice>) -> bool {
+        let Some(&(.., node)) = options.first() else { return false };
+        let (id, before) = (entry.job(), self.unclaimed(entry));
+        // A reservation that only waits is worth less than this one.
+        self.drop_claims(id, self.jobs[&id].demand() - before);
+        let is_full = self.reservations.len() >= 2 * MOST_RESERVED_NODES && !self.reservations.contains_key(&node);
+        if is_full || !self.add_claim(id, node) {
+            return false;
         }
+        options.pop_first();
+        self.review(node);
+        let has_worked = self.unclaimed(entry) < before;
+        options.extend(self.option(entry, node).filter(|_| has_worked));
         true
     }
 }

@@ -9,6 +9,9 @@ use crate::model::policy::{Liable, Limits, Measure, Policy, Scope};
 use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 
+/// Users choose the names of counted resources, so beyond this many quotas those without a limit go uncounted.
+const MOST_QUOTAS: usize = 100_000;
+
 type ByMeasure = [u64; Measure::ALL.len()];
 
 struct Quota {
@@ -118,6 +121,8 @@ impl Quotas {
 
     pub fn draws_of(&mut self, job: &JobDefinition, policy: &Policy) -> Draws {
         let licences = job.spec.counted.iter().map(|(name, count)| (Scope::Licence(name.clone()), Some(*count)));
+        let licences: Vec<_> =
+            licences.filter(|(scope, _)| self.all.len() < MOST_QUOTAS || self.ids.contains_key(scope)).collect();
         let scopes = job.liable().scopes().map(|scope| (scope, None)).chain(licences);
         let quotas = scopes.map(|(scope, licences)| (self.id(scope, policy), licences)).collect();
         Draws { quotas, gpus: job.spec.gpus, captures: job.spec.captures_output() }

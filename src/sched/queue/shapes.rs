@@ -3,11 +3,13 @@
 //! A pool is the nodes of one partition that meet one requirement. A requirement is evaluated once for each class of
 //! nodes that differ only in name, and in slices, so that a new one holds nobody up.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
+use rustc_hash::FxHashMap;
 
 use super::member::Member;
 use crate::messages::shard::Shape;
@@ -92,7 +94,7 @@ pub struct Shapes {
     pool_ids: HashMap<PoolKey, u64>,
     pools: BTreeMap<u64, Pool>,
     ids: HashMap<ShapeKey, ShapeId>,
-    all: BTreeMap<ShapeId, Known>,
+    all: FxHashMap<ShapeId, Known>,
     last_id: u64,
     guests: BTreeSet<String>,
     /// Pools with unjudged nodes.
@@ -203,8 +205,12 @@ impl Shapes {
 
     /// Returns whether no job has it any more.
     pub fn release(&mut self, id: ShapeId) -> bool {
-        self.all.entry(id).and_modify(|known| known.jobs -= 1);
-        let Some((_, known)) = self.all.extract_if(id..=id, |_, known| known.jobs == 0).next() else { return false };
+        let Entry::Occupied(mut known) = self.all.entry(id) else { return false };
+        known.get_mut().jobs -= 1;
+        if known.get().jobs > 0 {
+            return false;
+        }
+        let known = known.remove();
         self.ids.remove(&known.key);
         self.pools.entry(known.key.pool).and_modify(|pool| _ = pool.shapes.remove(&id));
         true
@@ -258,6 +264,7 @@ impl Shapes {
                     Arc::make_mut(&mut known.shape).nodes = pool.nodes.clone();
                     any_changed = true;
                 }
+                budget -= if known.shape.need.exclusive { members.len() as i64 } else { 1 };
                 let was_feasible = known.is_feasible();
                 known.find_witness(members, Some(&judged));
                 flipped.extend((known.is_feasible() != was_feasible).then_some(*id));

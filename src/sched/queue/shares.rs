@@ -15,6 +15,11 @@ use crate::model::usage::{Balance, Entry, Load, Payer};
 
 /// What is held counts as if it had been held this much longer, so that equals share the slots that are free at one moment.
 const LOOK_AHEAD_SECONDS: f64 = 2.0;
+/// Between rivals, free room goes out in turns, each a part of the cluster within these bounds.
+const TURN_PARTS: (f64, f64) = (1.0 / 256.0, 1.0 / 4.0);
+/// A turn is as large as the whole cluster could do in this time. Short tasks of one user so stay together, and with them the
+/// rows that they write.
+const TURN_SECONDS: f64 = 0.002;
 /// Ticks come far more often, so a longer gap is a jump of the clock.
 const LONGEST_GAP: Duration = Duration::from_secs(60);
 /// A balance is stored at most this often, and for running tasks at least that often.
@@ -46,6 +51,10 @@ struct Share {
     held: Load,
     slots: i64,
     saved_at: Timestamp,
+    /// Of recent attempts.
+    mean_seconds: Option<f64>,
+    /// The part of the cluster that it has taken in this turn. Its place in the order stays until the turn is over.
+    taken: f64,
 }
 
 pub struct Shares {
@@ -77,6 +86,10 @@ impl Share {
         let span = now.since(self.at);
         let gained = -libm::expm1(-LN_2 * span.min(LONGEST_GAP).as_secs_f64() / half_life) * half_life / LN_2;
         self.usage.times(libm::exp2(-span.as_secs_f64() / half_life)).plus(self.held.times(gained))
+    }
+
+    fn turn(&self) -> f64 {
+        self.mean_seconds.map_or(0.0, |mean| TURN_SECONDS / mean).clamp(TURN_PARTS.0, TURN_PARTS.1)
     }
 
     fn accrue(&mut self, now: Timestamp, half_life: f64) {
@@ -125,6 +138,8 @@ impl Shares {
             held: Load::default(),
             slots: 0,
             saved_at: Timestamp(0),
+            mean_seconds: None,
+            taken: 0.0,
         });
         self.moved.insert(id);
         id
@@ -173,7 +188,12 @@ impl Shares {
                 self.holding.remove(&id);
                 self.unsaved.insert(id);
             }
-            self.moved.insert(id);
+            share.taken += each.dominant_part_of(self.cluster) * slots.max(0) as f64;
+            // It ends once no other such slot would fit.
+            if share.taken == 0.0 || share.taken + each.dominant_part_of(self.cluster) > share.turn() {
+                share.taken = 0.0;
+                self.moved.insert(id);
+            }
         }
     }
 
@@ -183,6 +203,12 @@ impl Shares {
         let usage = share.usage_at(now, self.half_life).plus(share.held.plus(more).times(LOOK_AHEAD_SECONDS));
         let half_lives = (now.0 - self.origin.0) as f64 / 1e6 / self.half_life;
         Level::of(libm::log2(usage.dominant_part_of(self.cluster) / share.weight) + half_lives)
+    }
+
+    /// As parts of the cluster: what is left of its present turn, and a whole one.
+    pub fn turns(&self, id: ShareId) -> (f64, f64) {
+        let share = &self.all[id.0];
+        (share.turn() - share.taken, share.turn())
     }
 
     /// The levels that have changed.
@@ -199,6 +225,8 @@ impl Shares {
             self.ledger.entry((id, entry.hour())).and_modify(|known| known.absorb(entry)).or_insert(entry);
         }
         for id in self.with_group(id) {
+            let (mean, seconds) = (&mut self.all[id.0].mean_seconds, length.as_secs_f64());
+            *mean = Some(mean.map_or(seconds, |mean| mean + (seconds - mean) / 16.0));
             let is_due = now.since(self.all[id.0].saved_at) >= SAVE_INTERVALS.0;
             (if is_due { &mut self.due } else { &mut self.unsaved }).insert(id);
         }
@@ -209,13 +237,14 @@ impl Shares {
     }
 
     pub fn tick(&mut self, now: Timestamp) {
-        self.due.append(&mut self.unsaved);
-        for &id in &self.holding {
+        for &id in self.holding.union(&self.unsaved) {
             let share = &mut self.all[id.0];
             share.accrue(now, self.half_life);
+            share.taken = 0.0;
             self.moved.insert(id);
             self.due.extend((now.since(share.saved_at) >= SAVE_INTERVALS.1).then_some(id));
         }
+        self.due.append(&mut self.unsaved);
     }
 
     pub fn save_all(&mut self) {
@@ -227,8 +256,13 @@ impl Shares {
         let ledger = std::mem::take(&mut self.ledger).into_iter();
         changes.extend(ledger.map(|((id, _), entry)| Change::Used(self.payer(id).clone(), entry)));
         for id in std::mem::take(&mut self.due) {
-            self.unsaved.remove(&id);
             let share = &mut self.all[id.0];
+            // A tick must still end its turn.
+            if share.taken == 0.0 {
+                self.unsaved.remove(&id);
+            } else {
+                self.unsaved.insert(id);
+            }
             share.accrue(now, self.half_life);
             share.saved_at = now;
             changes.push(Change::Balance(Balance { payer: share.payer.clone(), usage: share.usage, at: now }));
@@ -236,20 +270,25 @@ impl Shares {
     }
 
     /// Who goes first comes first, and an account is followed by its users.
-    pub fn views(&self, is_waiting: impl Fn(ShareId) -> bool, now: Timestamp) -> Vec<ShareView> {
+    pub fn views(&self, is_waiting: impl Fn(ShareId) -> bool, policy: &Policy, now: Timestamp) -> Vec<ShareView> {
+        let is_active = |id: ShareId| self.all[id.0].slots > 0 || is_waiting(id);
+        let exists =
+            |id: &ShareId| self.payer(*id).account.as_ref().is_none_or(|name| policy.accounts.contains_key(name));
+        let mut ids: Vec<ShareId> =
+            (0..self.all.len()).map(ShareId).filter(|id| is_active(*id) || exists(id)).collect();
         let level = |id| self.level(id, Load::default(), now);
-        let mut ids: Vec<ShareId> = (0..self.all.len()).map(ShareId).collect();
-        ids.sort_by_cached_key(|id| {
-            (level(self.group_of(*id)), self.group_of(*id), *id != self.group_of(*id), level(*id))
-        });
-        let used = |share: &Share| share.usage_at(now, self.half_life).dominant_part_of(self.cluster);
-        let (mut weights, mut all_used) = (HashMap::<Option<ShareId>, f64>::new(), 0.0);
         let parent = |id: ShareId| Some(self.group_of(id)).filter(|group| *group != id);
-        for (id, share) in ids.iter().map(|id| (*id, &self.all[id.0])) {
-            *weights.entry(parent(id)).or_default() += share.weight;
-            all_used += if parent(id).is_none() { used(share) } else { 0.0 };
-        }
-        let part = |id: ShareId| self.all[id.0].weight / weights[&parent(id)];
+        ids.sort_by_cached_key(|id| (level(self.group_of(*id)), self.group_of(*id), parent(*id), level(*id)));
+        let used = |share: &Share| share.usage_at(now, self.half_life).dominant_part_of(self.cluster);
+        let all_used: f64 = ids.iter().filter(|id| parent(**id).is_none()).map(|id| used(&self.all[id.0])).sum();
+        let mut active_weights = HashMap::<Option<ShareId>, f64>::new();
+        ids.iter()
+            .filter(|id| is_active(**id))
+            .for_each(|id| *active_weights.entry(parent(*id)).or_default() += self.all[id.0].weight);
+        let part = |id: ShareId| {
+            let (weight, active) = (self.all[id.0].weight, active_weights.get(&parent(id)).copied().unwrap_or(0.0));
+            weight / (active + if is_active(id) { 0.0 } else { weight })
+        };
         let view = |id: ShareId| {
             let (share, usage) = (&self.all[id.0], self.all[id.0].usage_at(now, self.half_life));
             ShareView {

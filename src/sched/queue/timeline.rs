@@ -53,9 +53,9 @@ impl Timeline<'_> {
         self.opening(need, |stay| Some(stay.likely_ends)).map(|(at, _)| at)
     }
 
-    /// Moves on to the task's certain opening, and starts it there.
-    pub fn book(&mut self, need: &Need, limit: Option<Duration>) {
-        let Some((at, used)) = self.certain_opening(need) else { return };
+    /// Moves on to the task's certain opening, and starts it there. Returns whether it has one.
+    pub fn book(&mut self, need: &Need, limit: Option<Duration>) -> bool {
+        let Some((at, used)) = self.certain_opening(need) else { return false };
         if at > self.now || used != self.used {
             self.stays.retain(|stay| stay.ends.is_none_or(|ends| ends > at));
         }
@@ -69,6 +69,7 @@ impl Timeline<'_> {
             likely_ends: ends.unwrap_or(at),
             is_stopping: false,
         });
+        true
     }
 }
 

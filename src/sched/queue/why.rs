@@ -1,6 +1,6 @@
 //! Why a job waits, from the values that scheduling itself goes by.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::Queue;
 use super::job::Job;
@@ -18,11 +18,18 @@ const MOST_NAMED: usize = 3;
 /// An estimate plays the tasks ahead through. It is given up after looking at this many slots.
 const ESTIMATE_EFFORT: usize = 100_000;
 
+/// What is the same for all jobs of a shape.
+#[derive(Clone, Copy)]
+struct Outlook {
+    has_open_node: bool,
+    meets_reservation: bool,
+}
+
 impl Queue {
     /// For a listing: each costs a few look-ups.
     pub fn wait_reasons(&self, jobs: &[JobId]) -> Vec<Option<WaitReason>> {
-        let mut open = HashMap::new();
-        jobs.iter().map(|id| self.wait_reason(self.jobs.get(id)?, &mut open)).collect()
+        let mut seen = HashMap::new();
+        jobs.iter().map(|id| self.wait_reason(self.jobs.get(id)?, &mut seen)).collect()
     }
 
     /// The jobs with tasks to start that no known node could run: how many, and the first.
@@ -43,11 +50,17 @@ impl Queue {
             .or(self.quotas.headroom(&job.draws, charge, &Promised::default()).err())
     }
 
-    fn wait_reason(&self, job: &Job, open: &mut HashMap<ShapeId, bool>) -> Option<WaitReason> {
+    fn wait_reason(&self, job: &Job, seen: &mut HashMap<ShapeId, Outlook>) -> Option<WaitReason> {
         let (counts, known) = (job.tasks.counts(), &self.shapes[job.entry.shape]);
         let evicts = || {
             let is_own = |claim: &super::reservations::Claim| claim.job == job.definition.id;
             self.reservations.values().any(|reservation| reservation.evicts && reservation.claims.iter().any(is_own))
+        };
+        let mut outlook = || {
+            *seen.entry(job.entry.shape).or_insert_with(|| Outlook {
+                has_open_node: self.has_open_node(&known.shape),
+                meets_reservation: self.reservers(&known.shape).next().is_some(),
+            })
         };
         Some(match self.shortage(job) {
             _ if counts.waiting + counts.held == 0 => return None,
@@ -58,15 +71,21 @@ impl Queue {
             _ if job.allowance() <= 0 => WaitReason::MaxRunning,
             _ if job.reserved > 0 && evicts() => WaitReason::Preempting,
             _ if job.reserved > 0 => WaitReason::Reserved,
-            _ if !*open.entry(job.entry.shape).or_insert_with(|| self.has_open_node(&known.shape)) => {
-                WaitReason::Unavailable
-            }
+            _ if !outlook().has_open_node => WaitReason::Unavailable,
             _ if job.demand() == 0 => WaitReason::Starting,
             Some(shortage) if matches!(self.quotas.scope(shortage), Scope::Licence(_)) => WaitReason::Licence,
             Some(_) => WaitReason::Limit,
-            None if self.rivals_ahead(job.entry, 16).next().is_some() => WaitReason::Priority,
+            None if outlook().meets_reservation || self.rivals_ahead(job.entry, 16).next().is_some() => {
+                WaitReason::Priority
+            }
             None => WaitReason::Resources,
         })
+    }
+
+    /// The jobs that have reserved nodes that this shape could use.
+    fn reservers(&self, shape: &Shape) -> impl Iterator<Item = Entry> {
+        let met = self.reservations.iter().filter(|(node, _)| self.members[node].could_run(shape));
+        met.flat_map(|(_, reservation)| &reservation.claims).map(|claim| self.jobs[&claim.job].entry)
     }
 
     /// The heads of those among the first lanes ahead that want the same nodes, or the same quota.
@@ -88,8 +107,12 @@ impl Queue {
         let competes = matches!(reason, WaitReason::Priority | WaitReason::Resources);
         let in_lane =
             |head| self.order.lane(head).take_while(move |one| one.payer != own.payer || one.always_precedes(&own));
-        let ahead: Vec<Entry> =
+        let mut ahead: Vec<Entry> =
             self.rivals_ahead(own, if competes { usize::MAX } else { 0 }).flat_map(in_lane).collect();
+        let in_order = ahead.len();
+        let mut reservers: BTreeSet<Entry> = self.reservers(shape).filter(|_| competes).collect();
+        ahead.iter().for_each(|entry| _ = reservers.remove(entry));
+        ahead.extend(reservers);
         let reserved = self.reservations.iter().filter(|(_, one)| one.claims.iter().any(|claim| claim.job == id));
         let until = |node: &NodeId| self.members[node].site.door.gate.as_ref()?.until;
         let reserved = reserved.map(|(node, _)| (until(node), &self.members[node].record.spec.name));
@@ -118,7 +141,14 @@ impl Queue {
             WaitReason::Unavailable => ("none of the nodes that could run it takes it now".into(), None),
             WaitReason::Starting => ("it has been placed, and is about to start".into(), None),
             WaitReason::Limit if shortage.is_some_and(|shortage| shortage.measure == Measure::Output) => {
-                (limit, Some("free some with `dunlin prune --output-only`".into()))
+                let own = format!("; for this job's own, `dunlin cancel {id}` first, and `dunlin retry {id}` after");
+                (
+                    limit,
+                    Some(format!(
+                        "free some with `dunlin prune --output-only JOB`{}",
+                        if job.output_bytes > 0 { &own } else { "" }
+                    )),
+                )
             }
             WaitReason::Limit | WaitReason::Licence => {
                 match self.quotas.hopeless(&job.draws, self.shapes[own.shape].charge) {
@@ -145,7 +175,12 @@ impl Queue {
             nodes: census.nodes,
             ruled_out: if concerns_nodes { census.ruled_out } else { Vec::new() },
             jobs_ahead: ahead.len() as u64,
-            ahead: ahead.iter().take(MOST_NAMED).map(|one| self.explain_lead(*one, own)).collect(),
+            ahead: ahead
+                .iter()
+                .enumerate()
+                .take(MOST_NAMED)
+                .map(|(at, one)| self.explain_lead(*one, own, at >= in_order))
+                .collect(),
             estimated_start,
             advice: advice
                 .into_iter()
@@ -155,10 +190,11 @@ impl Queue {
         })
     }
 
-    fn explain_lead(&self, ahead: Entry, own: Entry) -> Ahead {
+    fn explain_lead(&self, ahead: Entry, own: Entry, by_reservation: bool) -> Ahead {
         let [their_group, own_group] = [ahead, own].map(|entry| self.shares.group_of(entry.payer));
         let user = self.jobs[&ahead.job()].definition.owner.clone();
         let because = match (ahead.tier, &self.shares.payer(their_group).account) {
+            _ if by_reservation => "it has a reservation".into(),
             (Tier::Lifted(_), _) if ahead.tier != own.tier || ahead.payer != own.payer => {
                 "an admin has lifted it".into()
             }
@@ -178,7 +214,15 @@ impl Queue {
         let suitable = self.members.iter().filter(|(_, member)| member.could_run(own) && member.takes_work());
         let (mut timelines, mut effort) = (Vec::<(NodeId, Timeline)>::new(), 0);
         for (node, _) in suitable {
-            effort += timelines.push_mut((*node, self.timeline(*node))).1.stays.len() + 1;
+            let mut timeline = self.timeline(*node);
+            effort += timeline.stays.len() + 1;
+            let claims = self.reservations.get(node).into_iter().flat_map(|reservation| &reservation.claims);
+            if claims
+                .map(|claim| &self.jobs[&claim.job])
+                .all(|job| timeline.book(&job.need, job.definition.spec.time_limit()))
+            {
+                timelines.push((*node, timeline));
+            }
             (effort < ESTIMATE_EFFORT).then_some(())?;
         }
         let mut first_opening = |timelines: &[(NodeId, Timeline)], shape: &Shape| {
@@ -191,7 +235,7 @@ impl Queue {
         };
         for entry in ahead {
             let shape = &self.shapes[entry.shape].shape;
-            for _ in 0..self.jobs[&entry.job()].demand() {
+            for _ in self.jobs[&entry.job()].reserved..self.jobs[&entry.job()].demand() {
                 let Some((_, at)) = first_opening(&timelines, shape)? else { break };
                 timelines[at].1.book(&shape.need, shape.time_limit);
             }

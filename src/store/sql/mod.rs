@@ -16,6 +16,9 @@ use crate::model::time::Timestamp;
 /// How many of SQLite's instructions run between two checks of whether to go on.
 const INSTRUCTIONS_PER_CHECK: i32 = 100;
 
+const PURE: FunctionFlags =
+    FunctionFlags::SQLITE_UTF8.union(FunctionFlags::SQLITE_DETERMINISTIC).union(FunctionFlags::SQLITE_INNOCUOUS);
+
 #[derive(Debug, thiserror::Error)]
 pub enum SqlError {
     #[error("the query was stopped")]
@@ -38,6 +41,11 @@ impl From<rusqlite::Error> for SqlError {
             (Some(ErrorCode::OperationInterrupted), _) => Self::Stopped,
             (Some(ErrorCode::AuthorizationForStatementDenied | ErrorCode::ReadOnly), _) => Self::Forbidden,
             (Some(ErrorCode::TooBig), _) => Self::TooLarge,
+            (_, error) if error.to_string().starts_with("no such table") => Self::Other(format!(
+                "{}; {}",
+                error.to_string().split(" in ").next().unwrap_or_default(),
+                Self::Forbidden
+            )),
             (_, rusqlite::Error::MultipleStatement) => Self::Other("give one statement at a time".into()),
             (_, rusqlite::Error::SqlInputError { msg, .. }) => Self::Other(msg),
             (_, other) => Self::Other(other.to_string()),
@@ -67,12 +75,12 @@ pub fn query(
     mut deliver: impl FnMut(SqlPage) -> bool,
 ) -> std::result::Result<(), SqlError> {
     let mut connection = open(location, viewer)?;
+    decoy(&connection)?.prepare(sql)?;
     connection.progress_handler(INSTRUCTIONS_PER_CHECK, Some(should_stop))?;
     let mut deliver = |page| deliver(page).then_some(()).ok_or(SqlError::Stopped);
     let mut statement = connection.prepare(sql)?;
     let width = statement.column_count();
-    // A plan would give the names of the inner views away.
-    if !statement.readonly() || width == 0 || statement.is_explain() != 0 {
+    if !statement.readonly() || width == 0 {
         return Err(SqlError::Forbidden);
     }
     deliver(SqlPage::Columns(statement.column_names().map(Into::into).collect()))?;
@@ -95,15 +103,34 @@ pub fn query(
 }
 
 fn open(location: &Location, viewer: Option<String>) -> Result<Connection> {
-    let mut connection = location.connect(OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-    let flags = FunctionFlags::SQLITE_UTF8 | FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
-    connection.create_scalar_function("rfc3339", 1, flags, |call| {
-        Ok(call.get::<Option<Timestamp>>(0)?.map(|time| time.to_string()))
-    })?;
+    let connection = location.connect(OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    add_functions(&connection)?;
     indices::register(&connection, Reader::open(location)?)?;
-    connection.create_scalar_function("viewer", 0, flags, move |_| Ok(viewer.clone()))?;
-    let secret = format!("{:032x}", rand::random::<u128>());
-    connection.execute_batch(&include_str!("views.sql").replace("SECRET", &secret))?;
+    connection.create_scalar_function("viewer", 0, PURE, move |_| Ok(viewer.clone()))?;
+    connection.execute_batch(include_str!("views.sql"))?;
+    restrict(connection)
+}
+
+/// An empty database with nothing but tables like the views. A query is let in only if it compiles there, and so names no table of
+/// the store. SQLite's authorizer cannot ensure that: it takes a `WITH` table for a view of the same name, and is not asked about the
+/// columns of `USING`.
+fn decoy(real: &Connection) -> Result<Connection> {
+    let decoy = Connection::open_in_memory()?;
+    for view in ["jobs", "tasks", "attempts", "nodes"] {
+        let columns = real.prepare(&format!("SELECT * FROM {view}"))?.column_names().collect::<Vec<_>>().join(", ");
+        decoy.execute_batch(&format!("CREATE TEMP TABLE {view} ({columns})"))?;
+    }
+    add_functions(&decoy)?;
+    restrict(decoy)
+}
+
+fn add_functions(connection: &Connection) -> rusqlite::Result<()> {
+    connection.create_scalar_function("rfc3339", 1, PURE, |call| {
+        Ok(call.get::<Option<Timestamp>>(0)?.map(|time| time.to_string()))
+    })
+}
+
+fn restrict(mut connection: Connection) -> Result<Connection> {
     connection.pragma_update(None, "query_only", true)?;
     connection.set_limit(Limit::SQLITE_LIMIT_LENGTH, SQL_ROW_BYTES as i32)?;
     connection.set_limit(Limit::SQLITE_LIMIT_SQL_LENGTH, SQL_BYTES as i32)?;
@@ -111,22 +138,15 @@ fn open(location: &Location, viewer: Option<String>) -> Result<Connection> {
     connection.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
     connection.set_limit(Limit::SQLITE_LIMIT_COLUMN, 200)?;
     connection.set_limit(Limit::SQLITE_LIMIT_VDBE_OP, 250_000)?;
-    connection.authorizer(Some(move |context: AuthContext| authorize(context, &secret)))?;
+    connection.authorizer(Some(authorize))?;
     Ok(connection)
 }
 
-/// Tables are read only on behalf of the inner views. Those have names that nobody can guess, because SQLite names a query's own
-/// `WITH` table here just as it names a view.
-fn authorize(context: AuthContext, secret: &str) -> Authorization {
-    const PUBLIC: [&str; 6] = ["jobs", "tasks", "attempts", "nodes", "json_each", "json_tree"];
-    let is_inner = |name: &str| name.ends_with(secret);
+fn authorize(context: AuthContext) -> Authorization {
     match context.action {
-        AuthAction::Select | AuthAction::Recursive | AuthAction::Function { .. } => Authorization::Allow,
-        // Which only counts rows, perhaps of a query's own table.
-        AuthAction::Read { column_name: "", .. } => Authorization::Allow,
-        AuthAction::Read { table_name, .. }
-            if PUBLIC.contains(&table_name) || is_inner(table_name) || context.accessor.is_some_and(is_inner) =>
-        {
+        // Some builds of SQLite have these, which show the file's pages.
+        AuthAction::Read { table_name: "dbstat" | "sqlite_dbpage", .. } => Authorization::Deny,
+        AuthAction::Select | AuthAction::Recursive | AuthAction::Function { .. } | AuthAction::Read { .. } => {
             Authorization::Allow
         }
         _ => Authorization::Deny,

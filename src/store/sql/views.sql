@@ -1,17 +1,17 @@
 -- What `dunlin sql` shows. These are temporary views, so they can change without a migration. docs/sql.md documents them.
--- SECRET stands for a random word, and viewer() is NULL for an admin.
+-- viewer() is NULL for an admin.
 
-CREATE TEMP VIEW jobs_SECRET AS
+CREATE TEMP VIEW jobs AS
 SELECT id, name, user, state,
        rfc3339(submitted_at) AS submitted_at, rfc3339(started_at) AS started_at, rfc3339(finished_at) AS finished_at,
-       cpus, mem,
+       cpus, mem, gpus / 1000.0 AS gpus, account, partition, priority, output_bytes,
        waiting + held + running + succeeded + failed + cancelled AS tasks,
        waiting, held, running, succeeded, failed, cancelled
 FROM job_records
 WHERE finished_at IS NULL OR user = coalesce(viewer(), user);
 
 -- A row for each position of each run, joined to its latest attempt. A task that waits shows none.
-CREATE TEMP VIEW tasks_SECRET AS
+CREATE TEMP VIEW tasks AS
 SELECT j.id AS job_id, i.task_index, r.state, j.user, a.node,
        coalesce(s.attempt, r.attempts) AS attempts,
        s.exit_code, s.signal, iif(r.state = 'cancelled', 'cancelled', s.reason) AS reason, s.error,
@@ -27,7 +27,7 @@ LEFT JOIN steps s ON r.state NOT IN ('waiting', 'held') AND s.job = j.id AND s.t
 LEFT JOIN allocations a ON a.job = j.id AND a.fence = s.fence AND a.rank = 0
 WHERE j.user = coalesce(viewer(), j.user);
 
-CREATE TEMP VIEW attempts_SECRET AS
+CREATE TEMP VIEW attempts AS
 SELECT j.id AS job_id, s.task_index, s.attempt,
        CASE WHEN s.finished_at IS NULL THEN 'running' WHEN s.reason IS NULL THEN 'succeeded'
             WHEN s.reason = 'cancelled' THEN 'cancelled' ELSE 'failed' END AS state,
@@ -40,13 +40,8 @@ CROSS JOIN steps s ON s.job = j.id AND s.step = 0
 LEFT JOIN allocations a ON a.job = j.id AND a.fence = s.fence AND a.rank = 0
 WHERE j.user = coalesce(viewer(), j.user);
 
-CREATE TEMP VIEW nodes_SECRET AS
+CREATE TEMP VIEW nodes AS
 SELECT name, state, drain AS drain_reason, cpus, cpus_used, mem, mem_used, gpus, resources, labels, stuck_tasks, simulated,
        rfc3339(since) AS since, reserved_for
 FROM node_records
 WHERE NOT removed;
-
-CREATE TEMP VIEW jobs AS SELECT * FROM jobs_SECRET;
-CREATE TEMP VIEW tasks AS SELECT * FROM tasks_SECRET;
-CREATE TEMP VIEW attempts AS SELECT * FROM attempts_SECRET;
-CREATE TEMP VIEW nodes AS SELECT * FROM nodes_SECRET;
