@@ -167,12 +167,15 @@ fn backfill_never_delays_the_first_job_in_line() {
                 world.submit_as("a", limited(job(1, rng.random_range(1..4), 100 * rng.random_range(1..40))), false)
             };
             (0..10).for_each(|_| _ = small(&mut world));
-            world.run_for(100);
-            let wide = world.submit_as("a", limited(job(1, 8, 1000)), false);
+            // So that the wide job is the first in line.
+            while world.started.len() < 10 {
+                world.run_for(100);
+            }
+            let (wide, submitted) = (world.submit_as("a", limited(job(1, 8, 1000)), false), world.now);
             (0..backlog).for_each(|_| _ = small(&mut world));
             world.run_for(6000);
             let at = world.start_of(wide).unwrap();
-            (at, world.started.iter().filter(|(started, key)| key.job > wide && *started < at).count())
+            (at - submitted, world.started.iter().filter(|(started, key)| key.job > wide && *started < at).count())
         };
         let ((alone, _), (followed, backfilled)) = (start(0), start(100));
         assert_eq!(followed, alone);
