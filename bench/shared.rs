@@ -61,7 +61,7 @@ fn many_users(report: &mut Report) {
         cluster.add_nodes(1, 1);
         let call = |_| {
             std::thread::sleep(Duration::from_millis(50));
-            timed(&mut cluster.run(&["--require", "name == 'n0'"], TRUE))
+            timed(&mut cluster.run(&["--require", "!name.startsWith('sim')"], TRUE))
         };
         [median(&(0..150).map(call).collect::<Vec<_>>())]
     });
