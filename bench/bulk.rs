@@ -4,7 +4,7 @@ use dunlin::client::Client;
 use dunlin::messages::client::{Reply, Request, Submission};
 use dunlin::messages::hello::TokenKind;
 use dunlin::model::resources::Resources;
-use dunlin::model::spec::{Environment, JobSpec};
+use dunlin::model::spec::JobSpec;
 use dunlin::net::endpoint::Endpoint;
 use dunlin::net::folder::Folder;
 use dunlin::net::token::Token;
@@ -21,7 +21,7 @@ pub fn submit(cluster: &Cluster, count: usize, hold: bool, describe: impl Fn(usi
         let mut client = Client::new(Endpoint::Folder(Folder(cluster.path("cluster"))));
         for (array, resources) in (first..count).step_by(CLIENTS).map(&describe) {
             let spec = JobSpec { array: array.parse().expect("an array"), resources, ..JobSpec::command("/bin/true") };
-            let submission = Submission { spec, environment: Environment::default(), hold, key: None };
+            let submission = Submission { hold, ..spec.into() };
             client.submit(submission).await.expect("the job is accepted");
         }
     };
@@ -43,8 +43,7 @@ pub fn submit_as_users(cluster: &Cluster, users: usize, each: usize, spec: &JobS
             };
             let mut client = Client::new(Endpoint::Token(token.get_or_init(make).await.clone()));
             for _ in (number..each).step_by(clients).filter(|_| number < clients) {
-                let submission =
-                    Submission { spec: spec.clone(), environment: Environment::default(), hold: false, key: None };
+                let submission = Submission::from(spec.clone());
                 client.submit(submission).await.expect("the job is accepted");
             }
         });

@@ -7,10 +7,12 @@ mod chaos;
 mod cluster;
 mod crowds;
 mod everyday;
+mod graphs;
 mod mixed;
 mod report;
 mod shared;
 mod simulated;
+mod sweeps;
 #[expect(dead_code, reason = "only the simulation has several users")]
 mod workload;
 
@@ -24,6 +26,8 @@ fn main() -> ExitCode {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let all = [
         everyday::WORKLOADS,
+        graphs::WORKLOADS,
+        sweeps::WORKLOADS,
         crowds::WORKLOADS,
         simulated::WORKLOADS,
         shared::WORKLOADS,

@@ -1,7 +1,8 @@
 //! Prunes history, on request and by the configured retention, sweeps up afterwards, and watches free space. All of it goes through the
 //! Queue in small changes, so other work shares every commit.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Mutex, Notify, RwLock};
@@ -24,7 +25,27 @@ pub struct Janitor {
     /// Pruning holds this alone, and `retry` shares it: a job must not come back to life while it is being pruned.
     pub finished_jobs: RwLock<()>,
     pub sweeping: Mutex<()>,
+    /// The sweeps whose rows are still arriving.
+    uploads: std::sync::Mutex<HashSet<i64>>,
     work: Notify,
+}
+
+impl Janitor {
+    /// Returns the id for a sweep's rows, which are left alone until `end_upload`.
+    pub fn begin_upload(&self) -> i64 {
+        let id = rand::random();
+        self.uploads().insert(id);
+        id
+    }
+
+    pub fn end_upload(&self, id: i64) {
+        self.uploads().remove(&id);
+        self.work.notify_one();
+    }
+
+    fn uploads(&self) -> std::sync::MutexGuard<'_, HashSet<i64>> {
+        self.uploads.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// How long history is kept. None is for ever.
@@ -63,7 +84,7 @@ pub async fn prune(cluster: &Cluster, jobs: &[JobId], pruning: &Pruning) -> Resu
             for job in jobs {
                 let view = store.job(job)?.filter(|job| user.as_ref().is_none_or(|user| *user == job.user));
                 if view.and_then(|job| job.finished_at).is_some_and(|at| ended_before.is_none_or(|before| at < before))
-                    && (!output_only || store.has_output(job)?)
+                    && if output_only { store.has_output(job)? } else { store.unfinished_dependant(job)?.is_none() }
                 {
                     chosen.extend(store.output_of(job)?.map(|output| (job, output)));
                 }
@@ -106,9 +127,15 @@ async fn retain(cluster: Arc<Cluster>, span: Duration, output_only: bool) {
     let mut since = Timestamp(0);
     loop {
         let before = Timestamp::now().minus(span);
-        match prune_ended(&cluster, since, &Pruning { ended_before: Some(before), user: None, output_only }).await {
+        let pruning = async {
+            // Those that are spared for their dependants must be looked at again.
+            let needed = cluster.readers.read(Reader::oldest_needed_end).await?;
+            prune_ended(&cluster, since, &Pruning { ended_before: Some(before), user: None, output_only }).await?;
+            Result::Ok([needed, cluster.readers.read(Reader::oldest_needed_end).await?])
+        };
+        match pruning.await {
             // With a margin for jobs that had ended but were not yet on disk.
-            Ok(_) => since = before.minus(CHECK_INTERVALS.1),
+            Ok(needed) => since = needed.into_iter().flatten().fold(before.minus(CHECK_INTERVALS.1), Ord::min),
             Err(error) => tracing::warn!(%error, "cannot prune history"),
         }
         tokio::time::sleep((span / 10).clamp(CHECK_INTERVALS.0, CHECK_INTERVALS.1)).await;
@@ -139,7 +166,8 @@ async fn watch_space(cluster: Arc<Cluster>) {
 async fn sweep_for_ever(cluster: Arc<Cluster>) {
     loop {
         let began = Instant::now();
-        match sweep(&cluster, Reader::next_sweep).await {
+        match async { Result::Ok(drop_loose_rows(&cluster).await? | sweep(&cluster, Reader::next_sweep).await?) }.await
+        {
             Ok(false) => cluster.janitor.work.notified().await,
             // Resting three times as long as it worked leaves most commits free of sweeping.
             Ok(true) => tokio::time::sleep((3 * began.elapsed()).min(RETRY_AFTER)).await,
@@ -149,6 +177,13 @@ async fn sweep_for_ever(cluster: Arc<Cluster>) {
             }
         }
     }
+}
+
+/// One slice. Returns whether there were any.
+async fn drop_loose_rows(cluster: &Cluster) -> Result<bool> {
+    let loose = cluster.readers.read(Reader::loose_sweeps).await?;
+    let Some(sweep) = loose.into_iter().find(|id| !cluster.janitor.uploads().contains(id)) else { return Ok(false) };
+    commit(cluster, move |queue| queue.record(vec![Change::DropRows(sweep)])).await.map(|()| true)
 }
 
 /// Sweeps this job ahead of its turn.

@@ -13,18 +13,23 @@ use super::queue::ToQueue;
 use super::supervisor::ToSupervisor;
 use crate::messages::hello::Join;
 use crate::messages::node::{Command, Content, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
-use crate::model::ids::{Digest, JobId};
+use crate::model::ids::{Digest, JobId, Position};
+use crate::model::text::OsText;
 use crate::net::connection::{Connection, Duplex};
 use crate::sched::queue::{Dispatch, Link, Refusal};
+use crate::store::StoreError;
 use crate::store::segments::Segments;
 
 /// How many jobs' definitions a node is left to remember.
 const DEFINED_JOBS: usize = 64;
+const ROWS_PER_MESSAGE: usize = 512;
 
 pub enum ToNode {
     Agent(io::Result<FromAgent>),
     Verdict(Result<(), Refusal>),
     Dispatch(Vec<Dispatch>),
+    /// A grant of a sweep's tasks, and their rows.
+    Rows(Dispatch, Result<Vec<(Position, OsText)>, StoreError>),
     /// A report whose large output is now in segment files.
     /// None if there was no room.
     Filed(Option<Vec<Event>>),
@@ -55,6 +60,8 @@ pub struct NodeActor {
     /// With their revisions, the least recently granted first.
     defined: VecDeque<(JobId, u32)>,
     segment: i64,
+    /// While a grant waits for its rows: the commands that must not overtake it.
+    held_up: Option<VecDeque<Dispatch>>,
 }
 
 impl NodeActor {
@@ -83,6 +90,7 @@ impl NodeActor {
             silent_checks: 0,
             defined,
             segment,
+            held_up: None,
         });
     }
 
@@ -121,6 +129,39 @@ impl NodeActor {
                 self.agent.send(ToAgent::OutputRefused);
             }
         }
+    }
+
+    fn dispatch_all(&mut self, mut dispatches: VecDeque<Dispatch>, this: &mut This<Self>) {
+        if let Some(held_up) = &mut self.held_up {
+            return held_up.extend(dispatches);
+        }
+        while let Some(dispatch) = dispatches.pop_front() {
+            if let (Command::Grant(grant), Some(job)) = (&dispatch.command, dispatch.job.clone())
+                && let Some(sweep) = job.spec.sweep.as_ref().map(|sweep| sweep.stored.id)
+                && !grant.runs.is_empty()
+            {
+                let (cluster, runs) = (self.cluster.clone(), grant.runs.clone());
+                this.mailbox.send_when(async move {
+                    let reading = cluster.readers.read(move |store| {
+                        let rows = runs.into_iter().map(|run| store.rows(sweep, &job.spec.array, run.span));
+                        Ok(rows.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+                    });
+                    ToNode::Rows(dispatch, reading.await)
+                });
+                self.held_up = Some(dispatches);
+                return;
+            }
+            self.dispatch(dispatch);
+        }
+    }
+
+    fn dispatch_with_rows(&mut self, grant: Dispatch, rows: &[(Position, OsText)], this: &mut This<Self>) {
+        if let Some(job) = &grant.job {
+            rows.chunks(ROWS_PER_MESSAGE).for_each(|rows| self.agent.send(ToAgent::Rows(job.id, rows.to_vec())));
+        }
+        self.dispatch(grant);
+        let held_up = self.held_up.take().unwrap_or_default();
+        self.dispatch_all(held_up, this);
     }
 
     fn dispatch(&mut self, Dispatch { command, job, .. }: Dispatch) {
@@ -182,7 +223,9 @@ impl Behaviour for NodeActor {
             ToNode::Verdict(Err(Refusal { message, passing })) => {
                 self.agent.send(ToAgent::Refused { message, passing })
             }
-            ToNode::Dispatch(dispatches) => dispatches.into_iter().for_each(|dispatch| self.dispatch(dispatch)),
+            ToNode::Dispatch(dispatches) => self.dispatch_all(dispatches.into(), this),
+            ToNode::Rows(grant, Ok(rows)) => self.dispatch_with_rows(grant, &rows, this),
+            ToNode::Rows(_, Err(error)) => self.close(&format!("cannot read a sweep's rows: {error}"), this),
             ToNode::Filed(report) => self.on_filed(report),
             ToNode::CheckPulse if self.silent_checks >= MISSED_HEARTBEATS => self.close("its heartbeats stopped", this),
             ToNode::CheckPulse => {

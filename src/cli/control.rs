@@ -1,4 +1,4 @@
-//! `cancel`, `hold`, `release` and `retry`.
+//! `cancel`, `hold` and `release`.
 
 use std::time::Duration;
 
@@ -7,7 +7,8 @@ use clap::Args;
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{plural, say};
-use crate::messages::client::{Request, Watch, Watched};
+use crate::client::Client;
+use crate::messages::client::{Controlled, Request, Watch, Watched};
 use crate::model::state::State;
 use crate::model::target::{Action, Selector, Target};
 
@@ -33,46 +34,31 @@ pub struct Control {
     states: Vec<State>,
 }
 
-#[derive(Args)]
-pub struct Retry {
-    /// Jobs or tasks
-    #[arg(value_name = "JOB[.TASK]", required = true)]
-    targets: Vec<Target>,
-    /// Only the failed tasks, or only the cancelled ones
-    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
-    states: Vec<State>,
-}
-
 impl Control {
     pub async fn execute(self, action: Action, place: &Place) -> Done {
-        apply(action, Selector { targets: self.targets, name: self.name, user: self.user, states: self.states }, place)
-            .await
+        let mut client = place.client()?;
+        let selector = Selector { targets: self.targets, name: self.name, user: self.user, states: self.states };
+        report(action, client.control(action, selector).await?, &mut client).await
     }
 }
 
-impl Retry {
-    pub async fn execute(self, place: &Place) -> Done {
-        apply(Action::Retry, Selector { targets: self.targets, name: None, user: None, states: self.states }, place)
-            .await
-    }
-}
-
-async fn apply(action: Action, selector: Selector, place: &Place) -> Done {
-    let mut client = place.client()?;
-    let done = client.control(action, selector).await?;
+pub async fn report(action: Action, done: Controlled, client: &mut Client) -> Done {
     let (verb, eligible) = match action {
         Action::Cancel => ("cancelled", "unfinished"),
         Action::Hold => ("held", "waiting"),
         Action::Release => ("released", "held"),
-        Action::Retry => ("queued again", "failed or cancelled"),
+        Action::Retry | Action::Revive => ("queued again", "failed or cancelled"),
     };
     if action == Action::Hold && done.running > 0 {
         say!("going on, and held if they come to run again: {}", plural(done.running, "running task"));
     }
     match done.tasks {
-        0 if done.running > 0 || done.refusal.is_some() => {}
+        0 if done.running + done.abandoned > 0 || done.refusal.is_some() => {}
         0 => say!("nothing to do: no {eligible} task was selected"),
         tasks => say!("{verb}: {}", plural(tasks, "task")),
+    }
+    if done.abandoned > 0 {
+        say!("left cancelled, since a dependency cannot be met: {}; see `dunlin why`", plural(done.abandoned, "task"));
     }
     if !done.ending.is_empty() {
         let watch = Request::Watch(Watch { watched: Watched::Resolved(done.ending), progress: false, output: None });

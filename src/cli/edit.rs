@@ -74,11 +74,12 @@ impl EditJobs {
             time_limit_ms: self.time.map(|OrNone(time)| time.map(|time| time.as_millis() as u64)),
             priority: self.priority,
             max_running: self.max_running.map(|OrNone(most)| most.map(u32::from)),
+            ..Edit::default()
         };
         if edit == Edit::default() {
             return Err(Failure::Usage("say what to change, such as --mem 8G or --priority 10".into()));
         }
-        let jobs = place.client()?.ask(&Request::Edit(self.targets, edit), pick!(Edited)).await?;
+        let jobs = place.client()?.ask(&Request::Edit(self.targets, Box::new(edit)), pick!(Edited)).await?;
         say!("edited: {}", plural(jobs, "job"));
         Ok(())
     }

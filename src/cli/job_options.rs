@@ -7,15 +7,20 @@ use std::time::Duration;
 
 use clap::{Args, Parser, value_parser};
 
+use super::moment::parse_moment;
 use super::output::say;
+use super::sweep::{self, Source};
 use crate::client::script::{Directive, Scheduler, Script};
 use crate::messages::client::Submission;
 use crate::model::array::Array;
+use crate::model::dependency::After;
 use crate::model::need::{Counted, Gpus};
 use crate::model::requirement::Requirement;
 use crate::model::resources::Resources;
 use crate::model::spec::{Environment, JobSpec, Program, Sink};
+use crate::model::target::Target;
 use crate::model::text::OsText;
+use crate::model::time::Timestamp;
 use crate::model::units::{parse_duration, parse_size};
 use crate::model::{Invalid, invalid};
 
@@ -23,20 +28,32 @@ use crate::model::{Invalid, invalid};
 pub struct JobArgs {
     #[command(flatten)]
     options: JobOptions,
+    /// Print the first commands, and submit nothing
+    #[arg(long)]
+    pub dry_run: bool,
     /// A script and its arguments; or, after --, a command and its arguments
     #[arg(value_name = "SCRIPT | -- COMMAND", required = true, trailing_var_arg = true)]
     words: Vec<OsString>,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 #[command(args_override_self = true)]
-struct JobOptions {
+pub struct JobOptions {
     /// The job's name [default: the command's or script's]
     #[arg(long)]
     name: Option<String>,
     /// A task for each index, as in 1-1000, 0-99:5 or 1,3,10-20
     #[arg(long, value_name = "SPEC", allow_hyphen_values = true)]
     array: Option<Array>,
+    /// A task for each line of this file, or with - of stdin; {} in an argument or a path becomes the line
+    #[arg(long, value_name = "FILE", conflicts_with = "each_row")]
+    each_line: Option<PathBuf>,
+    /// A task for each row of this table; {column} becomes that cell
+    #[arg(long, value_name = "FILE.csv")]
+    each_row: Option<PathBuf>,
+    /// Once N tasks have failed, cancel those that have not started
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    max_failures: Option<u32>,
     /// Run at most N of the job's tasks at once
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     max_running: Option<u32>,
@@ -75,7 +92,7 @@ struct JobOptions {
     preemptible: bool,
     /// The tasks' working folder [default: the present one]
     #[arg(long, value_name = "DIR")]
-    cwd: Option<PathBuf>,
+    pub cwd: Option<PathBuf>,
     /// Set a variable, on top of the present environment
     #[arg(long, value_name = "K=V")]
     env: Vec<OsString>,
@@ -91,9 +108,24 @@ struct JobOptions {
     /// Do not run a task again after its node is lost
     #[arg(long)]
     no_rerun: bool,
+    /// Start once these jobs have succeeded
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after: Vec<Target>,
+    /// Start once these jobs have ended, in any way
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after_any: Vec<Target>,
+    /// Start once these jobs have ended without succeeding
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after_failure: Vec<Target>,
+    /// Start each task once the task of the same index has succeeded in these jobs
+    #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
+    after_each: Vec<Target>,
+    /// Start no sooner than this, as in 2027-03-01T08:00, 08:00 or +2h
+    #[arg(long, value_name = "TIME", value_parser = parse_moment)]
+    begin: Option<Timestamp>,
     /// Submit held, until `dunlin release`
     #[arg(long)]
-    hold: bool,
+    pub hold: bool,
     /// Submit at most once: the same submit with the same key gives the first job
     #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     key: Option<String>,
@@ -111,7 +143,13 @@ struct OptionLine {
 
 impl JobOptions {
     fn over(self, weaker: Self) -> Self {
+        let has_sweep = self.each_line.is_some() || self.each_row.is_some();
+        let (each_line, each_row) =
+            if has_sweep { (self.each_line, self.each_row) } else { (weaker.each_line, weaker.each_row) };
         Self {
+            each_line,
+            each_row,
+            max_failures: self.max_failures.or(weaker.max_failures),
             name: self.name.or(weaker.name),
             array: self.array.or(weaker.array),
             max_running: self.max_running.or(weaker.max_running),
@@ -132,6 +170,11 @@ impl JobOptions {
             stderr: self.stderr.or(weaker.stderr),
             retries: self.retries.or(weaker.retries),
             no_rerun: self.no_rerun || weaker.no_rerun,
+            after: [weaker.after, self.after].concat(),
+            after_any: [weaker.after_any, self.after_any].concat(),
+            after_failure: [weaker.after_failure, self.after_failure].concat(),
+            after_each: [weaker.after_each, self.after_each].concat(),
+            begin: self.begin.or(weaker.begin),
             hold: self.hold || weaker.hold,
             key: self.key.or(weaker.key),
             ignore_directives: self.ignore_directives || weaker.ignore_directives,
@@ -140,7 +183,11 @@ impl JobOptions {
 
     fn parse_line(line: &[u8]) -> Result<Self, String> {
         let words = shlex::bytes::split(line).ok_or("a quote is not closed")?;
-        let parsed = OptionLine::try_parse_from(words.into_iter().map(OsString::from_vec));
+        Self::parse_words(words.into_iter().map(OsString::from_vec))
+    }
+
+    pub fn parse_words(words: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> Result<Self, String> {
+        let parsed = OptionLine::try_parse_from(words);
         let first_line =
             |error: clap::Error| error.to_string().lines().next().unwrap_or_default().replace("error: ", "");
         parsed.map(|line| line.options).map_err(first_line)
@@ -174,32 +221,34 @@ impl JobOptions {
         }
         Ok(options)
     }
-}
 
-impl JobArgs {
-    pub fn into_submission(self) -> Result<Submission, Invalid> {
-        let Self { mut options, mut words } = self;
-        // clap drops the `--`, which is all that tells a command from a script.
-        let is_command = std::env::args_os().nth_back(words.len()).is_some_and(|before| before == "--");
+    /// Returns the options too, with the script's among them. `weakest` counts where neither says anything.
+    pub fn into_spec(
+        mut self,
+        mut words: Vec<OsString>,
+        is_command: bool,
+        weakest: Self,
+    ) -> Result<(JobSpec, Self), Invalid> {
+        if words.is_empty() {
+            invalid!("there is nothing to run");
+        }
         let first = PathBuf::from(words.remove(0));
         let file_name = first.file_name().unwrap_or(first.as_os_str()).to_owned();
-        let program = if is_command {
-            Program::Command(first.into())
+        let (program, source) = if is_command {
+            (Program::Command(first.into()), None)
         } else {
-            let script = Script::read(&first)?;
-            options = options.with_script(&first, &script)?;
-            Program::Script { file_name: file_name.clone().into(), text: OsText(script.text) }
+            let (script, program, source) = read_script(&first)?;
+            self.ignore_directives |= weakest.ignore_directives;
+            self = self.with_script(&first, &script)?;
+            (program, source)
         };
-        let cwd = options.cwd.as_ref().map_or_else(std::env::current_dir, std::path::absolute);
-        let cwd =
-            OsText::from(cwd.map_err(|error| Invalid(format!("cannot tell the present folder: {error}; give --cwd")))?);
-        let environment = Environment::inherit(std::env::vars_os().map(|(name, value)| match &options.cwd {
-            Some(_) if name == "PWD" => (name.into(), cwd.clone()),
-            _ => (name.into(), value.into()),
-        }));
+        let all = self.over(weakest);
+        let options = all.clone();
+        let cwd = folder(options.cwd.as_deref())?;
         let spec = JobSpec {
             name: options.name.unwrap_or_else(|| file_name.to_string_lossy().chars().take(100).collect()),
             program,
+            source,
             args: words.into_iter().map(Into::into).collect(),
             cwd,
             env: options.env.into_iter().map(Into::into).collect(),
@@ -221,10 +270,64 @@ impl JobArgs {
             priority: options.priority.unwrap_or(0),
             lift: 0,
             preemptible: options.preemptible,
+            after: Vec::new(),
+            begin: options.begin,
+            sweep: None,
+            max_failures: options.max_failures,
         };
-        spec.validate(&environment)?;
-        Ok(Submission { spec, environment, hold: options.hold, key: options.key })
+        Ok((spec, all))
     }
+
+    fn dependencies(&self) -> Vec<(After, Target)> {
+        let written = [
+            (After::Success, &self.after),
+            (After::End, &self.after_any),
+            (After::Failure, &self.after_failure),
+            (After::Each, &self.after_each),
+        ];
+        written.into_iter().flat_map(|(kind, jobs)| jobs.iter().map(move |jobs| (kind, jobs.clone()))).collect()
+    }
+
+    fn sweep_source(&self) -> Option<Source<'_>> {
+        self.each_line.as_deref().map(Source::Lines).or(self.each_row.as_deref().map(Source::Rows))
+    }
+
+    /// Whether any is set that a flow's step cannot have.
+    pub fn is_for_lone_jobs(&self) -> bool {
+        self.key.is_some() || self.sweep_source().is_some() || !self.dependencies().is_empty()
+    }
+}
+
+impl JobArgs {
+    pub fn into_submission(self) -> Result<Submission, Invalid> {
+        // clap drops the `--`, which is all that tells a command from a script.
+        let is_command = std::env::args_os().nth_back(self.words.len()).is_some_and(|before| before == "--");
+        let (mut spec, options) = self.options.into_spec(self.words, is_command, JobOptions::default())?;
+        let rows = options
+            .sweep_source()
+            .map(|source| sweep::apply(&mut spec, source, options.array.as_ref(), options.cwd.as_deref()));
+        let rows = rows.transpose()?.unwrap_or_default();
+        let environment = Environment::inherit(std::env::vars_os().map(|(name, value)| match &options.cwd {
+            Some(_) if name == "PWD" => (name.into(), spec.cwd.clone()),
+            _ => (name.into(), value.into()),
+        }));
+        spec.validate(&environment)?;
+        Ok(Submission { spec, environment, rows, after: options.dependencies(), hold: options.hold, key: options.key })
+    }
+}
+
+/// With what a spec keeps of it: its copy, and where it was.
+pub fn read_script(path: &Path) -> Result<(Script, Program, Option<OsText>), Invalid> {
+    let script = Script::read(path)?;
+    let file_name = path.file_name().unwrap_or(path.as_os_str()).into();
+    let program = Program::Script { file_name, text: OsText(script.text.clone()) };
+    Ok((script, program, std::path::absolute(path).ok().map(Into::into)))
+}
+
+/// As an absolute path. None is the present one.
+pub fn folder(given: Option<&Path>) -> Result<OsText, Invalid> {
+    let folder = given.map_or_else(std::env::current_dir, std::path::absolute);
+    folder.map(OsText::from).map_err(|error| Invalid(format!("cannot tell the present folder: {error}; give --cwd")))
 }
 
 pub fn parse_count(text: &str) -> Result<(String, u64), Invalid> {

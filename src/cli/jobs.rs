@@ -1,5 +1,6 @@
 //! `jobs`, `job` and `tasks`.
 
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
@@ -11,14 +12,19 @@ use super::error::{Done, Failure};
 use super::output::{Listing, Row, by_state, elapsed, local_time, plural, print_fields, print_json, say, stdout};
 use super::progress::ending;
 use crate::client::Client;
+use crate::client::pick;
 use crate::messages::client::{JobFilter, Reply, Request};
+use crate::messages::views::Consumption;
 use crate::messages::views::{JobView, TaskView};
+use crate::messages::why::Cause;
+use crate::model::dependency::Dependency;
 use crate::model::need::Counted;
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::state::State;
 use crate::model::target::Target;
 use crate::model::time::Timestamp;
 use crate::model::units::format_duration;
+use crate::model::units::format_size;
 
 const RECENT: Duration = Duration::from_secs(3600);
 
@@ -130,10 +136,15 @@ struct JobDetail {
     max_running: Option<u32>,
     retries: u32,
     rerun: bool,
+    after: Vec<Dependency>,
+    begin: Option<Timestamp>,
+    max_failures: Option<u32>,
+    used: Option<Consumption>,
+    failures: Vec<Cause>,
 }
 
 impl JobDetail {
-    fn new(view: JobView, spec: &JobSpec) -> Self {
+    fn new(view: JobView, spec: &JobSpec, used: Option<Consumption>, failures: Vec<Cause>) -> Self {
         Self {
             view,
             command: spec.command_line().map(ToString::to_string).collect(),
@@ -151,34 +162,65 @@ impl JobDetail {
             max_running: spec.max_running,
             retries: spec.retries,
             rerun: spec.rerun,
+            after: spec.after.clone(),
+            begin: spec.begin,
+            max_failures: spec.max_failures,
+            used,
+            failures,
         }
     }
 }
 
 impl ShowJob {
     pub async fn execute(self, place: &Place) -> Done {
-        let is_range = self.target.is_range();
+        let (is_range, mut client) = (self.target.is_range(), place.client()?);
         let mut listing = Listing::new(self.json && is_range);
         let mut shown = 0;
-        let show = |reply| {
-            let Reply::Job(view, spec) = reply else { return Ok(()) };
+        let mut show = |view: JobView, spec: &JobSpec, used, failures| {
             shown += 1;
             match (self.json, is_range) {
-                (true, true) => listing.json_page(&[JobDetail::new(*view, &spec)]),
-                (true, false) => print_json(&JobDetail::new(*view, &spec)),
-                (false, _) => {
-                    io::stdout().write_all(if shown > 1 { b"\n" } else { b"" }).and_then(|()| describe(&view, &spec))
-                }
+                (true, true) => listing.json_page(&[JobDetail::new(view, spec, used, failures)]),
+                (true, false) => print_json(&JobDetail::new(view, spec, used, failures)),
+                (false, _) => io::stdout()
+                    .write_all(if shown > 1 { b"\n" } else { b"" })
+                    .and_then(|()| describe(&view, spec, used, failures)),
             }
-            .map_err(Failure::from)
         };
-        place.client()?.call(&Request::Job(self.target), show).await?;
+        let mut lone_failure = None;
+        let take = |reply| {
+            match reply {
+                Reply::Job(view, spec, used) if !is_range && view.tasks.failed > 0 => {
+                    lone_failure = Some((view, spec, used))
+                }
+                Reply::Job(view, spec, used) => show(*view, &spec, used, Vec::new())?,
+                _ => {}
+            }
+            Done::Ok(())
+        };
+        client.call(&Request::Job(self.target), take).await?;
+        if let Some((view, spec, used)) = lone_failure {
+            let why = client.ask(&Request::Why(view.id.into()), pick!(Why)).await?;
+            show(*view, &spec, used, why.failures)?;
+        }
         listing.finish()?;
         Ok(())
     }
 }
 
-fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
+fn describe_use(used: Consumption, spec: &JobSpec) -> String {
+    let of = |asked: Option<String>| asked.map(|asked| format!(" of {asked}")).unwrap_or_default();
+    format!(
+        "{:.2} of {} on average; at most {}{} in one process, and {}{}",
+        used.mean_cpus,
+        plural(spec.resources.cpus, "CPU"),
+        format_size(used.peak_mem),
+        of((spec.resources.mem > 0).then(|| format_size(spec.resources.mem))),
+        format_duration(Duration::from_secs_f64(used.longest_seconds)),
+        of(spec.time_limit().map(format_duration)),
+    )
+}
+
+fn describe(job: &JobView, spec: &JobSpec, used: Option<Consumption>, failures: Vec<Cause>) -> io::Result<()> {
     let words: Vec<String> = spec.command_line().map(ToString::to_string).collect();
     let sink = |sink: &Sink| match sink {
         Sink::Capture => String::new(),
@@ -186,7 +228,7 @@ fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
         Sink::File(path) => path.to_string(),
     };
     let text = |value: Option<String>| value.unwrap_or_default();
-    print_fields(&[
+    let mut fields = vec![
         ("job", job.id.to_string()),
         ("name", job.name.clone()),
         ("user", job.user.clone()),
@@ -205,6 +247,9 @@ fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
         ("command", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()),
         ("folder", spec.cwd.to_string()),
         ("each task", spec.need().to_string()),
+        ("used", text(used.map(|used| describe_use(used, spec)))),
+        ("runs once", spec.after.iter().map(|one| one.describe()).collect::<Vec<_>>().join(", and ")),
+        ("begins", local_time(spec.begin)),
         ("requires", text(spec.require.clone())),
         ("partition", text(spec.partition.clone())),
         ("account", text(spec.account.clone())),
@@ -225,13 +270,16 @@ fn describe(job: &JobView, spec: &JobSpec) -> io::Result<()> {
         ("preemptible", text(spec.preemptible.then(|| "yes".into()))),
         ("time limit", text(spec.time_limit_ms.map(Duration::from_millis).map(format_duration))),
         ("max running", text(spec.max_running.map(|most| most.to_string()))),
+        ("max failures", text(spec.max_failures.map(|most| most.to_string()))),
         ("retries", text((spec.retries > 0).then(|| spec.retries.to_string()))),
         ("stdout", sink(&spec.stdout)),
         ("stderr", sink(&spec.stderr)),
         ("submitted", local_time(Some(job.submitted_at))),
         ("started", local_time(job.started_at)),
         ("finished", local_time(job.finished_at)),
-    ])
+    ];
+    fields.extend(super::why::describe_failures(job.id, failures));
+    print_fields(&fields)
 }
 
 #[derive(Args)]
@@ -277,12 +325,24 @@ impl ListTasks {
             return print_ids(&mut client, Request::TaskIds { target, states }).await;
         }
         let mut listing = Listing::new(json);
-        let show =
-            |reply| if let Reply::Tasks(page) = reply { listing.page(&page).map_err(Failure::from) } else { Ok(()) };
+        let show = |reply| match reply {
+            Reply::Tasks(page) if !json && page.iter().any(|task| value(task).is_some()) => {
+                let cells = page.iter().map(|task| task.cells().into_iter().chain(value(task)).collect()).collect();
+                Ok(listing.text_page(&[TaskView::HEADER, &["VALUE"]].concat(), cells)?)
+            }
+            Reply::Tasks(page) => Ok(listing.page(&page)?),
+            _ => Done::Ok(()),
+        };
         client.call(&Request::Tasks { target, states }, show).await?;
         listing.finish()?;
         Ok(())
     }
+}
+
+/// Only in a sweep.
+fn value(task: &TaskView) -> Option<String> {
+    let cells = |row: &BTreeMap<_, _>| row.iter().map(|(name, cell)| format!("{name}={cell}")).collect::<Vec<_>>();
+    task.item.clone().or_else(|| Some(cells(task.row.as_ref()?).join(" ")))
 }
 
 async fn print_ids(client: &mut Client, request: Request) -> Done {

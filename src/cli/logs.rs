@@ -7,7 +7,7 @@ use clap::{Args, value_parser};
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{say, stdout};
-use super::progress::Watcher;
+use super::progress::{Prefixes, Watcher};
 use crate::client::Client;
 use crate::messages::client::{Follow, LogQuery, Reply, Request, Watched};
 use crate::model::spec::{Sink, Stream};
@@ -31,6 +31,9 @@ pub struct Logs {
     /// Only the last N lines of each task
     #[arg(long, value_name = "N")]
     tail: Option<u64>,
+    /// Begin each line with its task
+    #[arg(long)]
+    prefix: bool,
     /// Go on printing new output until the tasks have ended
     #[arg(short, long)]
     follow: bool,
@@ -38,7 +41,8 @@ pub struct Logs {
 
 impl Logs {
     pub async fn execute(self, place: &Place) -> Done {
-        let Self { target, stderr, states, attempt, tail, follow } = self;
+        let Self { target, stderr, states, attempt, tail, prefix, follow } = self;
+        let mut prefixes = prefix.then(Prefixes::default);
         if follow && target.is_range() {
             return Err(Failure::Usage("--follow takes one job".into()));
         }
@@ -53,7 +57,12 @@ impl Logs {
                 Reply::Progress(now) => counts = now,
                 Reply::Output(chunks) => {
                     is_empty = false;
-                    chunks.iter().try_for_each(|chunk| out.write_all(&chunk.data))?;
+                    for chunk in chunks {
+                        match &mut prefixes {
+                            Some(prefixes) => out.write_all(&prefixes.add(chunk.job, chunk.index, &chunk.data))?,
+                            None => out.write_all(&chunk.data)?,
+                        }
+                    }
                 }
                 _ => {}
             }
@@ -70,6 +79,7 @@ impl Logs {
         if follow {
             let mut watcher = Watcher::default();
             (watcher.whole_lines, watcher.all_to_stdout) = (counts.total > 1, true);
+            watcher.prefixes = prefixes;
             let follow = Follow { streams: vec![stream], attempt, after: cursor };
             watcher.watch(&mut client, Watched::Resolved(selections), Some(follow)).await?;
             counts = watcher.counts;
@@ -88,7 +98,7 @@ impl Logs {
 
 async fn explain_silence(client: &mut Client, target: Target, stream: Stream) -> Done {
     let explain = |reply| {
-        if let Reply::Job(job, spec) = reply {
+        if let Reply::Job(job, spec, _) = reply {
             match if stream == Stream::Stdout { spec.stdout } else { spec.stderr } {
                 Sink::Capture if job.output_pruned => say!("note: the output of job {} has been pruned", job.id),
                 Sink::Capture => {}

@@ -6,6 +6,7 @@ mod daemons;
 mod edit;
 mod embedded;
 mod error;
+mod flow;
 mod job_options;
 mod jobs;
 mod logs;
@@ -16,11 +17,13 @@ mod ping;
 mod policy;
 mod progress;
 mod prune;
+mod retry;
 mod run;
 mod shares;
 mod sql;
 mod status;
 mod submit;
+mod sweep;
 mod tokens;
 mod up;
 mod wait;
@@ -61,6 +64,8 @@ enum Command {
     Run(run::Run),
     /// Submit a command or a script, and print the job's id
     Submit(submit::Submit),
+    /// Submit a file of steps that depend on each other, all or none
+    Flow(flow::SubmitFlow),
     /// Wait until jobs or tasks have ended
     Wait(wait::Wait),
     /// List unfinished jobs
@@ -80,7 +85,7 @@ enum Command {
     /// Let held tasks start
     Release(control::Control),
     /// Queue a job's failed and cancelled tasks again
-    Retry(control::Retry),
+    Retry(retry::Retry),
     /// Change a waiting job, which keeps its id and its place
     Edit(edit::EditJobs),
     /// Show who goes first, by fair share
@@ -169,6 +174,7 @@ async fn dispatch(command: Command, place: &Place) -> Done {
     match command {
         Command::Run(run) => run.execute(place).await,
         Command::Submit(submit) => submit.execute(place).await,
+        Command::Flow(flow) => flow.execute(place).await,
         Command::Wait(wait) => wait.execute(place).await,
         Command::Jobs(list) => list.execute(place).await,
         Command::Job(show) => show.execute(place).await,

@@ -30,7 +30,30 @@ pub struct Watcher {
     bar: Option<ProgressBar>,
     /// No bar is drawn while it is false.
     pub wants_bar: bool,
-    held: HashMap<(u32, Stream), Vec<u8>>,
+    pub prefixes: Option<Prefixes>,
+    held: HashMap<(JobId, u32, Stream), Vec<u8>>,
+}
+
+/// Begins each line with its task.
+#[derive(Default)]
+pub struct Prefixes {
+    /// Whose line is unfinished.
+    open: Option<(JobId, u32)>,
+}
+
+impl Prefixes {
+    pub fn add(&mut self, job: JobId, index: u32, text: &[u8]) -> Vec<u8> {
+        let mut prefixed = Vec::new();
+        for line in text.split_inclusive(|byte| *byte == b'\n') {
+            if self.open != Some((job, index)) {
+                prefixed.extend(self.open.map(|_| b'\n'));
+                prefixed.extend(format!("{job}.{index}: ").bytes());
+            }
+            prefixed.extend(line);
+            self.open = (!line.ends_with(b"\n")).then_some((job, index));
+        }
+        prefixed
+    }
 }
 
 impl Watcher {
@@ -42,7 +65,10 @@ impl Watcher {
         self.clear_bar();
         let mut held: Vec<_> = self.held.drain().collect();
         held.sort();
-        Ok(held.into_iter().try_for_each(|((_, stream), line)| self.write(stream, &line))?)
+        Ok(held.into_iter().try_for_each(|((job, index, stream), line)| {
+            let line = self.prefixed(job, index, line);
+            self.write(stream, &line)
+        })?)
     }
 
     pub fn clear_bar(&mut self) {
@@ -109,14 +135,18 @@ impl Watcher {
     }
 
     /// Adds to `ready` what can be shown of the chunk and of what was held before it.
-    fn release(&mut self, OutputChunk { index, stream, data, .. }: &OutputChunk, ready: &mut Vec<u8>) {
-        let mut text = self.held.remove(&(*index, *stream)).unwrap_or_default();
+    fn release(&mut self, OutputChunk { job, index, stream, data, .. }: &OutputChunk, ready: &mut Vec<u8>) {
+        let mut text = self.held.remove(&(*job, *index, *stream)).unwrap_or_default();
         text.extend_from_slice(data);
         let unfinished = text.iter().rev().take_while(|byte| **byte != b'\n').count();
         if self.whole_lines && !data.is_empty() && (1..LONGEST_HELD_LINE).contains(&unfinished) {
-            self.held.insert((*index, *stream), text.split_off(text.len() - unfinished));
+            self.held.insert((*job, *index, *stream), text.split_off(text.len() - unfinished));
         }
-        ready.append(&mut text);
+        ready.extend(self.prefixed(*job, *index, text));
+    }
+
+    fn prefixed(&mut self, job: JobId, index: u32, text: Vec<u8>) -> Vec<u8> {
+        self.prefixes.as_mut().map(|prefixes| prefixes.add(job, index, &text)).unwrap_or(text)
     }
 
     fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
@@ -131,6 +161,9 @@ impl Watcher {
         for Unsuccessful { job, counts, example } in self.unsuccessful.values().take(MOST_JOBS_NAMED) {
             match (counts.total, example) {
                 (1, Some(task)) if task.reason == Some(Reason::Cancelled) => say!("{} was cancelled", task_name(task)),
+                (1, Some(task)) if task.reason == Some(Reason::Dependency) => {
+                    say!("{} was cancelled: {}; see `dunlin why {job}`", task_name(task), ending(task))
+                }
                 (1, Some(task)) => say!("{} failed: {}", task_name(task), ending(task)),
                 (_, Some(task)) if counts.failed > 0 => {
                     say!("job {job} failed ({}); first {job}.{}: {}", by_state(*counts), task.index, ending(task));

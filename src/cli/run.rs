@@ -31,7 +31,10 @@ pub struct Run {
 
 impl Run {
     pub async fn execute(self, place: &Place) -> Done {
-        let submission = self.job.into_submission()?;
+        let (dry_run, submission) = (self.job.dry_run, self.job.into_submission()?);
+        if dry_run {
+            return super::sweep::print_first_commands(&submission.spec, &submission.rows);
+        }
         if self.local {
             say!("running on an embedded cluster, which ends with this command");
         } else {

@@ -16,7 +16,10 @@ pub struct Submit {
 
 impl Submit {
     pub async fn execute(self, place: &Place) -> Done {
-        let submission = self.job.into_submission()?;
+        let (dry_run, submission) = (self.job.dry_run, self.job.into_submission()?);
+        if dry_run {
+            return super::sweep::print_first_commands(&submission.spec, &submission.rows);
+        }
         let submitted = place.client()?.submit(submission).await?;
         warn_of_misfit(&submitted);
         Ok(print_line(submitted.job)?)

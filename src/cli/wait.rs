@@ -8,8 +8,9 @@ use super::Place;
 use super::error::{Done, Failure};
 use super::jobs::mention_failures;
 use super::progress::Watcher;
-use crate::messages::client::{JobFilter, Watched};
-use crate::model::target::Target;
+use crate::messages::client::{JobFilter, Unsuccessful, Watched};
+use crate::model::outcome::Reason;
+use crate::model::target::{Jobs, Target};
 use crate::model::units::{format_duration, parse_duration};
 
 /// Even with `--timeout 0s`, there is time to hear that the jobs have ended.
@@ -33,6 +34,8 @@ impl Wait {
         let mut client = place.client()?;
         let mut watcher = Watcher::default();
         watcher.wants_bar = true;
+        let are_flows =
+            !self.all && self.targets.iter().all(|target| matches!(target.jobs, Jobs::Flow { step: None, .. }));
         let watched = if self.all { Watched::All(Vec::new()) } else { Watched::Named(self.targets) };
         let watching = watcher.watch(&mut client, watched, None);
         match self.timeout {
@@ -40,6 +43,11 @@ impl Wait {
             Some(timeout) => tokio::time::timeout(timeout.max(SHORTEST_TIMEOUT), watching)
                 .await
                 .map_err(|_| Failure::TimedOut(format!("still not finished after {}", format_duration(timeout))))??,
+        }
+        // With no other failure in a flow, what dependencies have cancelled is its handling of failures.
+        let reason = |ended: &Unsuccessful| ended.example.as_ref().and_then(|task| task.reason);
+        if are_flows && watcher.unsuccessful.values().all(|ended| reason(ended) == Some(Reason::Dependency)) {
+            watcher.unsuccessful.clear();
         }
         watcher.report_unsuccessful();
         if self.all && watcher.unsuccessful.is_empty() {

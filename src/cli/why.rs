@@ -24,7 +24,7 @@ pub struct Ask {
     json: bool,
 }
 
-type Fields = Vec<(&'static str, String)>;
+pub type Fields = Vec<(&'static str, String)>;
 
 impl Ask {
     pub async fn execute(self, place: &Place) -> Done {
@@ -33,7 +33,7 @@ impl Ask {
         if self.json {
             return Ok(print_json(&why)?);
         }
-        let Why { job, state, waiting, failures } = *why;
+        let Why { job, state, waiting, failures, cancelled } = *why;
         let subject = tasks.map_or(format!("job {job}"), |tasks| format!("{job}.{tasks}"));
         print_line(printable(&match (&waiting, state) {
             (Some(waiting), State::Running) => {
@@ -45,7 +45,8 @@ impl Ask {
             (None, _) => format!("{subject} is running, and none of it waits"),
         }))?;
         let mut fields = waiting.map(describe_wait).unwrap_or_default();
-        fields.extend(failures.into_iter().map(|cause| ("failed", describe_cause(job, cause))));
+        fields.extend(describe_failures(job, failures));
+        fields.extend(cancelled.map(|cause| ("cancelled", cause)));
         Ok(print_fields(&fields)?)
     }
 }
@@ -70,7 +71,15 @@ fn describe_wait(Waiting { nodes, ruled_out, jobs_ahead, ahead, estimated_start,
     fields
 }
 
-fn describe_cause(job: JobId, Cause { cause, tasks, first_task, node, advice }: Cause) -> String {
+pub fn describe_failures(job: JobId, failures: Vec<Cause>) -> Fields {
+    let describe = |mut cause: Cause| {
+        let stderr = std::mem::take(&mut cause.stderr).into_iter().map(|line| ("", format!("| {line}")));
+        [("failed", describe_cause(job, cause))].into_iter().chain(stderr)
+    };
+    failures.into_iter().flat_map(describe).collect()
+}
+
+fn describe_cause(job: JobId, Cause { cause, tasks, first_task, node, advice, .. }: Cause) -> String {
     let which = if tasks == 1 {
         format!("task {job}.{first_task}")
     } else {

@@ -1,6 +1,7 @@
 //! The one client library. Every front end talks to a cluster through it.
 
 pub mod script;
+pub mod table;
 mod watch;
 
 use std::io;
@@ -9,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 
-use crate::messages::client::{Controlled, Reply, Request, Submission, Submitted};
+use crate::messages::client::{Controlled, Flow, Reply, Request, Submission, Submitted};
 use crate::messages::hello::Role;
 use crate::model::Invalid;
 use crate::model::target::{Action, Selector};
+use crate::model::text::OsText;
 use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
@@ -22,6 +24,8 @@ use crate::net::token::Token;
 /// For a server that has taken a connection and then says nothing.
 const PATIENCE: Duration = Duration::from_secs(30);
 const RESUBMIT_FOR: Duration = Duration::from_secs(15);
+/// A page of a sweep's rows is one commit, which other work shares. A row counts as no less than the second.
+const PAGE_BYTES: (usize, usize) = (512 << 10, 128);
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
@@ -135,13 +139,30 @@ impl Client {
         self.call(request, |_| Ok(())).await
     }
 
+    pub async fn submit(&mut self, mut submission: Submission) -> Result<Submitted, ClientError> {
+        let rows = std::mem::take(&mut submission.rows);
+        self.submit_once(
+            Request::Submit { submission: Box::new(submission), nonce: rand::random(), repeated: false },
+            &rows,
+        )
+        .await
+    }
+
+    pub async fn submit_flow(&mut self, flow: Flow) -> Result<Submitted, ClientError> {
+        self.submit_once(Request::Flow { flow: Box::new(flow), nonce: rand::random(), repeated: false }, &[]).await
+    }
+
     /// If the answer is lost, asks again in a way that cannot make a second job.
-    pub async fn submit(&mut self, submission: Submission) -> Result<Submitted, ClientError> {
+    async fn submit_once(&mut self, mut request: Request, rows: &[OsText]) -> Result<Submitted, ClientError> {
         self.connection = Some(self.connect().await?);
-        let mut request = Request::Submit { submission: Box::new(submission), nonce: rand::random(), repeated: false };
         let mut lost_at = None;
         loop {
-            match self.ask(&request, pick!(Submitted)).await {
+            match async {
+                self.send_rows(rows).await?;
+                self.ask(&request, pick!(Submitted)).await
+            }
+            .await
+            {
                 Err(ClientError::Unreachable(cause))
                     if lost_at.get_or_insert_with(Instant::now).elapsed() > RESUBMIT_FOR =>
                 {
@@ -152,10 +173,22 @@ impl Client {
                 Err(ClientError::Unreachable(_)) => tokio::time::sleep(RETRY_EVERY).await,
                 answer => return answer,
             }
-            if let Request::Submit { repeated, .. } = &mut request {
+            if let Request::Submit { repeated, .. } | Request::Flow { repeated, .. } = &mut request {
                 *repeated = true;
             }
         }
+    }
+
+    async fn send_rows(&mut self, rows: &[OsText]) -> Result<(), ClientError> {
+        let (mut start, mut bytes) = (0, 0);
+        for (at, row) in rows.iter().enumerate() {
+            bytes += row.0.len().max(PAGE_BYTES.1);
+            if bytes >= PAGE_BYTES.0 || at + 1 == rows.len() {
+                self.tell(&Request::Rows { first: start as u32 + 1, rows: rows[start..=at].to_vec() }).await?;
+                (start, bytes) = (at + 1, 0);
+            }
+        }
+        Ok(())
     }
 
     async fn connect(&mut self) -> Result<Connection, ClientError> {

@@ -1,11 +1,11 @@
 //! Turns a job and a task into a started process, or into the reason why there is none.
 
 use std::collections::HashSet;
-use std::ffi::{CString, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ use super::spawn::{Outlet, Plan, SHELL, Stage, spawn};
 use crate::messages::runner::{Assignment, Gpu, Hooks, Login, RunnerSetup, TaskStart};
 use crate::model::outcome::Reason;
 use crate::model::spec::{JobDefinition, Program, Sink, variable_name};
+use crate::model::sweep::{Sweep, fill};
+use crate::model::text::OsText;
 
 /// For a task that has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -32,6 +34,15 @@ pub struct Launcher {
     gpus: Vec<Gpu>,
     /// Whether tasks are bound to their CPUs by affinity, for want of a cpuset.
     binds: bool,
+    script: Option<PathBuf>,
+    /// The variables that dunlin sets for the whole job.
+    own_variables: [Vec<u8>; 3],
+    /// Each task of a sweep has its own instead.
+    invocation: Invocation,
+}
+
+#[derive(Default)]
+struct Invocation {
     programs: Vec<CString>,
     argv: Vec<CString>,
     env: Vec<CString>,
@@ -46,23 +57,41 @@ pub struct Launched {
 
 impl Launcher {
     pub fn new(Assignment { job, script, login, hooks }: Assignment, setup: &RunnerSetup) -> Self {
-        let spec = &job.spec;
-        let mut argv = match &spec.program {
-            Program::Command(command) => vec![c_string(&command.0)],
-            Program::Script { text, .. } => {
-                let script = c_string(script.unwrap_or_default().as_os_str().as_bytes());
-                interpreter(&text.0).into_iter().chain([script]).collect()
-            }
-        };
-        argv.extend(spec.args.iter().map(|arg| c_string(&arg.0)));
-
-        let own = [
+        let own_variables = [
             format!("DUNLIN_JOB_ID={}", job.id).into_bytes(),
             format!("DUNLIN_NODE={}", setup.node).into_bytes(),
             [b"DUNLIN_SOCKET=", setup.socket.as_os_str().as_bytes()].concat(),
         ];
-        let given = job.environment.entries().chain(spec.env.iter().map(|entry| &entry.0[..]));
-        let mut entries: Vec<&[u8]> = given.chain(own.iter().map(Vec::as_slice)).collect();
+        let (node, gpus) = (setup.node.clone(), setup.gpus.offered.clone());
+        let binds = setup.cgroup.as_ref().is_none_or(|node| node.cpuset.is_none());
+        let mut launcher =
+            Self { job, hooks, login, node, gpus, binds, script, own_variables, invocation: Invocation::default() };
+        launcher.invocation = launcher.invocation(None);
+        launcher
+    }
+
+    fn invocation(&self, row: Option<(&Sweep, &OsText)>) -> Invocation {
+        let spec = &self.job.spec;
+        let expand = |text: &[u8]| row.map_or_else(|| text.to_vec(), |(sweep, row)| sweep.expand(text, row));
+        let mut argv = match &spec.program {
+            Program::Command(command) => vec![c_string(expand(&command.0))],
+            Program::Script { text, .. } => {
+                let script = c_string(self.script.clone().unwrap_or_default().as_os_str().as_bytes());
+                interpreter(&text.0).into_iter().chain([script]).collect()
+            }
+        };
+        argv.extend(spec.args.iter().map(|arg| c_string(expand(&arg.0))));
+
+        let own_folder = row.and_then(|(sweep, _)| sweep.cwd.as_ref()).map(|cwd| OsText(expand(&cwd.0)));
+        let own_folder = own_folder.map(|cwd| OsText::from(Path::new(spec.cwd.as_os_str()).join(cwd.as_os_str())));
+        let mut set: Vec<Vec<u8>> = own_folder.iter().map(|cwd| [b"PWD=", &cwd.0[..]].concat()).collect();
+        set.extend(spec.env.iter().map(|entry| {
+            let (name, value) = entry.0.split_at(variable_name(&entry.0).len());
+            [name, &expand(value)].concat()
+        }));
+        set.extend(row.into_iter().flat_map(|(sweep, row)| sweep.variables(row)));
+        let set = set.iter().chain(&self.own_variables).map(Vec::as_slice);
+        let mut entries: Vec<&[u8]> = self.job.environment.entries().chain(set).collect();
         // The last of a name wins.
         let mut seen = HashSet::from(PER_TASK.map(str::as_bytes));
         entries.reverse();
@@ -72,20 +101,7 @@ impl Launcher {
         let path = entries.iter().find_map(|entry| entry.strip_prefix(b"PATH=")).unwrap_or(DEFAULT_PATH);
         let programs = candidates(argv[0].as_bytes(), path);
         let env = entries.into_iter().map(c_string).collect();
-        let (gpus, binds) =
-            (setup.gpus.offered.clone(), setup.cgroup.as_ref().is_none_or(|node| node.cpuset.is_none()));
-        Self {
-            hooks,
-            login,
-            node: setup.node.clone(),
-            gpus,
-            binds,
-            programs,
-            argv,
-            env,
-            cwd: c_string(&spec.cwd.0),
-            job,
-        }
+        Invocation { programs, argv, env, cwd: c_string(&own_folder.as_ref().unwrap_or(&spec.cwd).0) }
     }
 
     fn task_variables(&self, task: &TaskStart) -> [CString; 4] {
@@ -125,14 +141,23 @@ impl Launcher {
         cgroups: &[BorrowedFd],
     ) -> Result<Launched, (Reason, String)> {
         let spec = &self.job.spec;
+        let missing = || (Reason::Launch, "its row is missing from the server's store".to_owned());
+        let row = spec
+            .sweep
+            .as_ref()
+            .map(|sweep| task.row.as_ref().map(|row| (sweep, row)).ok_or_else(missing))
+            .transpose()?;
+        let own_invocation = row.map(|_| self.invocation(row));
+        let Invocation { programs, argv, env, cwd } = own_invocation.as_ref().unwrap_or(&self.invocation);
         let pipe = |sink: &Sink| (*sink == Sink::Capture).then(|| self.pipe()).transpose();
         let pipes = pipe(&spec.stdout).and_then(|out| Ok([out, pipe(&spec.stderr)?]));
         let pipes = pipes.map_err(|errno| (Reason::Launch, format!("cannot make a pipe for the output: {errno}")))?;
-        let [stdout, stderr] = [(&spec.stdout, &pipes[0]), (&spec.stderr, &pipes[1])].map(|ends| match ends {
-            (Sink::File(pattern), _) => self.file(&pattern.0, task.index, task.attempt),
-            (_, Some((_, write_end))) => Outlet::Descriptor(write_end.as_fd()),
-            (_, None) => Outlet::Descriptor(null),
-        });
+        let [stdout, stderr] =
+            [(0, &spec.stdout), (1, &spec.stderr)].map(|(stream, sink)| match (sink, &pipes[stream]) {
+                (Sink::File(pattern), _) => self.file(&pattern.0, task, stream),
+                (_, Some((_, write_end))) => Outlet::Descriptor(write_end.as_fd()),
+                (_, None) => Outlet::Descriptor(null),
+            });
         let own = self.task_variables(task);
         let affinity = (self.binds && !task.cpus.is_empty()).then(|| {
             let mut cpus = CpuSet::new();
@@ -140,10 +165,10 @@ impl Launcher {
             cpus
         });
         let plan = Plan {
-            programs: &self.programs,
-            argv: &self.argv,
-            envp: self.env.iter().chain(&own).map(CString::as_c_str).collect(),
-            cwd: &self.cwd,
+            programs,
+            argv,
+            envp: env.iter().chain(&own).map(CString::as_c_str).collect(),
+            cwd,
             umask: spec.umask,
             lease_end,
             cgroups,
@@ -160,26 +185,25 @@ impl Launcher {
         Ok(Launched { pid, pipes: pipes.map(|pipe| pipe.map(|(read_end, _)| read_end)) })
     }
 
-    fn file(&self, pattern: &[u8], index: u32, attempt: u32) -> Outlet<'static> {
-        let values = [("{job}", self.job.id.0), ("{task}", index.into()), ("{attempt}", attempt.into())];
-        let (mut path, mut rest, mut names_task) = (Vec::new(), pattern, false);
-        while let Some(&byte) = rest.first() {
-            if let Some((name, value)) = values.iter().find(|(name, _)| rest.starts_with(name.as_bytes())) {
-                path.extend_from_slice(value.to_string().as_bytes());
-                names_task |= *name == "{task}";
-                rest = &rest[name.len()..];
-            } else {
-                path.push(byte);
-                rest = &rest[1..];
-            }
-        }
+    fn file(&self, pattern: &[u8], task: &TaskStart, stream: usize) -> Outlet<'static> {
+        let numbers = [("job", self.job.id.0), ("task", task.index.into()), ("attempt", task.attempt.into())];
+        let sweep = self.job.spec.sweep.as_ref();
+        let mut names_task = sweep.is_some_and(|sweep| sweep.own_files[stream]);
+        let path = fill(pattern, |name| {
+            names_task |= name == b"task";
+            let number = numbers
+                .iter()
+                .find(|(own, _)| own.as_bytes() == name)
+                .map(|(_, number)| number.to_string().into_bytes());
+            number.or_else(|| Some(sweep?.value(name, task.row.as_ref()?)?.to_vec()))
+        });
         let folders = (1..path.len()).filter(|end| path[*end] == b'/').map(|end| c_string(&path[..end])).collect();
         // A file that tasks share is never emptied: one would wipe out what the others wrote.
         Outlet::File { path: c_string(path), folders, truncate: names_task || self.job.spec.array.count() == 1 }
     }
 
     fn explain(&self, plan: &Plan, stage: Stage, error: &io::Error) -> String {
-        let (node, cwd) = (&self.node, as_path(&self.cwd));
+        let (node, cwd) = (&self.node, as_path(plan.cwd));
         match (stage, &plan.stdout, &plan.stderr) {
             (Stage::Folder, ..) => {
                 format!("cannot enter the folder {} on {node}: {error}; choose another with --cwd", cwd.display())
@@ -188,14 +212,14 @@ impl Launcher {
                 format!("cannot write to {} on {node}: {error}", cwd.join(as_path(path)).display())
             }
             (Stage::Program, ..) => {
-                let exists = |program| cwd.join(as_path(program)).is_file();
+                let exists = |program: &CString| cwd.join(as_path(program)).is_file();
                 let hint = match error.kind() {
-                    io::ErrorKind::NotFound if self.programs.iter().any(exists) => {
+                    io::ErrorKind::NotFound if plan.programs.iter().any(exists) => {
                         "; the file is there, so its interpreter is missing or its #! line ends in CRLF"
                     }
                     _ => "",
                 };
-                format!("cannot run {} on {node}: {error}{hint}", as_path(&self.argv[0]).display())
+                format!("cannot run {} on {node}: {error}{hint}", as_path(&plan.argv[0]).display())
             }
             _ => format!("cannot start a process on {node}: {error}"),
         }
@@ -227,6 +251,6 @@ fn c_string(bytes: impl AsRef<[u8]>) -> CString {
     CString::new(bytes.as_ref()).unwrap_or_default()
 }
 
-fn as_path(text: &CString) -> &Path {
-    Path::new(OsStr::from_bytes(text.as_bytes()))
+fn as_path(text: &CStr) -> &Path {
+    Path::new(OsStr::from_bytes(text.to_bytes()))
 }

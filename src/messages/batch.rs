@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::hello::Credential;
 use super::node::Content;
+use crate::model::dependency::Endings;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, Position, StepId};
 use crate::model::node::{Avoided, NodeRecord};
 use crate::model::outcome::Outcome;
@@ -17,6 +18,7 @@ use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::state::Counts;
 use crate::model::task_map::{Run, TaskMap};
+use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 use crate::model::usage::{Balance, Entry, Payer};
 
@@ -47,6 +49,21 @@ pub enum Change {
         key: Option<String>,
         nonce: i64,
     },
+    /// The name now stands for these jobs.
+    Flow {
+        user: String,
+        name: String,
+        first: JobId,
+        last: JobId,
+    },
+    /// Of a sweep whose job has yet to be submitted, numbered from `first`.
+    Rows {
+        sweep: i64,
+        first: u32,
+        rows: Vec<OsText>,
+    },
+    /// Deletes a bounded number of this sweep's rows, unless a job has them.
+    DropRows(i64),
     Revised(Arc<JobDefinition>),
     /// Whether only an admin may release it.
     AdminHold(JobId, bool),
@@ -142,4 +159,5 @@ pub struct StoredJob {
     pub output_bytes: u64,
     /// When each running task started.
     pub starts: BTreeMap<Position, Timestamp>,
+    pub parents: Endings,
 }

@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::hello::TokenKind;
 use super::views::{
-    JobView, LimitView, NodeTask, NodeView, PartitionView, ShareView, StatusView, TaskView, TokenView, UsageView,
+    Consumption, JobView, LimitView, NodeTask, NodeView, PartitionView, ShareView, StatusView, TaskView, TokenView,
+    UsageView,
 };
 use super::why::Why;
+use crate::model::dependency::After;
 use crate::model::edit::Edit;
 use crate::model::ids::JobId;
 use crate::model::node::{Avoided, Window};
@@ -29,7 +31,20 @@ pub enum Request {
         nonce: i64,
         repeated: bool,
     },
+    /// Repeated in the same way. The answer names its last job.
+    Flow {
+        flow: Box<Flow>,
+        nonce: i64,
+        repeated: bool,
+    },
+    /// For the next submit on this connection, numbered from `first`. A page that begins at 1 starts over.
+    Rows {
+        first: u32,
+        rows: Vec<OsText>,
+    },
     Control(Action, Selector),
+    /// With an edit of the jobs named, which comes first.
+    Retry(Selector, Box<Edit>),
     Watch(Watch),
     Jobs(JobFilter),
     Job(Target),
@@ -57,7 +72,7 @@ pub enum Request {
     Tokens,
     /// By their ids.
     Revoke(Vec<String>),
-    Edit(Vec<Target>, Edit),
+    Edit(Vec<Target>, Box<Edit>),
     Why(Target),
     Shares,
     Usage {
@@ -94,7 +109,9 @@ impl Request {
                 | Self::Sql { .. }
                 | Self::Prune { .. }
                 | Self::Control(..)
+                | Self::Retry(..)
                 | Self::Edit(..)
+                | Self::Flow { .. }
                 | Self::Backup(_)
         )
     }
@@ -117,7 +134,7 @@ pub enum Reply {
     /// Where a listing of output stopped, and following can go on.
     Cursor(u64),
     Jobs(Vec<JobView>),
-    Job(Box<JobView>, Box<JobSpec>),
+    Job(Box<JobView>, Box<JobSpec>, Option<Consumption>),
     Tasks(Vec<TaskView>),
     TaskIds(Vec<String>),
     Nodes(Vec<NodeView>),
@@ -154,6 +171,31 @@ pub struct Submission {
     pub environment: Environment,
     pub hold: bool,
     pub key: Option<String>,
+    pub after: Vec<(After, Target)>,
+    /// A sweep's. They travel ahead of it, in pages.
+    #[serde(skip)]
+    pub rows: Vec<OsText>,
+}
+
+impl From<JobSpec> for Submission {
+    fn from(spec: JobSpec) -> Self {
+        Self { spec, environment: Environment::default(), hold: false, key: None, after: Vec::new(), rows: Vec::new() }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Flow {
+    pub name: String,
+    pub environment: Environment,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Step {
+    pub spec: JobSpec,
+    pub hold: bool,
+    /// Earlier steps, by their places.
+    pub after: Vec<(After, usize)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -168,6 +210,8 @@ pub struct Controlled {
     pub tasks: u64,
     /// Running tasks that a hold or release concerns only if they come to run again.
     pub running: u64,
+    /// Those that a retry or release has left cancelled, because a dependency cannot be met.
+    pub abandoned: u64,
     /// Cancelled tasks that their nodes have yet to give up.
     pub ending: Vec<Selection>,
     /// Why some job was left as it was.
@@ -178,6 +222,7 @@ impl Controlled {
     pub fn add(&mut self, other: Controlled) {
         self.tasks += other.tasks;
         self.running += other.running;
+        self.abandoned += other.abandoned;
         self.ending.extend(other.ending);
         self.refusal = self.refusal.take().or(other.refusal);
     }

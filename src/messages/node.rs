@@ -12,6 +12,7 @@ use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
 use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
+use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,6 +31,8 @@ pub enum ToAgent {
     HeartbeatSeen(Duration),
     /// Precedes the first grant of a job on this connection.
     Define(Arc<JobDefinition>),
+    /// Precedes each grant of a sweep's tasks.
+    Rows(JobId, Vec<(Position, OsText)>),
     /// The next grant of this job will define it again.
     Forget(JobId),
     /// The last report was not taken, because the server has no room for its output.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::spec::{JobDefinition, Stream};
+use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 
 /// How much output a runner may send without new credit. It fits the socket's buffer, so a runner never blocks on a
@@ -76,6 +77,8 @@ pub struct TaskStart {
     pub cpus: Vec<usize>,
     /// By their place among the node's.
     pub gpus: Vec<u32>,
+    /// Only in a sweep.
+    pub row: Option<OsText>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

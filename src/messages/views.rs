@@ -48,6 +48,18 @@ pub struct TaskView {
     pub finished_at: Option<Timestamp>,
     pub cpu_seconds: Option<f64>,
     pub peak_mem: Option<i64>,
+    /// Its line in a sweep, or its row by column.
+    pub item: Option<String>,
+    pub row: Option<BTreeMap<String, String>>,
+}
+
+/// What a job's ended attempts used.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Consumption {
+    pub attempts: u64,
+    pub mean_cpus: f64,
+    pub peak_mem: u64,
+    pub longest_seconds: f64,
 }
 
 impl TaskView {
@@ -66,6 +78,8 @@ impl TaskView {
             finished_at: None,
             cpu_seconds: None,
             peak_mem: None,
+            item: None,
+            row: None,
         }
     }
 }

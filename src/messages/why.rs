@@ -11,6 +11,8 @@ named_enum!(
     WaitReason {
         Held = "held",
         AdminHold = "admin-hold",
+        Dependency = "dependency",
+        Begin = "begin",
         MaxRunning = "max-running",
         Limit = "limit",
         Licence = "licence",
@@ -32,6 +34,8 @@ pub struct Why {
     pub waiting: Option<Waiting>,
     /// Of its failed tasks, the commonest first.
     pub failures: Vec<Cause>,
+    /// Why tasks were, unless a user did it.
+    pub cancelled: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -73,4 +77,6 @@ pub struct Cause {
     /// Set if all of them ran there.
     pub node: Option<String>,
     pub advice: Option<String>,
+    /// The last lines of the first task's.
+    pub stderr: Vec<String>,
 }

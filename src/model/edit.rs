@@ -1,9 +1,12 @@
 //! What `edit` changes of a job.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::need::{Counted, Gpus};
-use super::spec::JobSpec;
+use super::spec::{JobSpec, Program, variable_name};
+use super::text::OsText;
 
 /// None leaves a thing as it is, and an inner None takes it away.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +22,16 @@ pub struct Edit {
     pub time_limit_ms: Option<Option<u64>>,
     pub priority: Option<i32>,
     pub max_running: Option<Option<u32>>,
+    /// On top of the job's own.
+    pub env: Vec<OsText>,
+    pub command: Option<Command>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Command {
+    pub program: Program,
+    pub source: Option<OsText>,
+    pub args: Option<Vec<OsText>>,
 }
 
 impl Edit {
@@ -39,5 +52,12 @@ impl Edit {
         spec.time_limit_ms = self.time_limit_ms.unwrap_or(spec.time_limit_ms);
         spec.priority = self.priority.unwrap_or(spec.priority);
         spec.max_running = self.max_running.unwrap_or(spec.max_running);
+        let replaced: HashSet<&[u8]> = self.env.iter().map(|entry| variable_name(&entry.0)).collect();
+        spec.env.retain(|entry| !replaced.contains(variable_name(&entry.0)));
+        spec.env.extend(self.env.iter().cloned());
+        if let Some(Command { program, source, args }) = self.command.clone() {
+            (spec.program, spec.source) = (program, source);
+            spec.args = args.unwrap_or(std::mem::take(&mut spec.args));
+        }
     }
 }

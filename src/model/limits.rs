@@ -7,6 +7,15 @@ pub const ARRAY_PARTS: usize = 1_000_000;
 pub const SUBMIT_BYTES: usize = 16 << 20;
 /// Names, keys and requirements.
 pub const NAME_BYTES: usize = 1024;
+/// Of one job.
+pub const DEPENDENCIES: usize = 10_000;
+pub const FLOW_STEPS: usize = 10_000;
+/// A flow or a configuration.
+pub const TOML_BYTES: u64 = 16 << 20;
+pub const SWEEP_ROWS: usize = 10_000_000;
+pub const SWEEP_BYTES: u64 = 1 << 30;
+pub const ROW_BYTES: usize = 16 << 10;
+pub const HEADER_BYTES: usize = 8 << 10;
 pub const GPUS_PER_NODE: u32 = 1024;
 /// The kinds of counted resource that one job may ask for.
 pub const RESOURCES_PER_JOB: usize = 32;

@@ -1,6 +1,7 @@
 //! Plain values: ids, job specs, resources and task sets. Nothing here does I/O.
 
 pub mod array;
+pub mod dependency;
 pub mod edit;
 pub mod hostlist;
 pub mod ids;
@@ -13,6 +14,7 @@ pub mod requirement;
 pub mod resources;
 pub mod spec;
 pub mod state;
+pub mod sweep;
 pub mod target;
 pub mod task_map;
 pub mod text;

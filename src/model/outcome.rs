@@ -15,6 +15,7 @@ named_enum!(
         Launch = "launch",
         NodeLost = "node-lost",
         Cancelled = "cancelled",
+        Dependency = "dependency",
         Preempted = "preempted",
         OutputLimit = "output-limit",
     }
@@ -51,6 +52,7 @@ impl Reason {
             (Self::Signal, _, Some(signal)) => format!("killed by signal {signal}"),
             (Self::TimeLimit, ..) => "it reached its time limit".into(),
             (Self::OutOfMemory, ..) => "it ran out of memory; ask for more with --mem".into(),
+            (Self::Dependency, ..) => "a dependency can no longer be met".into(),
             (Self::Preempted, ..) => "it gave way to other work".into(),
             (Self::OutputLimit, ..) => "the limit on captured output was reached; free some with `dunlin prune`".into(),
             _ => return error.unwrap_or(self.name()).into(),

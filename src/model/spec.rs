@@ -6,11 +6,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::array::Array;
+use super::dependency::Dependency;
 use super::ids::JobId;
 use super::need::{Counted, Gpus, Need};
 use super::node::validate_word;
 use super::policy::Liable;
 use super::resources::Resources;
+use super::sweep::Sweep;
 use super::text::OsText;
 use super::time::Timestamp;
 use super::{Invalid, invalid, limits};
@@ -31,6 +33,8 @@ pub const TASK_VARIABLES: [&str; 7] = [
 pub struct JobSpec {
     pub name: String,
     pub program: Program,
+    /// Where its script was read from.
+    pub source: Option<OsText>,
     pub args: Vec<OsText>,
     pub cwd: OsText,
     /// `NAME=VALUE`, laid over the inherited environment.
@@ -62,6 +66,13 @@ pub struct JobSpec {
     pub lift: i32,
     #[serde(default)]
     pub preemptible: bool,
+    /// The server sets it, from what the user wrote.
+    #[serde(default)]
+    pub after: Vec<Dependency>,
+    pub begin: Option<Timestamp>,
+    pub sweep: Option<Sweep>,
+    /// Once this many tasks have failed, those that have not started are cancelled.
+    pub max_failures: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +109,7 @@ impl JobSpec {
         Self {
             name: command.to_string(),
             program: Program::Command(command),
+            source: None,
             args: Vec::new(),
             cwd: "/".into(),
             env: Vec::new(),
@@ -119,6 +131,10 @@ impl JobSpec {
             priority: 0,
             lift: 0,
             preemptible: false,
+            after: Vec::new(),
+            begin: None,
+            sweep: None,
+            max_failures: None,
         }
     }
 
@@ -128,6 +144,11 @@ impl JobSpec {
 
     pub fn time_limit(&self) -> Option<Duration> {
         self.time_limit_ms.map(Duration::from_millis)
+    }
+
+    /// Whether its tasks wait for anything but room.
+    pub fn is_conditional(&self) -> bool {
+        !self.after.is_empty() || self.begin.is_some()
     }
 
     pub fn captures_output(&self) -> bool {
@@ -147,7 +168,13 @@ impl JobSpec {
             _ => None,
         });
         let mut bytes = inherited.0.0.len();
-        for text in self.command_line().chain(&self.env).chain(paths).chain([&self.cwd]) {
+        for text in self
+            .command_line()
+            .chain(&self.env)
+            .chain(paths)
+            .chain([&self.cwd])
+            .chain(self.sweep.iter().flat_map(|sweep| &sweep.cwd))
+        {
             bytes += text.0.len() + 1;
             if text.0.contains(&0) {
                 invalid!("arguments, variables and paths cannot hold a NUL byte");
@@ -198,7 +225,7 @@ impl JobSpec {
                 invalid!("dunlin sets {name} itself");
             }
         }
-        Ok(())
+        self.sweep.as_ref().map_or(Ok(()), |sweep| sweep.validate(self))
     }
 }
 

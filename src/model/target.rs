@@ -1,4 +1,4 @@
-//! How users name jobs and tasks: `7`, `last`, `3-9`, `7.42`, `7.1-100`.
+//! How users name jobs and tasks: `7`, `last`, `3-9`, `7.42`, `7.1-100`, `pipeline`, `pipeline/align.3`.
 
 use std::ops::Range;
 use std::str::FromStr;
@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::array::Array;
+use super::dependency::{validate_flow_name, validate_step_name};
 use super::ids::{JobId, Position};
 use super::state::State;
 use super::{Invalid, invalid, whole_number};
@@ -17,17 +18,20 @@ pub struct Target {
     pub tasks: Option<Array>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Jobs {
     /// The caller's newest.
     Last,
     /// Ends are included.
     Ids(JobId, JobId),
+    /// The caller's newest of that name, or one step of it.
+    Flow { name: String, step: Option<String> },
 }
 
 impl Target {
     pub fn is_range(&self) -> bool {
         matches!(self.jobs, Jobs::Ids(first, last) if first != last)
+            || matches!(self.jobs, Jobs::Flow { step: None, .. })
     }
 }
 
@@ -43,10 +47,14 @@ impl FromStr for Target {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (jobs, tasks) = text.trim().split_once('.').map_or((text.trim(), None), |(jobs, rest)| (jobs, Some(rest)));
         let (first, last) = jobs.split_once('-').unwrap_or((jobs, jobs));
+        let (flow, step) = jobs.split_once('/').map_or((jobs, None), |(flow, step)| (flow, Some(step)));
         let jobs = match [first, last].map(whole_number::<i64>) {
             _ if jobs == "last" => Jobs::Last,
             [Some(first), Some(last)] if first <= last => Jobs::Ids(JobId(first as u64), JobId(last as u64)),
-            _ => invalid!("name jobs as 7, 3-9 or last, and tasks as 7.42 or 7.1-100"),
+            _ if validate_flow_name(flow).and(step.map_or(Ok(()), validate_step_name)).is_ok() => {
+                Jobs::Flow { name: flow.into(), step: step.map(Into::into) }
+            }
+            _ => invalid!("name jobs as 7, 3-9, last, FLOW or FLOW/STEP, and tasks as 7.42 or 7.1-100"),
         };
         Ok(Self { jobs, tasks: tasks.map(str::parse).transpose()? })
     }
@@ -104,15 +112,21 @@ pub fn spans_contain(spans: &[Range<Position>], position: Position) -> bool {
 }
 
 /// What a user can do to tasks.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Action {
     Cancel,
     Hold,
     Release,
     Retry,
+    /// Retries only what was cancelled because of a dependency. A retry does this to all that depends on its job.
+    Revive,
 }
 
 impl Action {
+    pub fn queues_again(self) -> bool {
+        matches!(self, Self::Retry | Self::Revive)
+    }
+
     /// Such an action goes from the last task to the first, so that the room that it frees does not start a task that it
     /// is about to stop.
     pub fn stops_work(self) -> bool {

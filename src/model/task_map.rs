@@ -18,12 +18,16 @@ pub struct Standing {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
+    /// It waits for a dependency, or for its time.
+    Blocked,
     Waiting,
     Held,
     Placed(Placement),
     Succeeded,
     Failed,
     Cancelled,
+    /// Cancelled, because a dependency can no longer be met.
+    Abandoned,
 }
 
 /// A task that a node has been granted.
@@ -80,10 +84,10 @@ impl Standing {
         match self.phase {
             Phase::Placed(Placement { started: true, .. }) => State::Running,
             Phase::Held | Phase::Placed(Placement { order: Some(Order::Hold), .. }) => State::Held,
-            Phase::Waiting | Phase::Placed(_) => State::Waiting,
+            Phase::Blocked | Phase::Waiting | Phase::Placed(_) => State::Waiting,
             Phase::Succeeded => State::Succeeded,
             Phase::Failed => State::Failed,
-            Phase::Cancelled => State::Cancelled,
+            Phase::Cancelled | Phase::Abandoned => State::Cancelled,
         }
     }
 }
@@ -122,6 +126,7 @@ pub struct TaskMap {
     lookup: BTreeSet<(Option<NodeId>, Position)>,
     counts: Counts,
     unplaced: u32,
+    blocked: u32,
     /// The runs changed since `take_changes`, and whether the store has a row for each.
     changed: BTreeMap<Position, bool>,
 }
@@ -144,9 +149,13 @@ impl TaskMap {
         self.counts
     }
 
-    /// Tasks that wait and are on no node.
+    /// Tasks that wait for room, and are on no node.
     pub fn unplaced(&self) -> u32 {
         self.unplaced
+    }
+
+    pub fn blocked(&self) -> u32 {
+        self.blocked
     }
 
     pub fn get(&self, position: Position) -> Option<Standing> {
@@ -216,6 +225,7 @@ impl TaskMap {
     fn insert(&mut self, run: Run) {
         self.counts.add(run.standing.state(), run.count().into());
         self.unplaced += if run.standing.phase == Phase::Waiting { run.count() } else { 0 };
+        self.blocked += if run.standing.phase == Phase::Blocked { run.count() } else { 0 };
         self.lookup.extend(run.lookup_key());
         self.changed.entry(run.span.start).or_insert(false);
         self.runs.insert(run.span.start, run);
@@ -224,6 +234,7 @@ impl TaskMap {
     fn remove(&mut self, run: &Run) {
         self.counts.remove(run.standing.state(), run.count().into());
         self.unplaced -= if run.standing.phase == Phase::Waiting { run.count() } else { 0 };
+        self.blocked -= if run.standing.phase == Phase::Blocked { run.count() } else { 0 };
         if let Some(key) = run.lookup_key() {
             self.lookup.remove(&key);
         }

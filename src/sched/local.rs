@@ -16,6 +16,7 @@ use crate::model::outcome::{Outcome, Reason};
 use crate::model::resources::{Resources, Share};
 use crate::model::spec::JobDefinition;
 use crate::model::target::spans_contain;
+use crate::model::text::OsText;
 
 /// While a job has prefetched tasks here it cannot end, and nobody waits for its results. They then gather for this long,
 /// so that many share one commit.
@@ -26,6 +27,8 @@ const GATHER_BYTES: u64 = 256 << 10;
 pub struct Local {
     /// Defined on this connection.
     definitions: HashMap<JobId, Arc<JobDefinition>>,
+    /// Of the queued tasks of sweeps.
+    rows: BTreeMap<(JobId, Position), OsText>,
     jobs: BTreeMap<JobId, LocalJob>,
     /// Those with both a free slot and a task for it.
     startable: BTreeSet<JobId>,
@@ -79,6 +82,7 @@ pub struct Start {
     pub job: Arc<JobDefinition>,
     pub resources: Resources,
     pub gpus: Vec<u32>,
+    pub row: Option<OsText>,
 }
 
 impl Local {
@@ -109,6 +113,7 @@ impl Local {
         self.contact = None;
         self.outbox.rewind();
         self.definitions.clear();
+        self.rows.clear();
         self.startable.clear();
         self.jobs.retain(|_, job| {
             job.queue.clear();
@@ -136,6 +141,10 @@ impl Local {
 
     pub fn define(&mut self, job: Arc<JobDefinition>) {
         self.definitions.insert(job.id, job);
+    }
+
+    pub fn take_rows(&mut self, job: JobId, rows: Vec<(Position, OsText)>) {
+        self.rows.extend(rows.into_iter().map(|(position, row)| ((job, position), row)));
     }
 
     pub fn forget(&mut self, job: JobId) {
@@ -171,7 +180,9 @@ impl Local {
         let run = job.queue.front_mut()?;
         let key = AttemptKey { job: id, position: run.span.next()?, fence: run.fence };
         let gpus = job.gpus.remove(&key.fence).unwrap_or_default();
-        let start = Start { key, attempt: run.attempt, job: job.definition.clone(), resources: job.resources, gpus };
+        let row = self.rows.remove(&(id, key.position));
+        let start =
+            Start { key, attempt: run.attempt, job: job.definition.clone(), resources: job.resources, gpus, row };
         job.queue.pop_front_if(|run| run.span.is_empty());
         job.running += 1;
         self.running.insert(key, start.gpus.clone());
@@ -301,6 +312,7 @@ impl Local {
             let from = run.span.end.saturating_sub(count).max(run.span.start);
             count -= run.span.end - from;
             runs.push(GrantedRun { span: from..run.span.end, ..*run });
+            self.rows.extract_if((id, from)..(id, run.span.end), |_, _| true).for_each(drop);
             run.span.end = from;
             job.queue.pop_back_if(|run| run.span.is_empty());
         }

@@ -3,7 +3,7 @@
 use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, params};
 
 use super::columns::Json;
-use super::{Result, Writer, prune, usage};
+use super::{Result, Writer, graph, prune, rows, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
 use crate::messages::hello::Credential;
 use crate::messages::node::Content;
@@ -12,7 +12,7 @@ use crate::model::node::NodeRecord;
 use crate::model::outcome::Outcome;
 use crate::model::resources::Resources;
 use crate::model::spec::{JobDefinition, Stream};
-use crate::model::task_map::{Run, Tries};
+use crate::model::task_map::{Phase, Run, Tries};
 
 /// A step that ends without word from its node keeps the start that is on record.
 const END_STEP: &str = "
@@ -58,6 +58,11 @@ fn write(db: &Connection, batch: &Batch) -> Result<()> {
 fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change) -> Result<usize> {
     match change {
         Change::Submitted { job, key, nonce } => write_job(db, job, key.as_deref(), *nonce),
+        Change::Flow { user, name, first, last } => {
+            execute(db, "INSERT OR REPLACE INTO flows VALUES (?, ?, ?, ?)", (first, last, user, name))
+        }
+        Change::Rows { sweep, first, rows } => rows::write(db, *sweep, *first, rows),
+        Change::DropRows(sweep) => rows::delete(db, *sweep),
         Change::Revised(job) => revise_job(db, job),
         Change::AdminHold(job, held) => execute(db, "UPDATE job_records SET admin_hold = ? WHERE id = ?", (held, job)),
         Change::Captured(job, bytes) => {
@@ -126,6 +131,8 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
 fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>, nonce: i64) -> Result<usize> {
     let (variables, spec) = (&job.environment.0.0, &job.spec);
     let (digest, Resources { cpus, mem }) = (Digest::of(variables), spec.resources);
+    graph::write_dependencies(db, job)?;
+    spec.sweep.as_ref().map(|sweep| rows::claim(db, sweep.stored.id, job.id)).transpose()?;
     execute(db, "INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)", (digest, variables))?;
     execute(
         db,
@@ -164,7 +171,7 @@ fn write_run(db: &Connection, job: JobId, run: &Run) -> Result<usize> {
     let (lapsed, order) = (lapsed.map(|lapsed| lapsed.started), placed.and_then(|placed| placed.order));
     execute(
         db,
-        "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             job,
             run.span.start,
@@ -177,6 +184,7 @@ fn write_run(db: &Connection, job: JobId, run: &Run) -> Result<usize> {
             node,
             fence,
             order,
+            matches!(run.standing.phase, Phase::Blocked | Phase::Abandoned),
         ),
     )
 }

@@ -11,6 +11,7 @@ use super::{Reader, Result};
 use crate::messages::batch::StoredJob;
 use crate::messages::client::JobFilter;
 use crate::messages::views::{JobView, QueueTotals};
+use crate::model::dependency::Endings;
 use crate::model::ids::{JobId, Position};
 use crate::model::spec::{Environment, JobDefinition, JobSpec};
 use crate::model::state::{Counts, State};
@@ -142,7 +143,7 @@ impl Reader {
 
     fn stored_jobs(&self, sql: &str, params: impl rusqlite::Params) -> Result<Vec<StoredJob>> {
         let mut environments: HashMap<i64, Arc<Environment>> = HashMap::new();
-        let mut jobs = Vec::new();
+        let (mut jobs, mut endings) = (Vec::new(), Endings::new());
         let mut statement = self.connection.prepare_cached(sql)?;
         let mut rows = statement.query(params)?;
         while let Some(row) = rows.next()? {
@@ -175,6 +176,7 @@ impl Reader {
             };
             let starts = running.into_iter().map(|task| (task.position, task.started_at)).collect();
             jobs.push(StoredJob {
+                parents: self.endings(&definition.spec.after, &mut endings)?,
                 definition: Arc::new(definition),
                 started_at,
                 tasks,

@@ -118,6 +118,23 @@ impl Reader {
         Ok((page.chunks, more))
     }
 
+    /// Up to its last `most` bytes.
+    pub(super) fn end_of_stderr(&self, job: JobId, index: u32, attempt: u32, most: usize) -> Result<Vec<u8>> {
+        if self.is_being_pruned(job)? {
+            return Ok(Vec::new());
+        }
+        let mut statement = self.connection.prepare_cached(select_chunks!(
+            "WHERE job = ? AND stream = ? AND task_index = ? AND attempt = ? AND step = 0 ORDER BY offset DESC"
+        ))?;
+        let (mut rows, mut end) = (statement.query((job, Stream::Stderr, index, attempt))?, Vec::new());
+        while end.len() < most
+            && let Some(row) = rows.next()?
+        {
+            end.splice(..0, self.chunk(row)?.data);
+        }
+        Ok(end.split_off(end.len().saturating_sub(most)))
+    }
+
     /// The next task with any output on the stream. Tasks without any cost nothing.
     fn next_task(&self, query: &LogQuery, cursor: &mut LogCursor) -> Result<Option<TaskCursor>> {
         let sql =

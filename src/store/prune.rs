@@ -49,6 +49,8 @@ pub(super) fn mark(db: &Connection, job: JobId, output_only: bool) -> Result<usi
                    ON CONFLICT DO UPDATE SET job = max(job, excluded.job)";
         execute(db, sql, [job])?;
         execute(db, "DELETE FROM job_records WHERE id = ?", [job])?;
+        super::graph::forget(db, job)?;
+        super::rows::let_go(db, job)?;
     }
     execute(db, "INSERT OR REPLACE INTO pruned VALUES (?, ?)", (job, output_only))
 }

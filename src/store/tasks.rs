@@ -8,7 +8,6 @@ use rusqlite::Row;
 use super::columns::state_filter;
 use super::{PAGE_ROWS, Reader, Result};
 use crate::messages::views::TaskView;
-use crate::messages::why::Cause;
 use crate::model::array::Array;
 use crate::model::ids::{Fence, JobId, NodeId, Position};
 use crate::model::outcome::Reason;
@@ -16,9 +15,6 @@ use crate::model::state::{Counts, State};
 use crate::model::target::Selection;
 use crate::model::task_map::{Lapsed, Phase, Placement, Run, Standing, Tries};
 use crate::model::time::Timestamp;
-
-/// Of a job with more failed tasks than this, `why` looks at the first.
-const FAILURES_READ: usize = 100_000;
 
 pub struct RunningTask {
     pub position: Position,
@@ -43,37 +39,9 @@ impl Reader {
         Ok(tasks)
     }
 
-    /// The failed tasks by what ended them, the commonest cause first, each with its first task.
-    pub fn failures(&self, selection: &Selection, array: &Array) -> Result<Vec<(Cause, TaskView)>> {
-        let (mut causes, mut read) = (HashMap::<_, (Cause, TaskView)>::new(), 0);
-        for span in selection.spans() {
-            let mut span = span.clone();
-            while read < FAILURES_READ
-                && let page = self.tasks(selection.job, array, &mut span, &[State::Failed])?
-                && !page.is_empty()
-            {
-                read += page.len();
-                for task in page {
-                    let (cause, _) = causes.entry((task.reason, task.exit_code, task.signal)).or_insert_with(|| {
-                        let cause = task
-                            .reason
-                            .map(|reason| reason.describe(task.exit_code, task.signal, task.error.as_deref()));
-                        let (cause, node) = (cause.unwrap_or_default(), task.node.clone());
-                        (Cause { cause, tasks: 0, first_task: task.index, node, advice: None }, task.clone())
-                    });
-                    cause.tasks += 1;
-                    cause.node.take_if(|node| Some(&*node) != task.node.as_ref());
-                }
-            }
-        }
-        let mut causes: Vec<_> = causes.into_values().collect();
-        causes.sort_by_key(|(cause, _)| (std::cmp::Reverse(cause.tasks), cause.first_task));
-        Ok(causes)
-    }
-
     /// The first `limit` runs within `span` that are in one of `states`, cut to the span.
     pub fn runs(&self, job: JobId, span: Range<Position>, states: &[State], limit: usize) -> Result<Vec<Run>> {
-        let sql = "SELECT first, count, state, attempts, failures, losses, lapsed, node, fence, ordered FROM task_runs
+        let sql = "SELECT first, count, state, attempts, failures, losses, lapsed, node, fence, ordered, dependent FROM task_runs
                    WHERE job = ?1 AND first >= (SELECT max(first) FROM task_runs WHERE job = ?1 AND first <= ?2)
                        AND first < ?3 AND first + count > ?2 AND ?2 < ?3 AND instr(?4, state)
                    ORDER BY first LIMIT ?5";
@@ -161,6 +129,8 @@ impl Reader {
                 finished_at,
                 cpu_seconds,
                 peak_mem,
+                item: None,
+                row: None,
             };
             Ok((index, view))
         })?;
@@ -175,8 +145,10 @@ impl Reader {
                 Some(view) => view,
                 None => unstarted(0),
             };
-            if state == State::Cancelled {
-                view.reason = Some(Reason::Cancelled);
+            match run.standing.phase {
+                Phase::Cancelled => view.reason = Some(Reason::Cancelled),
+                Phase::Abandoned => view.reason = Some(Reason::Dependency),
+                _ => {}
             }
             view
         });
@@ -197,10 +169,12 @@ fn run(row: &Row) -> rusqlite::Result<Run> {
         _,
         _,
     ) = row.try_into()?;
-    let grant = node.zip(fence);
+    let (grant, dependent): (_, bool) = (node.zip(fence), row.get(10)?);
     let lapsed = grant.zip(lapsed).map(|((node, fence), started)| Lapsed { node, fence, started });
     let phase = match (grant.filter(|_| lapsed.is_none()), state) {
         (Some((node, fence)), _) => Phase::Placed(Placement { node, fence, started: state == State::Running, order }),
+        (None, State::Waiting) if dependent => Phase::Blocked,
+        (None, State::Cancelled) if dependent => Phase::Abandoned,
         (None, State::Waiting | State::Running) => Phase::Waiting,
         (None, State::Held) => Phase::Held,
         (None, State::Succeeded) => Phase::Succeeded,

@@ -23,7 +23,7 @@ fn malformed_options_are_wrong_usage() {
     }
     cluster.call(&["submit"]).fails(2, &["COMMAND"]);
     cluster.call(&["cancel"]).fails(2, &["JOB"]);
-    cluster.call(&["job", "seven"]).fails(2, &["7.42"]);
+    cluster.call(&["job", "7even"]).fails(2, &["7.42"]);
     cluster.call(&["jobs", "--state", "done"]).fails(2, &["succeeded"]);
     cluster.call(&["drain", "n[3-"]).fails(2, &["n[01-20]"]);
     assert_eq!(cluster.submit(&[], "true"), "1");

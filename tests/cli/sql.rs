@@ -19,7 +19,7 @@ fn the_views_agree_with_the_listings() {
     let cluster = with_history();
     let fields =
         "job_id AS job, task_index AS \"index\", state, node, attempts, exit_code, signal, reason, error, started_at,
-                  finished_at, cpu_seconds, peak_mem";
+                  finished_at, cpu_seconds, peak_mem, NULL AS item, NULL AS \"row\"";
     assert_eq!(cluster.sql(&format!("SELECT {fields} FROM tasks WHERE job_id = 1")), cluster.json(&["tasks", "1"]));
     assert_eq!(
         cluster.sql(&format!("SELECT {fields} FROM tasks WHERE job_id = 2 AND task_index < 99")),

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use dunlin::messages::batch::{Batch, Change, Counters, Snapshot, StoredJob};
-use dunlin::model::ids::{JobId, NodeId};
+use dunlin::model::dependency::{After, Ending, Endings};
+use dunlin::model::ids::{AttemptKey, JobId, NodeId};
 use dunlin::model::node::NodeRecord;
-use dunlin::model::spec::JobDefinition;
+use dunlin::model::spec::{JobDefinition, JobSpec};
 use dunlin::model::state::{Counts, State};
 use dunlin::model::task_map::{Run, TaskMap};
+use dunlin::model::time::Timestamp;
 use dunlin::model::usage::{Balance, Payer};
 
 #[derive(Default)]
@@ -29,6 +31,8 @@ pub struct DiskJob {
     pub runs: BTreeMap<u32, Run>,
     pub counts: Counts,
     pub avoids: Vec<String>,
+    /// Or may have: a retry can share a commit with the end.
+    pub may_have_ended: bool,
 }
 
 impl DiskJob {
@@ -36,16 +40,8 @@ impl DiskJob {
         self.runs.range(..=position).next_back().unwrap().1.standing.state()
     }
 
-    pub fn stored(&self) -> StoredJob {
-        StoredJob {
-            definition: self.definition.clone(),
-            started_at: None,
-            avoided_nodes: false,
-            admin_hold: false,
-            output_bytes: 0,
-            starts: BTreeMap::new(),
-            tasks: TaskMap::from_stored(self.runs.values().cloned()),
-        }
+    fn tasks(&self) -> TaskMap {
+        TaskMap::from_stored(self.runs.values().cloned())
     }
 
     fn check_counts(&self) {
@@ -70,6 +66,7 @@ impl Disk {
                         runs: BTreeMap::new(),
                         counts: Counts::default(),
                         avoids: Vec::new(),
+                        may_have_ended: false,
                     };
                     assert!(self.jobs.insert(job.id, new).is_none(), "an id is never reused");
                 }
@@ -83,6 +80,7 @@ impl Disk {
                 Change::Progress { job, counts, .. } => {
                     let job = self.jobs.get_mut(&job).unwrap();
                     assert!(counts.succeeded >= job.counts.succeeded, "a success is final");
+                    job.may_have_ended |= counts.unfinished() == 0;
                     job.counts = counts;
                     job.check_counts();
                 }
@@ -116,12 +114,46 @@ impl Disk {
         }
     }
 
+    pub fn stored(&self, job: &DiskJob) -> StoredJob {
+        StoredJob {
+            definition: job.definition.clone(),
+            started_at: None,
+            avoided_nodes: false,
+            admin_hold: false,
+            output_bytes: 0,
+            starts: BTreeMap::new(),
+            tasks: job.tasks(),
+            parents: self.endings(&job.definition.spec),
+        }
+    }
+
+    pub fn endings(&self, spec: &JobSpec) -> Endings {
+        let parents = spec.after.iter().map(|dependency| &self.jobs[&dependency.job]);
+        let ending = |job: &DiskJob| Arc::new(Ending { array: job.definition.spec.array.clone(), tasks: job.tasks() });
+        parents.filter(|job| job.counts.unfinished() == 0).map(|job| (job.definition.id, Some(ending(job)))).collect()
+    }
+
+    /// Arrays here all begin at 1, so tasks pair by position.
+    pub fn assert_may_start(&self, key: AttemptKey, now: Timestamp) {
+        let spec = &self.jobs[&key.job].definition.spec;
+        assert!(spec.begin.is_none_or(|begin| begin <= now), "{key:?} starts before its time");
+        for dependency in &spec.after {
+            let parent = &self.jobs[&dependency.job];
+            let is_met = match dependency.kind {
+                After::Success => parent.counts.succeeded == parent.counts.total,
+                After::Each => parent.state_of(key.position) == State::Succeeded,
+                After::End | After::Failure => parent.may_have_ended,
+            };
+            assert!(is_met, "{key:?} starts ahead of {dependency:?}");
+        }
+    }
+
     pub fn unfinished(&self) -> impl Iterator<Item = &DiskJob> {
         self.jobs.values().filter(|job| job.counts.unfinished() > 0)
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let jobs = self.unfinished().map(DiskJob::stored).collect();
+        let jobs = self.unfinished().map(|job| self.stored(job)).collect();
         Snapshot {
             counters: self.counters,
             jobs,

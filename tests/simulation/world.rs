@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use dunlin::messages::client::{NodeAction, Submission};
 use dunlin::messages::node::{Event, FromAgent, ToAgent};
+use dunlin::model::dependency::{After, Dependency};
 use dunlin::model::edit::Edit;
 use dunlin::model::ids::{AttemptKey, JobId, LinkId};
 use dunlin::model::need::{Amount, Gpus};
 use dunlin::model::node::NodeSpec;
 use dunlin::model::policy::{Limits, Measure, Person, Policy, UserRules};
 use dunlin::model::resources::Resources;
-use dunlin::model::spec::{Environment, JobSpec};
+use dunlin::model::spec::JobSpec;
 use dunlin::model::state::State;
 use dunlin::model::target::{Action, Selection};
 use dunlin::sched::queue::{Dispatch, Link, Queue, Requester, TICK};
@@ -100,8 +101,8 @@ impl World {
     }
 
     pub fn submit_as(&mut self, user: &str, spec: JobSpec, hold: bool) -> JobId {
-        let submission = Submission { spec, environment: Environment::default(), hold, key: None };
-        self.queue().submit(user.into(), submission, 0).unwrap().job
+        let parents = self.disk.endings(&spec);
+        self.queue().submit(user.into(), Submission { hold, ..spec.into() }, &parents, 0).unwrap().job
     }
 
     fn submit(&mut self, resources: Resources, plain: bool) {
@@ -127,8 +128,14 @@ impl World {
             spec.time_limit_ms = rng.random_bool(0.5).then(|| rng.random_range(500..5000));
             spec.preemptible = spec.rerun && rng.random_bool(0.3);
             (spec.priority, spec.lift) = (rng.random_range(-1..2), rng.random_bool(0.1).into());
+            for (&job, parent) in self.disk.jobs.iter().rev().take(4) {
+                let kind = After::ALL[rng.random_range(0..After::ALL.len())];
+                let pairs = kind != After::Each || parent.definition.spec.array.count() >= spec.array.count();
+                spec.after.extend((pairs && rng.random_bool(0.15)).then_some(Dependency { job, kind }));
+            }
+            spec.begin = rng.random_bool(0.1).then(|| timestamp(self.now + 10 * STEP));
         }
-        if self.server.is_some() {
+        if self.server.as_ref().is_some_and(|server| server.queue.knows_parents(&spec, &self.disk.endings(&spec))) {
             self.submit_as(user, spec, hold);
         }
     }
@@ -147,8 +154,9 @@ impl World {
             let start = self.rng.random_range(0..40);
             let positions = self.rng.random_bool(0.6).then(|| std::iter::once(start..start + 10).collect());
             if action == Action::Retry && self.disk.jobs[&job].counts.unfinished() == 0 {
-                server.queue.restore_job(self.disk.jobs[&job].stored());
+                server.queue.restore_job(self.disk.stored(&self.disk.jobs[&job]));
             }
+            self.disk.jobs.get_mut(&job).unwrap().may_have_ended |= action == Action::Retry;
             server.queue.control(action, &Selection { job, positions }, &[], &admin());
             if self.is_shared && self.rng.random_bool(0.5) {
                 let cpus = self.rng.random_bool(0.5).then(|| self.rng.random_range(1..4));
@@ -303,6 +311,7 @@ impl World {
             self.started.push((self.now, key));
             let state = self.disk.jobs[&key.job].state_of(key.position);
             assert!(state != State::Succeeded, "{key:?} starts with a result on record");
+            self.disk.assert_may_start(key, timestamp(self.now));
         }
         if self.nodes[at].local.has_left() {
             self.nodes[at].restart();

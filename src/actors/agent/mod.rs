@@ -181,6 +181,7 @@ impl<E: Executor> Agent<E> {
         match message {
             ToAgent::HeartbeatSeen(sent_at) => self.local.heartbeat_seen(sent_at),
             ToAgent::Define(job) => self.local.define(job),
+            ToAgent::Rows(job, rows) => self.local.take_rows(job, rows),
             ToAgent::Forget(job) => self.local.forget(job),
             ToAgent::OutputRefused => {
                 self.local.outbox_mut().hold_output();

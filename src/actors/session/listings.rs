@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::resolve::{Only, Unpruned, array_of, resolve};
+use super::resolve::{Only, Unpruned, resolve, spec_of};
 use super::{Exchange, Served, refuse};
 use crate::messages::client::{JobFilter, LogQuery, Reply};
 use crate::messages::views::JobView;
@@ -11,6 +11,7 @@ use crate::model::array::{Array, Part};
 use crate::model::ids::{JobId, Position};
 use crate::model::node::NodeRecord;
 use crate::model::state::{Counts, State};
+use crate::model::sweep::Sweep;
 use crate::model::target::{Selection, Target};
 use crate::store::{LogCursor, PAGE_ROWS, Reader};
 
@@ -19,6 +20,7 @@ struct Walk {
     jobs: VecDeque<Selection>,
     job: JobId,
     array: Array,
+    sweep: Option<Sweep>,
     spans: VecDeque<Range<Position>>,
     unpruned: Unpruned,
 }
@@ -29,6 +31,7 @@ impl Walk {
             jobs: jobs.into(),
             job: JobId(0),
             array: Array::single(),
+            sweep: None,
             spans: VecDeque::new(),
             unpruned: Unpruned::default(),
         }
@@ -49,7 +52,8 @@ impl Walk {
                 }
                 self.spans.pop_front();
             } else if let Some(selection) = self.jobs.pop_front() {
-                (self.job, self.array) = (selection.job, array_of(store, selection.job)?);
+                let spec = spec_of(store, selection.job)?;
+                (self.job, self.array, self.sweep) = (selection.job, spec.array, spec.sweep);
                 self.spans = selection.positions.unwrap_or_else(|| vec![self.array.all()]).into();
             } else {
                 return Ok(None);
@@ -119,9 +123,10 @@ impl Exchange {
     pub(super) async fn job(&mut self, target: Target) -> Served {
         for selection in self.resolve(vec![target]).await? {
             let job = selection.job;
-            if let Some((mut view, spec)) = self.read(move |store| Ok(store.job(job)?.zip(store.spec(job)?))).await? {
+            let reading = self.read(move |store| Ok((store.job(job)?.zip(store.spec(job)?), store.consumption(job)?)));
+            if let (Some((mut view, spec)), used) = reading.await? {
                 self.add_reasons(std::slice::from_mut(&mut view)).await;
-                self.connection.send(&Reply::Job(Box::new(view), Box::new(spec))).await?;
+                self.connection.send(&Reply::Job(Box::new(view), Box::new(spec), used)).await?;
             }
         }
         Ok(())
@@ -130,7 +135,13 @@ impl Exchange {
     pub(super) async fn tasks(&mut self, target: Target, states: Vec<State>) -> Served {
         let mut walk = Walk::new(self.resolve(vec![target]).await?);
         self.send_pages(move |store| {
-            Ok(walk.next_page(store, |job, array, span| Ok(store.tasks(job, array, span, &states)?))?.map(Reply::Tasks))
+            let Some(mut page) =
+                walk.next_page(store, |job, array, span| Ok(store.tasks(job, array, span, &states)?))?
+            else {
+                return Ok(None);
+            };
+            walk.sweep.iter().try_for_each(|sweep| store.add_values(sweep, &mut page))?;
+            Ok(Some(Reply::Tasks(page)))
         })
         .await
     }

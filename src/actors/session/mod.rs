@@ -7,9 +7,12 @@ mod backup;
 mod changes;
 mod listings;
 mod resolve;
+mod retry;
 mod sql;
 mod status;
+mod submit;
 mod tokens;
+mod upload;
 mod watch;
 mod why;
 
@@ -46,6 +49,7 @@ pub struct Exchange {
     cluster: Arc<Cluster>,
     connection: Connection,
     caller: Caller,
+    upload: Option<upload::Upload>,
     _place: Place,
 }
 
@@ -85,7 +89,8 @@ impl Session {
         let (mailbox, unstarted) =
             Mailbox::new(format!("{}, {peer}", caller.person.name), cluster.session_meter.clone());
         unstarted.start(Self);
-        mailbox.send_when(Box::new(Exchange { cluster, connection, caller, _place: place }).next_request());
+        mailbox
+            .send_when(Box::new(Exchange { cluster, connection, caller, upload: None, _place: place }).next_request());
     }
 }
 
@@ -151,13 +156,16 @@ impl Exchange {
         self.authorize(&request)?;
         match request {
             Request::Submit { submission, nonce, repeated } => self.submit(*submission, nonce, repeated).await,
+            Request::Flow { flow, nonce, repeated } => self.submit_flow(*flow, nonce, repeated).await,
+            Request::Rows { first, rows } => self.take_rows(first, rows).await,
             Request::Backup(target) => self.backup(target).await,
             Request::Control(action, selector) => self.control(action, selector).await,
+            Request::Retry(selector, fix) => self.retry(selector, *fix).await,
             Request::ChangeNodes(action, names) => self.change_nodes(action, names).await,
             Request::Token { kind, user, tasks_only } => self.token(kind, user, tasks_only).await,
             Request::Tokens => self.tokens().await,
             Request::Revoke(ids) => self.revoke(ids).await,
-            Request::Edit(targets, edit) => self.edit(targets, edit).await,
+            Request::Edit(targets, edit) => self.edit(targets, *edit).await,
             Request::Why(target) => self.why(target).await,
             Request::Shares => self.show(Queue::shares, Reply::Shares).await,
             Request::Limits => self.show(|queue| queue.limits(), Reply::Limits).await,
@@ -192,7 +200,7 @@ impl Exchange {
                 "this node may not speak for {}; use the server's host, or a token from `dunlin token user`",
                 self.caller.person.name
             ),
-            Submit { .. } | Control(..) | Edit(..) | Prune { .. } => {}
+            Submit { .. } | Flow { .. } | Rows { .. } | Control(..) | Retry(..) | Edit(..) | Prune { .. } => {}
             Watch(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
             Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {
                 refuse!("tokens and backups are not handled through a node; run this on the server's host")

@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::{Served, refuse};
 use crate::model::array::Array;
 use crate::model::ids::{JobId, Position};
+use crate::model::spec::JobSpec;
 use crate::model::target::{Jobs, Selection, Target};
 use crate::sched::queue::Requester;
 use crate::store::Reader;
@@ -33,7 +34,7 @@ pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) 
     }
     let mut selected: BTreeMap<JobId, Option<Vec<Range<Position>>>> = BTreeMap::new();
     for target in targets {
-        for job in jobs(store, by, target.jobs, only)? {
+        for job in jobs(store, by, &target.jobs, only)? {
             let positions = target.tasks.as_ref().map(|wanted| positions(store, job, wanted)).transpose()?;
             match selected.entry(job) {
                 Entry::Vacant(entry) => drop(entry.insert(positions)),
@@ -63,8 +64,12 @@ impl Unpruned {
 }
 
 pub fn array_of(store: &Reader, job: JobId) -> Served<Array> {
+    Ok(spec_of(store, job)?.array)
+}
+
+pub fn spec_of(store: &Reader, job: JobId) -> Served<JobSpec> {
     match store.spec(job)? {
-        Some(spec) => Ok(spec.array),
+        Some(spec) => Ok(spec),
         None => refuse!("there is no job {job}"),
     }
 }
@@ -78,9 +83,19 @@ pub fn check_access(store: &Reader, by: &Requester, job: JobId) -> Served {
     Ok(())
 }
 
-fn jobs(store: &Reader, by: &Requester, jobs: Jobs, &Only { name, user }: &Only) -> Served<Vec<JobId>> {
+fn jobs(store: &Reader, by: &Requester, jobs: &Jobs, &Only { mut name, user }: &Only) -> Served<Vec<JobId>> {
     let (first, last) = match jobs {
-        Jobs::Ids(first, last) => (first, last),
+        Jobs::Ids(first, last) => (*first, *last),
+        Jobs::Flow { name: flow, step } => {
+            let Some(ids) = store.flow(user.unwrap_or(&by.name), flow)? else {
+                refuse!("there is no flow named {flow}; name jobs as 7, 3-9 or last");
+            };
+            if step.as_deref().zip(name).is_some_and(|(step, name)| step != name) {
+                return Ok(Vec::new());
+            }
+            name = step.as_deref().or(name);
+            ids
+        }
         Jobs::Last => match store.last_job_id(user.unwrap_or(&by.name))? {
             Some(last) => (last, last),
             None => refuse!("there is no last job: you have not submitted any"),

@@ -4,12 +4,16 @@ use super::{Exchange, Served, refuse};
 use crate::messages::client::Reply;
 use crate::messages::views::TaskView;
 use crate::messages::why::{Cause, Why};
+use crate::model::dependency::{After, Verdict};
+use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::target::Target;
 use crate::model::units::{format_duration, format_size};
+use crate::store::Reader;
 
 const MOST_CAUSES: usize = 5;
+const MOST_TRACED: usize = 10_000;
 
 impl Exchange {
     pub(super) async fn why(&mut self, target: Target) -> Served {
@@ -24,15 +28,44 @@ impl Exchange {
                 };
                 let causes = store.failures(&selection, &spec.array)?.into_iter().take(MOST_CAUSES);
                 let failures = causes.map(|(cause, task)| Cause { advice: advice(&task, &spec), ..cause });
-                Ok((store.counts(&selection, view.tasks)?, failures.collect()))
+                let counts = store.counts(&selection, view.tasks)?;
+                let stopped = spec.max_failures.filter(|most| view.tasks.failed >= (*most).into());
+                let stopped = stopped.map(|most| format!("the job reached its --max-failures of {most}"));
+                let cancelled = if counts.cancelled > 0 { unmet_dependency(store, job)?.or(stopped) } else { None };
+                Ok((counts, failures.collect(), cancelled))
             });
-            let (counts, failures) = reading.await?;
+            let (counts, failures, cancelled) = reading.await?;
             let waiting =
                 if counts.waiting + counts.held > 0 { self.change(move |queue| queue.why(job)).await? } else { None };
-            self.reply(Reply::Why(Box::new(Why { job, state: counts.state(), waiting, failures })))?;
+            self.reply(Reply::Why(Box::new(Why { job, state: counts.state(), waiting, failures, cancelled })))?;
         }
         Ok(())
     }
+}
+
+/// Of a job with tasks that a dependency has cancelled: which that is, and where the chain of them begins.
+fn unmet_dependency(store: &Reader, job: JobId) -> Served<Option<String>> {
+    let (mut chain, mut at) = (Vec::new(), job);
+    while chain.len() < MOST_TRACED && store.has_abandoned(at)? {
+        let mut unmet = None;
+        for dependency in store.spec(at)?.into_iter().flat_map(|spec| spec.after) {
+            let parent = store.job(dependency.job)?;
+            if parent.as_ref().is_none_or(|parent| dependency.kind.verdict(parent.tasks) == Verdict::Impossible) {
+                unmet = Some((dependency, parent.is_some()));
+                break;
+            }
+        }
+        let Some((dependency, exists)) = unmet else { break };
+        chain.push((dependency, exists));
+        at = dependency.job;
+    }
+    let (Some((first, _)), Some(&(cause, exists))) = (chain.first(), chain.last()) else { return Ok(None) };
+    let end = match cause.kind {
+        _ if !exists => format!("job {at} has been pruned"),
+        After::Failure => format!("job {at} succeeded"),
+        _ => format!("job {at} did not succeed; `dunlin retry {at}` brings the chain back"),
+    };
+    Ok(Some(format!("it was to run once {}, but {end}", first.describe())))
 }
 
 fn advice(task: &TaskView, spec: &JobSpec) -> Option<String> {

@@ -4,6 +4,7 @@ mod policy;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::io::Read;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Deserializer};
 use self::policy::{AccountTable, LimitsTable, PartitionTable, UserTable, people};
 use super::logging::LogFormat;
 use crate::messages::runner::Hooks;
+use crate::model::limits::TOML_BYTES;
 use crate::model::need::Counted;
 use crate::model::node::validate_name;
 use crate::model::policy::People;
@@ -96,20 +98,9 @@ pub struct LogConfig {
 impl Config {
     /// An error names the file, and the line where there is one.
     pub fn load(path: &Path) -> Result<Self, Invalid> {
-        let file = path.display();
-        let text = std::fs::read_to_string(path).map_err(|error| Invalid(format!("cannot read {file}: {error}")))?;
-        let mut config: Self = toml::from_str(&text).map_err(|error| {
-            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-            let line = 1 + before.iter().filter(|byte| **byte == b'\n').count();
-            // Quoted, so that a character that cannot be seen is spelled out.
-            Invalid(format!(
-                "{file}:{line}: {}, in {:?}",
-                error.message(),
-                text.lines().nth(line - 1).unwrap_or_default()
-            ))
-        })?;
+        let (mut config, _): (Self, _) = read_toml(path)?;
         config.agent.token_file = config.agent.token_file.map(|token| path.with_file_name(token));
-        config.policy().map_err(|error| Invalid(format!("{file}: {error}")))?;
+        config.policy().map_err(|error| Invalid(format!("{}: {error}", path.display())))?;
         Ok(config)
     }
 }
@@ -168,6 +159,26 @@ fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
         other => return Err(serde::de::Error::custom(format!("expected a string, found a {}", other.type_str()))),
     };
     parse(&text).map(Some).map_err(|error| serde::de::Error::custom(format!("invalid value {text:?}: {error}")))
+}
+
+/// Returns the file's text too. An error names the line.
+pub fn read_toml<T: serde::de::DeserializeOwned>(path: &Path) -> Result<(T, String), Invalid> {
+    let file = path.display();
+    let text = std::fs::File::open(path).and_then(|file| std::io::read_to_string(file.take(TOML_BYTES + 1)));
+    let text = text.map_err(|error| Invalid(format!("cannot read {file}: {error}")))?;
+    if text.len() as u64 > TOML_BYTES {
+        invalid!("{file} is over the limit of {} MiB", TOML_BYTES >> 20);
+    }
+    let value = toml::from_str(&text).map_err(|error| {
+        let line = line_at(&text, error.span().map_or(0, |span| span.start));
+        // Quoted, so that a character that cannot be seen is spelled out.
+        Invalid(format!("{file}:{line}: {}, in {:?}", error.message(), text.lines().nth(line - 1).unwrap_or_default()))
+    })?;
+    Ok((value, text))
+}
+
+pub fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
 }
 
 pub fn parse_listen(text: &str) -> Result<SocketAddr, Invalid> {

@@ -8,7 +8,7 @@ use crate::messages::batch::Change;
 use crate::messages::client::Controlled;
 use crate::messages::node::Command;
 use crate::messages::runner::StopCause;
-use crate::model::ids::{NodeId, Position};
+use crate::model::ids::{JobId, NodeId, Position};
 use crate::model::spec::JobSpec;
 use crate::model::state::State;
 use crate::model::target::{Action, Selection};
@@ -46,7 +46,10 @@ impl Queue {
             // So that its owner may retry it.
             self.changes.push(Change::AdminHold(id, false));
         }
-        let job = self.jobs.get(&id)?;
+        if self.jobs.get(&id)?.definition.spec.is_conditional() && !action.stops_work() {
+            self.review_conditions(id);
+        }
+        let job = &self.jobs[&id];
         let refuse = |cause| Some((Controlled { refusal: Some(cause), ..Controlled::default() }, None));
         if job.admin_hold && !by.is_admin && !action.stops_work() {
             return refuse(format!("an admin has held job {id}, and only an admin can release it"));
@@ -59,29 +62,44 @@ impl Queue {
         let rest = runs.get(RUNS_PER_CALL - 1).map(|last| {
             selection.within(if action.stops_work() { 0..last.span.start } else { last.span.end..Position::MAX })
         });
-        let eligible =
-            runs.iter().filter(|run| run.standing.state().passes(states) && after(action, run.standing).is_some());
-        if action == Action::Retry
-            && let tasks @ 1.. = eligible.map(|run| u64::from(run.count())).sum()
+        let mut moves: Vec<(Run, Standing)> = Vec::new();
+        for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
+            match after(action, run.standing) {
+                Some(new) if new.phase == Phase::Waiting => moves
+                    .extend(self.phases_if_queued(job, run).into_iter().map(|(part, phase)| (part, new.with(phase)))),
+                new => moves.extend(new.map(|new| (run, new))),
+            }
+        }
+        let eligible = moves.iter().filter(|(_, new)| new.phase != Phase::Abandoned);
+        if action.queues_again()
+            && let tasks @ 1.. = eligible.map(|(run, _)| u64::from(run.count())).sum()
             && let Err(cause) = self.check_room_in_queue(&job.draws, job.queued == 0, tasks)
         {
             return refuse(format!("job {id}: {cause}"));
         }
-        let job = self.job_mut(id);
         let mut done = Controlled::default();
         let mut on_nodes: BTreeMap<NodeId, Vec<Range<Position>>> = BTreeMap::new();
-        for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
-            let Some(standing) = after(action, run.standing) else { continue };
-            job.tasks.set(run.span.clone(), standing);
-            let goes_on = action != Action::Cancel && run.standing.state() == State::Running;
-            *(if goes_on { &mut done.running } else { &mut done.tasks }) += u64::from(run.count());
+        for (run, standing) in moves {
+            *match standing.phase {
+                Phase::Abandoned => &mut done.abandoned,
+                _ if action != Action::Cancel && run.standing.state() == State::Running => &mut done.running,
+                _ => &mut done.tasks,
+            } += u64::from(run.count());
+            if standing.phase == Phase::Abandoned && run.standing.phase == Phase::Abandoned {
+                continue;
+            }
+            self.job_mut(id).tasks.set(run.span.clone(), standing);
+            if run.standing.state().is_final() != standing.state().is_final() {
+                self.tell_dependants(id, &run.span);
+            }
             if let Some(placed) = standing.placement().filter(|placed| placed.order.is_some()) {
                 on_nodes.entry(placed.node).or_default().push(run.span);
             }
         }
+        let job = self.job_mut(id);
         let admin_hold = match action {
             Action::Hold => job.admin_hold || by.name != job.definition.owner,
-            Action::Release | Action::Retry => job.admin_hold && job.tasks.counts().held > 0,
+            Action::Release | Action::Retry | Action::Revive => job.admin_hold && job.tasks.counts().held > 0,
             Action::Cancel => job.admin_hold,
         };
         if std::mem::replace(&mut job.admin_hold, admin_hold) != admin_hold {
@@ -105,11 +123,27 @@ impl Queue {
         self.changed_jobs.insert(id);
         self.count_queued(id);
         // Or its owner could run it ahead of everyone for ever.
-        if action == Action::Retry && done.tasks > 0 && !by.is_admin && self.jobs[&id].definition.spec.lift > 0 {
+        if action.queues_again() && done.tasks > 0 && !by.is_admin && self.jobs[&id].definition.spec.lift > 0 {
             let _ = self.revise(id, JobSpec { lift: 0, ..self.jobs[&id].definition.spec.clone() }, false);
         }
         self.settle(id);
         Some((done, rest))
+    }
+
+    /// To be called when a task has failed for good.
+    pub(super) fn heed_max_failures(&mut self, id: JobId) {
+        if self.jobs[&id].has_too_many_failures() {
+            self.failing.entry(id).or_insert_with(|| Selection::whole(id));
+        }
+    }
+
+    /// One slice.
+    pub(super) fn stop_failing_job(&mut self) {
+        let Some((id, selection)) = self.failing.pop_first() else { return };
+        let Some(job) = self.jobs.get(&id).filter(|job| job.has_too_many_failures()) else { return };
+        let owner = Requester { name: job.definition.owner.clone(), is_admin: false };
+        let done = self.control(Action::Cancel, &selection, &[State::Waiting, State::Held], &owner);
+        self.failing.extend(done.and_then(|(_, rest)| Some((id, rest?))));
     }
 }
 
@@ -117,13 +151,13 @@ impl Queue {
 fn after(action: Action, standing: Standing) -> Option<Standing> {
     let ordered = |placed, order| Phase::Placed(Placement { order, ..placed });
     let phase = match (action, standing.phase) {
-        (Action::Cancel, Phase::Waiting | Phase::Held) => Phase::Cancelled,
+        (Action::Cancel, Phase::Blocked | Phase::Waiting | Phase::Held) => Phase::Cancelled,
         (Action::Cancel, Phase::Placed(placed)) => ordered(placed, Some(Order::Cancel)),
-        (Action::Hold, Phase::Waiting) => Phase::Held,
+        (Action::Hold, Phase::Blocked | Phase::Waiting) => Phase::Held,
         (Action::Hold, Phase::Placed(placed @ Placement { order: None, .. })) => ordered(placed, Some(Order::Hold)),
         (Action::Release, Phase::Held) => Phase::Waiting,
         (Action::Release, Phase::Placed(placed @ Placement { order: Some(Order::Hold), .. })) => ordered(placed, None),
-        (Action::Retry, Phase::Failed | Phase::Cancelled) => {
+        (Action::Retry, Phase::Failed | Phase::Cancelled) | (Action::Retry | Action::Revive, Phase::Abandoned) => {
             let tries = Tries { attempts: standing.tries.attempts, ..Tries::default() };
             return Some(Standing { phase: Phase::Waiting, tries });
         }

@@ -7,49 +7,93 @@ use std::sync::Arc;
 use super::Queue;
 use super::job::Job;
 use super::order::{Entry, Tier};
+use super::quotas::Draws;
 use crate::messages::batch::{Change, StoredJob};
-use crate::messages::client::{Submission, Submitted};
+use crate::messages::client::{Flow, Step, Submission, Submitted};
+use crate::model::dependency::{Dependency, Endings};
 use crate::model::edit::Edit;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::policy::{Measure, Person};
 use crate::model::spec::{Environment, JobDefinition, JobSpec};
+use crate::model::state::Counts;
 use crate::model::task_map::{Phase, TaskMap};
 use crate::model::units::format_duration;
 use crate::model::usage::Payer;
 use crate::model::{Invalid, invalid};
 
 impl Queue {
-    /// The policy must have been applied to the spec.
-    pub fn submit(&mut self, owner: String, submission: Submission, nonce: i64) -> Result<Submitted, Invalid> {
-        let Submission { spec, environment, hold, key } = submission;
-        let id = JobId(self.counters.job + 1);
-        let tasks = TaskMap::new(spec.array.count(), if hold { Phase::Held } else { Phase::Waiting });
-        let environment = self.environments.share(environment);
+    /// The policy must have been applied to the spec, and the Queue must know its parents.
+    pub fn submit(
+        &mut self,
+        owner: String,
+        submission: Submission,
+        parents: &Endings,
+        nonce: i64,
+    ) -> Result<Submitted, Invalid> {
+        let Submission { spec, environment, hold, key, .. } = submission;
+        let (id, environment) = (JobId(self.counters.job + 1), self.environments.share(environment));
         let definition = Arc::new(JobDefinition { id, revision: 1, owner, submitted_at: self.now, spec, environment });
-        let draws = self.quotas.draws_of(&definition, &self.policy);
+        let draws = self.check_quotas(&definition)?;
+        self.changes.push(Change::Submitted { job: definition.clone(), key, nonce });
+        self.accept(definition, draws, hold, parents);
+        Ok(Submitted { job: id, misfit: self.misfit(id) })
+    }
+
+    /// All steps or none.
+    pub fn submit_flow(&mut self, owner: String, flow: Flow, nonce: i64) -> Result<Submitted, Invalid> {
+        let (first, environment) = (self.counters.job + 1, self.environments.share(flow.environment));
+        let id_at = |place: usize| JobId(first + place as u64);
+        let (first, last) = (id_at(0), id_at(flow.steps.len() - 1));
+        let mut checked = Vec::new();
+        let verdict = flow.steps.into_iter().try_for_each(|Step { mut spec, hold, after }| {
+            spec.after = after.into_iter().map(|(kind, place)| Dependency { job: id_at(place), kind }).collect();
+            let (id, owner, environment) = (id_at(checked.len()), owner.clone(), environment.clone());
+            let job = Arc::new(JobDefinition { id, revision: 1, owner, submitted_at: self.now, spec, environment });
+            let draws = self.check_quotas(&job).map_err(|cause| Invalid(format!("step {}: {cause}", job.spec.name)))?;
+            // For as long as the later steps are being checked.
+            self.quotas.add_queued(&draws, job.spec.array.count().into(), 1);
+            checked.push((job, draws, hold));
+            Ok(())
+        });
+        checked.iter().for_each(|(job, draws, _)| self.quotas.add_queued(draws, job.spec.array.count().into(), -1));
+        verdict?;
+        self.changes.push(Change::Flow { user: owner, name: flow.name, first, last });
+        let mut misfit = None;
+        for (job, draws, hold) in checked {
+            let id = job.id;
+            self.changes.push(Change::Submitted { job: job.clone(), key: None, nonce });
+            self.accept(job, draws, hold, &Endings::new());
+            misfit = misfit.or_else(|| self.misfit(id));
+        }
+        Ok(Submitted { job: last, misfit })
+    }
+
+    fn check_quotas(&mut self, job: &JobDefinition) -> Result<Draws, Invalid> {
+        let draws = self.quotas.draws_of(job, &self.policy);
         if let Some(shortage) = self.quotas.output_shortage(&draws) {
             invalid!(
                 "{}; free some with `dunlin prune`, or write to files with --stdout and --stderr",
                 self.quotas.describe(shortage)
             );
         }
-        self.check_room_in_queue(&draws, true, tasks.counts().total)?;
-        self.counters.job += 1;
-        self.changes.push(Change::Submitted { job: definition.clone(), key, nonce });
+        self.check_room_in_queue(&draws, true, job.spec.array.count().into())?;
+        Ok(draws)
+    }
+
+    fn accept(&mut self, definition: Arc<JobDefinition>, draws: Draws, hold: bool, parents: &Endings) {
+        let (id, spec) = (definition.id, &definition.spec);
+        let unheld = if spec.is_conditional() { Phase::Blocked } else { Phase::Waiting };
+        let tasks = TaskMap::new(spec.array.count(), if hold { Phase::Held } else { unheld });
+        self.counters.job = id.0;
         self.changed_jobs.insert(id);
         let entry = self.entry_for(&definition, Vec::new());
         self.jobs.insert(id, Box::new(Job::new(definition, tasks, entry, draws)));
+        self.enter_graph(id, parents);
         self.count_queued(id);
         self.rerank(id);
-        Ok(Submitted { job: id, misfit: self.misfit(id) })
     }
 
-    pub(super) fn check_room_in_queue(
-        &self,
-        draws: &super::quotas::Draws,
-        new_job: bool,
-        tasks: u64,
-    ) -> Result<(), Invalid> {
+    pub(super) fn check_room_in_queue(&self, draws: &Draws, new_job: bool, tasks: u64) -> Result<(), Invalid> {
         let jobs = self.quotas.would_exceed(draws, Measure::QueuedJobs, 1).filter(|_| new_job);
         match jobs.or_else(|| self.quotas.would_exceed(draws, Measure::QueuedTasks, tasks)) {
             Some(shortage) => {
@@ -59,10 +103,11 @@ impl Queue {
         }
     }
 
-    /// Takes in a job from the store: at start-up, or a finished one that is about to be retried.
+    /// Takes in a job from the store: at start-up, or a finished one that is about to be retried. It stays out if a
+    /// parent has finished since it was read.
     pub fn restore_job(&mut self, stored: StoredJob) {
         let id = stored.definition.id;
-        if self.jobs.contains_key(&id) {
+        if self.jobs.contains_key(&id) || !self.knows_parents(&stored.definition.spec, &stored.parents) {
             return;
         }
         let mut placed: BTreeMap<NodeId, u32> = BTreeMap::new();
@@ -76,6 +121,7 @@ impl Queue {
             self.changed_jobs.insert(id);
         }
         self.jobs.insert(id, Box::new(job));
+        self.enter_graph(id, &stored.parents);
         if stored.avoided_nodes {
             self.changes.push(Change::Avoids { job: id, nodes: Vec::new() });
         }
@@ -95,16 +141,38 @@ impl Queue {
     pub(super) fn remove_job(&mut self, id: JobId) {
         self.unlist(id);
         self.release_shape(id);
-        self.jobs.remove(&id);
+        if let Some(job) = self.jobs.remove(&id) {
+            self.leave_graph(*job);
+        }
         self.avoiding.remove(&id);
         self.misshapen.remove(&id);
     }
 
     /// Returns why no node could run it, if that is so. `owner` is needed only for a change of partition or time.
     pub fn edit(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
-        let Some(job) = self.jobs.get(&id).filter(|job| job.tasks.counts().unfinished() > 0) else {
+        if self.jobs.get(&id).is_none_or(|job| job.tasks.counts().unfinished() == 0) {
             invalid!("job {id} has finished");
-        };
+        }
+        self.apply_edit(id, edit, owner, by_admin)
+    }
+
+    /// The same, for a job that is about to be retried.
+    pub fn fix(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
+        let is_retriable = |counts: Counts| counts.failed + counts.cancelled > 0;
+        match self.jobs.get(&id).filter(|job| is_retriable(job.tasks.counts())) {
+            Some(_) => self.apply_edit(id, edit, owner, by_admin),
+            None => Ok(None),
+        }
+    }
+
+    fn apply_edit(
+        &mut self,
+        id: JobId,
+        edit: &Edit,
+        owner: &Person,
+        by_admin: bool,
+    ) -> Result<Option<String>, Invalid> {
+        let job = &self.jobs[&id];
         let (old, mut spec) = (job.definition.clone(), job.definition.spec.clone());
         edit.apply(&mut spec);
         let is_only_priority = *edit == Edit { priority: edit.priority, ..Edit::default() };
@@ -172,13 +240,8 @@ impl Queue {
     /// Puts what it has queued and printed into its quotas, or with -1 takes that out.
     fn count_in_quotas(&mut self, id: JobId, sign: i64) {
         let job = &self.jobs[&id];
-        for (measure, amount) in [
-            (Measure::QueuedJobs, job.queued.min(1)),
-            (Measure::QueuedTasks, job.queued),
-            (Measure::Output, job.output_bytes),
-        ] {
-            self.quotas.add(&job.draws, measure, sign * amount as i64);
-        }
+        self.quotas.add_queued(&job.draws, job.queued, sign);
+        self.quotas.add(&job.draws, Measure::Output, sign * job.output_bytes as i64);
     }
 
     /// Brings the job's part in the limits on queued work up to date.

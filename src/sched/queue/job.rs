@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::graph::Conditions;
 use super::order::Entry;
 use super::quotas::Draws;
 use super::suspicion::Track;
@@ -20,12 +21,15 @@ const PREFETCH_HORIZON: Duration = Duration::from_millis(100);
 const LONGEST_PREFETCHED: Duration = Duration::from_secs(2);
 /// Bounds the results that can be on their way to the Queue at once, and so the wait of whatever is behind them.
 const PREFETCH_PER_JOB: u64 = 16_384;
+/// And the rows of a sweep that are on their way to nodes.
+const PREFETCHED_ROW_BYTES: u64 = 8 << 20;
 
 pub struct Job {
     pub definition: Arc<JobDefinition>,
     pub tasks: TaskMap,
     pub started_at: Option<Timestamp>,
     pub need: Need,
+    pub conditions: Conditions,
     pub entry: Entry,
     /// Whether that entry is in the order.
     pub ready: bool,
@@ -117,6 +121,7 @@ impl Job {
             definition,
             tasks,
             started_at: None,
+            conditions: Conditions::default(),
             entry,
             draws,
             queued: 0,
@@ -155,6 +160,10 @@ impl Job {
             run.standing.tries.lapsed = None;
             self.tasks.set(run.span, run.standing);
         }
+    }
+
+    pub fn has_too_many_failures(&self) -> bool {
+        self.definition.spec.max_failures.is_some_and(|most| self.tasks.counts().failed >= most.into())
     }
 
     pub fn mean_runtime(&self) -> Option<Duration> {
@@ -202,7 +211,9 @@ impl Job {
         let slots = u64::from(slots);
         let to_cover = (slots * PREFETCH_HORIZON.as_micros() as u64).div_ceil(mean.as_micros().max(1) as u64);
         // No node takes more than its part of what is left, so that they all run dry together.
-        let left = u64::from(self.tasks.unplaced() + self.prefetched.sum).min(PREFETCH_PER_JOB.max(self.slots.into()));
+        let row_bytes = self.definition.spec.sweep.as_ref().map_or(1, |sweep| sweep.stored.longest.max(1));
+        let most = PREFETCH_PER_JOB.min(PREFETCHED_ROW_BYTES / u64::from(row_bytes));
+        let left = u64::from(self.tasks.unplaced() + self.prefetched.sum).min(most.max(self.slots.into()));
         to_cover.min((left * slots).div_ceil(self.slots.max(1).into())) as u32
     }
 }

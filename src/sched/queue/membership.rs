@@ -128,13 +128,14 @@ impl Queue {
     pub fn needs_ticks(&self) -> bool {
         let is_quiet =
             self.away.is_empty() && self.recalls.is_empty() && self.avoiding.is_empty() && self.on_trial.is_empty();
-        !is_quiet || !self.windows.is_empty() || self.shares.needs_ticks()
+        !is_quiet || !self.windows.is_empty() || self.shares.needs_ticks() || self.graph.needs_ticks()
     }
 
     /// To be called no sooner than [`TICK`] after the last call.
     pub fn tick(&mut self) {
         self.shares.tick(self.now);
         self.keep_windows();
+        self.end_deferrals();
         self.age_reservations();
         // Planning may have run out of effort, and maintenance that nears may have ruled a waiting job out.
         self.worth_offering |= !self.preemptible.is_empty() || !self.windows.is_empty();

@@ -7,6 +7,7 @@ mod administration;
 mod census;
 mod control;
 mod grants;
+mod graph;
 mod intake;
 mod job;
 mod member;
@@ -32,6 +33,7 @@ use rand::{RngExt, SeedableRng};
 use rustc_hash::FxHashMap;
 
 pub use self::control::Requester;
+use self::graph::Graph;
 use self::intake::Environments;
 use self::job::Job;
 pub use self::member::Link;
@@ -50,6 +52,7 @@ use crate::model::ids::{JobId, LinkId, NodeId, ShapeId};
 use crate::model::node::NodeRecord;
 use crate::model::policy::Policy;
 use crate::model::spec::JobDefinition;
+use crate::model::target::Selection;
 use crate::model::time::Timestamp;
 
 /// How many jobs get a new shape in one slice.
@@ -82,12 +85,15 @@ pub struct Queue {
     /// Unfinished jobs, and those that finished since the last batch.
     jobs: FxHashMap<JobId, Box<Job>>,
     environments: Environments,
+    graph: Graph,
     order: Order,
     /// How often a job has become ready.
     arrivals: u64,
     shares: Shares,
     quotas: Quotas,
     shapes: Shapes,
+    /// Jobs that have reached their `--max-failures`, and what is left to cancel of each.
+    failing: BTreeMap<JobId, Selection>,
     /// Jobs whose owner has been given nodes that their shapes do not know of.
     misshapen: BTreeSet<JobId>,
     reservations: BTreeMap<NodeId, Reservation>,
@@ -142,11 +148,13 @@ impl Queue {
             counters,
             jobs: FxHashMap::default(),
             environments: Environments::default(),
+            graph: Graph::default(),
             order: Order::default(),
             arrivals: 0,
             shares: Shares::new(&policy, snapshot.balances, now),
             quotas: Quotas::new(snapshot.caps, snapshot.output, &policy),
             shapes: Shapes::default(),
+            failing: BTreeMap::new(),
             misshapen: BTreeSet::new(),
             reservations: BTreeMap::new(),
             disturbed: BTreeSet::new(),
@@ -207,6 +215,8 @@ impl Queue {
     }
 
     pub fn take_shard_messages(&mut self) -> Vec<(usize, ToShard)> {
+        self.stop_failing_job();
+        self.spread_news();
         self.catch_up();
         if self.worth_offering && !self.paused {
             self.disturbed.clone().into_iter().for_each(|node| self.review(node));
@@ -222,7 +232,11 @@ impl Queue {
 
     /// Whether `take_shard_messages` has more to do, even without an event.
     pub fn is_behind(&self) -> bool {
-        self.shapes.is_behind() || !self.misshapen.is_empty() || (self.worth_offering && !self.paused)
+        self.shapes.is_behind()
+            || self.graph.is_behind()
+            || !self.failing.is_empty()
+            || !self.misshapen.is_empty()
+            || (self.worth_offering && !self.paused)
     }
 
     /// One slice of working out which nodes jobs may use.

@@ -140,6 +140,12 @@ impl Quotas {
         draws.liable().for_each(|quota| self.all[quota].add(measure, amount));
     }
 
+    /// One job with this many unfinished tasks, or with -1 one such less.
+    pub fn add_queued(&mut self, draws: &Draws, tasks: u64, sign: i64) {
+        self.add(draws, Measure::QueuedJobs, sign * tasks.min(1) as i64);
+        self.add(draws, Measure::QueuedTasks, sign * tasks as i64);
+    }
+
     pub fn add_output(&mut self, liable: Liable, bytes: i64, policy: &Policy) {
         for scope in liable.scopes() {
             let id = self.id(scope, policy);

@@ -209,6 +209,9 @@ impl Queue {
         let step = self.step_key(id, position, standing.tries.attempts, StepId::MAIN);
         self.changes.push(Change::StepEnded { step, fence: placed.fence, outcome });
         self.unplace(id, position..position + 1, standing, next);
+        if next == Phase::Failed {
+            self.heed_max_failures(id);
+        }
     }
 
     /// The one way off a node. A task that would wait again follows the order that a user gave meanwhile.
@@ -227,7 +230,10 @@ impl Queue {
             job.starts.remove(&span.start);
             job.stopping.remove(&span.start);
         }
-        job.tasks.set(span, standing);
+        job.tasks.set(span.clone(), standing);
+        if standing.state().is_final() {
+            self.tell_dependants(id, &span);
+        }
         self.change_holding(id, placed.node, |holding| holding.tasks -= count);
         if self.jobs[&id].needs_gpus() {
             self.unseat(placed.node, placed.fence);

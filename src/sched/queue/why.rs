@@ -66,6 +66,7 @@ impl Queue {
             _ if counts.waiting + counts.held == 0 => return None,
             _ if counts.waiting == 0 && job.admin_hold => WaitReason::AdminHold,
             _ if counts.waiting == 0 => WaitReason::Held,
+            _ if counts.waiting == u64::from(job.tasks.blocked()) => self.blocking_reason(job),
             _ if self.paused => WaitReason::DiskFull,
             _ if !known.is_feasible() && self.shapes.is_judged(job.entry.shape) => WaitReason::NoNode,
             _ if job.allowance() <= 0 => WaitReason::MaxRunning,
@@ -117,12 +118,15 @@ impl Queue {
         let until = |node: &NodeId| self.members[node].site.door.gate.as_ref()?.until;
         let reserved = reserved.map(|(node, _)| (until(node), &self.members[node].record.spec.name));
         let (until, node) = reserved.min_by_key(|(until, _)| (until.is_none(), *until)).unzip();
-        let estimated_start = if competes { self.estimate(shape, &ahead) } else { until.flatten() };
+        let begin = job.definition.spec.begin.filter(|_| reason == WaitReason::Begin);
+        let estimated_start = if competes { self.estimate(shape, &ahead) } else { until.flatten().or(begin) };
         let (node, shortage) = (node.map_or("", String::as_str), self.shortage(job));
         let limit = shortage.map(|shortage| self.quotas.describe(shortage)).unwrap_or_default();
         let (summary, advice) = match reason {
             WaitReason::Held => ("it is held".into(), Some(format!("`dunlin release {id}` lets it go"))),
             WaitReason::AdminHold => ("an admin has held it".into(), Some("only an admin can release it".into())),
+            WaitReason::Dependency => self.describe_dependencies(job),
+            WaitReason::Begin => ("its --begin time has not come".into(), None),
             WaitReason::DiskFull => {
                 ("the server's disk is full".into(), Some("free some room, perhaps with `dunlin prune`".into()))
             }

@@ -81,3 +81,36 @@ CREATE TABLE caps (
     user   TEXT PRIMARY KEY,
     limits TEXT NOT NULL -- JSON
 ) STRICT, WITHOUT ROWID;
+
+-- Whether they wait for a dependency or a time, or were cancelled because of a dependency.
+ALTER TABLE task_runs ADD COLUMN dependent INTEGER NOT NULL DEFAULT 0;
+
+-- An index over what the specs say.
+CREATE TABLE dependencies (
+    parent INTEGER NOT NULL,
+    job    INTEGER NOT NULL,
+    PRIMARY KEY (parent, job)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX dependencies_by_job ON dependencies (job);
+
+-- Each user's newest flow of each name. Its jobs have the ids from first to last.
+CREATE TABLE flows (
+    first INTEGER PRIMARY KEY,
+    last  INTEGER NOT NULL,
+    user  TEXT NOT NULL,
+    name  TEXT NOT NULL,
+    UNIQUE (user, name)
+) STRICT;
+
+CREATE TABLE sweeps (
+    id  INTEGER PRIMARY KEY,
+    job INTEGER -- NULL while its rows arrive, and once they are to be deleted
+) STRICT;
+CREATE INDEX sweeps_by_job ON sweeps (job);
+
+CREATE TABLE sweep_rows (
+    sweep  INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    cells  BLOB NOT NULL, -- each followed by a NUL
+    PRIMARY KEY (sweep, number)
+) STRICT, WITHOUT ROWID;

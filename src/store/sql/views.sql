@@ -14,7 +14,7 @@ WHERE finished_at IS NULL OR user = coalesce(viewer(), user);
 CREATE TEMP VIEW tasks AS
 SELECT j.id AS job_id, i.task_index, r.state, j.user, a.node,
        coalesce(s.attempt, r.attempts) AS attempts,
-       s.exit_code, s.signal, iif(r.state = 'cancelled', 'cancelled', s.reason) AS reason, s.error,
+       s.exit_code, s.signal, iif(r.state = 'cancelled', iif(r.dependent, 'dependency', 'cancelled'), s.reason) AS reason, s.error,
        rfc3339(s.started_at) AS started_at, rfc3339(s.finished_at) AS finished_at,
        (s.finished_at - s.started_at) / 1e6 AS seconds,
        j.cpus, j.mem, s.cpu_micros / 1e6 AS cpu_seconds, s.peak_mem, j.gpus / 1000.0 AS gpus, j.account, j.partition

@@ -188,7 +188,7 @@ impl Runners {
 
     fn hand_over(
         &mut self,
-        Start { key, attempt, job, resources, gpus }: Start,
+        Start { key, attempt, job, resources, gpus, row }: Start,
         login: Option<Login>,
         lease_end: Duration,
         agent: &AgentMailbox,
@@ -204,7 +204,7 @@ impl Runners {
         let (spec, hooks) = (&job.spec, &self.confinement.hooks);
         runner.cpus = self.confinement.cpus.take(resources.cpus as usize);
         let (index, cpus) = (spec.array.index_at(key.position), runner.cpus.clone());
-        let task = TaskStart { index, attempt, cpu_count: resources.cpus, cpus, gpus: gpus.clone() };
+        let task = TaskStart { index, attempt, cpu_count: resources.cpus, cpus, gpus: gpus.clone(), row };
         let prolog_time = if hooks.prolog.is_some() { HOOK_TIME } else { Duration::ZERO };
         let abort = spec.time_limit().map(|limit| (since_boot() + prolog_time + limit, StopCause::TimeLimit));
         let is_known =

@@ -1,0 +1,198 @@
+//! Submits of jobs and flows: checked, made at most once, and answered only when they are on disk.
+
+use super::changes::check_requirement;
+use super::resolve::{Only, array_of, resolve};
+use super::upload::Upload;
+use super::{Exchange, Failure, Served, refuse};
+use crate::messages::client::{Flow, Reply, Submission, Submitted};
+use crate::model::dependency::{
+    After, Dependency, Endings, check_counterparts, validate_flow_name, validate_step_name,
+};
+use crate::model::ids::JobId;
+use crate::model::limits;
+use crate::model::spec::{Environment, JobSpec};
+use crate::model::target::{Jobs, Target};
+
+impl Exchange {
+    pub(super) async fn submit(&mut self, mut submission: Submission, nonce: i64, repeated: bool) -> Served {
+        let upload = self.upload.take();
+        Upload::attach_to(upload.as_ref(), &mut submission.spec)?;
+        if let Some(note) = self.admit(&mut submission.spec, &submission.environment).await? {
+            self.reply(Reply::Note(note.into()))?;
+        }
+        let submitted = self.submit_once(submission, nonce, repeated).await?;
+        self.reply(Reply::Submitted(submitted))
+    }
+
+    /// Checks the spec, and fills in what is not the client's to say. Returns what the user should know.
+    async fn admit(&self, spec: &mut JobSpec, environment: &Environment) -> Served<Option<&'static str>> {
+        let is_admin = self.requester().is_admin;
+        spec.validate(environment)?;
+        check_requirement(spec.require.clone()).await?;
+        spec.after.clear();
+        spec.lift = if is_admin && self.cluster.settings.shared { spec.priority.max(0) } else { 0 };
+        let policy = self.cluster.policy();
+        policy.apply(spec, &self.caller.person, is_admin)?;
+        let expects_lift = spec.priority > spec.lift && !is_admin && policy.admins.include(&self.caller.person);
+        Ok(expects_lift.then_some("through a node you are no admin, so --priority orders only your own jobs"))
+    }
+
+    async fn submit_once(&self, mut submission: Submission, nonce: i64, repeated: bool) -> Served<Submitted> {
+        // The first try may still be on its way to the disk, in another session.
+        let _turn = self.cluster.turns.take(submission.key.as_ref().ok_or(nonce)).await;
+        if let Some(job) = self.made_by_first_try(nonce, repeated).await? {
+            return Ok(Submitted { job, misfit: None });
+        }
+        let has_parents = !submission.after.is_empty();
+        let _unpruned = if has_parents { Some(self.cluster.janitor.finished_jobs.read().await) } else { None };
+        if has_parents {
+            submission.spec.after = self.dependencies(std::mem::take(&mut submission.after), &submission.spec).await?;
+        }
+        if let Some(job) = self.made_with_key(&submission).await? {
+            return Ok(Submitted { job, misfit: None });
+        }
+        self.check_space()?;
+        let mut endings = Endings::new();
+        loop {
+            let owner = self.caller.person.name.clone();
+            let submitting =
+                self.cluster.queue.change(move |queue| match queue.knows_parents(&submission.spec, &endings) {
+                    true => Ok(queue.submit(owner, submission, &endings, nonce)),
+                    false => Err(Box::new(submission)),
+                });
+            // If the Queue restarts, hanging up makes the client try again.
+            submission = match submitting.await.ok_or(Failure::Connection)? {
+                Ok(submitted) => return Ok(submitted?),
+                Err(returned) => *returned,
+            };
+            let after = submission.spec.after.clone();
+            endings = self.read(move |store| Ok(store.endings(&after, &mut Endings::new())?)).await?;
+        }
+    }
+
+    /// The newest job that it made.
+    async fn made_by_first_try(&self, nonce: i64, repeated: bool) -> Served<Option<JobId>> {
+        if !repeated {
+            return Ok(None);
+        }
+        let user = self.caller.person.name.clone();
+        self.read(move |store| Ok(store.job_id_by_nonce(&user, nonce)?)).await
+    }
+
+    async fn made_with_key(&self, submission: &Submission) -> Served<Option<JobId>> {
+        let Some(key) = submission.key.clone() else { return Ok(None) };
+        if key.is_empty() || key.len() > limits::NAME_BYTES {
+            refuse!("a key has 1 to {} bytes", limits::NAME_BYTES);
+        }
+        let user = self.caller.person.name.clone();
+        let earlier = self.read(move |store| {
+            let job = store.job_id_by_key(&user, &key)?;
+            Ok(job.map(|job| store.first_spec(job).map(|spec| (job, spec))).transpose()?)
+        });
+        // The inherited environment is left out: it differs from shell to shell in ways that mean nothing.
+        let is_same = |mut earlier: JobSpec| {
+            earlier.sweep.iter_mut().zip(&submission.spec.sweep).for_each(|(old, new)| old.stored.id = new.stored.id);
+            // `--begin +2h` is another moment each time.
+            earlier.begin = earlier.begin.and(submission.spec.begin).or(earlier.begin);
+            earlier.source.clone_from(&submission.spec.source);
+            earlier == submission.spec
+        };
+        match earlier.await? {
+            Some((job, spec)) if !spec.clone().is_some_and(is_same) => {
+                refuse!("that key belongs to job {job}, which is a different submit; choose another key")
+            }
+            earlier => Ok(earlier.map(|(job, _)| job)),
+        }
+    }
+
+    pub(super) fn check_space(&self) -> Served {
+        if let Some(cause) = self.cluster.space.shortage() {
+            refuse!("{cause}; free some room, perhaps with `dunlin prune`");
+        }
+        Ok(())
+    }
+
+    async fn dependencies(&self, written: Vec<(After, Target)>, spec: &JobSpec) -> Served<Vec<Dependency>> {
+        let (by, array) = (self.requester(), spec.array.clone());
+        self.read(move |store| {
+            let mut all = Vec::new();
+            for (kind, target) in written {
+                if target.tasks.is_some() {
+                    refuse!("--{kind} takes whole jobs; --after-each goes task by task");
+                }
+                // Or a slip in a range would leave parents out.
+                if let Jobs::Ids(first, last) = target.jobs {
+                    resolve(store, &by, &[first.into(), last.into()], &Only::default())?;
+                }
+                let parents = resolve(store, &by, &[target], &Only::default())?;
+                check_parent_count(all.len() + parents.len())?;
+                for job in parents.into_iter().map(|parent| parent.job) {
+                    if kind == After::Each {
+                        check_counterparts(&array, &array_of(store, job)?, &format!("job {job}"))?;
+                    }
+                    all.push(Dependency { job, kind });
+                }
+            }
+            all.sort_unstable();
+            all.dedup();
+            Ok(all)
+        })
+        .await
+    }
+
+    pub(super) async fn submit_flow(&mut self, mut flow: Flow, nonce: i64, repeated: bool) -> Served {
+        validate_flow_name(&flow.name)?;
+        if !(1..=limits::FLOW_STEPS).contains(&flow.steps.len()) {
+            refuse!("a flow has 1 to {} steps", limits::FLOW_STEPS);
+        }
+        let mut note = None;
+        for at in 0..flow.steps.len() {
+            let name = flow.steps[at].spec.name.clone();
+            let checking = async {
+                validate_step_name(&name)?;
+                Upload::attach_to(None, &mut flow.steps[at].spec)?;
+                check_parent_count(flow.steps[at].after.len())?;
+                for &(kind, parent) in &flow.steps[at].after {
+                    let Some(parent) = flow.steps[..at].get(parent) else { refuse!("it depends on a later step") };
+                    if kind == After::Each {
+                        check_counterparts(&flow.steps[at].spec.array, &parent.spec.array, &parent.spec.name)?;
+                    }
+                }
+                self.admit(&mut flow.steps[at].spec, &flow.environment).await
+            };
+            match checking.await {
+                Err(Failure::Refused(cause)) => refuse!("step {name}: {cause}"),
+                checked => note = note.or(checked?),
+            }
+        }
+        let submitted = self.submit_flow_once(flow, nonce, repeated).await?;
+        note.into_iter().try_for_each(|note| self.reply(Reply::Note(note.into())))?;
+        self.reply(Reply::Submitted(submitted))
+    }
+
+    async fn submit_flow_once(&self, flow: Flow, nonce: i64, repeated: bool) -> Served<Submitted> {
+        let (owner, name) = (self.caller.person.name.clone(), flow.name.clone());
+        let _turn = self.cluster.turns.take((&owner, &name)).await;
+        if let Some(job) = self.made_by_first_try(nonce, repeated).await? {
+            return Ok(Submitted { job, misfit: None });
+        }
+        let user = owner.clone();
+        let checking = self.read(move |store| match store.flow(&user, &name)? {
+            Some((first, last)) if store.has_unfinished_between(first, last)? => {
+                refuse!("your flow {name} has not finished; `dunlin cancel {name}`, or give this one another --name")
+            }
+            _ => Ok(()),
+        });
+        checking.await?;
+        self.check_space()?;
+        let submitted = self.cluster.queue.change(move |queue| queue.submit_flow(owner, flow, nonce)).await;
+        Ok(submitted.ok_or(Failure::Connection)??)
+    }
+}
+
+fn check_parent_count(count: usize) -> Served {
+    if count > limits::DEPENDENCIES {
+        refuse!("a job may have {} dependencies at most", limits::DEPENDENCIES);
+    }
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! `--each-line`, `--each-row` and `--dry-run`.
+
+use std::collections::HashMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::error::Done;
+use super::output::{plural, print_line, printable, say};
+use crate::client::table::Table;
+use crate::model::array::Array;
+use crate::model::ids::Digest;
+use crate::model::spec::{JobSpec, Program, Sink};
+use crate::model::sweep::{StoredRows, Sweep, placeholders};
+use crate::model::text::OsText;
+use crate::model::{Invalid, invalid};
+
+const COMMANDS_SHOWN: u32 = 10;
+
+pub enum Source<'a> {
+    Lines(&'a Path),
+    Rows(&'a Path),
+}
+
+/// Makes a sweep of the job, and returns its rows. `chosen` and `cwd` are as the user gave them.
+pub fn apply(
+    spec: &mut JobSpec,
+    source: Source,
+    chosen: Option<&Array>,
+    cwd: Option<&Path>,
+) -> Result<Vec<OsText>, Invalid> {
+    let cwd = cwd.map(|cwd| OsText(cwd.as_os_str().as_bytes().into()));
+    let files = [&spec.stdout, &spec.stderr].map(|sink| if let Sink::File(path) = sink { Some(path) } else { None });
+    let templates = || spec.command_line().chain(&spec.env).chain(&cwd).chain(files.into_iter().flatten());
+    let script = if let Program::Script { text, .. } = &spec.program { Some(text) } else { None };
+    let variables: Vec<String> =
+        templates().chain(script).flat_map(|text| column_variables(&text.to_string())).collect();
+    let Table { columns, rows, title_until } = match source {
+        Source::Lines(path) => Table::of_lines(path)?,
+        Source::Rows(path) => {
+            let names = templates().flat_map(|template| placeholders(&template.0));
+            Table::of_rows(path, &names.chain(variables.iter().cloned()).collect::<Vec<_>>())?
+        }
+    };
+    title_until.inspect(|line| say!("the header is on line {line}; what is above it is taken for a title"));
+    let array = chosen.cloned().map_or_else(|| format!("1-{}", rows.len()).parse(), Ok)?;
+    if array.index_at(0) == 0 || array.index_at(array.count() - 1) as usize > rows.len() {
+        invalid!("--array selects among the rows, which count from 1 to {}", rows.len());
+    }
+    let digest = Digest::of(&rows.iter().flat_map(|row| &row.0).copied().collect::<Vec<u8>>());
+    let mut sweep = Sweep { columns, digest, cwd: None, own_files: [false; 2], stored: StoredRows::default() };
+    warn_of_unknown_names(
+        &sweep,
+        &templates().flat_map(|template| placeholders(&template.0)).collect::<Vec<_>>(),
+        &variables,
+        &rows[0],
+    );
+    sweep.cwd = cwd.clone().filter(|cwd| sweep.used_in(&cwd.0).is_some());
+    sweep.own_files = files.map(|path| path.is_some_and(|path| is_one_each(&sweep, path, &array, &rows)));
+    if sweep.cwd.is_some() {
+        spec.cwd = super::job_options::folder(None)?;
+    }
+    (spec.array, spec.sweep) = (array, Some(sweep));
+    Ok(rows)
+}
+
+/// They are no error: a program may read the variables itself, and braces may be its own.
+fn warn_of_unknown_names(sweep: &Sweep, placeholders: &[String], variables: &[String], any_row: &OsText) {
+    let columns = sweep.columns.join(", ");
+    let (used, other): (Vec<_>, Vec<_>) = placeholders.iter().partition(|name| sweep.column(name.as_bytes()).is_some());
+    let is_word = |name: &&&String| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let set = sweep.variables(any_row);
+    let is_set = |name: &&String| set.iter().any(|entry| entry.starts_with(format!("DUNLIN_COL_{name}=").as_bytes()));
+    if columns.is_empty() {
+        return;
+    }
+    if let Some(name) = variables.iter().find(|name| !name.is_empty() && !is_set(name)) {
+        say!("warning: DUNLIN_COL_{name} will not be set; the columns are {columns}");
+    } else if let Some(name) =
+        other.iter().filter(is_word).find(|name| !["job", "task", "attempt", "print"].contains(&name.as_str()))
+    {
+        say!("warning: {{{name}}} stays as it is; the columns are {columns}");
+    } else if used.is_empty() && variables.is_empty() {
+        say!("warning: the command names none of the columns ({columns}); tasks get them only as DUNLIN_COL_<name>");
+    }
+}
+
+/// Whether the values give each task an output file of its own.
+fn is_one_each(sweep: &Sweep, path: &OsText, array: &Array, rows: &[OsText]) -> bool {
+    let cwd = sweep.cwd.clone().unwrap_or_default();
+    if sweep.used_in(&path.0).is_none() && cwd.0.is_empty() || placeholders(&path.0).contains(&"task".into()) {
+        return false;
+    }
+    let mut seen = HashMap::new();
+    let clash = array.all().map(|at| array.index_at(at)).find_map(|index| {
+        let [cwd, path] = [&cwd, path].map(|part| OsText(sweep.expand(&part.0, &rows[index as usize - 1])));
+        Some((seen.insert(Path::new(".").join(cwd.as_os_str()).join(path.as_os_str()), index)?, index))
+    });
+    clash
+        .inspect(|(one, other)| say!("note: rows {one} and {other} share a file, so all tasks append to {path}"))
+        .is_none()
+}
+
+fn column_variables(text: &str) -> Vec<String> {
+    let name = |rest: &str| rest.chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
+    text.split("DUNLIN_COL_").skip(1).map(name).collect()
+}
+
+/// Quoted as for a shell.
+pub fn print_first_commands(spec: &JobSpec, rows: &[OsText]) -> Done {
+    for index in spec.array.all().take(COMMANDS_SHOWN as usize).map(|at| spec.array.index_at(at)) {
+        let expand = |word: &OsText| match &spec.sweep {
+            Some(sweep) => OsText(sweep.expand(&word.0, &rows[index as usize - 1])).to_string(),
+            None => word.to_string(),
+        };
+        let words: Vec<String> = spec.command_line().map(expand).collect();
+        print_line(printable(&shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()))?;
+    }
+    say!("{} in all; nothing was submitted", plural(spec.array.count().into(), "task"));
+    Ok(())
+}

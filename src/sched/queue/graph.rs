@@ -1,0 +1,262 @@
+//! Tasks that wait for other jobs, or for a time: when they go, and when they are given up.
+//!
+//! Such a task is `Blocked`, and scheduling does not see it. All else here follows from the jobs, so none of it is stored.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::Queue;
+use super::job::Job;
+use crate::messages::why::WaitReason;
+use crate::model::array::Array;
+use crate::model::dependency::{After, Dependency, Ending, Endings, Fate, Verdict};
+use crate::model::ids::{JobId, Position};
+use crate::model::spec::JobSpec;
+use crate::model::task_map::{Phase, Run, TaskMap};
+use crate::model::time::Timestamp;
+
+/// So that a job with a great many dependants holds nobody up.
+const JUDGED_AT_ONCE: usize = 512;
+
+#[derive(Default)]
+pub struct Graph {
+    /// The jobs that some job in the Queue depends on.
+    parents: FxHashMap<JobId, Parent>,
+    /// Dependants that have yet to take note of something.
+    news: VecDeque<(JobId, News)>,
+    deferred: BTreeSet<(Timestamp, JobId)>,
+}
+
+#[derive(Default)]
+struct Parent {
+    of_whole: BTreeSet<(JobId, After)>,
+    task_by_task: BTreeSet<JobId>,
+    /// As its dependants were last told.
+    fate: Option<Fate>,
+    /// Once it has left the Queue, unless it was pruned.
+    ending: Option<Arc<Ending>>,
+}
+
+enum News {
+    Fate(Dependency),
+    /// These indices have ended, in a parent that it follows task by task.
+    Tasks(RangeInclusive<u32>),
+    Anything,
+}
+
+/// A job's dependencies, sorted by what there is to do about them. Those on whole jobs that are met are left out.
+#[derive(Default)]
+pub struct Conditions {
+    pending: BTreeSet<Dependency>,
+    impossible: BTreeSet<Dependency>,
+    task_by_task: Vec<JobId>,
+    has_pruned_parent: bool,
+}
+
+impl Graph {
+    pub fn is_behind(&self) -> bool {
+        !self.news.is_empty()
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+}
+
+impl Queue {
+    /// False if a parent has finished since `endings` were read, so that they must be read again.
+    pub fn knows_parents(&self, spec: &JobSpec, endings: &Endings) -> bool {
+        let is_known =
+            |id| self.jobs.contains_key(id) || self.graph.parents.contains_key(id) || endings.contains_key(id);
+        spec.after.iter().all(|dependency| is_known(&dependency.job))
+    }
+
+    /// For a job that has just entered the Queue.
+    pub(super) fn enter_graph(&mut self, id: JobId, endings: &Endings) {
+        let definition = self.jobs[&id].definition.clone();
+        if !definition.spec.is_conditional() {
+            return;
+        }
+        for &Dependency { job, kind } in &definition.spec.after {
+            let in_queue = self.jobs.get(&job);
+            let parent = self.graph.parents.entry(job).or_insert_with(|| Parent {
+                fate: in_queue.map(|parent| parent.tasks.counts().into()),
+                ending: endings.get(&job).filter(|_| in_queue.is_none()).cloned().flatten(),
+                ..Parent::default()
+            });
+            match kind {
+                After::Each => parent.task_by_task.insert(id),
+                _ => parent.of_whole.insert((id, kind)),
+            };
+        }
+        self.graph.deferred.extend(definition.spec.begin.filter(|at| *at > self.now).map(|at| (at, id)));
+        self.review_conditions(id);
+        self.judge(id, 0..Position::MAX);
+    }
+
+    pub(super) fn leave_graph(&mut self, job: Job) {
+        let (id, spec) = (job.definition.id, &job.definition.spec);
+        spec.begin.map(|at| self.graph.deferred.remove(&(at, id)));
+        for dependency in &spec.after {
+            let Some(parent) = self.graph.parents.get_mut(&dependency.job) else { continue };
+            parent.of_whole.remove(&(id, dependency.kind));
+            parent.task_by_task.remove(&id);
+            if parent.of_whole.is_empty() && parent.task_by_task.is_empty() {
+                self.graph.parents.remove(&dependency.job);
+            }
+        }
+        if let Some(parent) = self.graph.parents.get_mut(&id) {
+            parent.ending = Some(Arc::new(Ending { array: spec.array.clone(), tasks: job.tasks }));
+        }
+    }
+
+    /// To be called when these tasks have ended, or have been queued again.
+    pub(super) fn tell_dependants(&mut self, id: JobId, span: &Range<Position>) {
+        let Some(parent) = self.graph.parents.get_mut(&id) else { return };
+        let job = &self.jobs[&id];
+        let fate = job.tasks.counts().into();
+        if parent.fate.replace(fate) != Some(fate) {
+            let told = parent.of_whole.iter().map(|&(child, kind)| (child, News::Fate(Dependency { job: id, kind })));
+            self.graph.news.extend(told);
+        }
+        let indices = indices_at(&job.definition.spec.array, span);
+        self.graph.news.extend(parent.task_by_task.iter().map(|child| (*child, News::Tasks(indices.clone()))));
+    }
+
+    pub(super) fn end_deferrals(&mut self) {
+        let due = self.graph.deferred.extract_if(..=(self.now, JobId(u64::MAX)), |_| true);
+        self.graph.news.extend(due.map(|(_, id)| (id, News::Anything)));
+    }
+
+    /// One slice.
+    pub(super) fn spread_news(&mut self) {
+        let mut changed = BTreeSet::new();
+        for _ in 0..JUDGED_AT_ONCE {
+            let Some((id, news)) = self.graph.news.pop_front() else { break };
+            let Some(job) = self.jobs.get(&id) else { continue };
+            let span = match news {
+                News::Tasks(indices) => job.definition.spec.array.positions_between(*indices.start(), *indices.end()),
+                News::Fate(dependency) => {
+                    self.review_condition(id, dependency);
+                    if self.verdict_on_whole(&self.jobs[&id]) == Verdict::Pending { 0..0 } else { 0..Position::MAX }
+                }
+                News::Anything => 0..Position::MAX,
+            };
+            changed.extend(self.judge(id, span).then_some(id));
+        }
+        changed.into_iter().for_each(|id| self.settle(id));
+    }
+
+    /// Lets the blocked tasks among these go, or gives them up, if their time has come. Returns whether any had.
+    fn judge(&mut self, id: JobId, span: Range<Position>) -> bool {
+        let job = &self.jobs[&id];
+        let blocked = job.tasks.within(if job.tasks.blocked() > 0 { span } else { 0..0 });
+        let decided: Vec<(Run, Phase)> = blocked
+            .filter(|run| run.standing.phase == Phase::Blocked)
+            .flat_map(|run| self.phases_if_queued(job, run))
+            .filter(|(_, phase)| *phase != Phase::Blocked)
+            .collect();
+        for (run, phase) in &decided {
+            self.job_mut(id).tasks.set(run.span.clone(), run.standing.with(*phase));
+            self.changed_jobs.insert(id);
+            if *phase == Phase::Abandoned {
+                self.tell_dependants(id, &run.span);
+            }
+        }
+        !decided.is_empty()
+    }
+
+    /// The run in parts, in order, each with the phase that its dependencies give it.
+    pub(super) fn phases_if_queued(&self, job: &Job, run: Run) -> Vec<(Run, Phase)> {
+        let array = &job.definition.spec.array;
+        // Nobody can tell how a pruned job ended, but a task that has run has met its conditions.
+        let is_in_doubt = job.conditions.has_pruned_parent && run.standing.tries.attempts == 0;
+        let mut parts = vec![(run.span, if is_in_doubt { Verdict::Impossible } else { self.verdict_on_whole(job) })];
+        for (their_array, theirs) in job.conditions.task_by_task.iter().filter_map(|id| self.tasks_of_parent(*id)) {
+            let refine = |(span, so_far): (Range<Position>, Verdict)| {
+                theirs.within(same_indices(array, &span, their_array)).map(move |theirs| {
+                    let own = same_indices(their_array, &theirs.span, array);
+                    (own, so_far.max(After::Each.verdict(theirs.standing.state())))
+                })
+            };
+            parts = parts.into_iter().flat_map(refine).filter(|(span, _)| !span.is_empty()).collect();
+        }
+        let phase = |verdict| match verdict {
+            Verdict::Met => Phase::Waiting,
+            Verdict::Pending => Phase::Blocked,
+            Verdict::Impossible => Phase::Abandoned,
+        };
+        parts.into_iter().map(|(span, verdict)| (Run { span, standing: run.standing }, phase(verdict))).collect()
+    }
+
+    fn verdict_on_whole(&self, job: &Job) -> Verdict {
+        if !job.conditions.impossible.is_empty() {
+            Verdict::Impossible
+        } else if !job.conditions.pending.is_empty() || self.is_deferred(job) {
+            Verdict::Pending
+        } else {
+            Verdict::Met
+        }
+    }
+
+    fn is_deferred(&self, job: &Job) -> bool {
+        job.definition.spec.begin.is_some_and(|at| self.graph.deferred.contains(&(at, job.definition.id)))
+    }
+
+    /// All of them, for a job that cannot wait for its news.
+    pub(super) fn review_conditions(&mut self, id: JobId) {
+        let definition = self.jobs[&id].definition.clone();
+        self.job_mut(id).conditions = Conditions::default();
+        definition.spec.after.iter().for_each(|dependency| self.review_condition(id, *dependency));
+    }
+
+    fn review_condition(&mut self, id: JobId, dependency: Dependency) {
+        let verdict = self.tasks_of_parent(dependency.job).map(|(_, tasks)| dependency.kind.verdict(tasks.counts()));
+        let conditions = &mut self.job_mut(id).conditions;
+        conditions.pending.remove(&dependency);
+        conditions.impossible.remove(&dependency);
+        match verdict {
+            None => conditions.has_pruned_parent = true,
+            _ if dependency.kind == After::Each => conditions.task_by_task.push(dependency.job),
+            Some(Verdict::Met) => {}
+            Some(Verdict::Pending) => _ = conditions.pending.insert(dependency),
+            Some(Verdict::Impossible) => _ = conditions.impossible.insert(dependency),
+        }
+    }
+
+    /// None if it has been pruned.
+    fn tasks_of_parent(&self, id: JobId) -> Option<(&Array, &TaskMap)> {
+        let in_queue = self.jobs.get(&id).map(|job| (&job.definition.spec.array, &job.tasks));
+        in_queue.or_else(|| self.graph.parents[&id].ending.as_ref().map(|ending| (&ending.array, &ending.tasks)))
+    }
+
+    /// For a job whose waiting tasks are all blocked.
+    pub(super) fn blocking_reason(&self, job: &Job) -> WaitReason {
+        if self.is_deferred(job) { WaitReason::Begin } else { WaitReason::Dependency }
+    }
+
+    /// In words, with a hint.
+    pub(super) fn describe_dependencies(&self, job: &Job) -> (String, Option<String>) {
+        let is_unfinished = |id: &&JobId| self.jobs.contains_key(id);
+        let each = job.conditions.task_by_task.iter().filter(is_unfinished);
+        let mut unmet =
+            job.conditions.pending.iter().copied().chain(each.map(|job| Dependency { job: *job, kind: After::Each }));
+        let Some(first) = unmet.next() else { return ("what it depends on has just ended".into(), None) };
+        let more = Some(unmet.count()).filter(|more| *more > 0).map(|more| format!(", and it depends on {more} more"));
+        let summary = format!("it runs once {}{}", first.describe(), more.unwrap_or_default());
+        (summary, Some(format!("`dunlin why {}`", first.job)))
+    }
+}
+
+/// From the first to the last. The span must not be empty.
+fn indices_at(array: &Array, span: &Range<Position>) -> RangeInclusive<u32> {
+    array.index_at(span.start)..=array.index_at(span.end - 1)
+}
+
+fn same_indices(from: &Array, span: &Range<Position>, to: &Array) -> Range<Position> {
+    let indices = indices_at(from, span);
+    to.positions_between(*indices.start(), *indices.end())
+}

@@ -1,0 +1,54 @@
+//! Finding out what went wrong, and retrying with a fix.
+
+use crate::common::*;
+
+#[test]
+fn job_groups_failures_by_their_last_words_and_shows_what_was_used() {
+    let cluster = Cluster::with_cpus(2);
+    let code = "case $DUNLIN_TASK_ID in 1) exit;; 2) echo no licence;; *) printf 'begun\\ncannot read /in/%s at line %s\\n' $$ $$;; esac >&2; false";
+    cluster.run(&["--array", "1-5", "--mem", "100M"], code).fails(1, &["4 failed"]);
+    let job = cluster.json(&["job", "1"]);
+    let groups = job["failures"].as_array().unwrap().iter().map(|cause| json!([cause["tasks"], cause["stderr"][0]]));
+    assert_eq!(Value::from_iter(groups), json!([[3, "begun"], [1, "no licence"]]));
+    assert_eq!(job["used"]["attempts"], 5);
+    let text = cluster.ok(&["job", "1"]);
+    assert!(["3 tasks from 1.3", "cannot read /in/", "of 100M"].iter().all(|part| text.contains(part)), "{text}");
+}
+
+#[test]
+fn a_prefix_names_the_task_of_every_line() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.submit(&["--array", "1-2", "--hold"], "printf 'a\\nb'; sleep 0.05; printf 'c\\nd'");
+    let following = cluster.spawn(&["logs", "-f", "--prefix", "1"]);
+    cluster.ok(&["release", "1"]);
+    let expected = ["1.1: a", "1.1: bc", "1.1: d", "1.2: a", "1.2: bc", "1.2: d"];
+    let followed = following.finish().ok();
+    let mut lines: Vec<&str> = followed.lines().collect();
+    lines.sort();
+    assert_eq!(lines, expected);
+    assert_eq!(cluster.ok(&["logs", "--prefix", "1"]), expected.join("\n"));
+}
+
+#[test]
+fn a_retry_applies_its_fix_and_says_when_the_script_has_changed() {
+    let cluster = Cluster::with_cpus(2);
+    cluster.write("job.sh", "echo old $1; test $DUNLIN_TASK_ID = 1");
+    cluster.call(&["run", "--array", "1-4", "job.sh", "arg"]).fails(1, &["3 failed"]);
+    cluster.write("job.sh", "echo new $1 $FIX $DUNLIN_CPUS");
+    assert!(cluster.call(&["retry", "1.2"]).stderr.contains("job.sh has changed"));
+    cluster.call(&["wait", "1"]).fails(1, &["3 failed"]);
+    cluster.call(&["retry", "1.2", "--env", "nameless"]).fails(1, &["NAME=VALUE"]);
+    assert_eq!(cluster.count("1", "failed"), 3);
+
+    cluster.ok(&[
+        "retry", "1.2-3", "--script", "job.sh", "--env", "FIX=yes", "--cpus", "2", "--mem", "64M", "--time", "1h",
+    ]);
+    cluster.ok(&["wait", "1.2-3"]);
+    cluster.kill_server();
+    cluster.start_server();
+    cluster.ok(&["retry", "1", "--", "printenv", "FIX"]);
+    cluster.ok(&["wait", "1"]);
+    assert_eq!(cluster.ok(&["logs", "1"]), "old arg\nnew arg yes 2\nnew arg yes 2\nyes\n");
+    let job = cluster.json(&["job", "1"]);
+    assert_eq!(json!([job["mem"], job["time_limit_seconds"]]), json!([64 << 20, 3600.0]));
+}
