@@ -139,3 +139,25 @@ fn a_folder_of_format_1_opens_whole() {
     assert_eq!(cluster.call(&["logs", "-f", "3.10"]).stdout, b"10 kept \xff\n");
     assert_eq!(cluster.submit(&[], "true"), "5");
 }
+
+#[test]
+fn a_folder_of_format_2_opens_whole() {
+    let mut cluster = Cluster::unstarted();
+    cluster.shell(&format!("cp -r {FIXTURES}/format-2 cluster; chmod -R u+w,go= cluster")).ok();
+    cluster.configure("[accounts.lab]\nusers = ['root']");
+    cluster.assert_task("1.2", json!({"state": "failed", "row": {"name": "b", "dose": "2"}}));
+    assert_eq!(cluster.of_tasks("2", "reason"), json!([null, "dependency", null]));
+    assert_eq!([cluster.reason("4"), cluster.reason("5")], ["dependency", "begin"]);
+    let later = cluster.json(&["job", "5"]);
+    assert_eq!(json!([later["account"], later["gpus"], later["priority"]]), json!(["lab", 0.5, -3]));
+    assert_eq!(cluster.json(&["usage", "--by", "account"])[0]["attempts"], 5);
+    assert!(cluster.json(&["shares"]).as_array().unwrap().iter().any(|one| one["cpu_seconds"].as_f64() > Some(0.0)));
+    assert!(cluster.json(&["limits"]).as_array().unwrap().iter().any(|one| one["most"] == 7));
+    assert_eq!(cluster.json(&["node", "n1"])["reason"], "kept");
+
+    cluster.add_node("n2", &["--cpus", "1"]);
+    cluster.ok(&["retry", "1"]);
+    cluster.ok(&["release", "pipeline", "--user", "root"]);
+    cluster.ok(&["wait", "1-4"]);
+    assert_eq!(cluster.ok(&["logs", "1-4"]), "a\nb\nc\neach\neach\neach\nsecond\n");
+}
