@@ -1,6 +1,9 @@
 //! Who a connection speaks for. docs/security.md gives the rules.
 
+use std::collections::HashMap;
 use std::io;
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 use super::cluster::Cluster;
 use crate::exec::users;
@@ -36,6 +39,24 @@ pub enum Trust {
     ThroughNode,
     /// The node may not speak for this user at all, so the caller sees only what every user sees.
     Onlooker,
+}
+
+/// Those of recent callers, since a look-up and its change of thread show in the time of a short job.
+#[derive(Default)]
+pub struct Names(Mutex<HashMap<u32, (Instant, String)>>);
+
+impl Names {
+    async fn of(&self, uid: u32) -> io::Result<String> {
+        let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_fresh = |(at, _): &(Instant, String)| at.elapsed() < users::KEPT_FOR;
+        if let Some((_, name)) = known().get(&uid).filter(|entry| is_fresh(entry)) {
+            return Ok(name.clone());
+        }
+        let (asked_at, name) = (Instant::now(), tokio::task::spawn_blocking(move || users::name_of(uid)).await??);
+        known().retain(|_, entry| is_fresh(entry));
+        known().insert(uid, (asked_at, name.clone()));
+        Ok(name)
+    }
 }
 
 impl Proof {
@@ -77,7 +98,7 @@ impl Caller {
     pub async fn direct(cluster: &Cluster, proof: Proof) -> io::Result<Verdict<Self>> {
         let (name, token) = match proof {
             Proof::Owner => (None, None),
-            Proof::Local(uid) => (Some(tokio::task::spawn_blocking(move || users::name_of(uid)).await??), None),
+            Proof::Local(uid) => (Some(cluster.names.of(uid).await?), None),
             Proof::Token(_, Credential { kind: TokenKind::Node, .. }) => {
                 return Ok(Err(
                     "a node's token only lets a node join; `dunlin token client` makes one for commands".into()

@@ -58,6 +58,7 @@ pub struct Cluster {
     pub readers: Readers,
     pub watches: Arc<Watches>,
     pub turns: Turns,
+    pub names: super::caller::Names,
     pub sql_turns: Arc<Semaphore>,
     pub janitor: Janitor,
     pub space: Arc<Space>,

@@ -121,6 +121,7 @@ impl Supervisor {
             space,
             watches,
             turns: Default::default(),
+            names: Default::default(),
             sql_turns: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
             janitor: Default::default(),
             admission: Admission::new(getrlimit(Resource::Nofile).current),

@@ -9,6 +9,8 @@ use nix::unistd::{Group, User, getgrouplist};
 use crate::messages::runner::Login;
 
 pub const ROOT: &str = "root";
+/// How long an answer may be used again. Short, so that a change to an account counts for the next task.
+pub const KEPT_FOR: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// A uid without an account goes by its number.
 pub fn name_of(uid: u32) -> io::Result<String> {

@@ -1,7 +1,7 @@
 //! The accounts that tasks run as. A look-up may hang on a directory server, so it holds up only that user's tasks.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{AgentMailbox, RunnerEvent};
 use crate::actors::agent::ToAgentActor;
@@ -9,9 +9,6 @@ use crate::exec::users;
 use crate::messages::runner::Login;
 use crate::model::ids::AttemptKey;
 use crate::sched::local::Start;
-
-/// Short, so that a change to an account counts for the next task.
-const KEPT_FOR: Duration = Duration::from_secs(1);
 
 /// Or why the user cannot run here.
 pub type Found = Result<Login, String>;
@@ -26,7 +23,7 @@ impl Logins {
     /// None if the task has to wait, and is kept here.
     pub fn resolve(&mut self, start: Start, agent: &AgentMailbox) -> Option<(Start, Found)> {
         let user = &start.job.owner;
-        if let Some((_, found)) = self.known.get(user).filter(|(at, _)| at.elapsed() < KEPT_FOR) {
+        if let Some((_, found)) = self.known.get(user).filter(|(at, _)| at.elapsed() < users::KEPT_FOR) {
             return Some((start, found.clone()));
         }
         let waiting = self.waiting.entry(user.clone()).or_insert_with(|| {
