@@ -4,6 +4,7 @@ pub mod actors;
 pub mod cli;
 pub mod client;
 pub mod daemon;
+pub mod errand;
 pub mod exec;
 pub mod messages;
 pub mod model;

@@ -12,6 +12,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("actors", &["model", "messages", "sched", "store", "exec", "net"]),
     ("daemon", &["model", "messages", "sched", "store", "exec", "net", "actors"]),
     ("client", &["model", "messages", "net"]),
+    ("errand", &["model", "messages", "exec", "net", "client"]),
     ("cli", &["model", "messages", "net", "client", "daemon"]),
 ];
 

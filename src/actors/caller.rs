@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use super::cluster::Cluster;
@@ -11,6 +11,7 @@ use crate::messages::hello::{Credential, Secret, TokenKind};
 use crate::model::ids::{Digest, NodeId};
 use crate::model::node::validate_user;
 use crate::model::policy::Person;
+use crate::model::staging::Origin;
 use crate::net::unix;
 
 /// Or why the caller is turned away.
@@ -30,6 +31,8 @@ pub struct Caller {
     pub trust: Trust,
     /// The node that may speak for the caller only while it has a task of theirs.
     pub host: Option<NodeId>,
+    /// None if the caller is where no daemon could act for them.
+    pub origin: Option<Origin>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,7 +50,7 @@ pub struct Names(Mutex<HashMap<u32, (Instant, String)>>);
 
 impl Names {
     async fn of(&self, uid: u32) -> io::Result<String> {
-        let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || super::locked(&self.0);
         let is_fresh = |(at, _): &(Instant, String)| at.elapsed() < users::KEPT_FOR;
         if let Some((_, name)) = known().get(&uid).filter(|entry| is_fresh(entry)) {
             return Ok(name.clone());
@@ -107,7 +110,7 @@ impl Caller {
             Proof::Token(digest, known) => (known.user, Some(digest)),
         };
         let person = person(cluster, name.unwrap_or_else(|| cluster.settings.owner.clone())).await;
-        Ok(person.map(|person| Self { person, token, trust: Trust::Direct, host: None }))
+        Ok(person.map(|person| Self { person, token, trust: Trust::Direct, host: None, origin: None }))
     }
 
     pub async fn relayed(
@@ -138,15 +141,19 @@ impl Caller {
             if (own.is_some() || !shared) && claimed != own.unwrap_or(users::ROOT) {
                 return Ok(Err("this node serves only the user who started it"));
             }
-            crate::store::Result::Ok(Ok(record.id))
+            // On a node that runs tasks, nothing may run for a user outside of them.
+            crate::store::Result::Ok(Ok((
+                record.id,
+                (record.spec.capacity.cpus == 0).then_some(Origin::LoginNode(node)),
+            )))
         });
-        let host = match reading.await.map_err(io::Error::other)? {
-            Ok(node) => needs_task.then_some(node),
+        let (host, origin) = match reading.await.map_err(io::Error::other)? {
+            Ok((node, origin)) => (needs_task.then_some(node), origin),
             Err(cause) => return Ok(Err(cause.into())),
         };
         // An Agent that is root on the server's host, or has its folder, is trusted as far as the server is.
         let trust = if shared && token.is_none() { Trust::Direct } else { Trust::ThroughNode };
-        Ok(person(cluster, user).await.map(|person| Self { person, token, trust, host }))
+        Ok(person(cluster, user).await.map(|person| Self { person, token, trust, host, origin }))
     }
 
     /// Comes before each request, since a connection can outlast a task.

@@ -7,6 +7,10 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Semaphore, watch};
 
 use super::admission::Admission;
+use super::attendance::Attendance;
+use super::caller::Names;
+use super::depot::Depot;
+use super::errands::Errands;
 use super::janitor::{Janitor, Retention};
 use super::mailbox::Mailbox;
 use super::meter::Meter;
@@ -58,7 +62,10 @@ pub struct Cluster {
     pub readers: Readers,
     pub watches: Arc<Watches>,
     pub turns: Turns,
-    pub names: super::caller::Names,
+    pub names: Names,
+    pub attendance: Attendance,
+    pub depot: Depot,
+    pub errands: Errands,
     pub sql_turns: Arc<Semaphore>,
     pub janitor: Janitor,
     pub space: Arc<Space>,

@@ -2,7 +2,7 @@
 //! Queue in small changes, so other work shares every commit.
 
 use std::collections::HashSet;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Mutex, Notify, RwLock};
@@ -44,7 +44,7 @@ impl Janitor {
     }
 
     fn uploads(&self) -> std::sync::MutexGuard<'_, HashSet<i64>> {
-        self.uploads.lock().unwrap_or_else(PoisonError::into_inner)
+        super::locked(&self.uploads)
     }
 }
 
@@ -79,12 +79,15 @@ pub async fn prune(cluster: &Cluster, jobs: &[JobId], pruning: &Pruning) -> Resu
     for jobs in jobs.chunks(JOBS_PER_CHANGE).map(<[JobId]>::to_vec) {
         let _alone = cluster.janitor.finished_jobs.write().await;
         let Pruning { ended_before, user, output_only } = pruning.clone();
+        let staged = cluster.settings.store.staged();
         let choosing = cluster.readers.read(move |store| {
             let mut chosen = Vec::new();
             for job in jobs {
                 let view = store.job(job)?.filter(|job| user.as_ref().is_none_or(|user| *user == job.user));
                 if view.and_then(|job| job.finished_at).is_some_and(|at| ended_before.is_none_or(|before| at < before))
                     && if output_only { store.has_output(job)? } else { store.unfinished_dependant(job)?.is_none() }
+                    // Results that nobody has fetched go only with a job that is named.
+                    && (output_only || ended_before.is_none() || staged.results(job)?.is_empty())
                 {
                     chosen.extend(store.output_of(job)?.map(|output| (job, output)));
                 }
@@ -201,11 +204,16 @@ async fn sweep(
     choose: impl FnOnce(&Reader) -> Result<Option<Vec<JobId>>> + Send + 'static,
 ) -> Result<bool> {
     let _alone = cluster.janitor.sweeping.lock().await;
-    let segments = cluster.settings.store.segments();
+    let (segments, staged) = (cluster.settings.store.segments(), cluster.settings.store.staged());
     let next = cluster.readers.read(move |store| {
         let jobs = choose(store)?;
         // The files go first: the mark that leads to them must outlast a crash.
-        jobs.iter().flatten().try_for_each(|job| segments.remove(*job))?;
+        for &job in jobs.iter().flatten() {
+            segments.remove(job)?;
+            if store.owner(job)?.is_none() {
+                staged.remove_results(job)?;
+            }
+        }
         Result::Ok(jobs)
     });
     let Some(jobs) = next.await? else { return Ok(false) };

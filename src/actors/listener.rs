@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
@@ -21,6 +22,7 @@ use crate::messages::hello::{Hello, Join, Role};
 use crate::messages::node::ToAgent;
 use crate::model::ids::Digest;
 use crate::model::limits::HELLO_BYTES;
+use crate::model::staging::Origin;
 use crate::net::connection::{Connection, Stream};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,11 +43,20 @@ pub async fn serve_tls(cluster: Arc<Cluster>, listener: TcpListener, acceptor: T
         async || listener.accept().await,
         async move |cluster, (socket, address): (TcpStream, SocketAddr)| {
             socket.set_nodelay(true)?;
+            notice_silence(&socket)?;
             let stream = Stream::Tls(Box::new(acceptor.accept(socket).await?.into()));
             greet(cluster, Connection::new(stream), None, address.to_string()).await
         },
     )
     .await;
+}
+
+/// So that a host that vanishes without a word takes its interactive jobs with it, after about two minutes.
+fn notice_silence(socket: &TcpStream) -> rustix::io::Result<()> {
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(socket, 6)
 }
 
 async fn serve<Peer: 'static>(
@@ -106,6 +117,11 @@ async fn greet(
                 .and_then(|token| admissible(&cluster, &join).map(|()| token));
             return admit_node(&cluster, connection, *join, vetted, &peer).await;
         }
+        Role::Errand(ticket) => {
+            connection.expect_preamble();
+            proof.and_then(|proof| proof.for_node(&cluster)).map(|_| cluster.errands.arrive(ticket, connection)).ok();
+            return Ok(());
+        }
         Role::Client => match proof {
             Ok(proof) => Caller::direct(&cluster, proof).await?,
             Err(cause) => Err(cause),
@@ -121,6 +137,7 @@ async fn greet(
         },
     };
     match caller
+        .map(|caller| Caller { origin: uid.map(|_| Origin::Server).or(caller.origin), ..caller })
         .and_then(|caller| Ok((cluster.admission.for_client(&caller.person.name, caller.is_admin(&cluster))?, caller)))
     {
         Ok((place, caller)) => Session::start(cluster, connection, caller, &peer, place),

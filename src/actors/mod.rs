@@ -2,8 +2,11 @@
 
 pub mod admission;
 pub mod agent;
+pub mod attendance;
 pub mod caller;
 pub mod cluster;
+pub mod depot;
+pub mod errands;
 pub mod janitor;
 pub mod listener;
 pub mod mailbox;
@@ -16,3 +19,8 @@ pub mod session;
 pub mod store;
 pub mod supervisor;
 pub mod watches;
+
+/// A panic under one of these locks leaves nothing half done.
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -97,7 +97,7 @@ impl NodeActor {
     fn on_report(&mut self, mut events: Vec<Event>, this: &mut This<Self>) {
         let is_forged = |event: &Event| match event {
             Event::Output(output) => output.offset > i64::MAX as u64 || !matches!(output.content, Content::Bytes(_)),
-            Event::Unfit(cause) => cause.len() > crate::model::limits::NAME_BYTES,
+            Event::Unfit(cause) => cause.len() > 2 * crate::model::limits::NAME_BYTES,
             _ => false,
         };
         if std::mem::replace(&mut self.reporting, true) || events.iter().any(is_forged) {

@@ -12,7 +12,6 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::admission::Admission;
 use super::cluster::{Cluster, ServerSettings};
-use super::janitor;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use super::negotiator::Negotiator;
@@ -22,6 +21,7 @@ use super::readers::Readers;
 use super::session::QUERIES_AT_ONCE;
 use super::store::StoreActor;
 use super::watches::Watches;
+use super::{attendance, depot, errands, janitor};
 use crate::model::ids::LinkId;
 use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
@@ -66,6 +66,7 @@ impl Supervisor {
         let location = settings.store.clone();
         let writer = Writer::open(&location, settings.has_run)?;
         let space = Arc::new(Space::new(location.clone()));
+        location.staged().remove_unfinished();
         let snapshot = Reader::open(&location)?.snapshot()?;
         let watches = Arc::new(Watches::default());
 
@@ -122,6 +123,9 @@ impl Supervisor {
             watches,
             turns: Default::default(),
             names: Default::default(),
+            attendance: Default::default(),
+            depot: Default::default(),
+            errands: Default::default(),
             sql_turns: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
             janitor: Default::default(),
             admission: Admission::new(getrlimit(Resource::Nofile).current),
@@ -130,6 +134,9 @@ impl Supervisor {
             meters,
         });
         janitor::start(&cluster);
+        actix_rt::spawn(attendance::cancel_abandoned(cluster.clone()));
+        actix_rt::spawn(depot::tidy_for_ever(cluster.clone()));
+        actix_rt::spawn(errands::notify_for_ever(cluster.clone()));
         let (ending, ended) = oneshot::channel();
         let restarts = VecDeque::new();
         unstarted_supervisor.start(Self {

@@ -1,10 +1,11 @@
 //! Wakes the sessions that wait for something, once the commit that they wait for is on disk.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
+use super::locked;
 use crate::messages::batch::{Batch, Change};
 use crate::model::ids::JobId;
 
@@ -14,6 +15,8 @@ pub struct Watches {
     pub nodes: Notify,
     /// For the one task that watches free space.
     pub commits: Notify,
+    /// For the one that runs `--on-end` commands.
+    pub notices: Notify,
 }
 
 /// What wakes a watcher, besides the end of one of its jobs.
@@ -36,10 +39,6 @@ pub struct Subscription {
     jobs: Vec<JobId>,
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Watches {
     /// Every job starts out as changed.
     pub fn subscribe(self: &Arc<Self>, jobs: Vec<JobId>, interest: Interest) -> Subscription {
@@ -57,6 +56,10 @@ impl Watches {
                 Change::Progress { job, finished_at: Some(_), .. } | Change::Avoids { job, .. } => (job, |_| true),
                 Change::Progress { job, .. } => (job, |interest| interest.progress),
                 Change::Output { step, .. } => (&step.job, |interest| interest.output),
+                Change::Notice(..) => {
+                    self.notices.notify_one();
+                    continue;
+                }
                 Change::Node(_) | Change::NodeForgotten(_) => {
                     self.nodes.notify_waiters();
                     continue;

@@ -61,7 +61,12 @@ pub async fn report(action: Action, done: Controlled, client: &mut Client) -> Do
         say!("left cancelled, since a dependency cannot be met: {}; see `dunlin why`", plural(done.abandoned, "task"));
     }
     if !done.ending.is_empty() {
-        let watch = Request::Watch(Watch { watched: Watched::Resolved(done.ending), progress: false, output: None });
+        let watch = Request::Watch(Watch {
+            watched: Watched::Resolved(done.ending),
+            progress: false,
+            output: None,
+            leashed: false,
+        });
         if !matches!(tokio::time::timeout(ENDING_PATIENCE, client.tell(&watch)).await, Ok(Ok(()))) {
             say!("some are still ending, and are killed after their grace period; `dunlin wait` waits for that");
         }

@@ -131,7 +131,7 @@ fn options(table: Table) -> Result<JobOptions, Invalid> {
                     line.push(format!("--{option}={name}={}", word(&key, value)?));
                 }
             }
-            Value::Array(_) if !["env", "resource"].contains(&&*option) => {
+            Value::Array(_) if !["env", "resource", "stage-in", "stage-out"].contains(&&*option) => {
                 invalid!("{key} takes one value, not a list")
             }
             value => line.extend(words(&key, value)?.into_iter().map(|value| format!("--{option}={value}"))),

@@ -1,5 +1,8 @@
 //! The options of `submit` and `run`, from the command line and from a script's `#DUNLIN` lines.
 
+use super::staging;
+use crate::model::memory::Growth;
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -17,7 +20,7 @@ use crate::model::dependency::After;
 use crate::model::need::{Counted, Gpus};
 use crate::model::requirement::Requirement;
 use crate::model::resources::Resources;
-use crate::model::spec::{Environment, JobSpec, Program, Sink};
+use crate::model::spec::{Environment, Input, JobSpec, Program, Sink};
 use crate::model::target::Target;
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
@@ -54,15 +57,27 @@ pub struct JobOptions {
     /// Once N tasks have failed, cancel those that have not started
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     max_failures: Option<u32>,
+    /// Let the job succeed despite up to N failed tasks
+    #[arg(long, value_name = "N")]
+    allow_failures: Option<u32>,
+    /// Let `dunlin add` add tasks, until `dunlin close`
+    #[arg(long)]
+    open: bool,
     /// Run at most N of the job's tasks at once
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     max_running: Option<u32>,
     /// CPUs for each task [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     cpus: Option<u32>,
-    /// Memory to reserve for each task, as in 512M or 4G
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
-    mem: Option<u64>,
+    /// Memory to reserve for each task, as in 512M or 4G; in a sweep also {column} or {column}G
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_hyphen_values = true)]
+    mem: Option<Memory>,
+    /// Run a task that runs out of memory again with this much more, as in 2x, for as long as a node has that
+    #[arg(long, value_name = "FACTOR")]
+    retry_mem: Option<Growth>,
+    /// Give each task N nodes at once, with the CPUs, memory and GPUs on each; see `dunlin exec`
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    nodes: Option<u32>,
     /// Time limit for each task, as in 90s, 1h30m or 2d
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     time: Option<Duration>,
@@ -102,6 +117,18 @@ pub struct JobOptions {
     /// The same for stderr
     #[arg(long, value_name = "PATH")]
     stderr: Option<PathBuf>,
+    /// Copy this file or folder to a scratch folder on the node, and run there
+    #[arg(long, value_name = "PATH")]
+    stage_in: Vec<PathBuf>,
+    /// Run in a scratch folder, and bring this file or folder back from there; {task} and the like expand
+    #[arg(long, value_name = "PATH")]
+    stage_out: Vec<PathBuf>,
+    /// Give each task an empty folder on its node, $DUNLIN_SCRATCH, which is removed after it
+    #[arg(long)]
+    scratch: bool,
+    /// Shell code to run on this host when the job has ended; it gets $DUNLIN_JOB_ID and $DUNLIN_JOB_STATE
+    #[arg(long, value_name = "COMMAND")]
+    on_end: Option<OsString>,
     /// Run a failed task up to N more times
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
@@ -134,6 +161,17 @@ pub struct JobOptions {
     ignore_directives: bool,
 }
 
+#[derive(Clone)]
+enum Memory {
+    Size(u64),
+    /// With a sweep's values in it.
+    Pattern(String),
+}
+
+fn parse_memory(text: &str) -> Result<Memory, Invalid> {
+    if text.contains('{') { Ok(Memory::Pattern(text.into())) } else { parse_size(text).map(Memory::Size) }
+}
+
 #[derive(Parser)]
 #[command(name = "#DUNLIN", no_binary_name = true, disable_help_flag = true)]
 struct OptionLine {
@@ -150,6 +188,14 @@ impl JobOptions {
             each_line,
             each_row,
             max_failures: self.max_failures.or(weaker.max_failures),
+            allow_failures: self.allow_failures.or(weaker.allow_failures),
+            open: self.open || weaker.open,
+            retry_mem: self.retry_mem.or(weaker.retry_mem),
+            nodes: self.nodes.or(weaker.nodes),
+            stage_in: [weaker.stage_in, self.stage_in].concat(),
+            stage_out: [weaker.stage_out, self.stage_out].concat(),
+            scratch: self.scratch || weaker.scratch,
+            on_end: self.on_end.or(weaker.on_end),
             name: self.name.or(weaker.name),
             array: self.array.or(weaker.array),
             max_running: self.max_running.or(weaker.max_running),
@@ -245,7 +291,18 @@ impl JobOptions {
         let all = self.over(weakest);
         let options = all.clone();
         let cwd = folder(options.cwd.as_deref())?;
-        let spec = JobSpec {
+        let mem = match &all.mem {
+            Some(Memory::Size(size)) => *size,
+            Some(Memory::Pattern(pattern)) if all.sweep_source().is_none() => {
+                invalid!("--mem {pattern} needs --each-line or --each-row")
+            }
+            _ => 0,
+        };
+        let mut stage_in =
+            options.stage_in.iter().map(|path| staging::staged_in(path)).collect::<Result<Vec<_>, _>>()?;
+        let mut seen = HashSet::new();
+        stage_in.retain(|item| seen.insert((item.source.clone(), item.name.clone())));
+        let mut spec = JobSpec {
             name: options.name.unwrap_or_else(|| file_name.to_string_lossy().chars().take(100).collect()),
             program,
             source,
@@ -255,7 +312,7 @@ impl JobOptions {
             umask: umask(),
             array: options.array.unwrap_or_else(Array::single),
             max_running: options.max_running,
-            resources: Resources { cpus: options.cpus.unwrap_or(1).into(), mem: options.mem.unwrap_or(0) },
+            resources: Resources { cpus: options.cpus.unwrap_or(1).into(), mem },
             time_limit_ms: options.time.map(|time| time.as_millis() as u64),
             stdout: sink(options.stdout, "/dev/stdout"),
             stderr: sink(options.stderr, "/dev/stderr"),
@@ -274,7 +331,19 @@ impl JobOptions {
             begin: options.begin,
             sweep: None,
             max_failures: options.max_failures,
+            allowed_failures: options.allow_failures.unwrap_or(0),
+            row_mem: None,
+            retry_mem: options.retry_mem,
+            open: options.open,
+            nodes: options.nodes,
+            input: Input::Nothing,
+            scratch: options.scratch,
+            stage_in,
+            stage_out: options.stage_out.into_iter().map(Into::into).collect(),
+            on_end: options.on_end.map(Into::into),
+            origin: None,
         };
+        staging::keep_output_files(&mut spec);
         Ok((spec, all))
     }
 
@@ -303,16 +372,29 @@ impl JobArgs {
         // clap drops the `--`, which is all that tells a command from a script.
         let is_command = std::env::args_os().nth_back(self.words.len()).is_some_and(|before| before == "--");
         let (mut spec, options) = self.options.into_spec(self.words, is_command, JobOptions::default())?;
+        let mem = options
+            .mem
+            .as_ref()
+            .and_then(|mem| if let Memory::Pattern(pattern) = mem { Some(&**pattern) } else { None });
         let rows = options
             .sweep_source()
-            .map(|source| sweep::apply(&mut spec, source, options.array.as_ref(), options.cwd.as_deref()));
+            .map(|source| sweep::apply(&mut spec, source, options.array.as_ref(), options.cwd.as_deref(), mem));
         let rows = rows.transpose()?.unwrap_or_default();
         let environment = Environment::inherit(std::env::vars_os().map(|(name, value)| match &options.cwd {
             Some(_) if name == "PWD" => (name.into(), spec.cwd.clone()),
             _ => (name.into(), value.into()),
         }));
         spec.validate(&environment)?;
-        Ok(Submission { spec, environment, rows, after: options.dependencies(), hold: options.hold, key: options.key })
+        staging::mention_shared_results(&spec);
+        Ok(Submission {
+            spec,
+            environment,
+            rows,
+            leashed: false,
+            after: options.dependencies(),
+            hold: options.hold,
+            key: options.key,
+        })
     }
 }
 

@@ -139,6 +139,9 @@ struct JobDetail {
     after: Vec<Dependency>,
     begin: Option<Timestamp>,
     max_failures: Option<u32>,
+    allowed_failures: u32,
+    open: bool,
+    nodes: u32,
     used: Option<Consumption>,
     failures: Vec<Cause>,
 }
@@ -165,6 +168,9 @@ impl JobDetail {
             after: spec.after.clone(),
             begin: spec.begin,
             max_failures: spec.max_failures,
+            allowed_failures: spec.allowed_failures,
+            open: spec.open,
+            nodes: spec.width(),
             used,
             failures,
         }
@@ -207,6 +213,16 @@ impl ShowJob {
     }
 }
 
+fn describe_need(spec: &JobSpec) -> String {
+    let remarks = [
+        (spec.width() > 1).then(|| format!(", on each of {} nodes", spec.width())),
+        spec.row_mem.as_ref().map(|_| "; that memory is the largest row's".into()),
+        spec.retry_mem
+            .map(|growth| format!("; {}x as much memory each time that it runs out", f64::from(growth.0) / 100.0)),
+    ];
+    spec.need().to_string() + &remarks.into_iter().flatten().collect::<String>()
+}
+
 fn describe_use(used: Consumption, spec: &JobSpec) -> String {
     let of = |asked: Option<String>| asked.map(|asked| format!(" of {asked}")).unwrap_or_default();
     format!(
@@ -246,7 +262,11 @@ fn describe(job: &JobView, spec: &JobSpec, used: Option<Consumption>, failures: 
         ("array", text((job.tasks.total > 1).then(|| spec.array.to_string()))),
         ("command", shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()),
         ("folder", spec.cwd.to_string()),
-        ("each task", spec.need().to_string()),
+        ("each task", describe_need(spec)),
+        ("stages in", spec.stage_in.iter().map(|item| item.source.to_string()).collect::<Vec<_>>().join(", ")),
+        ("stages out", spec.stage_out.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")),
+        ("on end", text(spec.on_end.as_ref().map(ToString::to_string))),
+        ("open", text(spec.open.then(|| format!("yes, until `dunlin close {}`", job.id)))),
         ("used", text(used.map(|used| describe_use(used, spec)))),
         ("runs once", spec.after.iter().map(|one| one.describe()).collect::<Vec<_>>().join(", and ")),
         ("begins", local_time(spec.begin)),
@@ -271,6 +291,7 @@ fn describe(job: &JobView, spec: &JobSpec, used: Option<Consumption>, failures: 
         ("time limit", text(spec.time_limit_ms.map(Duration::from_millis).map(format_duration))),
         ("max running", text(spec.max_running.map(|most| most.to_string()))),
         ("max failures", text(spec.max_failures.map(|most| most.to_string()))),
+        ("allowed failures", text((spec.allowed_failures > 0).then(|| spec.allowed_failures.to_string()))),
         ("retries", text((spec.retries > 0).then(|| spec.retries.to_string()))),
         ("stdout", sink(&spec.stdout)),
         ("stderr", sink(&spec.stderr)),
@@ -305,7 +326,7 @@ impl Row for TaskView {
         vec![
             format!("{}.{}", self.job, self.index),
             self.state.to_string(),
-            self.node.clone().unwrap_or_default(),
+            if self.nodes.is_empty() { self.node.clone().unwrap_or_default() } else { self.nodes.join(",") },
             self.attempts.to_string(),
             local_time(self.started_at),
             elapsed(self.started_at, self.finished_at),

@@ -1,6 +1,8 @@
 //! The command line. It only translates: arguments into requests, and replies into text or JSON.
 
+mod additions;
 mod backup;
+mod console;
 mod control;
 mod daemons;
 mod edit;
@@ -9,6 +11,7 @@ mod error;
 mod flow;
 mod job_options;
 mod jobs;
+mod keyboard;
 mod logs;
 mod moment;
 mod nodes;
@@ -20,8 +23,11 @@ mod prune;
 mod retry;
 mod run;
 mod shares;
+mod signal;
 mod sql;
+mod staging;
 mod status;
+mod steps;
 mod submit;
 mod sweep;
 mod tokens;
@@ -29,7 +35,8 @@ mod up;
 mod wait;
 mod why;
 
-use std::path::PathBuf;
+use crate::messages::errand::REMOTE_SHELL;
+use std::path::{Path, PathBuf};
 
 use clap::{Parser, Subcommand};
 
@@ -88,6 +95,18 @@ enum Command {
     Retry(retry::Retry),
     /// Change a waiting job, which keeps its id and its place
     Edit(edit::EditJobs),
+    /// Add tasks to a job that is open
+    Add(additions::Add),
+    /// Let an open job end once its tasks have
+    Close(additions::Close),
+    /// Open a shell, or run a command, inside a running task
+    Attach(steps::Attach),
+    /// Send a signal to running tasks
+    Signal(signal::SendSignal),
+    /// Inside a task: start a parallel program's ranks on its nodes
+    Exec(steps::Exec),
+    /// Bring back results that the server could not deliver
+    Fetch(staging::Fetch),
     /// Show who goes first, by fair share
     Shares(shares::Shares),
     /// Show what users or accounts have used
@@ -153,21 +172,21 @@ impl Place {
 
 /// Returns the exit code.
 pub fn main() -> u8 {
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(REMOTE_SHELL)) {
+        return block_on(steps::remote_shell()).map_or_else(error::Failure::report, |()| 0);
+    }
     let cli = Cli::parse();
     let place = Place(cli.dir.or_else(|| std::env::var_os("DUNLIN_DIR").filter(|dir| !dir.is_empty()).map(Into::into)));
     let done = match cli.command {
         Command::Server(server) => server.execute(&place),
         Command::Agent(agent) => agent.execute(&place),
-        command => {
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
-                let done = runtime.block_on(dispatch(command, &place));
-                // A name look-up may still be under way, and nothing needs its result.
-                std::mem::forget(runtime);
-                done
-            })
-        }
+        command => block_on(dispatch(command, &place)),
     };
     done.map_or_else(error::Failure::report, |()| 0)
+}
+
+fn block_on(command: impl Future<Output = Done>) -> Done {
+    client::block_on(command)?
 }
 
 async fn dispatch(command: Command, place: &Place) -> Done {
@@ -186,6 +205,12 @@ async fn dispatch(command: Command, place: &Place) -> Done {
         Command::Retry(retry) => retry.execute(place).await,
         Command::Why(ask) => ask.execute(place).await,
         Command::Edit(edit) => edit.execute(place).await,
+        Command::Add(add) => add.execute(place).await,
+        Command::Close(close) => close.execute(place).await,
+        Command::Attach(attach) => attach.execute(place).await,
+        Command::Signal(signal) => signal.execute(place).await,
+        Command::Exec(exec) => exec.execute().await,
+        Command::Fetch(fetch) => fetch.execute(place).await,
         Command::Shares(shares) => shares.execute(place).await,
         Command::Usage(usage) => usage.execute(place).await,
         Command::Limits(list) => list.limits(place).await,

@@ -31,6 +31,8 @@ pub struct Watcher {
     /// No bar is drawn while it is false.
     pub wants_bar: bool,
     pub prefixes: Option<Prefixes>,
+    /// The job is cancelled if this process vanishes.
+    pub leashed: bool,
     held: HashMap<(JobId, u32, Stream), Vec<u8>>,
 }
 
@@ -60,7 +62,7 @@ impl Watcher {
     pub async fn watch(&mut self, client: &mut Client, watched: Watched, output: Option<Follow>) -> Done {
         self.wants_bar &= io::stderr().is_terminal();
         let shows_output = output.is_some();
-        let watch = Watch { watched, progress: self.wants_bar, output };
+        let watch = Watch { watched, progress: self.wants_bar, output, leashed: self.leashed };
         client.watch(watch, |reply| Ok::<_, super::error::Failure>(self.take(reply, shows_output)?)).await?;
         self.clear_bar();
         let mut held: Vec<_> = self.held.drain().collect();

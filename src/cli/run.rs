@@ -1,5 +1,12 @@
 //! `run`.
 
+use super::console::{self, Console, Part};
+use super::steps::terminal;
+use super::{keyboard, staging};
+use crate::client::tunnel::Tunnel;
+use crate::messages::tunnel::{FromStep, Launch, MAIN_CALL, Purpose, Rendezvous, Summons, ToStep};
+use std::io::{self, IsTerminal};
+use std::num::NonZero;
 use std::pin::pin;
 
 use clap::Args;
@@ -8,7 +15,7 @@ use super::Place;
 use super::embedded::Embedded;
 use super::error::{Done, Failure};
 use super::job_options::JobArgs;
-use super::output::say;
+use super::output::{plural, say};
 use super::progress::Watcher;
 use super::submit::warn_of_misfit;
 use crate::client::Client;
@@ -16,7 +23,7 @@ use crate::daemon::termination;
 use crate::messages::client::{Follow, Submission, Watched};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
-use crate::model::spec::Stream;
+use crate::model::spec::{Input, JobSpec, Stream};
 use crate::model::target::{Action, Selection, Target};
 use crate::net::endpoint::Endpoint;
 
@@ -24,6 +31,9 @@ use crate::net::endpoint::Endpoint;
 pub struct Run {
     #[command(flatten)]
     job: JobArgs,
+    /// Give the task a terminal, as for a shell. What it shows there is not captured
+    #[arg(long, conflicts_with_all = ["array", "each_line", "each_row", "stdout", "stderr", "retries", "retry_mem"])]
+    pty: bool,
     /// Run on a temporary cluster on this host, even if there is another
     #[arg(long)]
     local: bool,
@@ -31,29 +41,84 @@ pub struct Run {
 
 impl Run {
     pub async fn execute(self, place: &Place) -> Done {
-        let (dry_run, submission) = (self.job.dry_run, self.job.into_submission()?);
+        let (dry_run, mut submission) = (self.job.dry_run, self.job.into_submission()?);
         if dry_run {
             return super::sweep::print_first_commands(&submission.spec, &submission.rows);
         }
+        submission.leashed = true;
+        let first_input = choose_input(&mut submission.spec, self.pty)?;
         if self.local {
             say!("running on an embedded cluster, which ends with this command");
         } else {
             let client = place.client()?;
             if !matches!(client.endpoint(), Endpoint::Folder(folder) if !folder.holds_cluster()) {
-                return run_on(client, submission, false).await;
+                return run_on(client, submission, first_input, false).await;
             }
             say!("no cluster is set up, so this runs on an embedded one; `dunlin up` starts one that lasts");
         }
-        if submission.hold {
-            return Err(Failure::Usage("nobody could release a held job on the embedded cluster".into()));
+        if submission.hold || submission.spec.open {
+            return Err(Failure::Usage("on the embedded cluster, nobody could release a job or close it".into()));
         }
         let embedded = Embedded::start()?;
-        run_on(Client::new(Endpoint::Folder(embedded.folder())), submission, true).await
+        run_on(Client::new(Endpoint::Folder(embedded.folder())), submission, first_input, true).await
     }
 }
 
-async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> Done {
-    let is_single = submission.spec.array.count() == 1;
+/// Returns what it has read of stdin. Where that is at its end already, as `/dev/null` is, the task needs no pipe.
+fn choose_input(spec: &mut JobSpec, has_terminal: bool) -> Result<Option<Vec<u8>>, Failure> {
+    let first = (spec.is_lone_task() && !has_terminal).then(keyboard::peek).flatten().transpose();
+    let first = first.map_err(|error| Failure::Usage(format!("cannot read stdin: {error}")))?;
+    spec.input = match first.as_deref() {
+        _ if has_terminal => Input::Terminal,
+        _ if !spec.is_lone_task() => Input::Nothing,
+        Some([]) => Input::Nothing,
+        Some(_) => Input::Taken,
+        None => Input::Open,
+    };
+    if spec.input == Input::Taken && (spec.retries > 0 || spec.retry_mem.is_some()) {
+        say!("warning: stdin can be sent only once, so the task is not retried; give it a file to read instead");
+    }
+    Ok(first)
+}
+
+/// Passes stdin on. The task hears of it only once there is some, or its end. If this stops short, the task is ended.
+async fn feed(endpoint: Endpoint, job: JobId, index: u32, first: Option<Vec<u8>>) -> Done {
+    let mut pieces = keyboard::listen(first);
+    let Some(first) = pieces.recv().await else { return Ok(()) };
+    let matters = !io::stdin().is_terminal() && !first.as_ref().is_ok_and(Vec::is_empty);
+    let rendezvous = Rendezvous { job, call: rand::random::<NonZero<u64>>().get(), is_caller: true };
+    let summons = Summons { index, node: None, purpose: Purpose::Input { matters } };
+    let mut tunnel: Tunnel<FromStep, ToStep> =
+        Tunnel::open(endpoint, rendezvous, Some(summons), console::TRIES).await?;
+    tunnel.send(&ToStep::Input(first?.into()));
+    loop {
+        tokio::select! {
+            Some(piece) = pieces.recv(), if tunnel.has_room() => tunnel.send(&ToStep::Input(piece?.into())),
+            heard = tunnel.next() => drop(heard?),
+        }
+    }
+}
+
+/// Never returns: how the task ended is for the watch to say.
+async fn attend(endpoint: Endpoint, job: JobId, spec: &JobSpec, first_input: Option<Vec<u8>>) -> Done {
+    let index = spec.array.index_at(0);
+    let _ = match spec.input {
+        Input::Nothing => Ok(()),
+        Input::Open | Input::Taken => feed(endpoint, job, index, first_input).await,
+        Input::Terminal => {
+            let parts = vec![Part {
+                node: None,
+                call: MAIN_CALL,
+                launch: Launch { terminal: Some(terminal()), ..Launch::default() },
+            }];
+            Console { endpoint, job, index, parts, prefix: false, patience: None, tries: console::TRIES }.attend().await
+        }
+    };
+    std::future::pending().await
+}
+
+async fn run_on(mut client: Client, submission: Submission, first_input: Option<Vec<u8>>, embedded: bool) -> Done {
+    let (is_single, spec) = (submission.spec.is_lone_task(), submission.spec.clone());
     // In place before the submit, so that no Ctrl-C can leave the job behind.
     let mut interrupted = pin!(termination(true)?);
     let mut canceller = Client::new(client.endpoint().clone());
@@ -75,7 +140,7 @@ async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> D
     }
 
     let mut watcher = Watcher::default();
-    (watcher.whole_lines, watcher.wants_bar) = (!is_single, true);
+    (watcher.whole_lines, watcher.wants_bar, watcher.leashed) = (!is_single, spec.input != Input::Terminal, is_single);
     let follow = Follow { streams: vec![Stream::Stdout, Stream::Stderr], attempt: None, after: 0 };
     let watched = {
         let mut watching =
@@ -84,6 +149,7 @@ async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> D
             Some(_) => None,
             None => tokio::select! {
                 ended = &mut watching => Some(ended),
+                ended = attend(canceller.endpoint().clone(), job, &spec, first_input) => Some(ended),
                 first = &mut interrupted => {
                     signal = Some(first);
                     None
@@ -97,9 +163,12 @@ async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> D
     };
     watcher.clear_bar();
     match watched {
-        Ok(()) => conclude(&watcher, is_single, signal),
+        Ok(()) => {
+            let fetched = fetch_results(&mut client, job, &spec).await;
+            conclude(&watcher, is_single, signal).and(fetched)
+        }
         Err(Failure::Unreachable(cause)) => {
-            Err(Failure::Unreachable(format!("{cause}. Job {job} is not cancelled: see `dunlin job {job}`")))
+            Err(Failure::Unreachable(format!("{cause}. Job {job} may still be running: see `dunlin job {job}`")))
         }
         Err(failure @ Failure::Exit(_)) => Err(failure),
         // Its output has nowhere to go.
@@ -108,6 +177,15 @@ async fn run_on(mut client: Client, submission: Submission, embedded: bool) -> D
             Err(if matches!(failure, Failure::ClosedPipe) { killed_by(libc::SIGPIPE) } else { failure })
         }
     }
+}
+
+/// Those that the server could not deliver by itself.
+async fn fetch_results(client: &mut Client, job: JobId, spec: &JobSpec) -> Done {
+    if !spec.stage_out.is_empty() {
+        staging::enter(spec.cwd.as_os_str().as_ref())?;
+        unless_interrupted(async { Ok(client.fetch(vec![job.into()]).await?) }).await?;
+    }
+    Ok(())
 }
 
 async fn cancel(client: &mut Client, job: JobId) -> Done {
@@ -124,7 +202,12 @@ async fn unless_interrupted<T>(work: impl Future<Output = Result<T, Failure>>) -
 }
 
 fn conclude(watcher: &Watcher, is_single: bool, signal: Option<i32>) -> Done {
-    let Some(ended) = watcher.unsuccessful.values().next() else { return Ok(()) };
+    let Some(ended) = watcher.unsuccessful.values().next() else {
+        if watcher.counts.failed > 0 {
+            say!("note: {} failed, which --allow-failures allows", plural(watcher.counts.failed, "task"));
+        }
+        return Ok(());
+    };
     let task = ended.example.as_ref().filter(|_| is_single);
     // A lone task that exits speaks for itself, as it would in a shell.
     if task.is_none_or(|task| task.reason != Some(Reason::Exit)) {

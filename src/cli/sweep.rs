@@ -1,8 +1,11 @@
 //! `--each-line`, `--each-row` and `--dry-run`.
 
+use crate::model::memory::RowMemory;
+use crate::model::units::parse_size;
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::error::Done;
 use super::output::{plural, print_line, printable, say};
@@ -21,16 +24,18 @@ pub enum Source<'a> {
     Rows(&'a Path),
 }
 
-/// Makes a sweep of the job, and returns its rows. `chosen` and `cwd` are as the user gave them.
+/// Makes a sweep of the job, and returns its rows. `chosen`, `cwd` and a `mem` with braces are as the user gave them.
 pub fn apply(
     spec: &mut JobSpec,
     source: Source,
     chosen: Option<&Array>,
     cwd: Option<&Path>,
+    mem: Option<&str>,
 ) -> Result<Vec<OsText>, Invalid> {
     let cwd = cwd.map(|cwd| OsText(cwd.as_os_str().as_bytes().into()));
-    let files = [&spec.stdout, &spec.stderr].map(|sink| if let Sink::File(path) = sink { Some(path) } else { None });
-    let templates = || spec.command_line().chain(&spec.env).chain(&cwd).chain(files.into_iter().flatten());
+    let (files, mem) = ([&spec.stdout, &spec.stderr].map(Sink::path), mem.map(OsText::from));
+    let paths = || cwd.iter().chain(files.into_iter().flatten()).chain(&spec.stage_out);
+    let templates = || spec.command_line().chain(&spec.env).chain(paths()).chain(&mem);
     let script = if let Program::Script { text, .. } = &spec.program { Some(text) } else { None };
     let variables: Vec<String> =
         templates().chain(script).flat_map(|text| column_variables(&text.to_string())).collect();
@@ -47,7 +52,14 @@ pub fn apply(
         invalid!("--array selects among the rows, which count from 1 to {}", rows.len());
     }
     let digest = Digest::of(&rows.iter().flat_map(|row| &row.0).copied().collect::<Vec<u8>>());
-    let mut sweep = Sweep { columns, digest, cwd: None, own_files: [false; 2], stored: StoredRows::default() };
+    let mut sweep = Sweep {
+        columns,
+        digest,
+        cwd: None,
+        own_files: [false; 2],
+        own_results: Vec::new(),
+        stored: StoredRows::default(),
+    };
     warn_of_unknown_names(
         &sweep,
         &templates().flat_map(|template| placeholders(&template.0)).collect::<Vec<_>>(),
@@ -55,12 +67,44 @@ pub fn apply(
         &rows[0],
     );
     sweep.cwd = cwd.clone().filter(|cwd| sweep.used_in(&cwd.0).is_some());
-    sweep.own_files = files.map(|path| path.is_some_and(|path| is_one_each(&sweep, path, &array, &rows)));
+    if sweep.cwd.is_some() && spec.is_staged() {
+        invalid!("with staging a task runs in its scratch folder, so --cwd cannot come from its row");
+    }
+    // Rows that are added later may clash.
+    let verdict = |path| if spec.open { Err(None) } else { is_one_each(&sweep, path, &array, &rows) };
+    let own_results = spec.stage_out.iter().filter(|path| verdict(path).is_ok()).cloned().collect();
+    sweep.own_files = files.map(|path| {
+        let verdict = path.map_or(Err(None), verdict);
+        if let (Err(Some((one, other))), Some(path), false) = (verdict, path, spec.is_staged()) {
+            say!("note: rows {one} and {other} share a file, so all tasks append to {path}");
+        }
+        verdict.is_ok()
+    });
+    sweep.own_results = own_results;
+    if let Some(pattern) = &mem {
+        let memory = memory_of_rows(&sweep, pattern, &array, &rows)?;
+        (spec.resources.mem, spec.row_mem) = (memory.largest(), Some(Arc::new(memory)));
+    }
     if sweep.cwd.is_some() {
         spec.cwd = super::job_options::folder(None)?;
     }
     (spec.array, spec.sweep) = (array, Some(sweep));
     Ok(rows)
+}
+
+/// A row that `--array` leaves out is not looked at.
+fn memory_of_rows(sweep: &Sweep, pattern: &OsText, array: &Array, rows: &[OsText]) -> Result<RowMemory, Invalid> {
+    let size = |(number, row): (u32, &OsText)| {
+        let text = OsText(sweep.expand(&pattern.0, row)).to_string();
+        match array.position_of(number).map(|_| parse_size(&text)) {
+            None => Ok(0),
+            Some(Ok(0)) => invalid!("--mem {pattern} is zero in row {number}"),
+            Some(size) => {
+                size.map_err(|cause| Invalid(format!("--mem {pattern} is '{text}' in row {number}: {cause}")))
+            }
+        }
+    };
+    RowMemory::new((1..).zip(rows).map(size))
 }
 
 /// They are no error: a program may read the variables itself, and braces may be its own.
@@ -84,20 +128,18 @@ fn warn_of_unknown_names(sweep: &Sweep, placeholders: &[String], variables: &[St
     }
 }
 
-/// Whether the values give each task an output file of its own.
-fn is_one_each(sweep: &Sweep, path: &OsText, array: &Array, rows: &[OsText]) -> bool {
+/// Whether the values give each task a file of its own. If not, perhaps two rows that share one.
+fn is_one_each(sweep: &Sweep, path: &OsText, array: &Array, rows: &[OsText]) -> Result<(), Option<(u32, u32)>> {
     let cwd = sweep.cwd.clone().unwrap_or_default();
     if sweep.used_in(&path.0).is_none() && cwd.0.is_empty() || placeholders(&path.0).contains(&"task".into()) {
-        return false;
+        return Err(None);
     }
     let mut seen = HashMap::new();
     let clash = array.all().map(|at| array.index_at(at)).find_map(|index| {
         let [cwd, path] = [&cwd, path].map(|part| OsText(sweep.expand(&part.0, &rows[index as usize - 1])));
         Some((seen.insert(Path::new(".").join(cwd.as_os_str()).join(path.as_os_str()), index)?, index))
     });
-    clash
-        .inspect(|(one, other)| say!("note: rows {one} and {other} share a file, so all tasks append to {path}"))
-        .is_none()
+    clash.map_or(Ok(()), |clash| Err(Some(clash)))
 }
 
 fn column_variables(text: &str) -> Vec<String> {

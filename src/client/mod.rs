@@ -1,7 +1,10 @@
 //! The one client library. Every front end talks to a cluster through it.
 
+pub mod archive;
 pub mod script;
+pub mod staging;
 pub mod table;
+pub mod tunnel;
 mod watch;
 
 use std::io;
@@ -89,19 +92,47 @@ impl Client {
     pub async fn call<E: From<ClientError>>(
         &mut self,
         request: &Request,
-        mut take: impl FnMut(Reply) -> Result<(), E>,
+        take: impl FnMut(Reply) -> Result<(), E>,
     ) -> Result<(), E> {
+        let connection = self.send(request).await?;
+        self.hear(connection, request.may_take_long(), take).await.map(drop)
+    }
+
+    /// For a request after whose `Ready` the connection carries something else.
+    pub async fn begin(&mut self, request: &Request) -> Result<Connection, ClientError> {
+        let connection = self.send(request).await?;
+        let ready = self.hear(connection, request.may_take_long(), |_| Ok::<_, ClientError>(())).await?;
+        ready.ok_or_else(|| self.cut_off("its answer was not the one expected"))
+    }
+
+    /// Takes the connection back, and waits for the end of the answer.
+    pub async fn finish(&mut self, connection: Connection) -> Result<(), ClientError> {
+        self.hear(connection, true, |_| Ok(())).await.map(drop)
+    }
+
+    async fn send(&mut self, request: &Request) -> Result<Connection, ClientError> {
         let mut connection = self.connect().await?;
         connection.queue(request).map_err(|error| ClientError::Refused(error.to_string()))?;
         // A server that refuses the caller may close before it has read all of this; its reason can still be read.
-        let patience = if request.may_take_long() { Duration::MAX } else { PATIENCE };
         let _ = timeout(PATIENCE, connection.flush()).await;
+        Ok(connection)
+    }
+
+    /// Returns the connection if the answer has come to a `Ready`, rather than to its end.
+    async fn hear<E: From<ClientError>>(
+        &mut self,
+        mut connection: Connection,
+        may_take_long: bool,
+        mut take: impl FnMut(Reply) -> Result<(), E>,
+    ) -> Result<Option<Connection>, E> {
+        let patience = if may_take_long { Duration::MAX } else { PATIENCE };
         loop {
             let last = match timeout(patience, connection.receive())
                 .await
                 .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
             {
-                Ok(Some(Reply::Done)) => Ok(()),
+                Ok(Some(Reply::Done)) => Ok(None),
+                Ok(Some(Reply::Ready)) => return Ok(Some(connection)),
                 Ok(Some(Reply::Refused(message))) => Err(ClientError::Refused(message).into()),
                 Ok(Some(Reply::Note(note))) => {
                     (self.on_note)(&note);
@@ -120,6 +151,22 @@ impl Client {
             };
             self.connection = Some(connection);
             return last;
+        }
+    }
+
+    /// Tries again for as long as the cluster cannot be reached, up to this many times. They are counted, not timed, since a
+    /// task may be frozen meanwhile.
+    pub async fn persist<T>(
+        &mut self,
+        mut tries: u32,
+        mut attempt: impl AsyncFnMut(&mut Self) -> Result<T, ClientError>,
+    ) -> Result<T, ClientError> {
+        loop {
+            match attempt(self).await {
+                Err(ClientError::Unreachable(_)) if tries > 0 => tokio::time::sleep(RETRY_EVERY).await,
+                answer => return answer,
+            }
+            tries -= 1;
         }
     }
 
@@ -158,6 +205,7 @@ impl Client {
         let mut lost_at = None;
         loop {
             match async {
+                self.send_files(&mut request).await?;
                 self.send_rows(rows).await?;
                 self.ask(&request, pick!(Submitted)).await
             }
@@ -180,13 +228,10 @@ impl Client {
     }
 
     async fn send_rows(&mut self, rows: &[OsText]) -> Result<(), ClientError> {
-        let (mut start, mut bytes) = (0, 0);
-        for (at, row) in rows.iter().enumerate() {
-            bytes += row.0.len().max(PAGE_BYTES.1);
-            if bytes >= PAGE_BYTES.0 || at + 1 == rows.len() {
-                self.tell(&Request::Rows { first: start as u32 + 1, rows: rows[start..=at].to_vec() }).await?;
-                (start, bytes) = (at + 1, 0);
-            }
+        let mut first = 1;
+        for page in pages(rows) {
+            self.tell(&Request::Rows { first, rows: page.to_vec() }).await?;
+            first += page.len() as u32;
         }
         Ok(())
     }
@@ -221,6 +266,25 @@ impl Client {
     fn cut_off(&self, cause: &str) -> ClientError {
         ClientError::Unreachable(format!("no answer from the cluster {}: {cause}", self.endpoint))
     }
+}
+
+/// A sweep's rows, in parts that are each one commit.
+pub fn pages(rows: &[OsText]) -> impl Iterator<Item = &[OsText]> {
+    let mut bytes = 0;
+    rows.split_inclusive(move |row| {
+        bytes += row.0.len().max(PAGE_BYTES.1);
+        let is_full = bytes >= PAGE_BYTES.0;
+        bytes = if is_full { 0 } else { bytes };
+        is_full
+    })
+}
+
+/// A runtime for one command or errand. A name look-up may still be under way at its end, and nothing waits for that.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let done = tokio::task::LocalSet::new().block_on(&runtime, work);
+    std::mem::forget(runtime);
+    Ok(done)
 }
 
 /// For [`Client::ask`]: takes the contents of one kind of reply.

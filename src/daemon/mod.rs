@@ -10,22 +10,33 @@ pub mod server;
 use std::io;
 use std::task::Poll;
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::exec::process;
 
-/// Resolves on SIGINT or SIGTERM, and `with_hangup` on SIGHUP unless that is ignored, as under `nohup`. The handlers are
-/// in place once this returns.
+pub struct Signals(Vec<(i32, Signal)>);
+
+impl Signals {
+    /// SIGHUP is left alone if it is ignored, as under `nohup`. The handlers are in place once this returns.
+    pub fn catch(numbers: impl IntoIterator<Item = i32>) -> io::Result<Self> {
+        let numbers = numbers.into_iter().filter(|number| *number != libc::SIGHUP || !process::is_ignored(*number));
+        numbers.map(|number| Ok((number, signal(SignalKind::from_raw(number))?))).collect::<io::Result<_>>().map(Self)
+    }
+
+    pub fn arrival(&mut self) -> impl Future<Output = i32> {
+        std::future::poll_fn(move |context| {
+            let arrived =
+                self.0.iter_mut().find_map(|(number, signal)| signal.poll_recv(context).is_ready().then_some(*number));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+    }
+}
+
+/// Resolves on SIGINT or SIGTERM, and `with_hangup` on SIGHUP.
 pub fn termination(with_hangup: bool) -> io::Result<impl Future<Output = i32>> {
-    let numbers = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter();
-    let numbers = numbers.filter(|number| *number != libc::SIGHUP || (with_hangup && !process::is_ignored(*number)));
     let mut signals =
-        numbers.map(|number| Ok((number, signal(SignalKind::from_raw(number))?))).collect::<io::Result<Vec<_>>>()?;
-    Ok(std::future::poll_fn(move |context| {
-        let arrived =
-            signals.iter_mut().find_map(|(number, signal)| signal.poll_recv(context).is_ready().then_some(*number));
-        arrived.map_or(Poll::Pending, Poll::Ready)
-    }))
+        Signals::catch([libc::SIGINT, libc::SIGTERM].into_iter().chain(with_hangup.then_some(libc::SIGHUP)))?;
+    Ok(async move { signals.arrival().await })
 }
 
 /// Calls `reload` on each SIGHUP.

@@ -1,5 +1,6 @@
 //! Setting a host up to run real tasks: what earlier Agents left, cgroups, the journal and the health check.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::actors::agent::{
 use crate::actors::mailbox::Mailbox;
 use crate::actors::meter::Meter;
 use crate::exec::cpus::CpuPool;
-use crate::exec::{cgroup, hardware, process, tree};
+use crate::exec::{cgroup, hardware, premises, process, tree};
 use crate::messages::hello::Join;
 use crate::messages::runner::{NodeCgroup, NodeGpus, RunnerSetup};
 use crate::model::node::{Enforcement, NodeSpec};
@@ -25,6 +26,9 @@ use crate::sched::local::Local;
 use crate::store::journal::Journal;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+/// Unlike /tmp, it is seldom kept in memory.
+const DEFAULT_SCRATCH: &str = "/var/tmp";
+const TRIM_INTERVAL: Duration = Duration::from_secs(60);
 const DEFAULT_HEALTH_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The node's own folder, once its lock is taken.
@@ -82,11 +86,16 @@ pub async fn start(
         .map_or(Enforcement::Watch, |cgroup| if cgroup.v2 { Enforcement::CgroupV2 } else { Enforcement::CgroupV1 });
     // Without a cpuset, binding is worth its cost in flexibility only where memory can be far away.
     let has_cpuset = cgroup.as_ref().is_some_and(|cgroup| cgroup.cpuset.is_some());
-    let cpus =
-        Some(CpuPool::of_host(capacity.cpus)).filter(|cpus| has_cpuset || cpus.numa_nodes() > 1).unwrap_or_default();
-    join.spec.confines_cpus = cpus.numa_nodes() > 0;
+    let cpus = CpuPool::of_host(capacity.cpus);
+    let binds = !has_cpuset && cpus.numa_nodes() > 1;
+    join.spec.confines_cpus = binds || (has_cpuset && cpus.numa_nodes() > 0);
     join.spec.confines_gpus = cgroup.as_ref().is_some_and(|cgroup| cgroup.devices.is_some());
     let confinement = Confinement { memory, cpus, hooks: config.hooks() };
+    let scratch =
+        config.scratch.clone().or_else(|| std::env::var_os("TMPDIR").map(Into::into)).filter(|path| path.is_absolute());
+    let scratch = scratch.unwrap_or(DEFAULT_SCRATCH.into()).join(&unique);
+    premises::remove_all(&scratch);
+    actix_rt::spawn(trim_caches(scratch.clone()));
     let setup = RunnerSetup {
         node: node.clone(),
         socket: socket.clone(),
@@ -94,6 +103,8 @@ pub async fn start(
         open_files,
         cgroup,
         gpus,
+        binds,
+        scratch,
     };
     let in_use = || format!("cannot use {}", home.folder.0.display());
     let (journal, unreported) =
@@ -134,6 +145,14 @@ pub async fn start(
         });
     }
     Ok((started, (public, claim)))
+}
+
+async fn trim_caches(scratch: PathBuf) {
+    loop {
+        tokio::time::sleep(TRIM_INTERVAL).await;
+        let scratch = scratch.clone();
+        let _ = tokio::task::spawn_blocking(move || premises::trim_caches(&scratch)).await;
+    }
 }
 
 fn reload(reread: &Reread, spec: &NodeSpec, agent: &Mailbox<Agent<Runners>>) {

@@ -1,4 +1,4 @@
-//! A prolog or an epilog: a shell command that runs as the Agent's user, with nothing of the task's environment.
+//! What runs before or after a task's command, and to its own end: a prolog, an epilog, or the staging of files.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -9,24 +9,22 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Signal, getpid};
+use rustix::process::{Pid, Signal, getpid};
 
 use super::process::{Reaped, reap, since_boot};
 use super::runner::AgentSocket;
 use super::spawn::{Outlet, Plan, SHELL, spawn};
 use super::tree;
-use crate::messages::runner::{HOOK_TIME, STUCK_AFTER, StopCause, ToRunner};
+use crate::messages::runner::{STUCK_AFTER, StopCause, ToRunner};
 
 const PATH: &std::ffi::CStr = c"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const KILL_INTERVAL: Duration = Duration::from_millis(20);
-const REASON_BYTES: usize = 200;
+const REASON_BYTES: usize = 600;
 
 pub struct Hook<'a> {
-    pub command: &'a str,
-    pub variables: &'a [CString],
-    /// A prolog is of no use once its task is to end. An epilog still is.
-    pub heeds_stop: bool,
-    pub null: BorrowedFd<'a>,
+    /// Whether it is to end when its task is, for this cause.
+    pub heeds: fn(StopCause) -> bool,
+    pub time_limit: Option<Duration>,
     pub child_ended: BorrowedFd<'a>,
 }
 
@@ -36,41 +34,53 @@ pub struct Heard {
     pub lease_end: Duration,
 }
 
+/// As the Agent's user, with nothing of the task's environment.
+pub fn start_shell(command: &str, variables: &[CString], null: BorrowedFd, output: BorrowedFd) -> io::Result<Pid> {
+    let argv = [SHELL.into(), c"-c".into(), CString::new(command).unwrap_or_default()];
+    let plan = Plan {
+        programs: &argv[..1],
+        argv: &argv,
+        envp: variables.iter().map(CString::as_c_str).chain([PATH]).collect(),
+        cwd: c"/",
+        umask: 0o022,
+        lease_end: None,
+        cgroups: &[],
+        affinity: None,
+        login: None,
+        stdin: null,
+        stdout: Outlet::Descriptor(output),
+        stderr: Outlet::Descriptor(output),
+    };
+    spawn(&plan).map_err(|(_, error)| error)
+}
+
 impl Hook<'_> {
-    /// Returns how it failed, if it did. Whatever it leaves running is killed.
-    pub fn run(&self, agent: &mut AgentSocket, heard: &mut Heard) -> io::Result<Option<String>> {
+    /// `start` is given the place for its output. Returns how it failed, if it did. Whatever it leaves running is killed.
+    pub fn run(
+        &self,
+        start: impl FnOnce(BorrowedFd) -> io::Result<Pid>,
+        agent: &mut AgentSocket,
+        heard: &mut Heard,
+    ) -> io::Result<Option<String>> {
         let said = File::from(memfd_create(c"hook", MemfdFlags::CLOEXEC)?);
-        let argv = [SHELL.into(), c"-c".into(), CString::new(self.command).unwrap_or_default()];
-        let plan = Plan {
-            programs: &argv[..1],
-            argv: &argv,
-            envp: self.variables.iter().map(CString::as_c_str).chain([PATH]).collect(),
-            cwd: c"/",
-            umask: 0o022,
-            lease_end: None,
-            cgroups: &[],
-            affinity: None,
-            login: None,
-            stdin: self.null,
-            stdout: Outlet::Descriptor(said.as_fd()),
-            stderr: Outlet::Descriptor(said.as_fd()),
-        };
-        let pid = match spawn(&plan) {
+        let pid = match start(said.as_fd()) {
             Ok(pid) => pid,
-            Err((_, error)) => return Ok(Some(error.to_string())),
+            Err(error) => return Ok(Some(error.to_string())),
         };
         agent.flush();
-        let time_limit = since_boot() + HOOK_TIME;
+        let time_limit = self.time_limit.map_or(Duration::MAX / 2, |limit| since_boot() + limit);
         let (mut deadline, mut status) = (time_limit, None);
         loop {
             while let Some(message) = agent.take_message() {
                 match message {
-                    ToRunner::Stop(cause) => heard.stop = heard.stop.or(Some(cause)),
+                    ToRunner::Stop(cause) => {
+                        heard.stop = heard.stop.or(Some(cause).filter(|cause| (self.heeds)(*cause)))
+                    }
                     ToRunner::Lease(end) => heard.lease_end = end,
                     _ => {}
                 }
             }
-            heard.stop = heard.stop.or(agent.closed.then_some(StopCause::Disowned));
+            heard.stop = heard.stop.or(Some(StopCause::Disowned).filter(|cause| agent.closed && (self.heeds)(*cause)));
             match reap() {
                 Reaped::Child(child, ended, _) => {
                     status = status.or((child == pid).then_some(ended));
@@ -80,7 +90,7 @@ impl Hook<'_> {
                 Reaped::NoneEnded => {}
             }
             let now = since_boot();
-            if status.is_some() || (self.heeds_stop && heard.stop.is_some()) {
+            if status.is_some() || heard.stop.is_some_and(self.heeds) {
                 deadline = deadline.min(now);
             }
             if now >= deadline + STUCK_AFTER {
@@ -96,8 +106,9 @@ impl Hook<'_> {
         let text = String::from_utf8_lossy(&text[..length]);
         Ok(match (status.and_then(|status| status.code()), text.lines().map(str::trim).find(|line| !line.is_empty())) {
             (Some(0), _) => None,
-            (None, _) if heard.stop.is_some() && since_boot() < time_limit => None,
-            (None, _) => Some(format!("it was killed, or took over {HOOK_TIME:?}")),
+            (None, _) if heard.stop.is_some_and(self.heeds) => None,
+            (None, _) if since_boot() < time_limit => Some("it was killed".into()),
+            (None, _) => Some(format!("it took over {:?}", self.time_limit.unwrap_or_default())),
             (Some(_), Some(line)) => Some(line.into()),
             (Some(code), None) => Some(format!("exit code {code}")),
         })

@@ -13,12 +13,19 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread::CpuSet;
 
+use super::premises::Premises;
 use super::spawn::{Outlet, Plan, SHELL, Stage, spawn};
-use crate::messages::runner::{Assignment, Gpu, Hooks, Login, RunnerSetup, TaskStart};
+use crate::messages::codec;
+use crate::messages::errand::{TASK_ERRAND, TaskOrder, Work};
+use crate::messages::runner::{Assignment, Hooks, Login, RunnerSetup, TaskStart};
+use crate::messages::tunnel::MAIN_CALL;
 use crate::model::outcome::Reason;
-use crate::model::spec::{JobDefinition, Program, Sink, variable_name};
-use crate::model::sweep::{Sweep, fill};
+use crate::model::spec::{Input, JobDefinition, Program, Sink, variable_name};
+use crate::model::sweep::{Sweep, placeholders};
 use crate::model::text::OsText;
+use rustix::fs::{MemfdFlags, memfd_create};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 /// For a task that has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -30,14 +37,11 @@ pub struct Launcher {
     pub job: Arc<JobDefinition>,
     pub hooks: Hooks,
     login: Option<Login>,
-    node: String,
-    gpus: Vec<Gpu>,
-    /// Whether tasks are bound to their CPUs by affinity, for want of a cpuset.
-    binds: bool,
+    setup: RunnerSetup,
     script: Option<PathBuf>,
     /// The variables that dunlin sets for the whole job.
     own_variables: [Vec<u8>; 3],
-    /// Each task of a sweep has its own instead.
+    /// A task with a row, or with premises, has its own instead.
     invocation: Invocation,
 }
 
@@ -53,6 +57,18 @@ pub struct Launched {
     pub pid: Pid,
     /// The read ends for stdout and stderr, where they are captured.
     pub pipes: [Option<OwnedFd>; 2],
+    /// The write end for stdin, where a client feeds that.
+    pub input: Option<OwnedFd>,
+}
+
+/// One task, ready to be started.
+pub struct Prepared<'a> {
+    pub launcher: &'a Launcher,
+    pub task: &'a TaskStart,
+    pub premises: Option<Premises>,
+    own_invocation: Option<Invocation>,
+    variables: [CString; 4],
+    null: BorrowedFd<'a>,
 }
 
 impl Launcher {
@@ -62,15 +78,24 @@ impl Launcher {
             format!("DUNLIN_NODE={}", setup.node).into_bytes(),
             [b"DUNLIN_SOCKET=", setup.socket.as_os_str().as_bytes()].concat(),
         ];
-        let (node, gpus) = (setup.node.clone(), setup.gpus.offered.clone());
-        let binds = setup.cgroup.as_ref().is_none_or(|node| node.cpuset.is_none());
-        let mut launcher =
-            Self { job, hooks, login, node, gpus, binds, script, own_variables, invocation: Invocation::default() };
-        launcher.invocation = launcher.invocation(None);
+        let (setup, invocation) = (setup.clone(), Invocation::default());
+        let mut launcher = Self { job, hooks, login, setup, script, own_variables, invocation };
+        launcher.invocation = launcher.invocation(None, None);
         launcher
     }
 
-    fn invocation(&self, row: Option<(&Sweep, &OsText)>) -> Invocation {
+    pub fn prepare<'a>(&'a self, task: &'a TaskStart, null: BorrowedFd<'a>) -> Result<Prepared<'a>, String> {
+        let spec = &self.job.spec;
+        let row = spec.sweep.as_ref().map(|sweep| task.row.as_ref().map(|row| (sweep, row)));
+        let row = row.map(|row| row.ok_or("its row is missing from the server's store")).transpose()?;
+        let premises = Premises::prepare(&self.setup, spec, task, self.login.as_ref()).map_err(|error| {
+            format!("cannot make a scratch folder in {} on {}: {error}", self.setup.scratch.display(), self.setup.node)
+        })?;
+        let own_invocation = (row.is_some() || premises.is_some()).then(|| self.invocation(row, premises.as_ref()));
+        Ok(Prepared { launcher: self, task, premises, own_invocation, variables: self.task_variables(task), null })
+    }
+
+    fn invocation(&self, row: Option<(&Sweep, &OsText)>, premises: Option<&Premises>) -> Invocation {
         let spec = &self.job.spec;
         let expand = |text: &[u8]| row.map_or_else(|| text.to_vec(), |(sweep, row)| sweep.expand(text, row));
         let mut argv = match &spec.program {
@@ -84,7 +109,9 @@ impl Launcher {
 
         let own_folder = row.and_then(|(sweep, _)| sweep.cwd.as_ref()).map(|cwd| OsText(expand(&cwd.0)));
         let own_folder = own_folder.map(|cwd| OsText::from(Path::new(spec.cwd.as_os_str()).join(cwd.as_os_str())));
+        let own_folder = premises.filter(|_| spec.is_staged()).map(|premises| premises.scratch().into()).or(own_folder);
         let mut set: Vec<Vec<u8>> = own_folder.iter().map(|cwd| [b"PWD=", &cwd.0[..]].concat()).collect();
+        set.extend(premises.iter().flat_map(|premises| &premises.variables).map(|entry| entry.as_bytes().to_vec()));
         set.extend(spec.env.iter().map(|entry| {
             let (name, value) = entry.0.split_at(variable_name(&entry.0).len());
             [name, &expand(value)].concat()
@@ -105,7 +132,8 @@ impl Launcher {
     }
 
     fn task_variables(&self, task: &TaskStart) -> [CString; 4] {
-        let gpus: Vec<&str> = task.gpus.iter().filter_map(|at| Some(&*self.gpus.get(*at as usize)?.name)).collect();
+        let gpus: Vec<&str> =
+            task.gpus.iter().filter_map(|at| Some(&*self.setup.gpus.offered.get(*at as usize)?.name)).collect();
         let values = [task.index.to_string(), task.attempt.to_string(), task.cpu_count.to_string(), gpus.join(",")];
         std::array::from_fn(|at| c_string(format!("{}={}", PER_TASK[at], values[at])))
     }
@@ -116,7 +144,7 @@ impl Launcher {
         let own = [
             format!("DUNLIN_JOB_ID={}", self.job.id),
             format!("DUNLIN_USER={}", self.job.owner),
-            format!("DUNLIN_NODE={}", self.node),
+            format!("DUNLIN_NODE={}", self.setup.node),
             format!("DUNLIN_ACCOUNT={}", spec.account.as_deref().unwrap_or_default()),
             format!("DUNLIN_PARTITION={}", spec.partition.as_deref().unwrap_or_default()),
         ];
@@ -132,78 +160,19 @@ impl Launcher {
         Ok(ends)
     }
 
-    /// The error names the path and what the system said.
-    pub fn launch(
-        &self,
-        task: &TaskStart,
-        lease_end: Option<Duration>,
-        null: BorrowedFd,
-        cgroups: &[BorrowedFd],
-    ) -> Result<Launched, (Reason, String)> {
+    fn file(&self, pattern: &OsText, task: &TaskStart, stream: usize) -> Outlet<'static> {
         let spec = &self.job.spec;
-        let missing = || (Reason::Launch, "its row is missing from the server's store".to_owned());
-        let row = spec
-            .sweep
-            .as_ref()
-            .map(|sweep| task.row.as_ref().map(|row| (sweep, row)).ok_or_else(missing))
-            .transpose()?;
-        let own_invocation = row.map(|_| self.invocation(row));
-        let Invocation { programs, argv, env, cwd } = own_invocation.as_ref().unwrap_or(&self.invocation);
-        let pipe = |sink: &Sink| (*sink == Sink::Capture).then(|| self.pipe()).transpose();
-        let pipes = pipe(&spec.stdout).and_then(|out| Ok([out, pipe(&spec.stderr)?]));
-        let pipes = pipes.map_err(|errno| (Reason::Launch, format!("cannot make a pipe for the output: {errno}")))?;
-        let [stdout, stderr] =
-            [(0, &spec.stdout), (1, &spec.stderr)].map(|(stream, sink)| match (sink, &pipes[stream]) {
-                (Sink::File(pattern), _) => self.file(&pattern.0, task, stream),
-                (_, Some((_, write_end))) => Outlet::Descriptor(write_end.as_fd()),
-                (_, None) => Outlet::Descriptor(null),
-            });
-        let own = self.task_variables(task);
-        let affinity = (self.binds && !task.cpus.is_empty()).then(|| {
-            let mut cpus = CpuSet::new();
-            task.cpus.iter().for_each(|cpu| cpus.set(*cpu));
-            cpus
-        });
-        let plan = Plan {
-            programs,
-            argv,
-            envp: env.iter().chain(&own).map(CString::as_c_str).collect(),
-            cwd,
-            umask: spec.umask,
-            lease_end,
-            cgroups,
-            affinity,
-            login: self.login.as_ref(),
-            stdin: null,
-            stdout,
-            stderr,
-        };
-        let pid = spawn(&plan).map_err(|(stage, error)| match stage {
-            Stage::Lease => (Reason::NodeLost, "its node's lease ended before it could start".into()),
-            _ => (Reason::Launch, self.explain(&plan, stage, &error)),
-        })?;
-        Ok(Launched { pid, pipes: pipes.map(|pipe| pipe.map(|(read_end, _)| read_end)) })
-    }
-
-    fn file(&self, pattern: &[u8], task: &TaskStart, stream: usize) -> Outlet<'static> {
-        let numbers = [("job", self.job.id.0), ("task", task.index.into()), ("attempt", task.attempt.into())];
-        let sweep = self.job.spec.sweep.as_ref();
-        let mut names_task = sweep.is_some_and(|sweep| sweep.own_files[stream]);
-        let path = fill(pattern, |name| {
-            names_task |= name == b"task";
-            let number = numbers
-                .iter()
-                .find(|(own, _)| own.as_bytes() == name)
-                .map(|(_, number)| number.to_string().into_bytes());
-            number.or_else(|| Some(sweep?.value(name, task.row.as_ref()?)?.to_vec()))
-        });
+        let is_own = spec.is_lone_task()
+            || spec.sweep.as_ref().is_some_and(|sweep| sweep.own_files[stream])
+            || placeholders(&pattern.0).iter().any(|name| name == "task");
+        let OsText(path) = spec.fill_path(pattern, self.job.id, task.index, task.attempt, task.row.as_ref());
         let folders = (1..path.len()).filter(|end| path[*end] == b'/').map(|end| c_string(&path[..end])).collect();
         // A file that tasks share is never emptied: one would wipe out what the others wrote.
-        Outlet::File { path: c_string(path), folders, truncate: names_task || self.job.spec.array.count() == 1 }
+        Outlet::File { path: c_string(path), folders, truncate: is_own }
     }
 
     fn explain(&self, plan: &Plan, stage: Stage, error: &io::Error) -> String {
-        let (node, cwd) = (&self.node, as_path(plan.cwd));
+        let (node, cwd) = (&self.setup.node, as_path(plan.cwd));
         match (stage, &plan.stdout, &plan.stderr) {
             (Stage::Folder, ..) => {
                 format!("cannot enter the folder {} on {node}: {error}; choose another with --cwd", cwd.display())
@@ -224,6 +193,99 @@ impl Launcher {
             _ => format!("cannot start a process on {node}: {error}"),
         }
     }
+}
+
+impl Prepared<'_> {
+    fn invocation(&self) -> &Invocation {
+        self.own_invocation.as_ref().unwrap_or(&self.launcher.invocation)
+    }
+
+    fn plan<'a>(&'a self, cgroups: &'a [BorrowedFd<'a>]) -> Plan<'a> {
+        let (launcher, Invocation { programs, argv, env, cwd }) = (self.launcher, self.invocation());
+        let affinity = (launcher.setup.binds && !self.task.cpus.is_empty()).then(|| {
+            let mut cpus = CpuSet::new();
+            self.task.cpus.iter().for_each(|cpu| cpus.set(*cpu));
+            cpus
+        });
+        Plan {
+            programs,
+            argv,
+            envp: env.iter().chain(&self.variables).map(CString::as_c_str).collect(),
+            cwd,
+            umask: launcher.job.spec.umask,
+            lease_end: None,
+            cgroups,
+            affinity,
+            login: launcher.login.as_ref(),
+            stdin: self.null,
+            stdout: Outlet::Descriptor(self.null),
+            stderr: Outlet::Descriptor(self.null),
+        }
+    }
+
+    /// The error names the path and what the system said.
+    pub fn launch(&self, lease_end: Option<Duration>, cgroups: &[BorrowedFd]) -> Result<Launched, (Reason, String)> {
+        let (launcher, spec) = (self.launcher, &self.launcher.job.spec);
+        let sinks = if self.task.follows { [&Sink::Discard; 2] } else { [&spec.stdout, &spec.stderr] };
+        let is_fed = matches!(spec.input, Input::Open | Input::Taken) && !self.task.follows;
+        let pipe = |is_wanted: bool| {
+            let made = is_wanted.then(|| launcher.pipe()).transpose();
+            made.map_err(|errno| (Reason::Launch, format!("cannot make a pipe for the task: {errno}")))
+        };
+        let (input, pipes) = (pipe(is_fed)?, [pipe(*sinks[0] == Sink::Capture)?, pipe(*sinks[1] == Sink::Capture)?]);
+        let [stdout, stderr] = [0, 1].map(|stream| match (sinks[stream], &pipes[stream]) {
+            (Sink::File(pattern), _) => launcher.file(pattern, self.task, stream),
+            (_, Some((_, write_end))) => Outlet::Descriptor(write_end.as_fd()),
+            (_, None) => Outlet::Descriptor(self.null),
+        });
+        let stdin = input.as_ref().map_or(self.null, |(read_end, _)| read_end.as_fd());
+        let plan = Plan { lease_end, stdin, stdout, stderr, ..self.plan(cgroups) };
+        let explain = |plan: &Plan, (stage, error)| match stage {
+            Stage::Lease => (Reason::NodeLost, "its node's lease ended before it could start".into()),
+            _ => (Reason::Launch, launcher.explain(plan, stage, &error)),
+        };
+        let pid = match spec.input {
+            _ if self.task.follows => self.spawn_errand(Work::Wait, plan, explain),
+            Input::Terminal => {
+                let command = plan.argv.iter().map(|word| OsText(word.as_bytes().into())).collect();
+                self.spawn_errand(Work::Step { call: MAIN_CALL, command, cpus: Vec::new() }, plan, explain)
+            }
+            _ => spawn(&plan).map_err(|failure| explain(&plan, failure)),
+        }?;
+        let (input, pipes) =
+            (input.map(|(_, write_end)| write_end), pipes.map(|pipe| pipe.map(|(read_end, _)| read_end)));
+        Ok(Launched { pid, pipes, input })
+    }
+
+    /// With the task's user and environment.
+    pub fn send_errand(&self, work: Work, cgroups: &[BorrowedFd], output: Option<BorrowedFd>) -> io::Result<Pid> {
+        let [stdout, stderr] = [(); 2].map(|()| Outlet::Descriptor(output.unwrap_or(self.null)));
+        // What a feeder says must not be taken for input.
+        let stderr = if matches!(work, Work::Feed { .. }) { Outlet::Descriptor(self.null) } else { stderr };
+        self.spawn_errand(work, Plan { stdout, stderr, ..self.plan(cgroups) }, |_, (_, error)| error)
+    }
+
+    fn spawn_errand<E>(
+        &self,
+        work: Work,
+        plan: Plan,
+        explain: impl FnOnce(&Plan, (Stage, io::Error)) -> E,
+    ) -> Result<Pid, E> {
+        let (socket, folder) = (self.launcher.setup.socket.clone(), as_path(plan.cwd).into());
+        let order = match in_memory_file(&TaskOrder { key: self.task.key, socket, folder, work }) {
+            Ok(order) => order,
+            Err(error) => return Err(explain(&plan, (Stage::Process, error))),
+        };
+        let (programs, argv) = ([c"/proc/self/exe".into()], ["dunlin", TASK_ERRAND].map(c_string));
+        let plan = Plan { programs: &programs, argv: &argv, cwd: c"/", stdin: order.as_fd(), ..plan };
+        spawn(&plan).map_err(|failure| explain(&plan, failure))
+    }
+}
+
+fn in_memory_file(order: &TaskOrder) -> io::Result<File> {
+    let (file, mut frame) = (File::from(memfd_create(c"order", MemfdFlags::CLOEXEC)?), Vec::new());
+    codec::put_frame(&mut frame, order)?;
+    file.write_all_at(&frame, 0).map(|()| file)
 }
 
 /// Reads the `#!` line as the kernel would. Doing so here lets the script lie on a `noexec` mount.

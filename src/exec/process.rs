@@ -82,6 +82,31 @@ pub fn leave_session_keyring() {
     unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) };
 }
 
+/// With the inheritable ones go the ambient ones, which a service manager may have given.
+pub fn drop_capabilities() -> rustix::io::Result<()> {
+    let none = rustix::thread::CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )
+}
+
+/// Ends this process as that signal would, but without a core dump.
+pub fn die_of(signal: libc::c_int) {
+    let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
+    // SAFETY: neither call touches memory.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}
+
+/// Unlike rustix's, this takes real-time signals too. A negative id is that of a process group.
+pub fn send_signal(id: i32, signal: libc::c_int) {
+    // SAFETY: it touches no memory.
+    unsafe { libc::kill(id, signal) };
+}
+
 pub fn is_ignored(signal: libc::c_int) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: with no new action this only writes the present one, and all zeroes is a valid `sigaction`.

@@ -12,12 +12,15 @@ use bytes::BytesMut;
 use rustix::net::SendFlags;
 
 use super::cgroup::TaskCgroup;
-use super::hook::{Heard, Hook};
-use super::launch::Launcher;
+use super::hook::{Heard, Hook, start_shell};
+use super::launch::{Launcher, Prepared};
 use super::process;
 use super::step::Step;
 use crate::messages::codec;
-use crate::messages::runner::{FromRunner, OUTPUT_WINDOW, RunnerSetup, TaskStart, ToRunner};
+use crate::messages::errand::Work;
+use crate::messages::runner::{
+    Call, FromRunner, HOOK_TIME, OUTPUT_WINDOW, RunnerSetup, StopCause, TaskStart, ToRunner,
+};
 use crate::model::limits::FRAME_BYTES;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::time::Timestamp;
@@ -38,7 +41,7 @@ pub fn main() -> io::Result<()> {
     let mut agent = AgentSocket::new();
     let Some(ToRunner::Setup(setup)) = agent.wait_for_message() else { return Ok(()) };
     process::set_open_file_limit(setup.open_files)?;
-    let (mut launcher, mut runner) = (None, Runner { setup, agent, cgroup: None, null, child_ended });
+    let (mut launcher, mut runner) = (None, Runner { setup, agent, cgroup: None, null: null.as_fd(), child_ended });
     let mut uid = None;
     while let Some(message) = runner.agent.wait_for_message() {
         match (message, &launcher) {
@@ -49,6 +52,7 @@ pub fn main() -> io::Result<()> {
                 launcher = Some(Launcher::new(assignment, &runner.setup));
             }
             (ToRunner::Start { task, lease_end }, Some(launcher)) => {
+                runner.agent.calls.clear();
                 let last_word = match runner.run(launcher, &task, lease_end)? {
                     Some(outcome) => FromRunner::Ended { outcome, stuck: false },
                     None => FromRunner::Freed,
@@ -65,56 +69,99 @@ pub fn main() -> io::Result<()> {
     Ok(())
 }
 
-struct Runner {
+struct Runner<'a> {
     setup: RunnerSetup,
     agent: AgentSocket,
     cgroup: Option<TaskCgroup>,
-    null: File,
+    null: BorrowedFd<'a>,
     child_ended: OwnedFd,
 }
 
-impl Runner {
+impl Runner<'_> {
     /// One task, between its prolog and its epilog. None if its end has been reported already, because it was stuck.
     fn run(&mut self, launcher: &Launcher, task: &TaskStart, lease_end: Duration) -> io::Result<Option<Outcome>> {
         let mut heard = Heard { stop: None, lease_end };
         let outcome = match (self.hook(launcher, task, true, &mut heard)?, heard.stop) {
-            (_, Some(cause)) => Some(cause.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() })),
-            (Some(error), _) => {
-                Some(Outcome { interrupted: true, ..Outcome::without_status(Reason::Launch, error, Timestamp::now()) })
-            }
-            (None, None) => self.run_step(launcher, task, heard.lease_end)?,
+            (_, Some(cause)) => Some(cause.before_start()),
+            (Some(error), _) => Some(Outcome { interrupted: true, ..unstarted(Reason::Launch, error) }),
+            (None, None) => match launcher.prepare(task, self.null) {
+                Ok(prepared) => self.run_with_files(&prepared, &mut heard)?,
+                Err(error) => Some(unstarted(Reason::Launch, error)),
+            },
         };
         self.hook(launcher, task, false, &mut heard)?;
         Ok(outcome)
     }
 
-    fn run_step(&mut self, launcher: &Launcher, task: &TaskStart, lease_end: Duration) -> io::Result<Option<Outcome>> {
-        let Self { setup, agent, cgroup, null, child_ended } = self;
-        let (spec, started_at) = (&launcher.job.spec, Timestamp::now());
+    fn run_with_files(&mut self, prepared: &Prepared, heard: &mut Heard) -> io::Result<Option<Outcome>> {
+        let (job, task) = (&prepared.launcher.job, prepared.task);
+        let results = match job.spec.results(job.id, task.index, task.attempt, task.row.as_ref()) {
+            Ok(results) => results,
+            Err(invalid) => return Ok(Some(unstarted(Reason::Staging, invalid.0))),
+        };
+        if let Some(premises) = prepared.premises.as_ref().filter(|_| !job.spec.stage_in.is_empty()) {
+            let work = Work::StageIn { cache: premises.cache.clone(), items: job.spec.stage_in.clone() };
+            match (self.stage(prepared, work, |_| true, heard)?, heard.stop) {
+                (_, Some(cause)) => return Ok(Some(cause.before_start())),
+                (Some(error), _) => return Ok(Some(unstarted(Reason::Staging, format!("cannot stage in: {error}")))),
+                (None, None) => {}
+            }
+        }
+        let Some(outcome) = self.run_step(prepared, heard.lease_end)? else { return Ok(None) };
+        let was_cut_short = matches!(outcome.reason, Some(Reason::Cancelled | Reason::NodeLost | Reason::Preempted));
+        if results.is_empty() || task.follows || was_cut_short || outcome.started_at.is_none() {
+            return Ok(Some(outcome));
+        }
+        let work = Work::StageOut { items: results, all_required: outcome.reason.is_none() };
+        // The command has ended, so its other nodes are of no more use anyway.
+        Ok(Some(match (self.stage(prepared, work, |cause| cause != StopCause::Disbanded, heard)?, heard.stop) {
+            (_, Some(cause)) => cause.overrule(outcome),
+            (Some(error), _) => {
+                let error = Some(format!("cannot stage out: {error}"));
+                Outcome { reason: outcome.reason.or(Some(Reason::Staging)), error, ..outcome }
+            }
+            (None, None) => outcome,
+        }))
+    }
+
+    /// Outside the task's cgroup, whose limit is not meant for the files that pass through.
+    fn stage(
+        &mut self,
+        prepared: &Prepared,
+        work: Work,
+        heeds: fn(StopCause) -> bool,
+        heard: &mut Heard,
+    ) -> io::Result<Option<String>> {
+        let hook = Hook { heeds, time_limit: None, child_ended: self.child_ended.as_fd() };
+        hook.run(|output| prepared.send_errand(work, &[], Some(output)), &mut self.agent, heard)
+    }
+
+    fn run_step(&mut self, prepared: &Prepared, lease_end: Duration) -> io::Result<Option<Outcome>> {
+        let Self { setup, agent, cgroup, child_ended, .. } = self;
+        let (launcher, task, started_at) = (prepared.launcher, prepared.task, Timestamp::now());
+        let spec = &launcher.job.spec;
         let foreign =
             (0..).zip(&setup.gpus.offered).filter(|(at, _)| !task.gpus.contains(at)).map(|(_, gpu)| gpu.minor);
         let denied: Vec<u32> = foreign.chain(setup.gpus.others.iter().copied()).collect();
-        let prepared = setup
-            .cgroup
-            .iter()
-            .try_for_each(|node| TaskCgroup::prepare(cgroup, node, spec.resources.mem, &task.cpus, &denied));
-        let launched = match prepared {
-            Ok(()) => {
-                let cgroups = cgroup.as_ref().map(TaskCgroup::entrances).unwrap_or_default();
-                launcher.launch(task, spec.rerun.then_some(lease_end), null.as_fd(), &cgroups)
-            }
+        let confined =
+            setup.cgroup.iter().try_for_each(|node| TaskCgroup::prepare(cgroup, node, task.mem, &task.cpus, &denied));
+        let launched = match confined {
+            Ok(()) => prepared.launch(
+                spec.rerun.then_some(lease_end),
+                &cgroup.as_ref().map(TaskCgroup::entrances).unwrap_or_default(),
+            ),
             Err(error) => Err((Reason::Launch, format!("cannot set up a cgroup on {}: {error}", setup.node))),
         };
         match launched {
             Ok(launched) => {
-                let mut step = Step::new(launched, started_at, spec, setup.grace, lease_end, cgroup.as_mut());
-                if launcher.hooks.epilog.is_some() {
-                    // Or the Agent would take a long epilog for a start that hangs.
+                let mut step = Step::new(launched, started_at, prepared, setup.grace, lease_end, cgroup.as_mut());
+                if launcher.hooks.epilog.is_some() || prepared.premises.is_some() {
+                    // Or the Agent would take whatever follows the command for a start that hangs.
                     step.announce(agent);
                 }
                 step.supervise(agent, child_ended.as_fd())
             }
-            Err((reason, error)) => Ok(Some(Outcome::without_status(reason, error, Timestamp::now()))),
+            Err((reason, error)) => Ok(Some(unstarted(reason, error))),
         }
     }
 
@@ -130,14 +177,18 @@ impl Runner {
             if is_prolog { ("prolog", &launcher.hooks.prolog) } else { ("epilog", &launcher.hooks.epilog) };
         let Some(command) = command else { return Ok(None) };
         let variables = launcher.hook_variables(task);
-        let (null, child_ended) = (self.null.as_fd(), self.child_ended.as_fd());
-        let failure = Hook { command, variables: &variables, heeds_stop: is_prolog, null, child_ended }
-            .run(&mut self.agent, heard)?;
+        let heeds = if is_prolog { |_| true } else { |_| false };
+        let hook = Hook { heeds, time_limit: Some(HOOK_TIME), child_ended: self.child_ended.as_fd() };
+        let failure = hook.run(|output| start_shell(command, &variables, self.null, output), &mut self.agent, heard)?;
         let failure =
             failure.map(|cause| format!("the {name} failed for task {}.{}: {cause}", launcher.job.id, task.index));
         failure.iter().for_each(|failure| self.agent.queue(&FromRunner::Unfit(failure.clone())));
         Ok(failure)
     }
+}
+
+fn unstarted(reason: Reason, error: String) -> Outcome {
+    Outcome::without_status(reason, error, Timestamp::now())
 }
 
 /// Any failure on it means that the Agent is gone.
@@ -146,6 +197,8 @@ pub(super) struct AgentSocket {
     output: Vec<u8>,
     /// How much more output may be sent. The end of a step may overdraw it.
     pub credit: isize,
+    /// They wait here while the task has yet to start.
+    pub calls: Vec<Call>,
     pub closed: bool,
 }
 
@@ -157,7 +210,13 @@ impl AsFd for AgentSocket {
 
 impl AgentSocket {
     fn new() -> Self {
-        Self { input: BytesMut::new(), output: Vec::new(), credit: OUTPUT_WINDOW as isize, closed: false }
+        Self {
+            input: BytesMut::new(),
+            output: Vec::new(),
+            credit: OUTPUT_WINDOW as isize,
+            calls: Vec::new(),
+            closed: false,
+        }
     }
 
     pub fn queue(&mut self, message: &FromRunner) {
@@ -185,13 +244,15 @@ impl AgentSocket {
         }
     }
 
-    /// The next message that has been read already. Credit is taken here.
+    /// The next message that has been read already. Credit and calls are taken here.
     pub fn take_message(&mut self) -> Option<ToRunner> {
         loop {
             let message = codec::take_frame(&mut self.input, FRAME_BYTES);
             self.closed |= message.is_err();
             match message.ok()?? {
                 ToRunner::Credit(bytes) => self.credit += bytes as isize,
+                ToRunner::Call(call) if self.calls.contains(&call) => {}
+                ToRunner::Call(call) => self.calls.push(call),
                 other => return Some(other),
             }
         }

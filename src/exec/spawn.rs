@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Signal};
 use rustix::thread::CpuSet;
 
-use super::process::{set_signal_mask, since_boot};
+use super::process::{drop_capabilities, set_signal_mask, since_boot};
 use crate::messages::runner::Login;
 
 pub const SHELL: &CStr = c"/bin/sh";
@@ -156,12 +156,7 @@ fn become_user(Login { uid, gid, groups }: &Login) -> Result<(), Errno> {
         check(libc::syscall(libc::SYS_setresuid, *uid, *uid, 0))?;
     }
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    // With the inheritable ones go the ambient ones, which a service manager may have given.
-    let none = rustix::thread::CapabilitySet::empty();
-    rustix::thread::set_capabilities(
-        None,
-        rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )
+    drop_capabilities()
 }
 
 fn last_errno() -> Errno {

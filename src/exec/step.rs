@@ -11,13 +11,14 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, getpid};
 
 use super::cgroup::TaskCgroup;
-use super::launch::Launched;
-use super::process::{Reaped, reap, since_boot};
+use super::launch::{Launched, Prepared};
+use super::process::{Reaped, reap, send_signal, since_boot};
 use super::runner::AgentSocket;
 use super::tree;
-use crate::messages::runner::{FromRunner, STUCK_AFTER, StopCause, ToRunner, output_charge};
+use super::visits::Visits;
+use crate::messages::runner::{FromRunner, STUCK_AFTER, StopCause, TaskSignal, ToRunner, output_charge};
 use crate::model::outcome::{Outcome, Reason, Usage};
-use crate::model::spec::{JobSpec, Stream};
+use crate::model::spec::{Input, Stream};
 use crate::model::time::Timestamp;
 
 /// A step that ends sooner reports its start and its end in one message.
@@ -36,6 +37,9 @@ pub struct Step<'a> {
     /// When next to ask the cgroup whether the kernel has killed for memory, after which the rest of the task must go.
     memory_check_at: Option<Duration>,
     pid: Pid,
+    /// That process is then an errand, and the command its child.
+    has_terminal: bool,
+    visits: Visits<'a>,
     started_at: Timestamp,
     pipes: [Option<Pipe>; 2],
     grace: Duration,
@@ -80,12 +84,12 @@ impl<'a> Step<'a> {
     pub fn new(
         launched: Launched,
         started_at: Timestamp,
-        spec: &JobSpec,
+        prepared: &'a Prepared<'a>,
         grace: Duration,
         lease_end: Duration,
         cgroup: Option<&'a mut TaskCgroup>,
     ) -> Self {
-        let now = since_boot();
+        let (now, spec) = (since_boot(), &prepared.launcher.job.spec);
         let pipe = |end: Option<OwnedFd>, stream| {
             end.map(|end| Pipe { descriptor: Some(end), stream, offset: 0, mid_line: false })
         };
@@ -94,6 +98,8 @@ impl<'a> Step<'a> {
             memory_check_at: cgroup.is_some().then(|| now + MEMORY_CHECK_INTERVAL),
             cgroup,
             pid: launched.pid,
+            has_terminal: spec.input == Input::Terminal,
+            visits: Visits::new(prepared, launched.input),
             started_at,
             pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],
             grace,
@@ -141,11 +147,24 @@ impl<'a> Step<'a> {
             match message {
                 ToRunner::Stop(cause) => self.stop(cause, now),
                 ToRunner::Lease(end) => self.renew_lease(end, now),
+                ToRunner::Signal(signal) => self.signal(signal),
                 _ => {}
             }
         }
+        for call in agent.calls.drain(..).filter(|_| self.stage == Stage::Running) {
+            self.visits.answer(call, &self.cgroup.as_deref().map(TaskCgroup::entrances).unwrap_or_default());
+        }
         if agent.closed {
             self.stop(StopCause::Disowned, now);
+        }
+    }
+
+    fn signal(&self, TaskSignal { number, command_only }: TaskSignal) {
+        // SIGCONT must not wake what has no lease.
+        if self.status.is_none() && !matches!(self.stage, Stage::Frozen { .. }) {
+            for command in if self.has_terminal { tree::children(self.pid) } else { vec![self.pid] } {
+                send_signal(command.as_raw_pid() * if command_only { 1 } else { -1 }, number);
+            }
         }
     }
 
@@ -190,6 +209,10 @@ impl<'a> Step<'a> {
                     self.usage.peak_mem = self.usage.peak_mem.max(usage.peak_mem);
                     if pid == self.pid {
                         self.status.get_or_insert(status);
+                        self.visits.stop_feeding();
+                    } else if self.visits.note_end(pid, status) && self.status.is_none() {
+                        self.was_killed_for_memory();
+                        self.stop(StopCause::InputLost, since_boot());
                     }
                 }
                 Reaped::NoneEnded => {
@@ -268,6 +291,7 @@ impl<'a> Step<'a> {
             _ if matches!(cause, StopCause::Disowned | StopCause::OutOfMemory | StopCause::OutputLimit) => {
                 self.kill(now, now)
             }
+            Stage::Running if cause == StopCause::Disbanded => self.terminate(now + LEFTOVER_GRACE.min(self.grace)),
             Stage::Running => self.terminate(now + self.grace),
             Stage::Lingering { .. } | Stage::Terminating { .. } => {}
         }

@@ -56,6 +56,23 @@ pub fn first_sleeper(parent: Pid) -> (i32, String) {
     sleepers.max().map_or((0, String::new()), |(wchan, pid)| (pid, wchan.unwrap_or_default()))
 }
 
+/// If some process in the tree waits in the kernel beyond the reach of signals: where, and a number that changes whenever any
+/// of the tree gets to run.
+pub fn stall(root: Pid) -> Option<(String, u64)> {
+    let all = walk(vec![root], |_| {});
+    let statuses: Vec<(Pid, String)> =
+        all.iter().flat_map(|pid| read_for_each_thread(*pid, "status").map(|status| (*pid, status))).collect();
+    let is_in = |status: &str, state: &str| status.lines().any(|line| line.starts_with(&format!("State:\t{state}")));
+    let (stalled, _) = statuses.iter().find(|(_, status)| is_in(status, "D"))?;
+    if statuses.iter().any(|(_, status)| is_in(status, "R")) {
+        return None;
+    }
+    let counts =
+        statuses.iter().flat_map(|(_, status)| status.lines()).filter_map(|line| line.split_once("ctxt_switches:"));
+    let switches = counts.filter_map(|(_, count)| count.trim().parse::<u64>().ok()).sum();
+    Some((read_for_each_thread(*stalled, "wchan").find(|wchan| wchan != "0").unwrap_or_default(), switches))
+}
+
 fn all_processes() -> impl Iterator<Item = Pid> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::io;
 use std::path::Path;
 
-use nix::unistd::{Group, User, getgrouplist};
+use nix::unistd::{Group, User, getgrouplist, setgroups, setresgid, setresuid};
 
 use crate::messages::runner::Login;
 
@@ -34,6 +34,16 @@ pub fn login(name: &str) -> Result<Login, String> {
         Ok(login) => login.ok_or("is unknown".into()),
         Err(error) => Err(format!("cannot be looked up ({error})")),
     }
+}
+
+/// For good. Only for a process with one thread.
+pub fn become_user(Login { uid, gid, groups }: &Login) -> io::Result<()> {
+    super::process::leave_session_keyring();
+    let (uid, gid) = ((*uid).into(), (*gid).into());
+    setgroups(&groups.iter().map(|group| (*group).into()).collect::<Vec<_>>())?;
+    setresgid(gid, gid, gid)?;
+    setresuid(uid, uid, uid)?;
+    Ok(super::process::drop_capabilities()?)
 }
 
 /// A user, or with an `@` a group.

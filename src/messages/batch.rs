@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::hello::Credential;
 use super::node::Content;
+use crate::model::crew::Crew;
 use crate::model::dependency::Endings;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, Position, StepId};
 use crate::model::node::{Avoided, NodeRecord};
@@ -16,7 +17,7 @@ use crate::model::outcome::Outcome;
 use crate::model::policy::{Liable, Limits};
 use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
-use crate::model::state::Counts;
+use crate::model::state::{Counts, State};
 use crate::model::task_map::{Run, TaskMap};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
@@ -79,6 +80,7 @@ pub enum Change {
     },
     Progress {
         job: JobId,
+        state: State,
         counts: Counts,
         started_at: Option<Timestamp>,
         finished_at: Option<Timestamp>,
@@ -95,6 +97,10 @@ pub enum Change {
         fence: Fence,
         shares: Vec<Share>,
     },
+    /// None once the attempt has ended.
+    Crew(JobId, Fence, Option<Box<Crew>>),
+    /// The job's `--on-end` command is due, or with a result has run.
+    Notice(JobId, Option<Result<(), String>>),
     StepStarted {
         step: StepKey,
         fence: Fence,
@@ -160,4 +166,5 @@ pub struct StoredJob {
     /// When each running task started.
     pub starts: BTreeMap<Position, Timestamp>,
     pub parents: Endings,
+    pub crews: BTreeMap<Fence, Crew>,
 }

@@ -7,16 +7,20 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::hello::TokenKind;
+use super::runner::TaskSignal;
+use super::tunnel::{Rendezvous, Summons};
 use super::views::{
     Consumption, JobView, LimitView, NodeTask, NodeView, PartitionView, ShareView, StatusView, TaskView, TokenView,
     UsageView,
 };
 use super::why::Why;
+use crate::model::array::Array;
 use crate::model::dependency::After;
 use crate::model::edit::Edit;
-use crate::model::ids::JobId;
+use crate::model::ids::{AttemptKey, Digest, JobId};
 use crate::model::node::{Avoided, Window};
 use crate::model::policy::Limits;
+use crate::model::resources::Share;
 use crate::model::spec::{Environment, JobSpec, Stream};
 use crate::model::state::{Counts, State};
 use crate::model::target::{Action, Selection, Selector, Target};
@@ -42,6 +46,21 @@ pub enum Request {
         first: u32,
         rows: Vec<OsText>,
     },
+    /// For the next submit on this connection. After `Ready` come an archive and its digest.
+    StageIn,
+    /// After `Ready` comes the archive with this digest.
+    Staged(JobId, Digest),
+    /// After `Ready` the client sends the archive of the attempt's results.
+    StageOut(AttemptKey),
+    /// After `Ready` come the results that the server still has, each of which the client confirms.
+    Results(Vec<Target>),
+    /// After `Ready` the connection is one end of a tunnel.
+    Meet(Rendezvous, Option<Summons>),
+    /// Of one task that has been placed.
+    Allocation(Target),
+    Signal(Vec<Target>, TaskSignal),
+    Add(Target, Addition),
+    Close(Vec<Target>),
     Control(Action, Selector),
     /// With an edit of the jobs named, which comes first.
     Retry(Selector, Box<Edit>),
@@ -113,6 +132,7 @@ impl Request {
                 | Self::Edit(..)
                 | Self::Flow { .. }
                 | Self::Backup(_)
+                | Self::Meet(..)
         )
     }
 }
@@ -121,6 +141,11 @@ impl Request {
 pub enum Reply {
     Done,
     Refused(String),
+    Ready,
+    Allocation(JobId, u32, Vec<Share>),
+    /// How many tasks.
+    Signalled(u64),
+    Added(JobId, Array),
     Submitted(Submitted),
     Controlled(Controlled),
     /// The jobs that a request's targets stand for, so that it can be resumed after `last` has moved on.
@@ -172,6 +197,8 @@ pub struct Submission {
     pub hold: bool,
     pub key: Option<String>,
     pub after: Vec<(After, Target)>,
+    /// This client stays to the end, and a job of one task is cancelled if it vanishes.
+    pub leashed: bool,
     /// A sweep's. They travel ahead of it, in pages.
     #[serde(skip)]
     pub rows: Vec<OsText>,
@@ -179,8 +206,25 @@ pub struct Submission {
 
 impl From<JobSpec> for Submission {
     fn from(spec: JobSpec) -> Self {
-        Self { spec, environment: Environment::default(), hold: false, key: None, after: Vec::new(), rows: Vec::new() }
+        Self {
+            spec,
+            environment: Environment::default(),
+            hold: false,
+            key: None,
+            leashed: false,
+            after: Vec::new(),
+            rows: Vec::new(),
+        }
     }
+}
+
+/// Tasks for a job that is open.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Addition {
+    Indices(Array),
+    /// This many, after its last.
+    Count(u32),
+    Rows(Vec<OsText>),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -235,6 +279,8 @@ pub struct Watch {
     /// Whether to send `Progress` along the way.
     pub progress: bool,
     pub output: Option<Follow>,
+    /// As in the job's submit.
+    pub leashed: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -259,7 +305,7 @@ pub struct Unsuccessful {
     pub job: JobId,
     pub counts: Counts,
     /// The first failed task, or failing that the first cancelled one.
-    pub example: Option<TaskView>,
+    pub example: Option<Box<TaskView>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -25,6 +25,8 @@ pub enum Role {
         /// Who the node's kernel says is calling.
         user: String,
     },
+    /// An Agent connects an errand that the server has asked for. The errand's preamble follows.
+    Errand(Secret),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -5,9 +5,11 @@
 pub mod batch;
 pub mod client;
 pub mod codec;
+pub mod errand;
 pub mod hello;
 pub mod node;
 pub mod runner;
 pub mod shard;
+pub mod tunnel;
 pub mod views;
 pub mod why;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::runner::StopCause;
+use super::hello::Secret;
+use super::runner::{Call, StopCause, TaskSignal};
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
 use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
@@ -59,6 +60,18 @@ pub enum Command {
         spans: Vec<Range<Position>>,
         cause: StopCause,
     },
+    /// For a client that wants into a task. It is repeated until it has been answered.
+    Call(AttemptKey, Call),
+    Signal {
+        job: JobId,
+        spans: Vec<Range<Position>>,
+        signal: TaskSignal,
+    },
+    /// The node is to start an errand as this user, and connect it to the server with this ticket.
+    Errand {
+        user: String,
+        ticket: Secret,
+    },
     /// The server is stopping, and will allow for a lease this long. The node hangs up.
     Extend(Duration),
     /// The last report is on disk, and the next may be sent.
@@ -70,8 +83,10 @@ pub struct Grant {
     pub job: JobId,
     /// How many of the job's tasks may run here at once. Any beyond that are prefetched, and wait their turn.
     pub slots: u32,
-    /// What each attempt holds.
+    /// What each attempt holds, this node's part first. Only an attempt's lead is told of the other parts.
     pub allocation: Vec<Share>,
+    /// The job's command runs on another node.
+    pub follows: bool,
     pub runs: Vec<GrantedRun>,
     /// Someone waits for single tasks of the job, so each result is to be sent at once.
     pub watched: bool,

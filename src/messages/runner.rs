@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::tunnel::Purpose;
+use crate::model::ids::AttemptKey;
 use crate::model::outcome::{Outcome, Reason};
+use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
@@ -39,7 +42,22 @@ pub enum ToRunner {
     /// The lease now ends at this time since boot.
     Lease(Duration),
     Stop(StopCause),
+    Call(Call),
+    Signal(TaskSignal),
     Credit(usize),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub id: u64,
+    pub purpose: Purpose,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskSignal {
+    pub number: i32,
+    /// Rather than its whole process group.
+    pub command_only: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -69,10 +87,17 @@ pub struct Hooks {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct TaskStart {
+    pub key: AttemptKey,
     pub index: u32,
     pub attempt: u32,
     /// How many CPUs it is charged for.
     pub cpu_count: u64,
+    /// Its limit. Zero is none.
+    pub mem: u64,
+    /// The job's command runs on another node.
+    pub follows: bool,
+    /// Only with `--nodes`: this node's part, and on the lead the others' after it.
+    pub allocation: Vec<Share>,
     /// None means any.
     pub cpus: Vec<usize>,
     /// By their place among the node's.
@@ -107,6 +132,10 @@ pub struct RunnerSetup {
     pub open_files: Option<u64>,
     pub cgroup: Option<NodeCgroup>,
     pub gpus: NodeGpus,
+    /// Whether tasks are bound to their CPUs by affinity, for want of a cpuset.
+    pub binds: bool,
+    /// Made when it is first needed. Scratch folders and staged files go beneath it.
+    pub scratch: PathBuf,
 }
 
 /// The folders of a node's cgroups. On v2 they are one.
@@ -128,6 +157,9 @@ pub enum StopCause {
     /// Nor does this, since it may go on printing.
     OutputLimit,
     Preemption,
+    /// Another of the task's nodes has given it up.
+    Disbanded,
+    InputLost,
     Shutdown,
     /// The task may be running elsewhere, so it gets no grace.
     Disowned,
@@ -153,10 +185,15 @@ pub enum FromRunner {
 }
 
 impl StopCause {
+    pub fn before_start(self) -> Outcome {
+        self.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() })
+    }
+
     /// The cause of a kill overrides whatever the process's status says.
     pub fn overrule(self, outcome: Outcome) -> Outcome {
         let (reason, error) = match self {
-            Self::Cancel => (Reason::Cancelled, None),
+            Self::Cancel | Self::Disbanded => (Reason::Cancelled, None),
+            Self::InputLost => (Reason::Input, None),
             Self::TimeLimit => (Reason::TimeLimit, None),
             Self::OutOfMemory => (Reason::OutOfMemory, None),
             Self::OutputLimit => (Reason::OutputLimit, None),

@@ -35,6 +35,8 @@ pub struct Shape {
     pub id: ShapeId,
     pub need: Need,
     pub time_limit: Option<Duration>,
+    /// How many nodes a task needs. Only the Queue places those that need several.
+    pub width: u32,
     /// By id: those of its partition that meet its requirement, and that its user may have.
     pub nodes: Arc<FixedBitSet>,
     pub avoid: Vec<NodeId>,

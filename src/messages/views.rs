@@ -48,6 +48,8 @@ pub struct TaskView {
     pub finished_at: Option<Timestamp>,
     pub cpu_seconds: Option<f64>,
     pub peak_mem: Option<i64>,
+    /// Only for a task with several.
+    pub nodes: Vec<String>,
     /// Its line in a sweep, or its row by column.
     pub item: Option<String>,
     pub row: Option<BTreeMap<String, String>>,
@@ -78,6 +80,7 @@ impl TaskView {
             finished_at: None,
             cpu_seconds: None,
             peak_mem: None,
+            nodes: Vec::new(),
             item: None,
             row: None,
         }

@@ -13,6 +13,7 @@ named_enum!(
         AdminHold = "admin-hold",
         Dependency = "dependency",
         Begin = "begin",
+        Open = "open",
         MaxRunning = "max-running",
         Limit = "limit",
         Licence = "licence",

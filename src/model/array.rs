@@ -94,6 +94,18 @@ impl Array {
         0..self.count()
     }
 
+    pub fn last(&self) -> u32 {
+        self.index_at(self.count() - 1)
+    }
+
+    /// Positions stay as they are, so the new indices must be higher.
+    pub fn extended(&self, more: &Array) -> Result<Self, Invalid> {
+        if more.index_at(0) <= self.last() {
+            invalid!("new tasks come after the job's last, which is {}", self.last());
+        }
+        format!("{self},{more}").parse()
+    }
+
     pub fn index_at(&self, position: Position) -> u32 {
         let (first, part) = self.parts[self.part_at(position)];
         part.start + (position - first) * part.step

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::array::Array;
 use super::ids::JobId;
+use super::spec::JobSpec;
 use super::state::{Counts, State, named_enum};
 use super::task_map::TaskMap;
 use super::{Invalid, invalid, limits};
@@ -39,9 +40,10 @@ pub struct Fate {
     has_failures: bool,
 }
 
-impl From<Counts> for Fate {
-    fn from(counts: Counts) -> Self {
-        Self { has_ended: counts.unfinished() == 0, has_failures: counts.failed + counts.cancelled > 0 }
+impl Fate {
+    pub fn of(counts: Counts, allowed_failures: u32, is_open: bool) -> Self {
+        let counts = counts.excusing(allowed_failures);
+        Self { has_ended: counts.unfinished() == 0 && !is_open, has_failures: counts.failed + counts.cancelled > 0 }
     }
 }
 
@@ -84,6 +86,13 @@ impl Dependency {
 pub struct Ending {
     pub array: Array,
     pub tasks: TaskMap,
+    pub fate: Fate,
+}
+
+impl Ending {
+    pub fn new(spec: &JobSpec, tasks: TaskMap) -> Self {
+        Self { array: spec.array.clone(), fate: Fate::of(tasks.counts(), spec.allowed_failures, false), tasks }
+    }
 }
 
 /// Of those parents that have finished. None is for one that has been pruned.

@@ -40,9 +40,15 @@ impl Edit {
         *self != Self { priority: self.priority, max_running: self.max_running, ..Self::default() }
     }
 
+    /// Whether it chooses what runs, which only the job's owner may.
+    pub fn changes_code(&self) -> bool {
+        self.command.is_some() || !self.env.is_empty()
+    }
+
     pub fn apply(&self, spec: &mut JobSpec) {
         spec.resources.cpus = self.cpus.map_or(spec.resources.cpus, u64::from);
         spec.resources.mem = self.mem.unwrap_or(spec.resources.mem);
+        spec.row_mem = spec.row_mem.take().filter(|_| self.mem.is_none());
         spec.gpus = self.gpus.unwrap_or(spec.gpus);
         spec.counted.extend(self.counted.clone());
         spec.counted.retain(|_, count| *count > 0);

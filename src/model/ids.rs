@@ -50,21 +50,25 @@ impl StepId {
 pub type Position = u32;
 
 /// One attempt of one task, as nodes and the Queue name it to each other.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AttemptKey {
     pub job: JobId,
     pub position: Position,
     pub fence: Fence,
 }
 
-/// The SHA-256 of a secret: all that the server keeps of it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// Stands for a secret, of which the server keeps no more, or for some content.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest(pub [u8; 32]);
 
 impl Digest {
     /// Enough to name a token or a node's cgroup by.
     pub fn short_hex(&self) -> String {
-        self.0[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+        self.hex()[..12].into()
+    }
+
+    pub fn hex(&self) -> String {
+        self.0.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     pub fn of(bytes: &[u8]) -> Self {

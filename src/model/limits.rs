@@ -30,3 +30,9 @@ pub const SQL_ROW_BYTES: usize = 1 << 20;
 pub const SQL_TIME: std::time::Duration = std::time::Duration::from_secs(3600);
 /// A query's temporary files, and what the store's log grows by because of it.
 pub const SQL_DISK_BYTES: u64 = 1 << 30;
+pub const NODES_PER_TASK: u32 = 10_000;
+pub const RANKS: u32 = 1 << 20;
+/// Of a sweep whose values give `--mem`.
+pub const ROWS_WITH_MEMORY: usize = 1_000_000;
+/// Of one job, each way.
+pub const STAGED_PATHS: usize = 1000;

@@ -1,11 +1,13 @@
 //! Plain values: ids, job specs, resources and task sets. Nothing here does I/O.
 
 pub mod array;
+pub mod crew;
 pub mod dependency;
 pub mod edit;
 pub mod hostlist;
 pub mod ids;
 pub mod limits;
+pub mod memory;
 pub mod need;
 pub mod node;
 pub mod outcome;
@@ -13,6 +15,7 @@ pub mod policy;
 pub mod requirement;
 pub mod resources;
 pub mod spec;
+pub mod staging;
 pub mod state;
 pub mod sweep;
 pub mod target;

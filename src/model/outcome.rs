@@ -18,6 +18,8 @@ named_enum!(
         Dependency = "dependency",
         Preempted = "preempted",
         OutputLimit = "output-limit",
+        Input = "input",
+        Staging = "staging",
     }
 );
 
@@ -53,6 +55,7 @@ impl Reason {
             (Self::TimeLimit, ..) => "it reached its time limit".into(),
             (Self::OutOfMemory, ..) => "it ran out of memory; ask for more with --mem".into(),
             (Self::Dependency, ..) => "a dependency can no longer be met".into(),
+            (Self::Input, ..) => "its input was cut off".into(),
             (Self::Preempted, ..) => "it gave way to other work".into(),
             (Self::OutputLimit, ..) => "the limit on captured output was reached; free some with `dunlin prune`".into(),
             _ => return error.unwrap_or(self.name()).into(),

@@ -1,5 +1,8 @@
 //! What a job is: everything that was submitted. An edit makes a new revision of it.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,18 +10,23 @@ use serde::{Deserialize, Serialize};
 
 use super::array::Array;
 use super::dependency::Dependency;
-use super::ids::JobId;
+use super::ids::{JobId, Position};
+use super::memory::{Growth, RowMemory};
 use super::need::{Counted, Gpus, Need};
 use super::node::validate_word;
 use super::policy::Liable;
 use super::resources::Resources;
-use super::sweep::Sweep;
+use super::staging::{Origin, StagedIn};
+use super::state::{Counts, State};
+use super::sweep::{Sweep, fill};
 use super::text::OsText;
 use super::time::Timestamp;
 use super::{Invalid, invalid, limits};
 
 /// The variables that dunlin sets for each task.
-pub const TASK_VARIABLES: [&str; 7] = [
+pub const TASK_VARIABLES: [&str; 9] = [
+    "DUNLIN_SCRATCH",
+    "DUNLIN_NODE_FILE",
     "DUNLIN_JOB_ID",
     "DUNLIN_TASK_ID",
     "DUNLIN_ATTEMPT",
@@ -73,6 +81,43 @@ pub struct JobSpec {
     pub sweep: Option<Sweep>,
     /// Once this many tasks have failed, those that have not started are cancelled.
     pub max_failures: Option<u32>,
+    /// The job succeeds despite this many failed tasks.
+    #[serde(default)]
+    pub allowed_failures: u32,
+    /// In place of `resources.mem`, which is then the largest of these.
+    pub row_mem: Option<Arc<RowMemory>>,
+    pub retry_mem: Option<Growth>,
+    /// Tasks can be added, and until that ends the job does not.
+    #[serde(default)]
+    pub open: bool,
+    /// Each task takes what it needs on this many nodes.
+    pub nodes: Option<u32>,
+    #[serde(default)]
+    pub input: Input,
+    #[serde(default)]
+    pub scratch: bool,
+    #[serde(default)]
+    pub stage_in: Vec<StagedIn>,
+    /// Paths in the scratch folder, which expand like those of output files.
+    #[serde(default)]
+    pub stage_out: Vec<OsText>,
+    /// Shell code.
+    pub on_end: Option<OsText>,
+    /// Where that runs, and where results go. The server sets it.
+    pub origin: Option<Origin>,
+}
+
+/// What a task has for stdin. Other than nothing, it comes from the client that submitted the job.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Input {
+    #[default]
+    Nothing,
+    /// A pipe that the client has sent nothing for yet.
+    Open,
+    /// The client has, and cannot do so again.
+    Taken,
+    Terminal,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +139,12 @@ pub enum Sink {
     Discard,
     /// A path on the node, in which `{job}`, `{task}` and `{attempt}` expand.
     File(OsText),
+}
+
+impl Sink {
+    pub fn path(&self) -> Option<&OsText> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -135,11 +186,70 @@ impl JobSpec {
             begin: None,
             sweep: None,
             max_failures: None,
+            allowed_failures: 0,
+            row_mem: None,
+            retry_mem: None,
+            open: false,
+            nodes: None,
+            input: Input::Nothing,
+            scratch: false,
+            stage_in: Vec::new(),
+            stage_out: Vec::new(),
+            on_end: None,
+            origin: None,
         }
     }
 
     pub fn need(&self) -> Need {
         Need { resources: self.resources, gpus: self.gpus, counted: self.counted.clone(), exclusive: self.exclusive }
+    }
+
+    /// How many nodes each task has.
+    pub fn width(&self) -> u32 {
+        self.nodes.unwrap_or(1)
+    }
+
+    pub fn varies_in_memory(&self) -> bool {
+        self.row_mem.is_some() || self.retry_mem.is_some()
+    }
+
+    /// For a task that has run out of it this often.
+    pub fn memory_of(&self, position: Position, enlargements: u32) -> u64 {
+        let first = self.row_mem.as_ref().and_then(|rows| rows.of(self.array.index_at(position)));
+        let first = first.unwrap_or(self.resources.mem);
+        self.retry_mem.map_or(first, |growth| growth.apply(first, enlargements))
+    }
+
+    /// Whether each task has a slot and a grant to itself, so that slots are neither refilled nor prefetched for.
+    pub fn has_own_grants(&self) -> bool {
+        self.gpus.0 > 0 || self.nodes.is_some() || self.varies_in_memory()
+    }
+
+    pub fn is_lone_task(&self) -> bool {
+        self.array.count() == 1 && !self.open
+    }
+
+    /// Whether a task has used up something that a further attempt would need.
+    pub fn has_spent_input(&self) -> bool {
+        matches!(self.input, Input::Taken | Input::Terminal)
+    }
+
+    /// Of the job, when its tasks stand like this.
+    pub fn state(&self, counts: Counts) -> State {
+        match counts.unfinished() {
+            0 if self.open => State::Waiting,
+            _ => counts.excusing(self.allowed_failures).state(),
+        }
+    }
+
+    /// Expands `{job}`, `{task}`, `{attempt}` and a sweep's values.
+    pub fn fill_path(&self, pattern: &OsText, job: JobId, index: u32, attempt: u32, row: Option<&OsText>) -> OsText {
+        OsText(fill(&pattern.0, |name| match name {
+            b"job" => Some(job.to_string().into_bytes()),
+            b"task" => Some(index.to_string().into_bytes()),
+            b"attempt" => Some(attempt.to_string().into_bytes()),
+            _ => Some(self.sweep.as_ref()?.value(name, row?)?.to_vec()),
+        }))
     }
 
     pub fn time_limit(&self) -> Option<Duration> {
@@ -163,16 +273,16 @@ impl JobSpec {
 
     /// The checks that hold whichever front end made the spec.
     pub fn validate(&self, inherited: &Environment) -> Result<(), Invalid> {
-        let paths = [&self.stdout, &self.stderr].into_iter().filter_map(|sink| match sink {
-            Sink::File(path) => Some(path),
-            _ => None,
-        });
+        let paths = [&self.stdout, &self.stderr].into_iter().filter_map(Sink::path);
         let mut bytes = inherited.0.0.len();
         for text in self
             .command_line()
             .chain(&self.env)
             .chain(paths)
             .chain([&self.cwd])
+            .chain(&self.stage_out)
+            .chain(&self.on_end)
+            .chain(self.stage_in.iter().flat_map(|one| [&one.source, &one.name]))
             .chain(self.sweep.iter().flat_map(|sweep| &sweep.cwd))
         {
             bytes += text.0.len() + 1;
@@ -182,7 +292,7 @@ impl JobSpec {
         }
         if let Program::Script { file_name, text } = &self.program {
             bytes += text.0.len();
-            if std::path::Path::new(file_name.as_os_str()).file_name() != Some(file_name.as_os_str()) {
+            if Path::new(file_name.as_os_str()).file_name() != Some(file_name.as_os_str()) {
                 invalid!("'{file_name}' is not a plain file name");
             }
         }
@@ -225,7 +335,30 @@ impl JobSpec {
                 invalid!("dunlin sets {name} itself");
             }
         }
+        self.validate_combination()?;
+        self.validate_staging()?;
         self.sweep.as_ref().map_or(Ok(()), |sweep| sweep.validate(self))
+    }
+
+    fn validate_combination(&self) -> Result<(), Invalid> {
+        if !(1..=limits::NODES_PER_TASK).contains(&self.width()) {
+            invalid!("ask for 1 to {} nodes", limits::NODES_PER_TASK);
+        }
+        if self.retry_mem.map(Growth::validate).transpose()?.is_some() && self.resources.mem == 0 {
+            invalid!("--retry-mem needs a --mem to start from");
+        }
+        if self.varies_in_memory() && (self.exclusive || self.width() > 1) {
+            invalid!(
+                "with --exclusive or --nodes, all tasks have the same memory; give --mem one size, without --retry-mem"
+            );
+        }
+        if self.row_mem.as_ref().is_some_and(|rows| rows.largest() != self.resources.mem || self.open) {
+            invalid!("give --mem one size for a job that is --open");
+        }
+        if self.input != Input::Nothing && !self.is_lone_task() {
+            invalid!("--pty is for one task");
+        }
+        Ok(())
     }
 }
 
@@ -240,14 +373,42 @@ pub struct Environment(pub OsText);
 impl Environment {
     /// Leaves out what belongs to the scheduler or the job that the submitter itself runs under.
     pub fn inherit(variables: impl IntoIterator<Item = (OsText, OsText)>) -> Self {
-        const PREFIXES: [&str; 4] = ["DUNLIN_", "SLURM_ARRAY_", "SGE_TASK_", "PBS_ARRAY"];
+        const PREFIXES: [&str; 5] = ["DUNLIN_", "SLURM_ARRAY_", "SGE_TASK_", "PBS_ARRAY", "PMI_"];
+        let variables = Vec::from_iter(variables);
+        let scratch = variables.iter().find(|(name, value)| name.0 == b"DUNLIN_SCRATCH" && !value.0.is_empty());
+        // The folder around the scratch folder has the files that MPI is pointed at.
+        let doomed = scratch
+            .and_then(|(_, folder)| Path::new(folder.as_os_str()).parent())
+            .filter(|around| around.parent().is_some());
+        let is_foreign = |OsText(name): &OsText, value: &OsText| {
+            name == b"CUDA_VISIBLE_DEVICES"
+                || PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+                || doomed
+                    .is_some_and(|doomed| !value.0.contains(&b':') && Path::new(value.as_os_str()).starts_with(doomed))
+        };
+        Self::of(
+            variables
+                .iter()
+                .filter(|(name, value)| !is_foreign(name, value))
+                .map(|(name, value)| (name.as_os_str(), value.as_os_str())),
+        )
+    }
+
+    pub fn of(variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>) -> Self {
         let mut block = Vec::new();
-        for (OsText(name), OsText(value)) in variables {
-            if name != b"CUDA_VISIBLE_DEVICES" && !PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
-                [&name[..], b"=", &value, b"\0"].iter().for_each(|piece| block.extend_from_slice(piece));
-            }
+        for (name, value) in variables {
+            [name.as_ref().as_bytes(), b"=", value.as_ref().as_bytes(), b"\0"]
+                .iter()
+                .for_each(|piece| block.extend_from_slice(piece));
         }
         Self(OsText(block))
+    }
+
+    pub fn pairs(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.entries().filter_map(|entry| {
+            let name = variable_name(entry);
+            Some((OsStr::from_bytes(name), OsStr::from_bytes(entry.get(name.len() + 1..)?)))
+        })
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &[u8]> {

@@ -109,6 +109,15 @@ impl Counts {
         self.waiting + self.held + self.running
     }
 
+    /// With the failed tasks counted as succeeded, unless there are more than `allowed`.
+    pub fn excusing(self, allowed: u32) -> Self {
+        if self.failed > allowed.into() {
+            self
+        } else {
+            Self { succeeded: self.succeeded + self.failed, failed: 0, ..self }
+        }
+    }
+
     /// The state of a job with these tasks.
     pub fn state(self) -> State {
         let by_weight = [State::Running, State::Waiting, State::Held, State::Failed, State::Cancelled];

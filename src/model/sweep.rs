@@ -47,6 +47,9 @@ pub struct Sweep {
     pub cwd: Option<OsText>,
     /// For stdout and stderr: whether the values give each task a file of its own.
     pub own_files: [bool; 2],
+    /// The same, for paths to stage out.
+    #[serde(default)]
+    pub own_results: Vec<OsText>,
     /// The server sets it.
     pub stored: StoredRows,
 }
@@ -155,8 +158,7 @@ impl Sweep {
             };
             invalid!("{{{name}}} is inside code, where a value could act as a command; {advice}");
         }
-        for sink in [&spec.stdout, &spec.stderr] {
-            let Sink::File(path) = sink else { continue };
+        for path in [&spec.stdout, &spec.stderr].into_iter().filter_map(Sink::path).chain(&spec.stage_out) {
             let is_both =
                 |name: &String| ["job", "task", "attempt"].contains(&&**name) && self.column(name.as_bytes()).is_some();
             if let Some(name) = placeholders(&path.0).into_iter().find(is_both) {

@@ -52,6 +52,8 @@ pub struct Tries {
     pub failures: u32,
     /// Those that went down with their node.
     pub losses: u32,
+    /// Those that ran out of memory, and were given more.
+    pub enlargements: u32,
     /// Until the task is granted again, the node that it was taken from can still bring its result.
     pub lapsed: Option<Lapsed>,
 }
@@ -166,6 +168,13 @@ impl TaskMap {
         self.looked_up(None).next()
     }
 
+    /// One by one.
+    pub fn unplaced_from(&self, first: Position) -> impl Iterator<Item = (Position, Standing)> {
+        let start = self.run_at(first).map_or(first, |run| run.span.start);
+        let runs = self.lookup.range((None, start)..=(None, Position::MAX)).map(|(_, first)| &self.runs[first]);
+        runs.flat_map(move |run| (run.span.start.max(first)..run.span.end).map(|position| (position, run.standing)))
+    }
+
     pub fn placed_on(&self, node: NodeId) -> impl Iterator<Item = Run> {
         self.looked_up(Some(node))
     }
@@ -181,7 +190,7 @@ impl TaskMap {
         self.runs.range(first..end).map(move |(_, run)| run.clipped(&span))
     }
 
-    /// `span` must lie within the array.
+    /// `span` must lie within the array, or begin at its end.
     pub fn set(&mut self, span: Range<Position>, standing: Standing) {
         let mut new = Run { span: span.clone(), standing };
         // From the right, takes out each run that overlaps the span, or touches it and stands alike.

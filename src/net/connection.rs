@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
@@ -113,6 +113,58 @@ impl Connection {
 
     pub async fn receive_within<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
         self.input.next(&mut self.stream, limit).await
+    }
+
+    /// Bytes as they are, after their length: bulk data is not worth copying into a frame.
+    pub async fn send_block(&mut self, block: &[u8]) -> io::Result<()> {
+        self.output.extend((block.len() as u32).to_be_bytes());
+        self.flush().await?;
+        self.stream.write_all(block).await?;
+        self.stream.flush().await
+    }
+
+    /// Only after a frame has been received.
+    pub async fn receive_block(&mut self, limit: usize) -> io::Result<Vec<u8>> {
+        let mut source = AsyncReadExt::chain(&self.input.bytes[..], &mut self.stream);
+        let length = source.read_u32().await? as usize;
+        if length > limit {
+            return Err(codec::CodecError::Oversized { length, limit }.into());
+        }
+        let mut block = Vec::with_capacity(length);
+        while let missing @ 1.. = length - block.len() {
+            if (&mut source).take(missing as u64).read_buf(&mut block).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        self.input.bytes.advance((size_of::<u32>() + length).min(self.input.bytes.len()));
+        Ok(block)
+    }
+
+    /// Passes messages on both ways, each only as fast as it is taken. Returns whether it was `outgoing` that ended, rather
+    /// than the connection.
+    pub async fn relay<T: Serialize + DeserializeOwned>(
+        &mut self,
+        incoming: mpsc::Sender<T>,
+        outgoing: &mut mpsc::Receiver<T>,
+    ) -> bool {
+        let (mut reader, mut writer) = tokio::io::split(&mut self.stream);
+        let read = async {
+            while let Ok(Some(message)) = self.input.next(&mut reader, FRAME_BYTES).await {
+                let _ = incoming.send(message).await;
+            }
+        };
+        let write = async {
+            while let Some(message) = outgoing.recv().await {
+                codec::put_frame(&mut self.output, &message)?;
+                write_out(&mut writer, &mut self.output).await?;
+            }
+            io::Result::Ok(())
+        };
+        // After a failure to write, what the peer has sent is still to be read.
+        tokio::select! {
+            () = read => false,
+            Ok(()) = write => true,
+        }
     }
 
     /// Ends when a peer that should be silent closes, or sends anything.

@@ -5,6 +5,7 @@ pub mod endpoint;
 pub mod folder;
 pub mod identity;
 pub mod lock;
+pub mod parcel;
 pub mod system;
 pub mod token;
 pub mod unix;

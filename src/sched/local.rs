@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::outbox::Outbox;
 use crate::messages::node::{Command, Event, Grant, GrantedRun};
-use crate::messages::runner::StopCause;
+use crate::messages::runner::{StopCause, ToRunner};
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
 use crate::model::node::StuckTask;
 use crate::model::outcome::{Outcome, Reason};
@@ -42,6 +42,8 @@ pub struct Local {
     lease_end: Duration,
     departure: Departure,
     stops: Vec<(AttemptKey, StopCause)>,
+    /// Calls and signals.
+    pokes: Vec<(AttemptKey, ToRunner)>,
 }
 
 #[derive(Debug)]
@@ -52,8 +54,8 @@ struct LocalJob {
     queue: VecDeque<GrantedRun>,
     /// What each task holds.
     resources: Resources,
-    /// Of the queued tasks that have any. Each has a grant of its own.
-    gpus: BTreeMap<Fence, Vec<u32>>,
+    /// Of the queued tasks that have grants of their own: the allocation, and whether the node only follows.
+    own_grants: BTreeMap<Fence, (Vec<Share>, bool)>,
     /// How many more results may gather: until half of the prefetched tasks are used up.
     patience: u32,
 }
@@ -83,6 +85,9 @@ pub struct Start {
     pub resources: Resources,
     pub gpus: Vec<u32>,
     pub row: Option<OsText>,
+    pub follows: bool,
+    /// Only for a task with a grant of its own.
+    pub allocation: Vec<Share>,
 }
 
 impl Local {
@@ -117,7 +122,7 @@ impl Local {
         self.startable.clear();
         self.jobs.retain(|_, job| {
             job.queue.clear();
-            job.gpus.clear();
+            job.own_grants.clear();
             job.running > 0
         });
     }
@@ -168,6 +173,13 @@ impl Local {
             Command::Grant(grant) => self.accept(grant),
             Command::Recall { job, count } => self.give_back(job, count),
             Command::Stop { job, spans, cause } => self.stop_spans(job, &spans, cause),
+            Command::Call(key, call) => self.pokes.push((key, ToRunner::Call(call))),
+            Command::Signal { job, spans, signal } => {
+                let meant: Vec<_> = self.running_of(job).filter(|key| spans_contain(&spans, key.position)).collect();
+                self.pokes.extend(meant.into_iter().map(|key| (key, ToRunner::Signal(signal))));
+            }
+            // It concerns no task.
+            Command::Errand { .. } => {}
         }
     }
 
@@ -179,10 +191,11 @@ impl Local {
         let job = self.jobs.get_mut(&id)?;
         let run = job.queue.front_mut()?;
         let key = AttemptKey { job: id, position: run.span.next()?, fence: run.fence };
-        let gpus = job.gpus.remove(&key.fence).unwrap_or_default();
-        let row = self.rows.remove(&(id, key.position));
-        let start =
-            Start { key, attempt: run.attempt, job: job.definition.clone(), resources: job.resources, gpus, row };
+        let (allocation, follows) = job.own_grants.remove(&key.fence).unwrap_or_default();
+        let (resources, gpus) =
+            allocation.first().map_or((job.resources, Vec::new()), |own| (own.resources, own.gpus.clone()));
+        let (row, attempt) = (self.rows.remove(&(id, key.position)), run.attempt);
+        let start = Start { key, attempt, job: job.definition.clone(), resources, gpus, row, follows, allocation };
         job.queue.pop_front_if(|run| run.span.is_empty());
         job.running += 1;
         self.running.insert(key, start.gpus.clone());
@@ -192,6 +205,15 @@ impl Local {
 
     pub fn take_stops(&mut self) -> Vec<(AttemptKey, StopCause)> {
         std::mem::take(&mut self.stops)
+    }
+
+    pub fn take_pokes(&mut self) -> Vec<(AttemptKey, ToRunner)> {
+        std::mem::take(&mut self.pokes)
+    }
+
+    fn running_of(&self, job: JobId) -> impl Iterator<Item = AttemptKey> {
+        let from_first = self.running.range(AttemptKey { job, ..AttemptKey::default() }..);
+        from_first.map(|(key, _)| *key).take_while(move |key| key.job == job)
     }
 
     /// For a start or for output.
@@ -284,15 +306,14 @@ impl Local {
             running: 0,
             queue: VecDeque::new(),
             resources: Resources::default(),
-            gpus: BTreeMap::new(),
+            own_grants: BTreeMap::new(),
             patience: 0,
         });
         // After a restore from backup, an id can name another job than that of a task that is still being killed.
         (job.definition, job.slots) = (definition.clone(), grant.slots);
-        if let Some(Share { resources, gpus, .. }) = grant.allocation.into_iter().next() {
-            job.resources = resources;
-            job.gpus.extend(grant.runs.first().filter(|_| !gpus.is_empty()).map(|run| (run.fence, gpus)));
-        }
+        job.resources = grant.allocation.first().map_or(job.resources, |own| own.resources);
+        let own = grant.runs.first().filter(|_| definition.spec.has_own_grants());
+        job.own_grants.extend(own.map(|run| (run.fence, (grant.allocation, grant.follows))));
         job.queue.extend(grant.runs);
         let held = job.running + job.queue.iter().map(|run| run.span.len() as u32).sum::<u32>();
         job.patience = if grant.watched { 0 } else { held.saturating_sub(job.slots) / 2 };
@@ -327,13 +348,7 @@ impl Local {
             self.give_back(id, u32::MAX);
         }
         let is_meant = |key: &AttemptKey| key.job == id && spans_contain(spans, key.position);
-        let first = AttemptKey { job: id, position: 0, fence: Fence(0) };
-        let own = self
-            .running
-            .range(first..)
-            .map(|(key, _)| *key)
-            .take_while(|key| key.job == id)
-            .chain(self.outbox.backlogged());
+        let own = self.running_of(id).chain(self.outbox.backlogged());
         own.filter(is_meant).collect::<BTreeSet<_>>().into_iter().for_each(|key| self.stop(key, cause));
     }
 
@@ -343,7 +358,7 @@ impl Local {
             self.stops.push((key, cause));
         }
         match cause {
-            StopCause::Preemption => {}
+            StopCause::Preemption | StopCause::Disbanded => {}
             StopCause::OutputLimit => self.outbox.abandon(key, runs, Reason::OutputLimit),
             _ => self.outbox.abandon(key, runs, Reason::Cancelled),
         }

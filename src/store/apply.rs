@@ -3,7 +3,7 @@
 use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, params};
 
 use super::columns::Json;
-use super::{Result, Writer, graph, prune, rows, usage};
+use super::{Result, Writer, crews, graph, notices, prune, rows, staged, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
 use crate::messages::hello::Credential;
 use crate::messages::node::Content;
@@ -77,7 +77,7 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
             "UPDATE job_records SET avoids = ? WHERE id = ?",
             ((!nodes.is_empty()).then_some(Json(nodes)), job),
         ),
-        Change::Progress { job, counts: n, started_at, finished_at } => {
+        Change::Progress { job, state, counts: n, started_at, finished_at } => {
             // Naming finished_at rewrites its index entry, so it is set only when it changes.
             let sql = "UPDATE job_records SET finished_at = ?2 WHERE id = ?1 AND finished_at IS NOT ?2";
             execute(db, sql, (job, finished_at))?;
@@ -85,7 +85,7 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
                 db,
                 "UPDATE job_records SET state = ?, started_at = ?, waiting = ?, held = ?, running = ?, succeeded = ?,
                      failed = ?, cancelled = ? WHERE id = ?",
-                (n.state(), started_at, n.waiting, n.held, n.running, n.succeeded, n.failed, n.cancelled, job),
+                (state, started_at, n.waiting, n.held, n.running, n.succeeded, n.failed, n.cancelled, job),
             )
         }
         Change::Run { job, run: Some(run), .. } => write_run(db, *job, run),
@@ -104,6 +104,8 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
             );
             execute(db, "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?)", values)
         }),
+        Change::Crew(job, fence, crew) => crews::write(db, *job, *fence, crew.as_deref()),
+        Change::Notice(job, result) => notices::write(db, *job, result.as_ref()),
         Change::StepStarted { step, fence, at } => execute(
             db,
             "INSERT INTO steps (job, task_index, attempt, step, fence, started_at) VALUES (?, ?, ?, ?, ?, ?)",
@@ -132,6 +134,7 @@ fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>, nonce: i64
     let (variables, spec) = (&job.environment.0.0, &job.spec);
     let (digest, Resources { cpus, mem }) = (Digest::of(variables), spec.resources);
     graph::write_dependencies(db, job)?;
+    staged::write(db, job)?;
     spec.sweep.as_ref().map(|sweep| rows::claim(db, sweep.stored.id, job.id)).transpose()?;
     execute(db, "INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)", (digest, variables))?;
     execute(
@@ -166,12 +169,13 @@ fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
 }
 
 fn write_run(db: &Connection, job: JobId, run: &Run) -> Result<usize> {
-    let (Tries { attempts, failures, losses, lapsed }, placed) = (run.standing.tries, run.standing.placement());
+    let (Tries { attempts, failures, losses, enlargements, lapsed }, placed) =
+        (run.standing.tries, run.standing.placement());
     let (node, fence) = placed.map(|p| (p.node, p.fence)).or(lapsed.map(|l| (l.node, l.fence))).unzip();
     let (lapsed, order) = (lapsed.map(|lapsed| lapsed.started), placed.and_then(|placed| placed.order));
     execute(
         db,
-        "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             job,
             run.span.start,
@@ -185,6 +189,7 @@ fn write_run(db: &Connection, job: JobId, run: &Run) -> Result<usize> {
             fence,
             order,
             matches!(run.standing.phase, Phase::Blocked | Phase::Abandoned),
+            enlargements,
         ),
     )
 }

@@ -13,9 +13,10 @@ impl Reader {
         self.connection.execute("VACUUM INTO ?", [Location::short_path(&folder)])?;
         File::open(Location::database_in(target))?.sync_all()?;
         // Segments only grow, and were synced before the rows just copied, so a later copy has all that those point at.
-        let segments = source.segments();
-        if segments.folder().exists() {
-            copy_durably(segments.folder(), &target.join(segments.folder().file_name().unwrap_or_default()))?;
+        for folder in
+            [source.segments().folder(), source.staged().folder()].into_iter().filter(|folder| folder.exists())
+        {
+            copy_durably(folder, &target.join(folder.file_name().unwrap_or_default()))?;
         }
         Ok(folder.sync_all()?)
     }
@@ -27,7 +28,11 @@ pub fn copy_durably(from: &Path, to: &Path) -> io::Result<()> {
         from.read_dir()?
             .try_for_each(|entry| entry.and_then(|entry| copy_durably(&entry.path(), &to.join(entry.file_name()))))?;
     } else {
-        fs::copy(from, to)?;
+        match fs::copy(from, to) {
+            // A staged file that has been delivered meanwhile.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !from.exists() => return Ok(()),
+            copied => copied?,
+        };
     }
     File::open(to)?.sync_all()
 }

@@ -37,7 +37,7 @@ impl Reader {
                     Some(view) if view.finished_at.is_none() => continue,
                     Some(_) => {
                         let tasks = TaskMap::from_stored(self.runs(job, 0..Position::MAX, &[], u32::MAX as usize)?);
-                        new.insert(self.spec(job)?.map(|spec| Arc::new(Ending { array: spec.array, tasks }))).clone()
+                        new.insert(self.spec(job)?.map(|spec| Arc::new(Ending::new(&spec, tasks)))).clone()
                     }
                     None => None,
                 },

@@ -27,7 +27,7 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT waiting, held, running, succeeded, failed, cancelled, id, name, user, submitted_at, started_at,
-                 finished_at, avoids, prunings > 0, account, partition, priority FROM job_records ",
+                 finished_at, avoids, prunings > 0, account, partition, priority, state FROM job_records ",
             $rest
         )
     };
@@ -133,8 +133,13 @@ impl Reader {
 
     /// None unless the job has finished with something to retry.
     pub fn retriable_job(&self, id: JobId) -> Result<Option<StoredJob>> {
-        let sql = select_definitions!("WHERE id = ? AND finished_at IS NOT NULL AND state != 'succeeded'");
+        let sql = select_definitions!("WHERE id = ? AND finished_at IS NOT NULL AND failed + cancelled > 0");
         Ok(self.stored_jobs(sql, [id])?.pop())
+    }
+
+    pub fn environment(&self, id: JobId) -> Result<Option<Environment>> {
+        let sql = "SELECT variables FROM specs CROSS JOIN environments ON id = environment WHERE job = ?";
+        self.first(sql, [id], |row| Ok(Environment(OsText(row.get(0)?))))
     }
 
     pub(super) fn unfinished_jobs(&self) -> Result<Vec<StoredJob>> {
@@ -176,6 +181,7 @@ impl Reader {
             };
             let starts = running.into_iter().map(|task| (task.position, task.started_at)).collect();
             jobs.push(StoredJob {
+                crews: if definition.spec.width() > 1 { self.crews(id)? } else { Default::default() },
                 parents: self.endings(&definition.spec.after, &mut endings)?,
                 definition: Arc::new(definition),
                 started_at,
@@ -205,7 +211,7 @@ fn job_view(row: &Row) -> rusqlite::Result<JobView> {
         id: row.get(6)?,
         name: row.get(7)?,
         user: row.get(8)?,
-        state: tasks.state(),
+        state: row.get(17)?,
         submitted_at: row.get(9)?,
         started_at: row.get(10)?,
         finished_at: row.get(11)?,

@@ -16,6 +16,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, ffi};
 
 use super::segments::Segments;
+use super::staged::Staged;
 use super::{Result, StoreError};
 
 const DATABASE: &str = "store.db";
@@ -72,6 +73,10 @@ impl Location {
 
     pub fn segments(&self) -> Segments {
         Segments::new(self.folder.join("output"))
+    }
+
+    pub fn staged(&self) -> Staged {
+        Staged(self.folder.join("staged"))
     }
 
     pub(super) fn connect(&self, flags: OpenFlags) -> Result<Connection> {

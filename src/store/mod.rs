@@ -7,11 +7,13 @@ pub mod backup;
 mod checkpoint;
 mod columns;
 mod credentials;
+mod crews;
 mod graph;
 mod jobs;
 pub mod journal;
 mod location;
 mod nodes;
+mod notices;
 mod output;
 mod prune;
 mod review;
@@ -19,6 +21,7 @@ mod rows;
 pub mod segments;
 mod space;
 pub mod sql;
+pub mod staged;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -37,7 +40,11 @@ pub use self::space::Space;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql"), include_str!("migrations/002-shared.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/001-first.sql"),
+    include_str!("migrations/002-shared.sql"),
+    include_str!("migrations/003-everyday.sql"),
+];
 const CHECKED_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]

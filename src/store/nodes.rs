@@ -57,15 +57,25 @@ impl Reader {
     }
 
     pub fn tasks_running_on(&self, node: NodeId) -> Result<Vec<NodeTask>> {
-        let sql = "SELECT id, name, user FROM job_records WHERE finished_at IS NULL AND running > 0
-            AND EXISTS (SELECT 1 FROM task_runs WHERE job = id AND node = ? AND state = 'running') ORDER BY id";
+        let sql = "SELECT id FROM job_records WHERE finished_at IS NULL AND running > 0
+            AND EXISTS (SELECT 1 FROM task_runs WHERE job = id AND node = ? AND state = 'running')";
+        let (mut jobs, followed) =
+            (self.all(sql, [node], |row| row.get::<_, JobId>(0))?, self.followed_by(node, None)?);
+        jobs.extend(followed.iter().map(|(job, _)| job));
+        jobs.sort_unstable();
+        jobs.dedup();
         let mut tasks = Vec::new();
-        for (job, name, user) in self.all(sql, [node], |row| <(JobId, String, String)>::try_from(row))? {
-            let Some(spec) = self.spec(job)? else { continue };
-            tasks.extend(self.running_tasks(job, &spec.array, Some(node))?.into_iter().map(|task| NodeTask {
+        for job in jobs {
+            let Some((view, spec)) = self.job(job)?.zip(self.spec(job)?) else { continue };
+            let mut running = self.running_tasks(job, &spec.array, Some(node))?;
+            if spec.width() > 1 {
+                let all = self.running_tasks(job, &spec.array, None)?;
+                running.extend(all.into_iter().filter(|task| followed.contains(&(job, task.fence))));
+            }
+            tasks.extend(running.into_iter().map(|task| NodeTask {
                 job,
-                name: name.clone(),
-                user: user.clone(),
+                name: view.name.clone(),
+                user: view.user.clone(),
                 index: spec.array.index_at(task.position),
                 started_at: Some(task.started_at),
             }));
@@ -77,7 +87,7 @@ impl Reader {
     pub fn hosts_user(&self, node: NodeId, user: &str) -> Result<bool> {
         let sql = "SELECT 1 FROM job_records CROSS JOIN task_runs ON job = id
             WHERE finished_at IS NULL AND user = ? AND node = ? AND lapsed IS NULL";
-        Ok(self.first(sql, (user, node), |_| Ok(()))?.is_some())
+        Ok(self.first(sql, (user, node), |_| Ok(()))?.is_some() || !self.followed_by(node, Some(user))?.is_empty())
     }
 }
 

@@ -51,6 +51,8 @@ pub(super) fn mark(db: &Connection, job: JobId, output_only: bool) -> Result<usi
         execute(db, "DELETE FROM job_records WHERE id = ?", [job])?;
         super::graph::forget(db, job)?;
         super::rows::let_go(db, job)?;
+        execute(db, "DELETE FROM notices WHERE job = ?", [job])?;
+        execute(db, "DELETE FROM staged WHERE job = ?", [job])?;
     }
     execute(db, "INSERT OR REPLACE INTO pruned VALUES (?, ?)", (job, output_only))
 }

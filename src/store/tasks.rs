@@ -41,7 +41,8 @@ impl Reader {
 
     /// The first `limit` runs within `span` that are in one of `states`, cut to the span.
     pub fn runs(&self, job: JobId, span: Range<Position>, states: &[State], limit: usize) -> Result<Vec<Run>> {
-        let sql = "SELECT first, count, state, attempts, failures, losses, lapsed, node, fence, ordered, dependent FROM task_runs
+        let sql = "SELECT first, count, state, attempts, failures, losses, lapsed, node, fence, ordered, dependent, enlargements
+                   FROM task_runs
                    WHERE job = ?1 AND first >= (SELECT max(first) FROM task_runs WHERE job = ?1 AND first <= ?2)
                        AND first < ?3 AND first + count > ?2 AND ?2 < ?3 AND instr(?4, state)
                    ORDER BY first LIMIT ?5";
@@ -129,6 +130,7 @@ impl Reader {
                 finished_at,
                 cpu_seconds,
                 peak_mem,
+                nodes: Vec::new(),
                 item: None,
                 row: None,
             };
@@ -183,6 +185,6 @@ fn run(row: &Row) -> rusqlite::Result<Run> {
     };
     Ok(Run {
         span: first..first + count,
-        standing: Standing { phase, tries: Tries { attempts, failures, losses, lapsed } },
+        standing: Standing { phase, tries: Tries { attempts, failures, losses, enlargements: row.get(11)?, lapsed } },
     })
 }

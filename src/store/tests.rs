@@ -20,7 +20,7 @@ fn job(id: u64, finished: bool) -> [Change; 3] {
     [
         Change::Submitted { job: Arc::new(job), key: Some(id.to_string()), nonce: 0 },
         Change::Run { job: id, first: 0, run: Some(Run { span: 0..1, standing: Standing::fresh(phase) }) },
-        Change::Progress { job: id, counts, started_at: None, finished_at: finished.then_some(Timestamp(2)) },
+        Change::Progress { job: id, state, counts, started_at: None, finished_at: finished.then_some(Timestamp(2)) },
     ]
 }
 

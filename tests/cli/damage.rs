@@ -152,7 +152,7 @@ fn a_folder_of_format_2_opens_whole() {
     assert_eq!(json!([later["account"], later["gpus"], later["priority"]]), json!(["lab", 0.5, -3]));
     assert_eq!(cluster.json(&["usage", "--by", "account"])[0]["attempts"], 5);
     assert!(cluster.json(&["shares"]).as_array().unwrap().iter().any(|one| one["cpu_seconds"].as_f64() > Some(0.0)));
-    assert!(cluster.json(&["limits"]).as_array().unwrap().iter().any(|one| one["most"] == 7));
+    assert!(cluster.json(&["limits"]).as_array().unwrap().iter().any(|one| one["most"] == 7.0));
     assert_eq!(cluster.json(&["node", "n1"])["reason"], "kept");
 
     cluster.add_node("n2", &["--cpus", "1"]);

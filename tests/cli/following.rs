@@ -52,3 +52,27 @@ fn a_retry_applies_its_fix_and_says_when_the_script_has_changed() {
     let job = cluster.json(&["job", "1"]);
     assert_eq!(json!([job["mem"], job["time_limit_seconds"]]), json!([64 << 20, 3600.0]));
 }
+
+#[test]
+fn on_end_runs_once_for_each_end_however_that_comes() {
+    let cluster = Cluster::with_cpus(1);
+    let notice = "echo $DUNLIN_JOB_ID $DUNLIN_JOB_STATE $DUNLIN_FAILED_TASKS \"$DUNLIN_JOB_NAME\" $(dunlin tasks $DUNLIN_JOB_ID --ids) >> told";
+    let mut expected = String::new();
+    let mut expect = |line: &str| {
+        expected.push_str(line);
+        until(line, || cluster.read("told") == expected);
+    };
+    cluster.submit(&["--on-end", notice, "--name", "$(touch x)", "--array", "1-2"], "test -e go");
+    expect("1 failed 2 $(touch x) 1-2\n");
+    cluster.shell("touch go; dunlin retry 1").ok();
+    expect("1 succeeded 0 $(touch x) 1-2\n");
+    drop(cluster.take_node("n1"));
+    cluster.submit(&["--on-end", notice], "true");
+    cluster.ok(&["cancel", "2"]);
+    expect("2 cancelled 0 sh 0\n");
+    cluster.submit(&["--on-end", "echo no mailer >&2; exit 5"], "true");
+    cluster.ok(&["cancel", "3"]);
+    until("job says so", || {
+        cluster.call(&["job", "3"]).stderr.contains("--on-end command of job 3 failed: exit status: 5: no mailer")
+    });
+}

@@ -68,14 +68,14 @@ fn a_job_in_many_pieces_is_changed_in_slices_and_whole() {
 fn queries_never_reach_the_writer_and_ask_the_queue_only_why_jobs_wait() {
     let cluster = Cluster::without_nodes(&[]);
     cluster.submit(&["--hold", "--array", "1-3000"], "true");
-    until("the commit is handled", || cluster.handled("store") == 1 && cluster.handled("queue") == 3);
+    until("the commit is handled", || cluster.handled("store") == 1 && cluster.handled("queue") == 4);
     for query in [&["tasks", "1"][..], &["nodes"], &["usage"], &["sql", "SELECT * FROM tasks"], &["ping", "--count=1"]]
     {
         cluster.ok(query);
     }
-    assert_eq!(cluster.handled("queue"), 3);
+    assert_eq!(cluster.handled("queue"), 4);
     assert_eq!([&cluster.json(&["jobs"])[0]["reason"], &cluster.json(&["job", "1"])["reason"]], ["held"; 2]);
-    assert_eq!((cluster.handled("store"), cluster.handled("queue")), (1, 5));
+    assert_eq!((cluster.handled("store"), cluster.handled("queue")), (1, 6));
 }
 
 #[test]

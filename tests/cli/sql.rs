@@ -20,10 +20,15 @@ fn the_views_agree_with_the_listings() {
     let fields =
         "job_id AS job, task_index AS \"index\", state, node, attempts, exit_code, signal, reason, error, started_at,
                   finished_at, cpu_seconds, peak_mem, NULL AS item, NULL AS \"row\"";
-    assert_eq!(cluster.sql(&format!("SELECT {fields} FROM tasks WHERE job_id = 1")), cluster.json(&["tasks", "1"]));
+    let listed = |target| {
+        let mut tasks = cluster.json(&["tasks", target]);
+        tasks.as_array_mut().unwrap().iter_mut().for_each(|task| drop(task.as_object_mut().unwrap().remove("nodes")));
+        tasks
+    };
+    assert_eq!(cluster.sql(&format!("SELECT {fields} FROM tasks WHERE job_id = 1")), listed("1"));
     assert_eq!(
         cluster.sql(&format!("SELECT {fields} FROM tasks WHERE job_id = 2 AND task_index < 99")),
-        cluster.json(&["tasks", "2.0-98"])
+        listed("2.0-98")
     );
     let job = cluster.json(&["job", "1"]);
     let expected = json!([{"name": "sh", "user": job["user"], "state": "failed", "submitted_at": job["submitted_at"], "tasks": 3}]);

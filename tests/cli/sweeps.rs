@@ -166,3 +166,94 @@ fn max_failures_cancels_what_has_not_started() {
     cluster.ok(&["retry", "1.1-50"]);
     cluster.ok(&["wait", "1.1-50"]);
 }
+
+#[test]
+fn each_row_has_its_own_memory_and_one_that_fits_nowhere_holds_up_no_other() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.add_node("n1", &["--cpus", "4", "--mem", "1G"]);
+    cluster.write("rows.csv", "name,mb\na,5000\nb,600\nc,300\nd,600\ne,100\n");
+    let submitted = cluster.call(&["submit", "--each-row", "rows.csv", "--mem", "{mb}M", "--", "sh", "-c", UNTIL_GO]);
+    submitted.fails(0, &["needs 4.9G"]);
+    cluster.await_count("1", "running", 1);
+    cluster.write("go", "");
+    cluster.ok(&["wait", "1.2-5"]);
+    let used =
+        cluster.sql("SELECT group_concat(mem >> 20) AS used FROM (SELECT mem FROM attempts ORDER BY task_index)");
+    assert_eq!((&used[0]["used"], cluster.reason("1")), (&json!("600,300,600,100"), json!("no-node")));
+
+    cluster.shell("rm go; printf '500M\\n300M\\n200M\\n100M\\n' > sizes").ok();
+    cluster.submit(&["--each-line", "sizes", "--mem", "{}"], UNTIL_GO);
+    cluster.await_count("2", "running", 3);
+    cluster.kill_server();
+    cluster.start_server();
+    cluster.await_node("n1", "up");
+    assert_eq!(
+        (cluster.json(&["node", "n1"])["mem_used"].clone(), cluster.count("2", "waiting")),
+        (json!(1000 << 20), 1)
+    );
+    cluster.call(&["submit", "--each-row", "rows.csv", "--mem", "{mb}", "--", "true"]).fails(2, &["'5000' in row 1"]);
+    cluster.call(&["submit", "--mem", "{mb}M", "--", "true"]).fails(2, &["--each-row"]);
+}
+
+#[test]
+fn only_a_task_that_runs_out_of_memory_gets_more_and_no_more_than_a_node_has() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.add_node("n1", &["--cpus", "1", "--mem", "300M"]);
+    cluster.write("sizes", "1\n90\n400\n");
+    let code = "{ head -c ${DUNLIN_ITEM}M /dev/zero; sleep 0.6; } | tail -n 1 > /dev/null";
+    cluster
+        .run(&["--each-line", "sizes", "--mem", "32M", "--retry-mem", "2x"], code)
+        .fails(1, &["1.3", "out of memory"]);
+    let last = cluster.sql("SELECT attempts, mem >> 20 AS mem FROM tasks");
+    assert_eq!(last, json!([{"attempts": 1, "mem": 32}, {"attempts": 3, "mem": 128}, {"attempts": 4, "mem": 256}]));
+    cluster.run(&["--retry-mem", "2x"], "true").fails(2, &["--mem"]);
+    cluster.run(&["--mem", "1M", "--retry-mem", "1x"], "true").fails(2, &["1.1x"]);
+}
+
+#[test]
+fn a_job_can_succeed_despite_a_few_failures() {
+    let cluster = Cluster::with_cpus(2);
+    let run =
+        |allowed| cluster.run(&["--array", "1-5", "--allow-failures", allowed], "[ $DUNLIN_TASK_ID -gt 2 -o -e go ]");
+    run("1").fails(1, &["2 failed"]);
+    run("2").fails(0, &["2 tasks failed"]);
+    assert_eq!(
+        cluster.sql("SELECT state, failed FROM jobs WHERE id = 2"),
+        json!([{"state": "succeeded", "failed": 2}])
+    );
+    cluster.run(&["--after", "2"], "true").ok();
+    cluster.run(&["--after", "1"], "true").fails(1, &["dependency"]);
+    cluster.call(&["wait", "2.1"]).fails(1, &[]);
+    cluster.shell("touch go; dunlin retry 2 && dunlin wait 2").ok();
+    assert_eq!(cluster.count("2", "succeeded"), 5);
+}
+
+#[test]
+fn an_open_job_takes_tasks_until_it_is_closed() {
+    let cluster = Cluster::with_cpus(2);
+    cluster.submit(
+        &["--open"],
+        "echo $DUNLIN_TASK_ID; [ $DUNLIN_TASK_ID != 1 ] || dunlin add $DUNLIN_JOB_ID --array 10-12 >&2",
+    );
+    let after = cluster.submit(&["--after", "1"], "true");
+    cluster.ok(&["wait", "1.0"]);
+    cluster.kill_server();
+    cluster.start_server();
+    assert_eq!([cluster.reason("1"), cluster.reason(&after)], ["open", "dependency"]);
+    cluster.call(&["wait", "1", "--timeout", "0s"]).fails(124, &[]);
+    assert_eq!(cluster.ok(&["add", "1"]), "1.1\n");
+    cluster.await_count("1", "succeeded", 5);
+    cluster.call(&["add", "1", "--array", "5"]).fails(1, &["last, which is 12"]);
+    cluster.ok(&["close", "1"]);
+    cluster.ok(&["wait", "1", &after]);
+    assert_eq!(cluster.ok(&["logs", "1"]), "0\n1\n10\n11\n12\n");
+    cluster.call(&["add", "1"]).fails(1, &["not open"]);
+
+    cluster.shell("printf 'a,b\\n1,2\\n' | dunlin submit --open --each-row - -- echo {a}{b}").ok();
+    assert_eq!(cluster.shell("printf 'B;A\\r\\n4;3\\r\\n6;5\\r\\n' | dunlin add 3 --each-row -").ok(), "3.2-3\n");
+    cluster.shell("printf 'a,c\\n1,2\\n' | dunlin add 3 --each-row -").fails(2, &["a, b"]);
+    cluster.call(&["add", "3"]).fails(1, &["is a sweep"]);
+    cluster.ok(&["wait", "3.1-3"]);
+    cluster.ok(&["cancel", "3"]);
+    assert_eq!(cluster.ok(&["logs", "-f", "3"]), "12\n34\n56\n");
+}

@@ -234,10 +234,12 @@ impl Cluster {
         self.server.borrow().as_ref().unwrap().pid()
     }
 
-    /// It joins over TLS, from a folder of its own.
+    /// It joins over TLS, from a folder of its own. Its scratch folders are under `tmp`.
     pub fn agent_command(&self, name: &str, options: &[&str]) -> Command {
         let mut command = self.command(&["agent", "--name", name]);
         command.args(options).args(self.path("dunlin.toml").exists().then_some("--config=dunlin.toml"));
+        std::fs::create_dir_all(self.path("tmp")).unwrap();
+        command.env("TMPDIR", self.path("tmp"));
         command.env("DUNLIN_DIR", self.path("hosts")).env("DUNLIN_TOKEN", self.ok(&["token", "node"]).trim());
         command
     }

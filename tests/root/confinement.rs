@@ -76,10 +76,10 @@ fn a_hung_mount_blocks_nobody_else_and_its_tasks_can_be_cancelled() {
 }
 
 /// A frozen cgroup v1 freezer: not even SIGKILL acts on what is in it.
-struct Freezer(PathBuf);
+pub struct Freezer(PathBuf);
 
 impl Freezer {
-    fn holding(pid: i32) -> Self {
+    pub fn holding(pid: i32) -> Self {
         let freezer = Self(format!("/sys/fs/cgroup/freezer/dunlin-test-{pid}").into());
         std::fs::create_dir(&freezer.0).unwrap();
         std::fs::write(freezer.0.join("cgroup.procs"), pid.to_string()).unwrap();

@@ -6,6 +6,7 @@ mod common;
 mod confinement;
 mod disks;
 mod hosts;
+mod mpi;
 mod trust;
 mod users;
 

@@ -267,3 +267,62 @@ fn an_owner_cannot_stretch_what_was_once_allowed() {
     cluster.ok(&["reload"]);
     alice.shell(&cluster, "dunlin cancel 1; dunlin retry 1").fails(1, &["not open to"]);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn files_are_staged_and_notices_run_as_the_user_from_a_login_node_too() {
+    let (alice, bob, cluster) = (Account::new("alice"), Account::new("bob"), shared("", 2));
+    let name = &alice.0;
+    cluster.shell("echo kept > secret; chmod 600 secret; mkdir closed").ok();
+    alice.shell(&cluster, "dunlin run --stage-in secret -- true").fails(1, &["Permission denied"]);
+    let steal = format!("cd work; dunlin run --stage-out x -- ln -s {} x", cluster.path("secret").display());
+    alice.shell(&cluster, &steal).fails(1, &["Permission denied"]);
+    alice
+        .shell(&cluster, "cd closed; dunlin submit --stage-out x -- touch x; dunlin wait last")
+        .fails(1, &["Permission denied"]);
+    bob.shell(&cluster, "dunlin fetch 2").fails(1, &["belongs to"]);
+
+    cluster.adopt_node("login", cluster.agent_command("login", &["--cpus", "0"]).env("DUNLIN_DIR", "login"));
+    cluster.await_node("login", "up");
+    for (folder, route) in
+        [("local", String::new()), ("far", format!("export DUNLIN_DIR={};", cluster.path("login").display()))]
+    {
+        let submit =
+            "dunlin submit --stage-in in --stage-out out --on-end 'id -Gn > told' -- sh -c 'stat -c %U in . > out'";
+        alice
+            .shell(
+                &cluster,
+                &format!("{route} mkdir work/{folder}; cd work/{folder}; touch in; {submit}; dunlin wait last"),
+            )
+            .ok();
+        until("the notice has run", || cluster.read(&format!("work/{folder}/told")) == format!("{name} {name}-lab\n"));
+        let owners = cluster.shell(&format!("cd work/{folder}; cat out; stat -c %U out told")).ok();
+        assert_eq!(owners, format!("{name}\n").repeat(4));
+    }
+    let token = cluster.ok(&["token", "user", name]);
+    alice
+        .shell(&cluster, &format!("DUNLIN_TOKEN={} dunlin submit --on-end id -- true", token.trim()))
+        .fails(1, &["login node"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn only_its_owner_can_run_a_command_in_a_job() {
+    let (alice, admin) = (Account::new("alice"), Account::new("admin"));
+    let cluster = shared(&format!("[server]\nadmins = ['{}']", admin.0), 2);
+    cluster.adopt_node("n2", cluster.agent_command("n2", &["--cpus", "2"]).env("DUNLIN_DIR", "private/other"));
+    cluster.await_node("n2", "up");
+    let expected = format!("{}\n", alice.0);
+    assert_eq!(alice.shell(&cluster, "dunlin run --nodes 2 -- dunlin exec id -un").ok(), expected.repeat(2));
+    assert_eq!(
+        alice.shell(&cluster, "dunlin run --pty -- sh -c 'stat -c %U $(tty)'").ok(),
+        expected.replace('\n', "\r\n")
+    );
+    alice.shell(&cluster, "dunlin run -- false; dunlin submit --open -- sleep 1000").ok();
+    cluster.await_count("4", "running", 1);
+    assert_eq!(alice.shell(&cluster, "dunlin attach 4 id -un").ok(), expected);
+    for command in ["attach 4 id", "add 4", "retry 3 -- id", "retry 3 --env LD_PRELOAD=/x"] {
+        admin.shell(&cluster, &format!("dunlin {command}")).fails(1, &["only they can"]);
+    }
+    admin.shell(&cluster, "dunlin signal 4 TERM && dunlin close 4 && dunlin retry 3 --mem 1G").ok();
+}

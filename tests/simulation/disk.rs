@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use dunlin::messages::batch::{Batch, Change, Counters, Snapshot, StoredJob};
+use dunlin::model::crew::Crew;
 use dunlin::model::dependency::{After, Ending, Endings};
-use dunlin::model::ids::{AttemptKey, JobId, NodeId};
+use dunlin::model::ids::{AttemptKey, Fence, JobId, NodeId};
 use dunlin::model::node::NodeRecord;
 use dunlin::model::spec::{JobDefinition, JobSpec};
 use dunlin::model::state::{Counts, State};
@@ -30,6 +31,7 @@ pub struct DiskJob {
     pub definition: Arc<JobDefinition>,
     pub runs: BTreeMap<u32, Run>,
     pub counts: Counts,
+    pub crews: BTreeMap<Fence, Crew>,
     pub avoids: Vec<String>,
     /// Or may have: a retry can share a commit with the end.
     pub may_have_ended: bool,
@@ -65,6 +67,7 @@ impl Disk {
                         definition: job.clone(),
                         runs: BTreeMap::new(),
                         counts: Counts::default(),
+                        crews: BTreeMap::new(),
                         avoids: Vec::new(),
                         may_have_ended: false,
                     };
@@ -100,6 +103,11 @@ impl Disk {
                         );
                     }
                 }
+                Change::Crew(job, fence, crew) => {
+                    let crews = &mut self.jobs.get_mut(&job).unwrap().crews;
+                    crews.remove(&fence);
+                    crews.extend(crew.map(|crew| (fence, *crew)));
+                }
                 Change::StepResumed(step) => assert!(self.ended.remove(&(step.job, step.index, step.attempt))),
                 Change::Avoids { job, nodes } => {
                     self.jobs.get_mut(&job).unwrap().avoids = nodes.into_iter().map(|avoided| avoided.node).collect()
@@ -123,13 +131,14 @@ impl Disk {
             output_bytes: 0,
             starts: BTreeMap::new(),
             tasks: job.tasks(),
+            crews: job.crews.clone(),
             parents: self.endings(&job.definition.spec),
         }
     }
 
     pub fn endings(&self, spec: &JobSpec) -> Endings {
         let parents = spec.after.iter().map(|dependency| &self.jobs[&dependency.job]);
-        let ending = |job: &DiskJob| Arc::new(Ending { array: job.definition.spec.array.clone(), tasks: job.tasks() });
+        let ending = |job: &DiskJob| Arc::new(Ending::new(&job.definition.spec, job.tasks()));
         parents.filter(|job| job.counts.unfinished() == 0).map(|job| (job.definition.id, Some(ending(job)))).collect()
     }
 

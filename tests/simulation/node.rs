@@ -91,9 +91,10 @@ impl Node {
             // A job's name is its tasks' usual length. Now and then one takes far longer.
             let usual: u64 = start.job.spec.name.parse().unwrap();
             let length = Duration::from_millis(if self.is_erratic && rng.random_bool(0.03) { 8000 } else { 0 } + usual);
+            let length = if start.follows { Duration::from_secs(1 << 30) } else { length };
             let limit = start.job.spec.time_limit().filter(|limit| *limit < length);
             let (length, stop) = (limit.unwrap_or(length), limit.map(|_| StopCause::TimeLimit));
-            started.push(start.key);
+            started.extend((!start.follows).then_some(start.key));
             self.processes.insert(
                 start.key,
                 Process {
@@ -127,7 +128,7 @@ impl Node {
                 self.end(key, rng);
             } else if !std::mem::replace(&mut process.announced, true) {
                 self.local.record(key.job, Event::Started { key, step: StepId::MAIN, at: process.began });
-            } else if runs && self.is_erratic && rng.random_bool(0.2) {
+            } else if runs && self.is_erratic && !process.start.follows && rng.random_bool(0.2) {
                 let (offset, content) = (process.printed, Content::Bytes(vec![0; 3]));
                 process.printed += content.length();
                 self.local.record(
@@ -146,10 +147,12 @@ impl Node {
         let process = self.processes.remove(&key).unwrap();
         let reason = match process.stop {
             None if self.is_black_hole => Some(if process.announced { Reason::Exit } else { Reason::Launch }),
+            None if process.start.job.spec.retry_mem.is_some() && rng.random_bool(0.3) => Some(Reason::OutOfMemory),
             None => (self.is_erratic && rng.random_bool(0.1)).then_some(Reason::Exit),
             Some(cause) => cause.overrule(Outcome::default()).reason,
         };
-        let (started_at, finished_at) = (Some(process.began), process.began.plus(process.length));
+        let (started_at, finished_at) =
+            (Some(process.began), process.began.plus(process.length.min(Duration::from_secs(3600))));
         let interrupted = process.stop == Some(StopCause::Shutdown);
         // Its usage carries how much it printed, for the disk to check.
         let usage = Some(Usage { cpu_micros: 0, peak_mem: process.printed as i64 });
@@ -160,6 +163,8 @@ impl Node {
         self.processes.values().fold(Amount::default(), |sum, Process { start, .. }| {
             let need = start.job.spec.need();
             assert_eq!(start.gpus.len() as u32, need.gpus.split().0, "it has the GPUs that it asked for");
+            let first = start.job.spec.memory_of(start.key.position, 0);
+            assert!(start.resources.mem >= first || need.exclusive, "it has the memory that it asked for");
             sum.plus(&need.times(start.resources, 1)).plus(&need.of_devices(&start.gpus))
         })
     }

@@ -298,3 +298,62 @@ fn a_reservation_holds_against_fair_share_and_why_says_so() {
     let why = world.queue().why(newcomer).unwrap();
     assert_eq!((why.ahead[0].job, &*why.ahead[0].because, why.estimated_start), (wide, "it has a reservation", None));
 }
+
+fn wide(nodes: u32, spec: JobSpec) -> JobSpec {
+    JobSpec { nodes: Some(nodes), ..spec }
+}
+
+#[test]
+fn jobs_with_several_nodes_start_whole_and_in_turn_under_a_stream_of_small_ones() {
+    each_seed(0..12, |seed| {
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), 8, 4);
+        let small = job(ENDLESS, 1, 700);
+        world.submit_as("alice", if seed % 4 < 2 { limited(small) } else { small }, false);
+        world.run_for(2000);
+        // No two of them fit at once, and each could hold what the next waits for.
+        let jobs = ["bob", "carol", "dave"].map(|user| world.submit_as(user, wide(6, job(1, 4, 1000)), false));
+        for _ in 0..80 {
+            world.run_for(100);
+            for job in jobs {
+                let parts = world.nodes.iter().flat_map(|node| node.processes.iter()).filter(|(key, _)| key.job == job);
+                let parts = parts.filter(|(_, process)| process.stop.is_none()).count();
+                assert!([0, 6].contains(&parts), "job {job} has {parts} nodes");
+            }
+        }
+        assert!(jobs.iter().all(|job| world.disk.jobs[job].counts.succeeded == 1));
+    });
+}
+
+#[test]
+fn short_tasks_use_the_nodes_that_wait_for_the_last_of_a_wide_job_and_never_delay_it() {
+    each_seed(0..4, |seed| {
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), 4, 4);
+        let began = world.now;
+        world.submit_as("alice", limited(job(1, 4, 5000)), false);
+        world.run_for(100);
+        let all = world.submit_as("alice", wide(4, job(1, 4, 1000)), false);
+        let [long, short] = [9000, 1000].map(|millis| world.submit_as("alice", limited(job(100, 1, millis)), false));
+        world.run_for(8000);
+        let [all, long, short] = [all, long, short].map(|job| world.start_of(job).unwrap() - began);
+        assert!(
+            short < Duration::from_millis(500) && all < Duration::from_millis(5300) && long > all,
+            "{:?}",
+            [all, long, short]
+        );
+    });
+}
+
+#[test]
+fn a_job_with_several_nodes_preempts_on_all_of_them_or_on_none() {
+    let mut world = calm(0, 2, Policy::default(), 3, 4);
+    let fixed = world.submit_as("alice", job(1, 4, 5000), false);
+    world.run_for(100);
+    let yielding = world.submit_as("alice", JobSpec { preemptible: true, ..wide(2, job(1, 4, 60_000)) }, false);
+    world.run_for(500);
+    let urgent = world.submit_as("bob", wide(3, job(1, 4, 1000)), false);
+    world.run_for(3000);
+    let starts = |world: &World, job| world.started.iter().filter(|(_, key)| key.job == job).count();
+    assert_eq!([world.disk.jobs[&yielding].counts.running, starts(&world, urgent) as u64], [1, 0]);
+    world.run_for(6000);
+    assert_eq!([fixed, urgent, yielding].map(|job| starts(&world, job)), [1, 1, 2]);
+}

@@ -9,6 +9,7 @@ use dunlin::messages::node::{Event, FromAgent, ToAgent};
 use dunlin::model::dependency::{After, Dependency};
 use dunlin::model::edit::Edit;
 use dunlin::model::ids::{AttemptKey, JobId, LinkId};
+use dunlin::model::memory::{Growth, RowMemory};
 use dunlin::model::need::{Amount, Gpus};
 use dunlin::model::node::NodeSpec;
 use dunlin::model::policy::{Limits, Measure, Person, Policy, UserRules};
@@ -25,7 +26,8 @@ use crate::node::{Node, Wire};
 use crate::server::{LEASE, Server, timestamp};
 
 const STEP: Duration = Duration::from_millis(100);
-const LARGEST: Resources = Resources { cpus: 4, mem: 8 };
+const MIB: u64 = 1 << 20;
+const LARGEST: Resources = Resources { cpus: 4, mem: 8 * MIB };
 pub const LICENCE: &str = "licence";
 const LICENCES: u64 = 3;
 const LIMITED_USER: (&str, u64) = ("carol", 5);
@@ -78,7 +80,7 @@ impl World {
             capacity: if number == 0 {
                 LARGEST
             } else {
-                Resources { cpus: rng.random_range(1..=4), mem: rng.random_range(2..=8) }
+                Resources { cpus: rng.random_range(1..=4), mem: rng.random_range(2..=8) * MIB }
             },
             gpus: [2, 0, 1][number % 3],
             resources: [("disk".into(), 2 - number as u64 % 2)].into(),
@@ -128,6 +130,25 @@ impl World {
             spec.time_limit_ms = rng.random_bool(0.5).then(|| rng.random_range(500..5000));
             spec.preemptible = spec.rerun && rng.random_bool(0.3);
             (spec.priority, spec.lift) = (rng.random_range(-1..2), rng.random_bool(0.1).into());
+            match rng.random_range(0..10) {
+                // Small enough for any node, and for the limits.
+                0..3 => {
+                    (spec.nodes, spec.resources) = (Some(rng.random_range(2..=3)), Resources { cpus: 1, mem: MIB });
+                    (spec.gpus, spec.require, spec.exclusive) =
+                        (Gpus(0), None, spec.exclusive && user != LIMITED_USER.0);
+                    spec.counted.values_mut().for_each(|count| *count = 1);
+                    if spec.nodes == Some(2) && rng.random_bool(0.3) {
+                        spec.gpus = Gpus(500);
+                    }
+                }
+                3 => {
+                    let rows = RowMemory::new(spec.array.all().map(|_| Ok(rng.random_range(1..=8) * MIB))).unwrap();
+                    (spec.resources.mem, spec.row_mem, spec.exclusive) = (rows.largest(), Some(Arc::new(rows)), false);
+                    spec.retry_mem = rng.random_bool(0.5).then_some(Growth(200));
+                }
+                4 => (spec.resources.mem, spec.retry_mem, spec.exclusive) = (MIB, Some(Growth(200)), false),
+                _ => {}
+            }
             for (&job, parent) in self.disk.jobs.iter().rev().take(4) {
                 let kind = After::ALL[rng.random_range(0..After::ALL.len())];
                 let pairs = kind != After::Each || parent.definition.spec.array.count() >= spec.array.count();
@@ -142,8 +163,10 @@ impl World {
 
     pub fn maybe_use(&mut self) {
         if self.rng.random_bool(0.06) {
-            let resources =
-                Resources { cpus: [1, 1, 1, 2, 4][self.rng.random_range(0..5)], mem: self.rng.random_range(0..4) };
+            let resources = Resources {
+                cpus: [1, 1, 1, 2, 4][self.rng.random_range(0..5)],
+                mem: self.rng.random_range(0..4) * MIB,
+            };
             self.submit(resources, false);
         }
         let Some(server) = &mut self.server else { return };
@@ -159,7 +182,8 @@ impl World {
             self.disk.jobs.get_mut(&job).unwrap().may_have_ended |= action == Action::Retry;
             server.queue.control(action, &Selection { job, positions }, &[], &admin());
             if self.is_shared && self.rng.random_bool(0.5) {
-                let cpus = self.rng.random_bool(0.5).then(|| self.rng.random_range(1..4));
+                let cpus = (self.rng.random_bool(0.5) && self.disk.jobs[&job].definition.spec.nodes.is_none())
+                    .then(|| self.rng.random_range(1..4));
                 let edit = Edit { cpus, priority: Some(self.rng.random_range(-1..2)), ..Edit::default() };
                 let _ = server.queue.edit(job, &edit, &Person::default(), true);
                 // It must never panic, whatever state the job is in.
@@ -345,7 +369,7 @@ impl World {
     }
 
     fn check_processes(&self) {
-        let mut places = BTreeSet::new();
+        let mut places = BTreeMap::new();
         let mut per_job: BTreeMap<JobId, u32> = BTreeMap::new();
         for node in &self.nodes {
             assert!(
@@ -357,7 +381,10 @@ impl World {
             // A task that may not run again is never frozen, and only a user's `retry` starts it elsewhere.
             let rerunnable = node.processes.iter().filter(|(_, process)| process.start.job.spec.rerun);
             for (key, process) in rerunnable.filter(|(_, process)| node.makes_progress(process, self.now)) {
-                assert!(places.insert((key.job, key.position)), "{key:?} runs in two places");
+                if let Some(other) = places.insert((key.job, key.position), key.fence) {
+                    assert!(other == key.fence && process.start.job.spec.width() > 1, "{key:?} runs in two places");
+                    continue;
+                }
                 let running = per_job.entry(key.job).or_default();
                 *running += 1;
                 assert!(
@@ -399,7 +426,7 @@ impl World {
 
     pub fn assert_backlog_starts_in_order(mut self) {
         self.settle();
-        let shape = Resources { cpus: self.rng.random_range(1..=2), mem: self.rng.random_range(0..4) };
+        let shape = Resources { cpus: self.rng.random_range(1..=2), mem: self.rng.random_range(0..4) * MIB };
         for _ in 0..20 {
             self.submit(shape, true);
             if self.rng.random_bool(0.3) {

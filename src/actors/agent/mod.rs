@@ -25,11 +25,12 @@ use super::meter::Meter;
 use crate::exec::process::since_boot;
 use crate::messages::hello::{Join, Role};
 use crate::messages::node::{Command, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
-use crate::messages::runner::StopCause;
+use crate::messages::runner::{StopCause, ToRunner};
 use crate::model::ids::AttemptKey;
 use crate::model::need::Counted;
 use crate::net::connection::{Connection, Duplex};
 use crate::net::endpoint::Endpoint;
+use crate::net::unix;
 use crate::sched::local::{GATHER_FOR, Local, Start};
 
 const RECONNECT_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
@@ -47,6 +48,8 @@ pub trait Executor: Sized + Unpin + 'static {
     fn handle(&mut self, event: Self::Event, local: &mut Local, agent: &Mailbox<Agent<Self>>);
     /// Called after every batch of messages, to follow changes in the lease and in unsent output.
     fn follow(&mut self, local: &mut Local, agent: &Mailbox<Agent<Self>>);
+    /// Passes a call or a signal on.
+    fn poke(&mut self, _key: AttemptKey, _message: ToRunner) {}
     /// On each welcome: whether the server has tasks run as their owners.
     fn set_shared(&mut self, _shared: bool) {}
 
@@ -116,6 +119,7 @@ pub struct Agent<E: Executor> {
 struct Server {
     duplex: Duplex<FromAgent>,
     lease: Duration,
+    shared: bool,
     unanswered: u32,
 }
 
@@ -161,7 +165,7 @@ impl<E: Executor> Agent<E> {
         self.connections += 1;
         let (number, inbox) = (self.connections, this.mailbox.clone());
         let duplex = connection.into_duplex(move |message| inbox.send(ToAgentActor::Server(number, message)));
-        self.server = Some(Server { duplex, lease, unanswered: 0 });
+        self.server = Some(Server { duplex, lease, shared, unanswered: 0 });
         self.executor.set_shared(shared);
         self.local.connected(lease, hello_at);
         if self.speaks() {
@@ -190,6 +194,10 @@ impl<E: Executor> Agent<E> {
             ToAgent::Command(command @ Command::Extend(_)) => {
                 self.local.obey(command);
                 self.reconnect("the server is stopping".into(), this);
+            }
+            ToAgent::Command(Command::Errand { user, ticket }) => {
+                let changes_user = self.server.as_ref().is_some_and(|server| server.shared) && unix::own_uid() == 0;
+                actix_rt::spawn(relay::connect_errand(self.endpoint.clone(), changes_user.then_some(user), ticket));
             }
             ToAgent::Command(command) => self.local.obey(command),
             ToAgent::Welcome { .. } | ToAgent::Refused { .. } => {}
@@ -316,6 +324,7 @@ impl<E: Executor> Behaviour for Agent<E> {
         while let Some(start) = self.local.next_start(now) {
             self.executor.start(start, &mut self.local, &this.mailbox);
         }
+        self.local.take_pokes().into_iter().for_each(|(key, message)| self.executor.poke(key, message));
         self.executor.follow(&mut self.local, &this.mailbox);
         if let Some(server) = &self.server
             && let Some(report) = self.local.take_report()

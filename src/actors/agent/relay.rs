@@ -9,13 +9,16 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 
 use crate::actors::listener::accept;
-use crate::exec::users;
+use crate::exec::{home, users};
 use crate::messages::hello::{Role, Secret};
+use crate::net::connection::Stream;
 use crate::net::endpoint::Endpoint;
 use crate::net::unix;
 
 /// Each takes two of the Agent's descriptors, which no user may use up.
 const CONNECTIONS_PER_USER: usize = 1024;
+/// Staged files pass through here.
+const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct Relay {
@@ -49,9 +52,28 @@ async fn pass_on(mut client: UnixStream, uid: u32, Relay { endpoint, node, key }
     // A client that only looks whether anyone is there sends nothing.
     let first = client.read_u8().await?;
     let user = tokio::task::spawn_blocking(move || users::name_of(uid)).await??;
-    let mut server = endpoint.connect(Role::Relay { node, key, user }).await?;
-    server.flush().await?;
-    let mut server = server.into_stream();
+    let mut server = dial(&endpoint, Role::Relay { node, key, user }).await?;
     server.write_u8(first).await?;
-    tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop)
+    splice(&mut client, &mut server).await
+}
+
+/// Starts an errand for the server, and passes on whatever the two say.
+pub async fn connect_errand(endpoint: Arc<Endpoint>, user: Option<String>, ticket: Secret) {
+    let connecting = async {
+        let mut errand = UnixStream::from_std(home::start_errand(user.as_deref())?)?;
+        splice(&mut errand, &mut dial(&endpoint, Role::Errand(ticket)).await?).await
+    };
+    if let Err(error) = connecting.await {
+        tracing::debug!(%error, "an errand's connection ended");
+    }
+}
+
+async fn dial(endpoint: &Endpoint, role: Role) -> io::Result<Stream> {
+    let mut server = endpoint.connect(role).await?;
+    server.flush().await?;
+    Ok(server.into_stream())
+}
+
+async fn splice(local: &mut UnixStream, server: &mut Stream) -> io::Result<()> {
+    tokio::io::copy_bidirectional_with_sizes(local, server, BUFFER_BYTES, BUFFER_BYTES).await.map(drop)
 }

@@ -123,6 +123,9 @@ impl Exchange {
             if view.finished_at.is_some() && skips_finished {
                 continue;
             }
+            if edit.changes_code() {
+                self.require_owner(job, &view.user, "change what it runs")?;
+            }
             let (owner, edit) = (person(&self.cluster, view.user).await.map_err(Failure::Refused)?, edit.clone());
             let misfit = self.change(move |queue| queue.edit(job, &edit, &owner, by_admin)).await?;
             let so_far = if edited > 0 { format!("; the {edited} before it were edited") } else { String::new() };

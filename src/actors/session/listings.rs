@@ -13,7 +13,7 @@ use crate::model::node::NodeRecord;
 use crate::model::state::{Counts, State};
 use crate::model::sweep::Sweep;
 use crate::model::target::{Selection, Target};
-use crate::store::{LogCursor, PAGE_ROWS, Reader};
+use crate::store::{LogCursor, PAGE_ROWS, Reader, StoreError};
 
 /// Goes through the selected spans of the selected jobs, in order.
 struct Walk {
@@ -21,6 +21,7 @@ struct Walk {
     job: JobId,
     array: Array,
     sweep: Option<Sweep>,
+    has_several_nodes: bool,
     spans: VecDeque<Range<Position>>,
     unpruned: Unpruned,
 }
@@ -32,6 +33,7 @@ impl Walk {
             job: JobId(0),
             array: Array::single(),
             sweep: None,
+            has_several_nodes: false,
             spans: VecDeque::new(),
             unpruned: Unpruned::default(),
         }
@@ -53,6 +55,7 @@ impl Walk {
                 self.spans.pop_front();
             } else if let Some(selection) = self.jobs.pop_front() {
                 let spec = spec_of(store, selection.job)?;
+                self.has_several_nodes = spec.width() > 1;
                 (self.job, self.array, self.sweep) = (selection.job, spec.array, spec.sweep);
                 self.spans = selection.positions.unwrap_or_else(|| vec![self.array.all()]).into();
             } else {
@@ -111,8 +114,10 @@ impl Exchange {
     }
 
     async fn add_reasons(&self, page: &mut [JobView]) {
-        let mut waiting: Vec<&mut JobView> =
-            page.iter_mut().filter(|job| job.tasks.waiting + job.tasks.held > 0).collect();
+        let mut waiting: Vec<&mut JobView> = page
+            .iter_mut()
+            .filter(|job| job.tasks.waiting + job.tasks.held > 0 || job.state == State::Waiting)
+            .collect();
         let ids: Vec<JobId> = waiting.iter().map(|job| job.id).collect();
         if !ids.is_empty() {
             let reasons = self.cluster.queue.peek(move |queue| queue.wait_reasons(&ids)).await;
@@ -126,10 +131,24 @@ impl Exchange {
             let reading = self.read(move |store| Ok((store.job(job)?.zip(store.spec(job)?), store.consumption(job)?)));
             if let (Some((mut view, spec)), used) = reading.await? {
                 self.add_reasons(std::slice::from_mut(&mut view)).await;
+                if spec.on_end.is_some() || !spec.stage_out.is_empty() {
+                    self.mention_what_is_left(job).await?;
+                }
                 self.connection.send(&Reply::Job(Box::new(view), Box::new(spec), used)).await?;
             }
         }
         Ok(())
+    }
+
+    async fn mention_what_is_left(&mut self, job: JobId) -> Served {
+        let staged = self.cluster.settings.store.staged();
+        let reading =
+            self.read(move |store| Ok((store.notice_failure(job)?, staged.results(job).map_err(StoreError::from)?)));
+        let (failure, results) = reading.await?;
+        let failure = failure.map(|failure| format!("the --on-end command of job {job} failed: {failure}"));
+        let results =
+            (!results.is_empty()).then(|| format!("results of job {job} wait on the server for `dunlin fetch {job}`"));
+        failure.into_iter().chain(results).try_for_each(|note| self.reply(Reply::Note(note)))
     }
 
     pub(super) async fn tasks(&mut self, target: Target, states: Vec<State>) -> Served {
@@ -141,6 +160,9 @@ impl Exchange {
                 return Ok(None);
             };
             walk.sweep.iter().try_for_each(|sweep| store.add_values(sweep, &mut page))?;
+            for task in page.iter_mut().filter(|task| walk.has_several_nodes && task.node.is_some()) {
+                task.nodes = store.nodes_of(task.job, task.index)?;
+            }
             Ok(Some(Reply::Tasks(page)))
         })
         .await

@@ -2,13 +2,16 @@
 //!
 //! Changes go to the Queue. Everything else is read from the store, which holds exactly what has been acknowledged.
 
+mod additions;
 mod administration;
 mod backup;
+mod calls;
 mod changes;
 mod listings;
 mod resolve;
 mod retry;
 mod sql;
+mod staging;
 mod status;
 mod submit;
 mod tokens;
@@ -16,7 +19,7 @@ mod upload;
 mod watch;
 mod why;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -28,10 +31,11 @@ pub use self::sql::QUERIES_AT_ONCE;
 use super::admission::Place;
 use super::caller::{Caller, Trust};
 use super::cluster::Cluster;
+use super::depot::Pin;
 use super::mailbox::{Behaviour, Mailbox, This};
 use crate::messages::client::{Reply, Request};
 use crate::model::Invalid;
-use crate::model::ids::Digest;
+use crate::model::ids::{Digest, JobId};
 use crate::net::connection::Connection;
 use crate::sched::queue::{Queue, Requester};
 use crate::store::{Reader, StoreError};
@@ -50,6 +54,10 @@ pub struct Exchange {
     connection: Connection,
     caller: Caller,
     upload: Option<upload::Upload>,
+    /// The archives that have been sent for the next submit.
+    staged: HashMap<Digest, Pin>,
+    /// The job that ends with this connection.
+    leashed: Option<JobId>,
     _place: Place,
 }
 
@@ -89,8 +97,16 @@ impl Session {
         let (mailbox, unstarted) =
             Mailbox::new(format!("{}, {peer}", caller.person.name), cluster.session_meter.clone());
         unstarted.start(Self);
-        mailbox
-            .send_when(Box::new(Exchange { cluster, connection, caller, upload: None, _place: place }).next_request());
+        let exchange = Exchange {
+            cluster,
+            connection,
+            caller,
+            upload: None,
+            staged: HashMap::new(),
+            leashed: None,
+            _place: place,
+        };
+        mailbox.send_when(Box::new(exchange).next_request());
     }
 }
 
@@ -118,10 +134,10 @@ impl Exchange {
     async fn next_request(mut self: Box<Self>) -> ToSession {
         match self.connection.receive().await {
             Ok(Some(request)) => ToSession::Request(self, request),
-            Ok(None) => ToSession::Closed,
+            Ok(None) => self.close(),
             Err(error) => {
                 let _ = self.connection.send(&Reply::Refused(error.to_string())).await;
-                ToSession::Closed
+                self.close()
             }
         }
     }
@@ -129,12 +145,12 @@ impl Exchange {
     async fn answer(mut self: Box<Self>, request: Request) -> ToSession {
         let (token, mut revoked) = (self.caller.token, self.cluster.revoked.subscribe());
         // A change that is cut off in the middle would let go of its locks too early, and it ends soon anyway.
-        let may_stream =
-            token.is_some() && matches!(request, Request::Watch(_) | Request::Sql { .. } | Request::Logs(_));
+        let may_stream = token.is_some()
+            && matches!(request, Request::Watch(_) | Request::Sql { .. } | Request::Logs(_) | Request::Meet(..));
         let is_revoked = |revoked: &HashSet<Digest>| token.is_some_and(|token| revoked.contains(&token));
         if is_revoked(&revoked.borrow()) {
             let _ = self.connection.send(&Reply::Refused("this token has been revoked".into())).await;
-            return ToSession::Closed;
+            return self.close();
         }
         let served = tokio::select! {
             served = self.serve(request) => served,
@@ -143,11 +159,11 @@ impl Exchange {
         let last = match served {
             Ok(()) => Reply::Done,
             Err(Failure::Refused(message)) => Reply::Refused(message),
-            Err(Failure::Connection) => return ToSession::Closed,
+            Err(Failure::Connection) => return self.close(),
         };
         match self.connection.send(&last).await {
             Ok(()) => self.next_request().await,
-            Err(_) => ToSession::Closed,
+            Err(_) => self.close(),
         }
     }
 
@@ -158,6 +174,15 @@ impl Exchange {
             Request::Submit { submission, nonce, repeated } => self.submit(*submission, nonce, repeated).await,
             Request::Flow { flow, nonce, repeated } => self.submit_flow(*flow, nonce, repeated).await,
             Request::Rows { first, rows } => self.take_rows(first, rows).await,
+            Request::StageIn => self.stage_in().await,
+            Request::Staged(job, digest) => self.send_staged(job, digest).await,
+            Request::StageOut(key) => self.stage_out(key).await,
+            Request::Results(targets) => self.send_results(targets).await,
+            Request::Meet(rendezvous, summons) => self.meet(rendezvous, summons).await,
+            Request::Allocation(target) => self.allocation(target).await,
+            Request::Signal(targets, signal) => self.signal(targets, signal).await,
+            Request::Add(target, addition) => self.add_tasks(target, addition).await,
+            Request::Close(targets) => self.close_jobs(targets).await,
             Request::Backup(target) => self.backup(target).await,
             Request::Control(action, selector) => self.control(action, selector).await,
             Request::Retry(selector, fix) => self.retry(selector, *fix).await,
@@ -201,6 +226,8 @@ impl Exchange {
                 self.caller.person.name
             ),
             Submit { .. } | Flow { .. } | Rows { .. } | Control(..) | Retry(..) | Edit(..) | Prune { .. } => {}
+            StageIn | Staged(..) | StageOut(_) | Results(_) | Meet(..) | Allocation(_) | Signal(..) | Add(..)
+            | Close(_) => {}
             Watch(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
             Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {
                 refuse!("tokens and backups are not handled through a node; run this on the server's host")
@@ -220,6 +247,21 @@ impl Exchange {
             _ if self.caller.is_admin(&self.cluster) => Ok(()),
             Trust::Direct => refuse!("only an admin can {deed}"),
             _ => refuse!("only an admin can {deed}, on the server's host or with a token of their own"),
+        }
+    }
+
+    /// For what amounts to running a command as the job's owner, which no admin may.
+    fn require_owner(&self, job: JobId, owner: &str, deed: &str) -> Served {
+        if self.caller.person.name != owner {
+            refuse!("job {job} belongs to {owner}, and only they can {deed}");
+        }
+        Ok(())
+    }
+
+    async fn own_job(&self, job: JobId, deed: &str) -> Served {
+        match self.read(move |store| Ok(store.owner(job)?)).await? {
+            Some(owner) => self.require_owner(job, &owner, deed),
+            None => refuse!("there is no job {job}"),
         }
     }
 

@@ -63,7 +63,10 @@ impl Exchange {
         let mut done = Controlled::default();
         loop {
             let (view, stored) = self.read(move |store| Ok((store.job(job)?, store.retriable_job(job)?))).await?;
-            let Some(view) = view.filter(|view| view.state != State::Succeeded) else { return Ok(done) };
+            let Some(view) = view.filter(|view| view.tasks.succeeded < view.tasks.total) else { return Ok(done) };
+            if fix.as_ref().is_some_and(|fix| fix.changes_code()) {
+                self.require_owner(job, &view.user, "change what it runs")?;
+            }
             let edit = match fix.clone() {
                 Some(fix) => Some((fix, person(&cluster, view.user).await.map_err(Failure::Refused)?)),
                 None => None,

@@ -10,31 +10,50 @@ use crate::model::dependency::{
 };
 use crate::model::ids::JobId;
 use crate::model::limits;
-use crate::model::spec::{Environment, JobSpec};
+use crate::model::spec::{Environment, Input, JobSpec};
 use crate::model::target::{Jobs, Target};
 
 impl Exchange {
     pub(super) async fn submit(&mut self, mut submission: Submission, nonce: i64, repeated: bool) -> Served {
         let upload = self.upload.take();
         Upload::attach_to(upload.as_ref(), &mut submission.spec)?;
-        if let Some(note) = self.admit(&mut submission.spec, &submission.environment).await? {
+        if let Some(note) = self.admit(&mut submission.spec, &submission.environment, submission.leashed).await? {
             self.reply(Reply::Note(note.into()))?;
         }
+        let leashed = submission.leashed && submission.spec.is_lone_task();
         let submitted = self.submit_once(submission, nonce, repeated).await?;
+        self.staged.clear();
+        self.leash(leashed.then_some(submitted.job));
         self.reply(Reply::Submitted(submitted))
     }
 
     /// Checks the spec, and fills in what is not the client's to say. Returns what the user should know.
-    async fn admit(&self, spec: &mut JobSpec, environment: &Environment) -> Served<Option<&'static str>> {
+    async fn admit(
+        &self,
+        spec: &mut JobSpec,
+        environment: &Environment,
+        fetches: bool,
+    ) -> Served<Option<&'static str>> {
         let is_admin = self.requester().is_admin;
         spec.validate(environment)?;
         check_requirement(spec.require.clone()).await?;
         spec.after.clear();
+        self.check_staged(spec)?;
+        spec.origin = self.caller.origin.clone().filter(|_| spec.on_end.is_some() || !spec.stage_out.is_empty());
+        if spec.on_end.is_some() && spec.origin.is_none() && self.caller.person.name != self.cluster.settings.owner {
+            refuse!(
+                "--on-end runs where the job was submitted, which must be a login node or the server's host; from here, use --after-any"
+            );
+        }
         spec.lift = if is_admin && self.cluster.settings.shared { spec.priority.max(0) } else { 0 };
         let policy = self.cluster.policy();
         policy.apply(spec, &self.caller.person, is_admin)?;
         let expects_lift = spec.priority > spec.lift && !is_admin && policy.admins.include(&self.caller.person);
-        Ok(expects_lift.then_some("through a node you are no admin, so --priority orders only your own jobs"))
+        let is_out_of_reach = !spec.stage_out.is_empty() && spec.origin.is_none() && !fetches;
+        let lift = expects_lift.then_some("through a node you are no admin, so --priority orders only your own jobs");
+        Ok(lift
+            .or(is_out_of_reach
+                .then_some("the server cannot write to this host, so results wait there for `dunlin fetch`")))
     }
 
     async fn submit_once(&self, mut submission: Submission, nonce: i64, repeated: bool) -> Served<Submitted> {
@@ -95,6 +114,7 @@ impl Exchange {
             // `--begin +2h` is another moment each time.
             earlier.begin = earlier.begin.and(submission.spec.begin).or(earlier.begin);
             earlier.source.clone_from(&submission.spec.source);
+            (earlier.input, earlier.origin) = (submission.spec.input, submission.spec.origin.clone());
             earlier == submission.spec
         };
         match earlier.await? {
@@ -113,7 +133,7 @@ impl Exchange {
     }
 
     async fn dependencies(&self, written: Vec<(After, Target)>, spec: &JobSpec) -> Served<Vec<Dependency>> {
-        let (by, array) = (self.requester(), spec.array.clone());
+        let (by, array, is_open) = (self.requester(), spec.array.clone(), spec.open);
         self.read(move |store| {
             let mut all = Vec::new();
             for (kind, target) in written {
@@ -127,6 +147,9 @@ impl Exchange {
                 let parents = resolve(store, &by, &[target], &Only::default())?;
                 check_parent_count(all.len() + parents.len())?;
                 for job in parents.into_iter().map(|parent| parent.job) {
+                    if kind == After::Each && is_open {
+                        refuse!("a job with --after-each cannot be --open, since new tasks would have no counterparts");
+                    }
                     if kind == After::Each {
                         check_counterparts(&array, &array_of(store, job)?, &format!("job {job}"))?;
                     }
@@ -150,6 +173,9 @@ impl Exchange {
             let name = flow.steps[at].spec.name.clone();
             let checking = async {
                 validate_step_name(&name)?;
+                if flow.steps[at].spec.open || flow.steps[at].spec.input != Input::Nothing {
+                    refuse!("a step cannot be open or interactive");
+                }
                 Upload::attach_to(None, &mut flow.steps[at].spec)?;
                 check_parent_count(flow.steps[at].after.len())?;
                 for &(kind, parent) in &flow.steps[at].after {
@@ -158,7 +184,7 @@ impl Exchange {
                         check_counterparts(&flow.steps[at].spec.array, &parent.spec.array, &parent.spec.name)?;
                     }
                 }
-                self.admit(&mut flow.steps[at].spec, &flow.environment).await
+                self.admit(&mut flow.steps[at].spec, &flow.environment, false).await
             };
             match checking.await {
                 Err(Failure::Refused(cause)) => refuse!("step {name}: {cause}"),
@@ -166,6 +192,7 @@ impl Exchange {
             }
         }
         let submitted = self.submit_flow_once(flow, nonce, repeated).await?;
+        self.staged.clear();
         note.into_iter().try_for_each(|note| self.reply(Reply::Note(note.into())))?;
         self.reply(Reply::Submitted(submitted))
     }

@@ -10,7 +10,7 @@ use crate::actors::watches::Interest;
 use crate::messages::client::{Follow, Reply, Unsuccessful, Watch, Watched};
 use crate::model::ids::JobId;
 use crate::model::node::Avoided;
-use crate::model::state::Counts;
+use crate::model::state::{Counts, State};
 use crate::model::target::Selection;
 use crate::store::Reader;
 
@@ -23,6 +23,8 @@ struct Entry {
     selection: Selection,
     counts: Counts,
     follow: Option<Follow>,
+    /// As of the last look.
+    has_ended: bool,
     /// Whether there is output that the last look did not get to.
     behind: bool,
     unpruned: Unpruned,
@@ -32,7 +34,7 @@ struct Entry {
 
 impl Entry {
     fn is_over(&self) -> bool {
-        self.counts.unfinished() == 0 && !self.behind
+        self.has_ended && !self.behind
     }
 
     /// Reads how the job stands now, and adds what the client should hear of that.
@@ -41,6 +43,9 @@ impl Entry {
         let Some(view) = store.job(job)? else { refuse!("job {job} has been pruned") };
         let counts = store.counts(selection, view.tasks)?;
         self.counts = counts;
+        let is_whole = selection.positions.is_none();
+        self.has_ended = if is_whole { view.finished_at.is_some() } else { counts.unfinished() == 0 };
+        let has_succeeded = if is_whole { view.state == State::Succeeded } else { counts.succeeded == counts.total };
         for avoided in view.avoids.iter().filter(|avoided| counts.unfinished() > 0 && !self.avoids.contains(avoided)) {
             replies.push(Reply::Avoids(job, avoided.clone()));
         }
@@ -58,11 +63,11 @@ impl Entry {
             (chunks, self.behind) = store.output_after(job, after, wanted)?;
             replies.extend((!chunks.is_empty()).then_some(Reply::Output(chunks)));
         }
-        if self.is_over() && counts.succeeded < counts.total {
+        if self.is_over() && !has_succeeded {
             replies.push(Reply::Unsuccessful(Unsuccessful {
                 job,
                 counts,
-                example: store.first_unsuccessful(selection)?,
+                example: store.first_unsuccessful(selection)?.map(Box::new),
             }));
         }
         Ok(())
@@ -70,7 +75,7 @@ impl Entry {
 }
 
 impl Exchange {
-    pub(super) async fn watch(&mut self, Watch { watched, progress, output }: Watch) -> Served {
+    pub(super) async fn watch(&mut self, Watch { watched, progress, output, leashed }: Watch) -> Served {
         let until_none_left = matches!(watched, Watched::All(_));
         let mut selections = match watched {
             Watched::Named(targets) => {
@@ -95,12 +100,14 @@ impl Exchange {
         if output.is_some() && (until_none_left || selections.len() != 1) {
             refuse!("output can be followed for one job at a time");
         }
+        self.leash(selections.first().filter(|_| leashed).map(|selection| selection.job));
         let mut total = Counts::default();
         loop {
             self.await_end(selections, &mut total, progress, &output).await?;
             // Tasks may have submitted more.
             selections = if until_none_left { self.resolve(Vec::new()).await? } else { Vec::new() };
             if selections.is_empty() {
+                self.leash(None);
                 return self.reply(Reply::Progress(total));
             }
             self.reply(Reply::Resolved(selections.clone()))?;
@@ -124,6 +131,7 @@ impl Exchange {
             selection,
             counts: Counts::default(),
             follow: output.clone(),
+            has_ended: false,
             behind: false,
             unpruned: Unpruned::default(),
             avoids: Vec::new(),

@@ -2,12 +2,13 @@
 
 use super::{Exchange, Served, refuse};
 use crate::messages::client::Reply;
-use crate::messages::views::TaskView;
+use crate::messages::views::{JobView, TaskView};
 use crate::messages::why::{Cause, Why};
-use crate::model::dependency::{After, Verdict};
+use crate::model::dependency::{After, Fate, Verdict};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::{JobSpec, Sink};
+use crate::model::state::State;
 use crate::model::target::Target;
 use crate::model::units::{format_duration, format_size};
 use crate::store::Reader;
@@ -32,12 +33,12 @@ impl Exchange {
                 let stopped = spec.max_failures.filter(|most| view.tasks.failed >= (*most).into());
                 let stopped = stopped.map(|most| format!("the job reached its --max-failures of {most}"));
                 let cancelled = if counts.cancelled > 0 { unmet_dependency(store, job)?.or(stopped) } else { None };
-                Ok((counts, failures.collect(), cancelled))
+                let state = if selection.positions.is_none() { view.state } else { counts.state() };
+                Ok((state, counts.waiting + counts.held > 0 || spec.open, failures.collect(), cancelled))
             });
-            let (counts, failures, cancelled) = reading.await?;
-            let waiting =
-                if counts.waiting + counts.held > 0 { self.change(move |queue| queue.why(job)).await? } else { None };
-            self.reply(Reply::Why(Box::new(Why { job, state: counts.state(), waiting, failures, cancelled })))?;
+            let (state, may_wait, failures, cancelled) = reading.await?;
+            let waiting = if may_wait { self.change(move |queue| queue.why(job)).await? } else { None };
+            self.reply(Reply::Why(Box::new(Why { job, state, waiting, failures, cancelled })))?;
         }
         Ok(())
     }
@@ -50,7 +51,9 @@ fn unmet_dependency(store: &Reader, job: JobId) -> Served<Option<String>> {
         let mut unmet = None;
         for dependency in store.spec(at)?.into_iter().flat_map(|spec| spec.after) {
             let parent = store.job(dependency.job)?;
-            if parent.as_ref().is_none_or(|parent| dependency.kind.verdict(parent.tasks) == Verdict::Impossible) {
+            let is_excused = |parent: &JobView| parent.state == State::Succeeded && dependency.kind != After::Each;
+            let fate = |parent: &JobView| Fate::of(parent.tasks, if is_excused(parent) { u32::MAX } else { 0 }, false);
+            if parent.as_ref().is_none_or(|parent| dependency.kind.verdict(fate(parent)) == Verdict::Impossible) {
                 unmet = Some((dependency, parent.is_some()));
                 break;
             }
@@ -73,7 +76,10 @@ fn advice(task: &TaskView, spec: &JobSpec) -> Option<String> {
     Some(match (task.reason?, &spec.stderr) {
         (Reason::Exit | Reason::Signal, Sink::Capture) => format!("see `dunlin logs {job}.{index} --stderr`"),
         (Reason::Exit | Reason::Signal, Sink::File(path)) => format!("see {path}"),
-        (Reason::OutOfMemory, _) if spec.resources.mem > 0 => format!("it had {}", format_size(spec.resources.mem)),
+        (Reason::OutOfMemory, _) if spec.retry_mem.is_some() => "no node or limit has room for more".into(),
+        (Reason::OutOfMemory, _) if spec.resources.mem > 0 && spec.row_mem.is_none() => {
+            format!("it had {}", format_size(spec.resources.mem))
+        }
         (Reason::TimeLimit, _) => format!("it had {}; ask for more with --time", format_duration(spec.time_limit()?)),
         (Reason::OutputLimit, _) => format!("only then `dunlin retry {job}`"),
         (Reason::NodeLost, _) => format!("`dunlin retry {job}` queues it again"),

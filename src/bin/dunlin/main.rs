@@ -6,12 +6,17 @@
 mod startup;
 
 use dunlin::exec::runner;
+use dunlin::messages::errand::{HOME_ERRAND, TASK_ERRAND};
 
 #[cfg_attr(test, expect(dead_code))]
 fn run() -> u8 {
-    // A runner needs nothing of the command line.
-    if std::env::args_os().nth(1).is_some_and(|first| first == runner::ARGUMENT) {
-        return runner::main().inspect_err(|error| eprintln!("dunlin: a runner failed: {error}")).is_err().into();
+    // These need nothing of the command line.
+    match std::env::args_os().nth(1).as_deref().and_then(std::ffi::OsStr::to_str) {
+        Some(runner::ARGUMENT) => {
+            runner::main().inspect_err(|error| eprintln!("dunlin: a runner failed: {error}")).is_err().into()
+        }
+        Some(TASK_ERRAND) => dunlin::errand::within_task(),
+        Some(HOME_ERRAND) => dunlin::errand::at_home(std::env::args().nth(2)),
+        _ => dunlin::cli::main(),
     }
-    dunlin::cli::main()
 }

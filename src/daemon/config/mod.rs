@@ -77,6 +77,8 @@ pub struct AgentConfig {
     #[serde(deserialize_with = "duration")]
     pub grace: Option<Duration>,
     pub cgroups: Option<bool>,
+    #[serde(deserialize_with = "absolute")]
+    pub scratch: Option<PathBuf>,
     pub prolog: Option<String>,
     pub epilog: Option<String>,
     pub health_check: Option<String>,
@@ -136,6 +138,7 @@ macro_rules! parsed_by {
 }
 
 parsed_by! {
+    absolute: PathBuf = |text: &str| Some(PathBuf::from(text)).filter(|path| path.is_absolute()).ok_or("write an absolute path");
     listen: SocketAddr = parse_listen;
     advertise: String = parse_advertise;
     shards: usize = parse_shards;

@@ -217,6 +217,12 @@ impl Queue {
             .find_map(|member| member.partitions.first())
     }
 
+    pub(super) fn describe_too_few_nodes(&self, job: &Job) -> String {
+        let shape = &self.shapes[job.entry.shape].shape;
+        let suitable = self.members.values().filter(|member| member.could_run(shape)).count();
+        format!("it needs {} nodes with {} each, and the cluster has {suitable}", shape.width, shape.need)
+    }
+
     /// Why no node that the cluster knows could ever run the job, if that is so.
     pub(super) fn misfit(&self, id: JobId) -> Option<String> {
         let job = &self.jobs[&id];
@@ -226,6 +232,7 @@ impl Queue {
             return Some(format!("even one task of job {id} is too much: {}", self.quotas.describe(shortage)));
         }
         Some(match self.census(job).ruled_out.pop() {
+            _ if job.is_gang() => format!("job {id} cannot start: {}", self.describe_too_few_nodes(job)),
             Some(nearest) => {
                 let within = job.definition.spec.partition.as_ref().map(|name| format!(" in the partition {name}"));
                 format!("no node can ever fit job {id}{}: {}", within.unwrap_or_default(), nearest.condition)

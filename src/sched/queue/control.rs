@@ -8,8 +8,9 @@ use crate::messages::batch::Change;
 use crate::messages::client::Controlled;
 use crate::messages::node::Command;
 use crate::messages::runner::StopCause;
+use crate::model::crew::Crew;
 use crate::model::ids::{JobId, NodeId, Position};
-use crate::model::spec::JobSpec;
+use crate::model::spec::{Input, JobSpec};
 use crate::model::state::State;
 use crate::model::target::{Action, Selection};
 use crate::model::task_map::{Order, Phase, Placement, Run, Standing, Tries};
@@ -46,6 +47,9 @@ impl Queue {
             // So that its owner may retry it.
             self.changes.push(Change::AdminHold(id, false));
         }
+        if action == Action::Cancel && selection.positions.is_none() && states.is_empty() {
+            self.close(id);
+        }
         if self.jobs.get(&id)?.definition.spec.is_conditional() && !action.stops_work() {
             self.review_conditions(id);
         }
@@ -53,6 +57,11 @@ impl Queue {
         let refuse = |cause| Some((Controlled { refusal: Some(cause), ..Controlled::default() }, None));
         if job.admin_hold && !by.is_admin && !action.stops_work() {
             return refuse(format!("an admin has held job {id}, and only an admin can release it"));
+        }
+        if action == Action::Retry && job.definition.spec.has_spent_input() && job.has_finished() {
+            return refuse(format!(
+                "job {id} had its input from `dunlin run`, which cannot be sent again; run it anew"
+            ));
         }
         let selected = selection.spans().iter().flat_map(|span| job.tasks.within(span.clone()));
         let runs: Vec<Run> = match action.stops_work() {
@@ -93,7 +102,10 @@ impl Queue {
                 self.tell_dependants(id, &run.span);
             }
             if let Some(placed) = standing.placement().filter(|placed| placed.order.is_some()) {
-                on_nodes.entry(placed.node).or_default().push(run.span);
+                let followers = self.jobs[&id].crews.get(&placed.fence).into_iter().flat_map(Crew::followers);
+                followers
+                    .chain([placed.node])
+                    .for_each(|node| on_nodes.entry(node).or_default().push(run.span.clone()));
             }
         }
         let job = self.job_mut(id);
@@ -110,6 +122,7 @@ impl Queue {
         if action == Action::Cancel && !on_nodes.is_empty() {
             let mut spans: Vec<_> = on_nodes.values().flatten().cloned().collect();
             spans.sort_by_key(|span| span.start);
+            spans.dedup();
             done.ending.push(Selection { job: id, positions: Some(spans) });
         }
         for (node, mut spans) in on_nodes {
@@ -125,6 +138,10 @@ impl Queue {
         // Or its owner could run it ahead of everyone for ever.
         if action.queues_again() && done.tasks > 0 && !by.is_admin && self.jobs[&id].definition.spec.lift > 0 {
             let _ = self.revise(id, JobSpec { lift: 0, ..self.jobs[&id].definition.spec.clone() }, false);
+        }
+        // No client is there to feed it.
+        if action == Action::Retry && done.tasks > 0 && self.jobs[&id].definition.spec.input == Input::Open {
+            let _ = self.revise(id, JobSpec { input: Input::Nothing, ..self.jobs[&id].definition.spec.clone() }, false);
         }
         self.settle(id);
         Some((done, rest))
@@ -142,6 +159,7 @@ impl Queue {
         let Some((id, selection)) = self.failing.pop_first() else { return };
         let Some(job) = self.jobs.get(&id).filter(|job| job.has_too_many_failures()) else { return };
         let owner = Requester { name: job.definition.owner.clone(), is_admin: false };
+        self.close(id);
         let done = self.control(Action::Cancel, &selection, &[State::Waiting, State::Held], &owner);
         self.failing.extend(done.and_then(|(_, rest)| Some((id, rest?))));
     }

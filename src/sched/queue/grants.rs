@@ -13,7 +13,7 @@ use crate::messages::batch::Change;
 use crate::messages::node::{Command, Grant, GrantedRun};
 use crate::messages::shard::{Site, ToShard};
 use crate::model::ids::{Fence, JobId, NodeId};
-use crate::model::need::Amount;
+use crate::model::need::{Amount, Gpus};
 use crate::model::resources::{Resources, Share};
 use crate::model::task_map::{Phase, Placement, Standing, Tries};
 use crate::model::usage::Load;
@@ -30,9 +30,18 @@ impl Queue {
         let (had_prefetched, checked) =
             (self.jobs[&id].holding(node).prefetched() > 0, Some((self.now, self.arrivals)));
         self.change_holding(id, node, |holding| (holding.slots, holding.checked) = (holding.slots + slots, checked));
-        if self.jobs[&id].needs_gpus() {
-            self.seat(node, Fence(self.counters.fence + 1), gpus);
-            self.grant(id, node, 1);
+        let job = &self.jobs[&id];
+        if job.has_own_grants() {
+            let mem = if job.definition.spec.varies_in_memory() { job.need.resources.mem } else { 0 };
+            for _ in 0..slots {
+                self.seat(
+                    id,
+                    node,
+                    Fence(self.counters.fence + 1),
+                    gpus.clone().plus(&Resources { cpus: 0, mem }.into()),
+                );
+                self.grant(id, node, 1);
+            }
         } else if had_prefetched {
             // The node must hear of the new slots even if it needs no task for them.
             self.grant(id, node, 0);
@@ -40,18 +49,51 @@ impl Queue {
         self.settle(id);
     }
 
-    pub(super) fn seat(&mut self, node: NodeId, fence: Fence, gpus: Amount) {
+    pub(super) fn seat(&mut self, id: JobId, node: NodeId, fence: Fence, seat: Amount) {
+        self.count_seat(id, node, &seat, 1);
         let member = self.member_mut(node);
-        member.site.used.add(&gpus);
-        member.seats.insert(fence, gpus);
+        member.site.used.add(&seat);
+        member.seats.insert(fence, seat);
     }
 
-    pub(super) fn unseat(&mut self, node: NodeId, fence: Fence) {
+    pub(super) fn unseat(&mut self, id: JobId, node: NodeId, fence: Fence) {
         let member = self.member_mut(node);
-        if let Some(gpus) = member.seats.remove(&fence) {
-            member.site.used.remove(&gpus);
-            self.tell_shard(node, |link| ToShard::Release(link, gpus));
+        if let Some(seat) = member.seats.remove(&fence) {
+            member.site.used.remove(&seat);
+            self.count_seat(id, node, &seat, -1);
+            self.tell_shard(node, |link| ToShard::Release(link, seat));
         }
+    }
+
+    /// Quotas and shares count by the slot, so a slot with the seat's memory takes the place of one without.
+    fn count_seat(&mut self, id: JobId, node: NodeId, seat: &Amount, sign: i64) {
+        let job = &self.jobs[&id];
+        let swap = [(seat.resources, sign), (Resources::default(), -sign)];
+        for (each, slots) in
+            if sign > 0 { swap } else { [swap[1], swap[0]] }.into_iter().filter(|_| seat.resources.mem > 0)
+        {
+            self.quotas.hold(&job.draws, each, slots);
+            self.shares.hold(job.entry.payer, Load::new(each, Gpus(0)), slots, self.now);
+        }
+        self.changed_nodes.insert(node);
+    }
+
+    /// Of a task with a grant of its own, which has left the node.
+    pub(super) fn vacate(&mut self, id: JobId, node: NodeId, fence: Fence) {
+        self.unseat(id, node, fence);
+        self.release_slots(id, node, u32::MAX);
+    }
+
+    /// What each attempt under this fence holds of the node.
+    pub(super) fn resources_held(&self, id: JobId, node: NodeId, fence: Fence) -> Resources {
+        let seat = self.members[&node].seats.get(&fence).map(|seat| seat.resources);
+        self.jobs[&id].holding(node).each.plus(seat.unwrap_or_default())
+    }
+
+    pub(super) fn share(&self, id: JobId, node: NodeId, fence: Fence) -> Share {
+        let member = &self.members[&node];
+        let gpus = member.seats.get(&fence).map(Amount::devices).unwrap_or_default();
+        Share { node: member.record.spec.name.clone(), resources: self.resources_held(id, node, fence), gpus }
     }
 
     pub(super) fn headroom(&self, id: JobId, each: Resources) -> u32 {
@@ -84,7 +126,8 @@ impl Queue {
                 let shape = &self.shapes[head.shape].shape;
                 member.could_run(shape)
                     && site.admits(shape, self.now)
-                    && (self.jobs[&head.job()].reserved == 0 || site.capacity.room_for(&shape.need, &used) > 0)
+                    && (self.jobs[&head.job()].reserved == 0
+                        || (shape.width == 1 && site.capacity.room_for(&shape.need, &used) > 0))
             }
         })
     }
@@ -95,7 +138,7 @@ impl Queue {
         let holding = job.holding(node);
         if !self.may_start_on(id, node)
             || job.allowance() < 0
-            || job.needs_gpus()
+            || job.has_own_grants()
             || !capacity.covers(used)
             || door.gate.is_some()
             || door.closes_at.is_some()
@@ -167,6 +210,7 @@ impl Queue {
             }
         }
         self.rerank(id);
+        self.review_lineup(id);
     }
 
     fn recall_for_empty_slots(&mut self, id: JobId) {
@@ -185,7 +229,7 @@ impl Queue {
         let shortage = match self.obstacle(ahead) {
             _ if self.prefetching.is_empty() => return,
             Err(None) => return,
-            Ok(()) if self.room_for(shape) >= demand => return,
+            Ok(()) if shape.width == 1 && self.room_for(shape) >= demand => return,
             obstacle => obstacle.err().flatten(),
         };
         let level = |share| self.shares.level(share, Load::default(), self.now);
@@ -237,7 +281,7 @@ impl Queue {
         let mut runs = Vec::new();
         let mut granted = 0;
         while granted < count
-            && let Some(run) = job.tasks.first_unplaced()
+            && let Some(run) = job.next_unplaced()
         {
             let span = run.span.start..run.span.start + run.count().min(count - granted);
             let placed = Phase::Placed(Placement { node, fence, started: false, order: None });
@@ -246,10 +290,7 @@ impl Queue {
             granted += span.end - span.start;
             runs.push(GrantedRun { span, fence, attempt: run.standing.tries.attempts + 1 });
         }
-        let (Holding { slots, each: resources, .. }, watched, member) =
-            (job.holding(node), job.watched, &self.members[&node]);
-        let gpus = member.seats.get(&fence).map(Amount::devices).unwrap_or_default();
-        let allocation = vec![Share { node: member.record.spec.name.clone(), resources, gpus }];
+        let (slots, watched, allocation) = (job.holding(node).slots, job.watched, vec![self.share(id, node, fence)]);
         if granted > 0 {
             self.change_holding(id, node, |holding| {
                 (holding.tasks, holding.queue) = (holding.tasks + granted, NodeQueue::Granted)
@@ -257,7 +298,7 @@ impl Queue {
             self.changed_jobs.insert(id);
             self.changes.push(Change::Allocation { job: id, fence, shares: allocation.clone() });
         }
-        self.command(node, Command::Grant(Grant { job: id, slots, allocation, runs, watched }));
+        self.command(node, Command::Grant(Grant { job: id, slots, allocation, follows: false, runs, watched }));
     }
 
     /// Gives up to `count` empty slots back to the shard.
@@ -273,7 +314,7 @@ impl Queue {
 
     /// The one place where a holding changes, so that all that is derived from it stays right.
     pub(super) fn change_holding(&mut self, id: JobId, node: NodeId, change: impl FnOnce(&mut Holding)) {
-        let each = self.jobs[&id].need.on(&self.members[&node].site.capacity);
+        let each = self.jobs[&id].slot_on(&self.members[&node].site.capacity);
         let job = self.job_mut(id);
         let old = job.holding(node);
         let mut new = if old.slots == 0 { Holding { each, ..old } } else { old };

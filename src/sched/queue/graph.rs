@@ -83,7 +83,7 @@ impl Queue {
         for &Dependency { job, kind } in &definition.spec.after {
             let in_queue = self.jobs.get(&job);
             let parent = self.graph.parents.entry(job).or_insert_with(|| Parent {
-                fate: in_queue.map(|parent| parent.tasks.counts().into()),
+                fate: in_queue.map(|parent| parent.fate()),
                 ending: endings.get(&job).filter(|_| in_queue.is_none()).cloned().flatten(),
                 ..Parent::default()
             });
@@ -109,7 +109,7 @@ impl Queue {
             }
         }
         if let Some(parent) = self.graph.parents.get_mut(&id) {
-            parent.ending = Some(Arc::new(Ending { array: spec.array.clone(), tasks: job.tasks }));
+            parent.ending = Some(Arc::new(Ending::new(spec, job.tasks)));
         }
     }
 
@@ -117,7 +117,7 @@ impl Queue {
     pub(super) fn tell_dependants(&mut self, id: JobId, span: &Range<Position>) {
         let Some(parent) = self.graph.parents.get_mut(&id) else { return };
         let job = &self.jobs[&id];
-        let fate = job.tasks.counts().into();
+        let fate = job.fate();
         if parent.fate.replace(fate) != Some(fate) {
             let told = parent.of_whole.iter().map(|&(child, kind)| (child, News::Fate(Dependency { job: id, kind })));
             self.graph.news.extend(told);
@@ -151,7 +151,7 @@ impl Queue {
     }
 
     /// Lets the blocked tasks among these go, or gives them up, if their time has come. Returns whether any had.
-    fn judge(&mut self, id: JobId, span: Range<Position>) -> bool {
+    pub(super) fn judge(&mut self, id: JobId, span: Range<Position>) -> bool {
         let job = &self.jobs[&id];
         let blocked = job.tasks.within(if job.tasks.blocked() > 0 { span } else { 0..0 });
         let decided: Vec<(Run, Phase)> = blocked
@@ -214,7 +214,9 @@ impl Queue {
     }
 
     fn review_condition(&mut self, id: JobId, dependency: Dependency) {
-        let verdict = self.tasks_of_parent(dependency.job).map(|(_, tasks)| dependency.kind.verdict(tasks.counts()));
+        let in_queue = self.jobs.get(&dependency.job).map(|job| job.fate());
+        let fate = in_queue.or_else(|| Some(self.graph.parents[&dependency.job].ending.as_ref()?.fate));
+        let verdict = fate.map(|fate| dependency.kind.verdict(fate));
         let conditions = &mut self.job_mut(id).conditions;
         conditions.pending.remove(&dependency);
         conditions.impossible.remove(&dependency);

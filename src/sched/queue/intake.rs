@@ -10,9 +10,11 @@ use super::order::{Entry, Tier};
 use super::quotas::Draws;
 use crate::messages::batch::{Change, StoredJob};
 use crate::messages::client::{Flow, Step, Submission, Submitted};
+use crate::model::crew::Crew;
 use crate::model::dependency::{Dependency, Endings};
 use crate::model::edit::Edit;
 use crate::model::ids::{JobId, NodeId};
+use crate::model::need::Need;
 use crate::model::policy::{Measure, Person};
 use crate::model::spec::{Environment, JobDefinition, JobSpec};
 use crate::model::state::Counts;
@@ -86,11 +88,16 @@ impl Queue {
         let tasks = TaskMap::new(spec.array.count(), if hold { Phase::Held } else { unheld });
         self.counters.job = id.0;
         self.changed_jobs.insert(id);
-        let entry = self.entry_for(&definition, Vec::new());
+        let entry = self.entry_for(&definition, definition.spec.need(), Vec::new());
         self.jobs.insert(id, Box::new(Job::new(definition, tasks, entry, draws)));
         self.enter_graph(id, parents);
+        self.begin_scheduling(id);
+    }
+
+    fn begin_scheduling(&mut self, id: JobId) {
         self.count_queued(id);
         self.rerank(id);
+        self.misshapen.extend(self.jobs[&id].definition.spec.varies_in_memory().then_some(id));
     }
 
     pub(super) fn check_room_in_queue(&self, draws: &Draws, new_job: bool, tasks: u64) -> Result<(), Invalid> {
@@ -112,12 +119,16 @@ impl Queue {
         }
         let mut placed: BTreeMap<NodeId, u32> = BTreeMap::new();
         stored.tasks.placed().for_each(|(node, run)| *placed.entry(node).or_default() += run.count());
-        let (entry, draws) =
-            (self.entry_for(&stored.definition, Vec::new()), self.quotas.draws_of(&stored.definition, &self.policy));
+        stored.crews.values().flat_map(Crew::followers).for_each(|node| *placed.entry(node).or_default() += 1);
+        let (entry, draws) = (
+            self.entry_for(&stored.definition, stored.definition.spec.need(), Vec::new()),
+            self.quotas.draws_of(&stored.definition, &self.policy),
+        );
         let mut job = Job::new(stored.definition, stored.tasks, entry, draws);
         (job.started_at, job.starts, job.admin_hold) = (stored.started_at, stored.starts, stored.admin_hold);
         (job.output_bytes, job.stored_output_bytes) = (stored.output_bytes, stored.output_bytes);
-        if job.tasks.counts().unfinished() == 0 {
+        job.crews = stored.crews;
+        if job.has_finished() {
             self.changed_jobs.insert(id);
         }
         self.jobs.insert(id, Box::new(job));
@@ -127,14 +138,14 @@ impl Queue {
         }
         for (node, tasks) in placed {
             // How many of these hold a slot is unknown until the node's inventory, so assume as many as could.
+            let (job, capacity) = (&self.jobs[&id], &self.members[&node].site.capacity);
             let slots =
-                tasks.min(self.members[&node].site.capacity.room_for(&self.jobs[&id].need, &Default::default()));
+                if job.has_own_grants() { tasks } else { tasks.min(capacity.room_for(&job.need, &Default::default())) };
             self.change_holding(id, node, |holding| {
                 (holding.tasks, holding.slots, holding.silent) = (tasks, slots, true)
             });
         }
-        self.count_queued(id);
-        self.rerank(id);
+        self.begin_scheduling(id);
     }
 
     /// For a job whose tasks have all ended.
@@ -150,7 +161,7 @@ impl Queue {
 
     /// Returns why no node could run it, if that is so. `owner` is needed only for a change of partition or time.
     pub fn edit(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
-        if self.jobs.get(&id).is_none_or(|job| job.tasks.counts().unfinished() == 0) {
+        if self.jobs.get(&id).is_none_or(|job| job.has_finished()) {
             invalid!("job {id} has finished");
         }
         self.apply_edit(id, edit, owner, by_admin)
@@ -247,7 +258,7 @@ impl Queue {
     /// Brings the job's part in the limits on queued work up to date.
     pub(super) fn count_queued(&mut self, id: JobId) {
         let job = self.job_mut(id);
-        let new = job.tasks.counts().unfinished();
+        let new = job.tasks.counts().unfinished().max(job.definition.spec.open.into());
         if new != job.queued {
             self.count_in_quotas(id, -1);
             self.job_mut(id).queued = new;
@@ -255,10 +266,10 @@ impl Queue {
         }
     }
 
-    fn entry_for(&mut self, job: &JobDefinition, avoid: Vec<NodeId>) -> Entry {
+    fn entry_for(&mut self, job: &JobDefinition, need: Need, avoid: Vec<NodeId>) -> Entry {
         let payer = Payer { account: job.spec.account.clone(), user: Some(job.owner.clone()) };
         let entry = Entry {
-            shape: self.shapes.acquire(job, avoid, &self.members),
+            shape: self.shapes.acquire(job, need, avoid, &self.members),
             tier: Tier::of(&job.spec),
             payer: self.shares.id(payer, &self.policy),
             turn: (Reverse(job.spec.priority), job.id),
@@ -274,9 +285,10 @@ impl Queue {
 
     /// After a change in what it needs, where it may run, or its priority.
     pub(super) fn reshape(&mut self, id: JobId) {
+        self.line_up(id);
         let job = &self.jobs[&id];
         let (definition, avoid) = (job.definition.clone(), job.track.avoided.keys().copied().collect());
-        let entry = self.entry_for(&definition, avoid);
+        let entry = self.entry_for(&definition, job.need.clone(), avoid);
         self.unlist(id);
         self.release_shape(id);
         self.job_mut(id).entry = entry;
@@ -314,13 +326,14 @@ impl Queue {
     /// Brings the job's place among the ready up to date.
     pub(super) fn rerank(&mut self, id: JobId) {
         let job = self.job_mut(id);
-        let (demand, entry) = (job.demand(), job.entry);
+        job.count_alike();
+        let (demand, entry, width) = (job.demand(), job.entry, job.width());
         if demand == 0 {
             return self.unlist(id);
         }
         let was_ready = std::mem::replace(&mut job.ready, true);
         self.worth_offering = true;
-        self.drop_claims(id, demand);
+        self.drop_claims(id, demand.saturating_mul(width));
         if !was_ready {
             self.order.set(entry, true, self.shapes[entry.shape].is_feasible());
             self.arrivals += 1;

@@ -4,12 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::gangs::Muster;
 use super::graph::Conditions;
 use super::order::Entry;
 use super::quotas::Draws;
+use super::sizes::Lineup;
 use super::suspicion::Track;
-use crate::model::ids::{NodeId, Position};
-use crate::model::need::Need;
+use crate::model::crew::Crew;
+use crate::model::dependency::Fate;
+use crate::model::ids::{Fence, NodeId, Position};
+use crate::model::need::{Amount, Need};
 use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 use crate::model::task_map::TaskMap;
@@ -28,7 +32,15 @@ pub struct Job {
     pub definition: Arc<JobDefinition>,
     pub tasks: TaskMap,
     pub started_at: Option<Timestamp>,
+    /// Of the tasks that are next, where their memory differs.
     pub need: Need,
+    pub lineup: Lineup,
+    /// Of its attempts that have several nodes.
+    pub crews: BTreeMap<Fence, Crew>,
+    pub changed_crews: BTreeSet<Fence>,
+    pub muster: Option<Muster>,
+    /// Since the last batch.
+    pub has_closed: bool,
     pub conditions: Conditions,
     pub entry: Entry,
     /// Whether that entry is in the order.
@@ -118,6 +130,11 @@ impl Job {
     pub fn new(definition: Arc<JobDefinition>, tasks: TaskMap, entry: Entry, draws: Draws) -> Self {
         Self {
             need: definition.spec.need(),
+            lineup: Lineup::default(),
+            crews: BTreeMap::new(),
+            changed_crews: BTreeSet::new(),
+            muster: None,
+            has_closed: false,
             definition,
             tasks,
             started_at: None,
@@ -148,9 +165,30 @@ impl Job {
         self.holdings.keys().copied()
     }
 
-    /// Each such task has devices and a grant of its own, so its slot is neither refilled nor prefetched for.
-    pub fn needs_gpus(&self) -> bool {
-        self.need.gpus.0 > 0
+    pub fn has_own_grants(&self) -> bool {
+        self.definition.spec.has_own_grants()
+    }
+
+    pub fn width(&self) -> u32 {
+        self.definition.spec.width()
+    }
+
+    pub fn is_gang(&self) -> bool {
+        self.width() > 1
+    }
+
+    /// What a slot takes of this node. Memory that differs from task to task goes with the task's seat instead.
+    pub fn slot_on(&self, capacity: &Amount) -> Resources {
+        let each = self.need.on(capacity);
+        if self.definition.spec.varies_in_memory() { Resources { mem: 0, ..each } } else { each }
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.tasks.counts().unfinished() == 0 && !self.definition.spec.open
+    }
+
+    pub fn fate(&self) -> Fate {
+        Fate::of(self.tasks.counts(), self.definition.spec.allowed_failures, self.definition.spec.open)
     }
 
     /// A node that comes back with one of these tasks would run it as the job no longer is.
@@ -185,15 +223,21 @@ impl Job {
         self.recalled.replace(node, recalled(old), recalled(new));
     }
 
-    /// How many more slots it could use. Prefetched tasks count: they would rather start elsewhere than wait.
+    /// How many more tasks it could start. Prefetched ones count: they would rather start elsewhere than wait.
     pub fn demand(&self) -> u32 {
-        let startable = (self.tasks.unplaced() + self.prefetched.sum).saturating_sub(self.empty_slots.sum);
+        let startable = match self.definition.spec.varies_in_memory() {
+            true => self.lineup.alike.min(self.tasks.unplaced()),
+            false if self.has_own_grants() => self.tasks.unplaced(),
+            false => self.tasks.unplaced() + self.prefetched.sum,
+        };
+        let startable = startable.saturating_sub(self.empty_slots.sum);
         self.allowance().clamp(0, startable.into()) as u32
     }
 
     /// How many more slots `--max-running` allows; negative after a node has come back with more than was known.
     pub fn allowance(&self) -> i64 {
-        self.definition.spec.max_running.map_or(i64::MAX, |most| i64::from(most) - i64::from(self.slots))
+        let running = if self.is_gang() { self.crews.len() as i64 } else { self.slots.into() };
+        self.definition.spec.max_running.map_or(i64::MAX, |most| i64::from(most) - running)
     }
 
     pub fn record_runtime(&mut self, runtime: Duration) {

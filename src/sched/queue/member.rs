@@ -26,7 +26,7 @@ pub struct Member {
     pub reputation: Reputation,
     /// Those with a holding here.
     pub jobs: BTreeSet<JobId>,
-    /// The GPUs of each task that has some. Such a task has a grant of its own.
+    /// What each task with a grant of its own has beyond its slot: its GPUs, and memory that differs from task to task.
     pub seats: BTreeMap<Fence, Amount>,
     /// The same for nodes that differ only in name.
     pub class: u64,

@@ -3,9 +3,13 @@
 //! Messages to shards may leave at once. A command to a node, or an answer to a client, may leave only when the batch
 //! taken after it has been committed.
 
+mod additions;
 mod administration;
+mod calls;
 mod census;
 mod control;
+mod crews;
+mod gangs;
 mod grants;
 mod graph;
 mod intake;
@@ -20,6 +24,7 @@ mod reports;
 mod reservations;
 mod shapes;
 mod shares;
+mod sizes;
 mod suspicion;
 mod timeline;
 mod why;
@@ -32,6 +37,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use rustc_hash::FxHashMap;
 
+pub use self::calls::Summoned;
 pub use self::control::Requester;
 use self::graph::Graph;
 use self::intake::Environments;
@@ -94,7 +100,7 @@ pub struct Queue {
     shapes: Shapes,
     /// Jobs that have reached their `--max-failures`, and what is left to cancel of each.
     failing: BTreeMap<JobId, Selection>,
-    /// Jobs whose owner has been given nodes that their shapes do not know of.
+    /// Jobs that need a new shape: their owner has been given nodes, or their next task needs other memory.
     misshapen: BTreeSet<JobId>,
     reservations: BTreeMap<NodeId, Reservation>,
     /// Reserved nodes on which something has changed.
@@ -267,10 +273,13 @@ impl Queue {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             let before = changes.len();
             changes.extend(job.tasks.take_changes().map(|(first, run)| Change::Run { job: id, first, run }));
-            let counts = job.tasks.counts();
-            let finished_at = (counts.unfinished() == 0).then_some(now);
-            if changes.len() > before {
-                changes.push(Change::Progress { job: id, counts, started_at: job.started_at, finished_at });
+            let crews = std::mem::take(&mut job.changed_crews).into_iter();
+            changes.extend(crews.map(|fence| Change::Crew(id, fence, job.crews.get(&fence).cloned().map(Box::new))));
+            let (counts, finished_at) = (job.tasks.counts(), job.has_finished().then_some(now));
+            if std::mem::take(&mut job.has_closed) || changes.len() > before {
+                let (spec, started_at) = (&job.definition.spec, job.started_at);
+                changes.push(Change::Progress { job: id, state: spec.state(counts), counts, started_at, finished_at });
+                changes.extend(finished_at.and(spec.on_end.as_ref()).map(|_| Change::Notice(id, None)));
             }
             let captured = job.output_bytes - std::mem::replace(&mut job.stored_output_bytes, job.output_bytes);
             changes.extend((captured > 0).then_some(Change::Captured(id, captured)));

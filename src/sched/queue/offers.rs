@@ -67,18 +67,31 @@ struct Round<'a> {
     steps: usize,
     /// Lanes that have no room, and may have nodes that no earlier one could use, in order; and whether a later job is offered nodes that they could use.
     passed: Vec<(Entry, bool)>,
+    /// A job whose task can start on several nodes, once the lanes that it passes have their reservations.
+    gang: Option<JobId>,
 }
 
 impl Round<'_> {
+    fn remember(&mut self, entry: Entry, shape: &Shape) {
+        let is_covered =
+            |(earlier, _): &(Entry, bool)| self.queue.goes_wherever(&self.queue.shapes[earlier.shape].shape, shape);
+        if self.passed.len() < PASSED_LANES && !self.passed.iter().any(is_covered) {
+            self.passed.push((entry, false));
+        }
+    }
+
+    /// Whether any of these nodes may be about to go to a job that has been offered to a shard.
+    fn is_contested(&self, shape: &Shape) -> bool {
+        let shapes = &self.queue.shapes;
+        let earlier = self.queue.shards.iter().flat_map(|view| &view.offered).filter(|id| shapes.contains(**id));
+        let own = self.candidates.iter().flat_map(|candidate| &candidate.offer).map(|demand| &demand.shape);
+        earlier.map(|id| &shapes[*id].shape).chain(own).any(|offered| !offered.nodes.is_disjoint(&shape.nodes))
+    }
+
     fn pass_over(&mut self, entry: Entry, shape: &Shape, slots: u32) {
         let queue = self.queue;
         if queue.room_for(shape) == 0 {
-            let is_covered =
-                |(earlier, _): &(Entry, bool)| queue.goes_wherever(&queue.shapes[earlier.shape].shape, shape);
-            if self.passed.len() < PASSED_LANES && !self.passed.iter().any(is_covered) {
-                self.passed.push((entry, false));
-            }
-            return;
+            return self.remember(entry, shape);
         }
         // It may fit once the offers that are out have been answered, and until then nothing may go past it.
         queue.quotas.promise(
@@ -145,16 +158,24 @@ impl Visitor for Round<'_> {
             }
         };
         let wanted = job.demand() - offered;
-        if !self.has_room_for(entry.shape) {
+        if job.is_gang() && queue.berths(id).is_none() {
+            self.remember(entry, shape);
+            return Next::SkipLane;
+        }
+        if !job.is_gang() && !self.has_room_for(entry.shape) {
             self.pass_over(entry, shape, wanted.min(headroom));
             return Next::SkipLane;
         }
         for (passed, overtaken) in self.passed.iter_mut().filter(|(_, overtaken)| !overtaken) {
             *overtaken = !queue.shapes[passed.shape].shape.nodes.is_disjoint(&shape.nodes);
-            if *overtaken && !queue.policy.backfill && queue.has_open_node(&queue.shapes[passed.shape].shape) {
+            if *overtaken && !queue.policy.backfill && queue.has_open_nodes(&queue.shapes[passed.shape].shape) {
                 *overtaken = false;
                 return Next::SkipLane;
             }
+        }
+        if job.is_gang() {
+            self.gang = (!self.is_contested(shape)).then_some(id);
+            return Next::Stop;
         }
         let each = Load::new(known.charge, shape.need.gpus);
         let (part, (left, whole)) = (each.dominant_part_of(queue.shares.cluster()), queue.shares.turns(entry.payer));
@@ -229,6 +250,7 @@ impl Queue {
     /// Whether the first could surely use every node that the second could.
     fn goes_wherever(&self, first: &Shape, second: &Shape) -> bool {
         Arc::ptr_eq(&first.nodes, &second.nodes)
+            && first.width <= second.width
             && second.need.resources.covers(first.need.resources)
             && first.need.gpus.0 <= second.need.gpus.0
             && first.need.counted.iter().all(|(name, count)| second.need.counted.get(name) >= Some(count))
@@ -236,8 +258,10 @@ impl Queue {
             && (self.windows.is_empty() || first.time_limit == second.time_limit)
     }
 
-    pub(super) fn has_open_node(&self, shape: &Shape) -> bool {
-        self.members.values().any(|member| member.could_run(shape) && member.site.admits(shape, self.now))
+    pub(super) fn has_open_nodes(&self, shape: &Shape) -> bool {
+        let mut open =
+            self.members.values().filter(|member| member.could_run(shape) && member.site.admits(shape, self.now));
+        open.nth(shape.width as usize - 1).is_some()
     }
 
     pub(super) fn make_offers(&mut self) {
@@ -250,15 +274,17 @@ impl Queue {
             promised: Promised::default(),
             steps: 0,
             passed: Vec::new(),
+            gang: None,
         };
         self.order.walk(&mut round);
-        let Round { candidates, passed, .. } = round;
+        let Round { candidates, passed, gang, .. } = round;
         let offers: Vec<_> =
             candidates.into_iter().map(|one| (one.shard, one.offer)).filter(|(_, offer)| !offer.is_empty()).collect();
         // First, so that the shards hear of the reservations before they place what would delay them.
         if self.policy.backfill {
             self.reserve_for(&passed);
         }
+        gang.into_iter().for_each(|id| self.start_gang(id));
         for (shard, offer) in offers {
             self.shards[shard].offered = offer.iter().map(|demand| demand.shape.id).collect();
             self.shards[shard].offer_is_outdated = false;

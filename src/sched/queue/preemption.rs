@@ -4,6 +4,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::Queue;
 use super::order::{Entry, Tier};
@@ -76,14 +77,18 @@ fn shortfall(capacity: &Amount, need: &Need, used: &Amount) -> u64 {
 }
 
 impl Queue {
-    /// None if its claims cannot all be met by preemption.
-    fn clearing(&self, node: NodeId) -> Option<Clearing<'_>> {
+    fn clearing_without_claims(&self, node: NodeId) -> Clearing<'_> {
         let Timeline { capacity, mut used, stays, .. } = self.timeline(node);
         let (stopping, mut preemptible): (Vec<Stay>, Vec<Stay>) = stays.into_iter().partition(|stay| stay.is_stopping);
         stopping.iter().for_each(|stay| used.remove(&stay.amount));
         preemptible.retain(|stay| stay.task.is_some_and(|(job, _)| self.preemptible.contains(&job)));
         preemptible.sort_by_key(|stay| Reverse(stay.started));
-        let mut clearing = Clearing { capacity, used, preemptible, victims: Vec::new() };
+        Clearing { capacity, used, preemptible, victims: Vec::new() }
+    }
+
+    /// None if its claims cannot all be met by preemption.
+    fn clearing(&self, node: NodeId) -> Option<Clearing<'_>> {
+        let mut clearing = self.clearing_without_claims(node);
         let claims = self.reservations.get(&node).into_iter().flat_map(|reservation| &reservation.claims);
         // A preemptible job's own reservation ends no task.
         let mut jobs = claims.map(|claim| &self.jobs[&claim.job]);
@@ -144,6 +149,10 @@ impl Queue {
 
     /// Returns false if no node is left to be had for its shape.
     fn preempt_for_lane(&mut self, head: Entry, nodes: &BTreeSet<NodeId>) -> bool {
+        if self.jobs[&head.job()].is_gang() {
+            self.preempt_for_gang(head);
+            return false;
+        }
         let (mut options, mut from) = (None, Some(head));
         // Finding the options is the costly part, and is not to be in vain.
         let mut allowed = CLAIMS_AT_LEAST;
@@ -160,6 +169,22 @@ impl Queue {
             allowed = allowed.saturating_sub(1);
         }
         true
+    }
+
+    /// Only if that clears all of its nodes.
+    fn preempt_for_gang(&mut self, entry: Entry) {
+        let job = &self.jobs[&entry.job()];
+        if job.muster.as_ref().is_some_and(|muster| muster.evicts) {
+            return;
+        }
+        let (id, width) = (entry.job(), job.width() as usize);
+        let is_free = |node: &NodeId| !self.reservations.contains_key(node) || self.gang_at(*node) == Some(id);
+        let nodes: Vec<NodeId> = self.members.keys().copied().filter(is_free).collect();
+        let mut options: Vec<Choice> = nodes.into_iter().filter_map(|node| self.option(entry, node)).collect();
+        options.sort_unstable();
+        if let Some(best @ [.., (1.., ..)]) = options.get(..width) {
+            self.muster(id, best.iter().rev().map(|(.., node)| *node).collect(), true, Duration::MAX);
+        }
     }
 
     /// The slots that it wants and that no task is being ended for.
@@ -188,7 +213,10 @@ impl Queue {
         }
         self.preempting
             .spend(2 * member.jobs.iter().map(|job| self.jobs[job].holding(node).slots as usize).sum::<usize>());
-        let mut clearing = self.clearing(node)?;
+        let mut clearing = match self.gang_at(node) {
+            Some(gang) => (gang == entry.job()).then(|| self.clearing_without_claims(node))?,
+            None => self.clearing(node)?,
+        };
         let earlier = clearing.victims.len();
         let victims = clearing.make_room(&shape.need).then(|| &clearing.victims[earlier..])?;
         Some((victims.len(), Reverse(victims.iter().map(|stay| stay.started).min().unwrap_or(self.now)), node))
@@ -200,7 +228,7 @@ impl Queue {
         let (id, before) = (entry.job(), self.unclaimed(entry));
         // A reservation that only waits is worth less than this one.
         self.drop_claims(id, self.jobs[&id].demand() - before);
-        let is_full = self.reservations.len() >= 2 * MOST_RESERVED_NODES && !self.reservations.contains_key(&node);
+        let is_full = self.lone_reservations() >= 2 * MOST_RESERVED_NODES && !self.reservations.contains_key(&node);
         if is_full || !self.add_claim(id, node) {
             return false;
         }

@@ -34,6 +34,8 @@ pub struct Draws {
     /// With how many a task takes, for a licence.
     quotas: Vec<(usize, Option<u64>)>,
     gpus: Gpus,
+    /// A task takes a slot on this many nodes.
+    width: u32,
     captures: bool,
 }
 
@@ -48,7 +50,7 @@ pub struct Shortage {
 pub struct Promised(HashMap<Shortage, u64>);
 
 impl Draws {
-    /// What one running task takes.
+    /// What one slot takes.
     fn each(&self, resources: Resources) -> impl Iterator<Item = (Shortage, u64)> {
         self.quotas.iter().flat_map(move |&(quota, licences)| {
             let amounts =
@@ -125,7 +127,7 @@ impl Quotas {
             licences.filter(|(scope, _)| self.all.len() < MOST_QUOTAS || self.ids.contains_key(scope)).collect();
         let scopes = job.liable().scopes().map(|scope| (scope, None)).chain(licences);
         let quotas = scopes.map(|(scope, licences)| (self.id(scope, policy), licences)).collect();
-        Draws { quotas, gpus: job.spec.gpus, captures: job.spec.captures_output() }
+        Draws { quotas, gpus: job.spec.gpus, width: job.spec.width(), captures: job.spec.captures_output() }
     }
 
     /// A negative count gives slots back.
@@ -171,7 +173,7 @@ impl Quotas {
         self.would_exceed(draws, Measure::Output, 1).filter(|_| draws.captures)
     }
 
-    /// How many more of its tasks may run, which is at least one; or what is short.
+    /// How many more slots it may have, which is enough for a task; or what is short.
     pub fn headroom(&self, draws: &Draws, each: Resources, promised: &Promised) -> Result<u32, Shortage> {
         if !self.limits_running(draws) {
             return Ok(u32::MAX);
@@ -179,8 +181,8 @@ impl Quotas {
         self.output_shortage(draws).map_or(Ok(()), Err)?;
         draws.each(each).try_fold(u32::MAX, |least, (at, amount)| {
             match self.left(at).saturating_sub(promised.0.get(&at).copied().unwrap_or(0)) / amount {
-                0 => Err(at),
-                tasks => Ok(tasks.min(least.into()) as u32),
+                slots if slots < draws.width.into() => Err(at),
+                slots => Ok(slots.min(least.into()) as u32),
             }
         })
     }
@@ -199,7 +201,8 @@ impl Quotas {
 
     /// A limit that even one of its tasks is over.
     pub fn hopeless(&self, draws: &Draws, each: Resources) -> Option<Shortage> {
-        draws.each(each).find(|(at, amount)| *amount > self.all[at.quota].most[at.measure as usize]).map(|(at, _)| at)
+        let most = |at: &Shortage| self.all[at.quota].most[at.measure as usize];
+        draws.each(each).find(|(at, amount)| amount.saturating_mul(draws.width.into()) > most(at)).map(|(at, _)| at)
     }
 
     /// As after a limit was lowered.

@@ -13,6 +13,7 @@ use crate::messages::runner::StopCause;
 use crate::model::ids::{AttemptKey, JobId, LinkId, NodeId, Position, StepId};
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::policy::Measure;
+use crate::model::resources::Resources;
 use crate::model::task_map::{Lapsed, Order, Phase, Placement, Run, Standing};
 use crate::model::time::Timestamp;
 use crate::model::usage::Load;
@@ -31,6 +32,13 @@ pub enum Loss {
     Lease,
 }
 
+impl Loss {
+    pub fn outcome(self, now: Timestamp) -> Outcome {
+        let cause = if self == Self::Restart { "its node restarted" } else { "its node was lost" };
+        Outcome::without_status(Reason::NodeLost, cause.into(), now)
+    }
+}
+
 impl Queue {
     pub fn on_report(&mut self, link: LinkId, events: Vec<Event>) {
         let Some(&node) = self.by_link.get(&link) else { return };
@@ -41,6 +49,10 @@ impl Queue {
             match event {
                 Event::Started { key, step, at } => self.on_started(node, key, step, at),
                 Event::Output(output) => self.on_output(node, output),
+                Event::Ended { key, outcome, .. } if self.is_aboard(node, key) => {
+                    self.leave_crew(key.job, key.fence, node, Some(outcome));
+                    vacated.insert(key.job);
+                }
                 Event::Ended { key, step, outcome } => {
                     if let Some((standing, placement)) = self.current(node, key).filter(|_| step == StepId::MAIN) {
                         self.end_attempt(key.job, key.position, standing, placement, outcome);
@@ -64,7 +76,8 @@ impl Queue {
     }
 
     fn current(&self, node: NodeId, key: AttemptKey) -> Option<(Standing, Placement)> {
-        let standing = self.jobs.get(&key.job)?.tasks.get(key.position)?;
+        let job = self.jobs.get(&key.job).filter(|job| !job.is_gang() || self.is_aboard(node, key))?;
+        let standing = job.tasks.get(key.position)?;
         let placement = standing.placement().filter(|placed| placed.node == node && placed.fence == key.fence)?;
         Some((standing, placement))
     }
@@ -146,6 +159,12 @@ impl Queue {
     fn on_returned(&mut self, node: NodeId, id: JobId, returned: Vec<GrantedRun>) {
         let had_none = returned.is_empty();
         for GrantedRun { span, fence, .. } in returned {
+            if self.jobs[&id].is_gang() {
+                if self.is_aboard(node, AttemptKey { job: id, position: span.start, fence }) {
+                    self.leave_crew(id, fence, node, None);
+                }
+                continue;
+            }
             let unstarted = |run: &Run| {
                 run.standing
                     .placement()
@@ -165,7 +184,7 @@ impl Queue {
     }
 
     /// Records an attempt's end, and decides whether the task runs again.
-    fn end_attempt(
+    pub(super) fn end_attempt(
         &mut self,
         id: JobId,
         position: Position,
@@ -174,20 +193,30 @@ impl Queue {
         outcome: Outcome,
     ) {
         standing.tries.attempts += u32::from(!placed.started);
-        let has_retries = standing.tries.failures < self.jobs[&id].definition.spec.retries;
+        let job = &self.jobs[&id];
+        let (spec, is_gang) = (&job.definition.spec, job.is_gang());
+        let can_repeat =
+            !spec.has_spent_input() || (outcome.started_at.is_none() && outcome.reason != Some(Reason::NodeLost));
+        let has_retries = standing.tries.failures < spec.retries;
+        let gets_more_memory = outcome.reason == Some(Reason::OutOfMemory)
+            && spec.retry_mem.is_some()
+            && self.could_have_memory(job, spec.memory_of(position, standing.tries.enlargements + 1));
         let is_victim = match outcome.reason {
             Some(Reason::Preempted) => true,
             Some(Reason::Launch) if outcome.interrupted => true,
+            // Nobody can tell which of its nodes is to blame.
+            _ if is_gang || gets_more_memory => false,
             _ => self.note_failure(id, placed.node, &outcome, has_retries),
         };
         if outcome.reason.is_none() {
             self.note_success(id, placed.node);
         }
+        let resources = self.resources_held(id, placed.node, placed.fence);
         if let Some(started_at) = outcome.started_at {
             let (job, length) = (self.job_mut(id), outcome.finished_at.since(started_at));
             job.started_at.get_or_insert(started_at);
             job.record_runtime(length);
-            let (payer, load) = (job.entry.payer, Load::new(job.holding(placed.node).each, job.need.gpus));
+            let (payer, load) = (job.entry.payer, Load::new(resources, job.need.gpus).times(job.width().into()));
             self.shares.charge(payer, load, length, outcome.finished_at.min(self.now), self.now);
         }
         let job = &self.jobs[&id];
@@ -196,6 +225,11 @@ impl Queue {
         let next = match outcome.reason {
             None => Phase::Succeeded,
             Some(_) if placed.order == Some(Order::Cancel) => Phase::Cancelled,
+            Some(_) if !can_repeat => Phase::Failed,
+            Some(_) if gets_more_memory => {
+                tries.enlargements += 1;
+                Phase::Waiting
+            }
             Some(Reason::NodeLost) => {
                 tries.losses += u32::from(!outcome.interrupted);
                 again(spec.rerun && tries.losses < MOST_LOSSES)
@@ -215,7 +249,7 @@ impl Queue {
     }
 
     /// The one way off a node. A task that would wait again follows the order that a user gave meanwhile.
-    fn unplace(&mut self, id: JobId, span: Range<Position>, standing: Standing, next: Phase) {
+    pub(super) fn unplace(&mut self, id: JobId, span: Range<Position>, standing: Standing, next: Phase) {
         let Some(placed) = standing.placement() else { return };
         let standing = match (next, placed.order) {
             (Phase::Waiting, Some(Order::Hold)) => standing.with(Phase::Held),
@@ -235,9 +269,8 @@ impl Queue {
             self.tell_dependants(id, &span);
         }
         self.change_holding(id, placed.node, |holding| holding.tasks -= count);
-        if self.jobs[&id].needs_gpus() {
-            self.unseat(placed.node, placed.fence);
-            self.release_slots(id, placed.node, u32::MAX);
+        if self.jobs[&id].has_own_grants() {
+            self.vacate(id, placed.node, placed.fence);
         }
         self.changed_jobs.insert(id);
     }
@@ -254,14 +287,13 @@ impl Queue {
                 self.jobs[&key.job].allowance().saturating_add(self.jobs[&key.job].holding(node).slots.into())
             });
             let kept = kept.entry(key.job).or_default();
-            if room.is_some_and(|room| !self.members[&node].was_lost() || (kept.len() as i64) < room) {
+            if self.is_aboard(node, *key)
+                || room.is_some_and(|room| !self.members[&node].was_lost() || (kept.len() as i64) < room)
+            {
                 kept.insert(key.position);
                 // An order to end it may have been lost with the old connection.
                 self.job_mut(key.job).stopping.remove(&key.position);
-                self.unseat(node, key.fence);
-                if !gpus.is_empty() {
-                    self.seat(node, key.fence, self.jobs[&key.job].need.of_devices(gpus));
-                }
+                self.seat_again(node, *key, gpus);
             } else {
                 disown.push(*key);
             }
@@ -281,6 +313,17 @@ impl Queue {
         jobs.into_iter().for_each(|id| self.settle(id));
     }
 
+    fn seat_again(&mut self, node: NodeId, key: AttemptKey, gpus: &[u32]) {
+        let job = &self.jobs[&key.job];
+        if job.has_own_grants() {
+            let own = job.tasks.get(key.position).filter(|_| job.definition.spec.varies_in_memory());
+            let mem = own.map_or(0, |standing| job.memory_of(key.position, standing));
+            let seat = job.need.of_devices(gpus).plus(&Resources { cpus: 0, mem }.into());
+            self.unseat(key.job, node, key.fence);
+            self.seat(key.job, node, key.fence, seat);
+        }
+    }
+
     /// Takes back every task on the node but those kept, which are left a slot each. Returns the jobs to settle.
     pub(super) fn take_back(
         &mut self,
@@ -289,10 +332,11 @@ impl Queue {
         loss: Loss,
     ) -> BTreeSet<JobId> {
         let jobs = self.members[&node].jobs.clone();
-        let cause = if loss == Loss::Restart { "its node restarted" } else { "its node was lost" };
         for &id in &jobs {
-            let rerun = self.jobs[&id].definition.spec.rerun;
-            for mut run in self.jobs[&id].tasks.placed_on(node).collect::<Vec<_>>() {
+            self.take_back_parts(id, node, kept.get(&id), loss);
+            let job = &self.jobs[&id];
+            let rerun = job.definition.spec.rerun;
+            for mut run in job.tasks.placed_on(node).filter(|_| !job.is_gang()).collect::<Vec<_>>() {
                 let Some(placed @ Placement { fence, started, .. }) = run.standing.placement() else { continue };
                 run.standing.tries.lapsed = (loss == Loss::Lease).then_some(Lapsed { node, fence, started });
                 let mut from = run.span.start;
@@ -300,8 +344,7 @@ impl Queue {
                 for stop in stops.chain([run.span.end]) {
                     if started || (loss != Loss::Accounted && !rerun) {
                         for position in from..stop {
-                            let outcome = Outcome::without_status(Reason::NodeLost, cause.into(), self.now);
-                            self.end_attempt(id, position, run.standing, placed, outcome);
+                            self.end_attempt(id, position, run.standing, placed, loss.outcome(self.now));
                         }
                     } else if from < stop {
                         self.unplace(id, from..stop, run.standing, Phase::Waiting);

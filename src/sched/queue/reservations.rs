@@ -19,16 +19,16 @@ pub const MOST_RESERVED_NODES: usize = 64;
 /// One shape may reserve this part of the nodes that could run it.
 const NODES_PER_RESERVATION: usize = 8;
 /// After this, and twice as long each time, a reservation moves to a node that promises room this many times sooner.
-const FIRST_PATIENCE: Duration = Duration::from_secs(4);
-const WORTH_MOVING: u32 = 4;
+pub const FIRST_PATIENCE: Duration = Duration::from_secs(4);
+pub const WORTH_MOVING: u32 = 4;
 
 pub struct Reservation {
     /// One for each slot. Only preemption makes more than one.
     pub claims: Vec<Claim>,
     /// Tasks are being ended for it.
     pub evicts: bool,
-    since: Timestamp,
-    patience: Duration,
+    pub since: Timestamp,
+    pub patience: Duration,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -73,30 +73,43 @@ impl Queue {
             let earlier: Vec<&Shape> = passed[..at].iter().map(|(entry, _)| &*self.shapes[entry.shape].shape).collect();
             let (openings, suitable, cost) = self.openings(&self.shapes[head.shape].shape, &earlier);
             self.reserving.spend(cost);
-            let claims = self.reservations.values().flat_map(|reservation| &reservation.claims);
-            let held = claims.filter(|claim| self.jobs[&claim.job].entry.shape == head.shape).count();
-            // The head gets one even if jobs that have since fallen behind it hold the rest.
-            let allowed = suitable
-                .div_ceil(NODES_PER_RESERVATION)
-                .saturating_sub(held)
-                .max((self.jobs[&head.job()].reserved == 0).into());
-            let unreserved = |entry: Entry| {
-                let job = &self.jobs[&entry.job()];
-                std::iter::repeat_n(entry.job(), (job.demand() - job.reserved) as usize)
-            };
-            let wanting: Vec<JobId> = self.order.lane(head).flat_map(unreserved).take(allowed).collect();
-            for (id, (_, node)) in wanting.into_iter().zip(openings) {
-                if self.reservations.len() < MOST_RESERVED_NODES && self.add_claim(id, node) {
-                    self.review(node);
-                }
+            if self.jobs[&head.job()].is_gang() {
+                self.muster_unless_reserved(head.job(), openings);
+            } else {
+                self.reserve_for_lane(head, openings, suitable);
             }
             let has_one = self.jobs[&head.job()].reserved > 0;
             (if has_one { &mut self.planned } else { &mut self.unplannable }).insert(head.shape);
         }
     }
 
+    fn reserve_for_lane(&mut self, head: Entry, openings: Vec<(Timestamp, NodeId)>, suitable: usize) {
+        let claims = self.reservations.values().flat_map(|reservation| &reservation.claims);
+        let held = claims.filter(|claim| self.jobs[&claim.job].entry.shape == head.shape).count();
+        // The head gets one even if jobs that have since fallen behind it hold the rest.
+        let allowed = suitable
+            .div_ceil(NODES_PER_RESERVATION)
+            .saturating_sub(held)
+            .max((self.jobs[&head.job()].reserved == 0).into());
+        let unreserved = |entry: Entry| {
+            let job = &self.jobs[&entry.job()];
+            std::iter::repeat_n(entry.job(), (job.demand() - job.reserved) as usize)
+        };
+        let wanting: Vec<JobId> = self.order.lane(head).flat_map(unreserved).take(allowed).collect();
+        for (id, (_, node)) in wanting.into_iter().zip(openings) {
+            if self.lone_reservations() < MOST_RESERVED_NODES && self.add_claim(id, node) {
+                self.review(node);
+            }
+        }
+    }
+
+    /// Those that are not for a task with several nodes, which have no limit.
+    pub(super) fn lone_reservations(&self) -> usize {
+        self.reservations.keys().filter(|node| self.gang_at(**node).is_none()).count()
+    }
+
     /// The unreserved nodes that are likely to have room first; how many nodes suit the shape; and the effort.
-    fn openings(&self, shape: &Shape, earlier: &[&Shape]) -> (Vec<(Timestamp, NodeId)>, usize, usize) {
+    pub(super) fn openings(&self, shape: &Shape, earlier: &[&Shape]) -> (Vec<(Timestamp, NodeId)>, usize, usize) {
         let suitable = self.members.iter().filter(|(_, member)| {
             member.could_run(shape)
                 && member.site.admits(shape, self.now)
@@ -111,7 +124,7 @@ impl Queue {
         });
         let (mut openings, mut cost) = (Vec::new(), 0);
         for (&node, member) in suitable {
-            if cost as f64 > Effort::AT_ONCE {
+            if cost as f64 > Effort::AT_ONCE && openings.len() >= shape.width as usize {
                 break;
             }
             let timeline = self.timeline(node);
@@ -130,11 +143,16 @@ impl Queue {
         if self.jobs[&id].reserved >= self.jobs[&id].demand() || self.headroom(id, each) == 0 {
             return false;
         }
+        self.claim(id, node);
+        true
+    }
+
+    pub(super) fn claim(&mut self, id: JobId, node: NodeId) {
+        let each = self.jobs[&id].need.on(&self.members[&node].site.capacity);
         self.job_mut(id).reserved += 1;
         self.quotas.hold(&self.jobs[&id].draws, each, 1);
         let new = Reservation { claims: Vec::new(), evicts: false, since: self.now, patience: FIRST_PATIENCE };
         self.reservations.entry(node).or_insert(new).claims.push(Claim { job: id, each });
-        true
     }
 
     fn remove_claim(&mut self, node: NodeId, at: usize) {
@@ -145,6 +163,9 @@ impl Queue {
         self.planned.remove(&self.jobs[&id].entry.shape);
         self.unplannable.clear();
         self.disturb(node);
+        // All or none, so that no two such jobs can each hold what the other waits for.
+        let others = self.job_mut(id).muster.take().into_iter().flat_map(|muster| muster.nodes);
+        others.filter(|other| *other != node).for_each(|other| self.remove_claim(other, 0));
     }
 
     /// Leaves the job this many, and of those the ones that tasks are being ended for.
@@ -210,6 +231,11 @@ impl Queue {
                 || site.capacity.room_for(&shape.need, &member.record.held_by_stuck()) == 0
             {
                 self.remove_claim(node, at);
+            } else if job.is_gang() {
+                if self.is_mustered(id) {
+                    return self.start_gang(id);
+                }
+                at += 1;
             } else if site.room_despite_gate(shape, self.now) > 0 {
                 let claim = site.capacity.claim(&shape.need, &site.used, 1);
                 let gpus = shape.need.of_devices(&claim.devices());
@@ -225,10 +251,15 @@ impl Queue {
         if at == 0 {
             return self.drop_reservation(node);
         }
-        self.evict_for_claims(node);
+        let muster = self.gang_at(node).and_then(|id| self.jobs[&id].muster.as_ref());
+        let (may_evict, all_ready_by) = muster.map_or((true, None), |muster| (muster.evicts, muster.ready_by));
+        if may_evict {
+            self.evict_for_claims(node);
+        }
         let gate = match &self.reservations[&node] {
             Reservation { claims, evicts: false, .. } if claims.len() == 1 => {
-                gate(&self.timeline(node), &self.jobs[&claims[0].job].need)
+                let own = gate(&self.timeline(node), &self.jobs[&claims[0].job].need);
+                Gate { until: own.until.and(own.until.max(all_ready_by)), ..own }
             }
             _ => Gate { until: None, kept: self.members[&node].site.capacity.clone() },
         };
@@ -251,6 +282,10 @@ impl Queue {
         self.unplannable.clear();
         for node in self.reservations.keys().copied().collect::<Vec<_>>() {
             self.disturb(node);
+            if let Some(id) = self.gang_at(node) {
+                self.age_muster(id, node);
+                continue;
+            }
             let Some(Reservation { claims, evicts: false, since, patience }) = self.reservations.get(&node) else {
                 continue;
             };

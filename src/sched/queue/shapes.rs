@@ -45,6 +45,7 @@ struct Pool {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct ShapeKey {
     need: Need,
+    width: u32,
     time_limit: Option<Duration>,
     pool: u64,
     avoid: Vec<NodeId>,
@@ -56,7 +57,7 @@ pub struct Known {
     pub shape: Arc<Shape>,
     key: ShapeKey,
     jobs: u32,
-    /// A node that could fit it when empty.
+    /// A node that could fit it when empty, if there are enough.
     witness: Option<NodeId>,
     /// What limits must have room for: for an exclusive task, the largest node that it could get.
     pub charge: Resources,
@@ -75,6 +76,7 @@ impl Known {
         let fits = |node: &NodeId| capacity(node).is_some_and(|capacity| capacity.could_fit(&shape.need));
         let all = || shape.nodes.ones().map(|node| NodeId(node as u64)).filter(fits);
         self.witness = match (self.witness, changed) {
+            _ if shape.width > 1 => all().nth(shape.width as usize - 1),
             (Some(witness), _) if fits(&witness) => Some(witness),
             (None, Some(changed)) => changed.iter().copied().find(fits),
             _ => all().next(),
@@ -169,13 +171,14 @@ impl Shapes {
         self.guests.insert(user.into())
     }
 
-    pub fn acquire(&mut self, job: &JobDefinition, avoid: Vec<NodeId>, members: &Members) -> ShapeId {
+    pub fn acquire(&mut self, job: &JobDefinition, need: Need, avoid: Vec<NodeId>, members: &Members) -> ShapeId {
         let spec = &job.spec;
         let guest = self.guests.get(&job.owner).cloned();
         let pool =
             self.pool(PoolKey { partition: spec.partition.clone(), require: spec.require.clone(), guest }, members);
         let key = ShapeKey {
-            need: spec.need(),
+            need,
+            width: spec.width(),
             time_limit: spec.time_limit(),
             pool,
             avoid,
@@ -192,11 +195,12 @@ impl Shapes {
             id,
             need: key.need.clone(),
             time_limit: key.time_limit,
+            width: key.width,
             nodes: pool.nodes.clone(),
             avoid: key.avoid.clone(),
         };
         let mut known =
-            Known { shape: Arc::new(shape), key: key.clone(), jobs: 1, witness: None, charge: spec.resources };
+            Known { shape: Arc::new(shape), key: key.clone(), jobs: 1, witness: None, charge: key.need.resources };
         known.find_witness(members, None);
         self.ids.insert(key, id);
         self.all.insert(id, known);
@@ -264,7 +268,7 @@ impl Shapes {
                     Arc::make_mut(&mut known.shape).nodes = pool.nodes.clone();
                     any_changed = true;
                 }
-                budget -= if known.shape.need.exclusive { members.len() as i64 } else { 1 };
+                budget -= if known.shape.need.exclusive || known.shape.width > 1 { members.len() as i64 } else { 1 };
                 let was_feasible = known.is_feasible();
                 known.find_witness(members, Some(&judged));
                 flipped.extend((known.is_feasible() != was_feasible).then_some(*id));

@@ -84,9 +84,11 @@ impl Queue {
                 placed().filter(|(placed, _)| placed.started).chain(placed().filter(|(placed, _)| !placed.started));
             let tasks =
                 started_first.flat_map(|(placed, span)| span.map(move |position| Some((placed.fence, position))));
+            let followed = self.crews_with(*id, node).filter(|key| job.crews[&key.fence].lead() != node);
+            let tasks = tasks.chain(followed.map(|key| Some((key.fence, key.position))));
             for task in tasks.chain(std::iter::repeat(None)).take(holding.slots as usize) {
                 let mut amount = job.need.times(holding.each, 1);
-                task.and_then(|(fence, _)| member.seats.get(&fence)).into_iter().for_each(|gpus| amount.add(gpus));
+                task.and_then(|(fence, _)| member.seats.get(&fence)).into_iter().for_each(|seat| amount.add(seat));
                 let running = task.and_then(|(_, position)| Some((position, *job.starts.get(&position)?)));
                 let started = running.map_or(now, |(_, started)| started);
                 let is_stopping = running.is_some_and(|(position, _)| job.stopping.contains(&position));

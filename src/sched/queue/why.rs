@@ -21,7 +21,7 @@ const ESTIMATE_EFFORT: usize = 100_000;
 /// What is the same for all jobs of a shape.
 #[derive(Clone, Copy)]
 struct Outlook {
-    has_open_node: bool,
+    has_open_nodes: bool,
     meets_reservation: bool,
 }
 
@@ -58,11 +58,12 @@ impl Queue {
         };
         let mut outlook = || {
             *seen.entry(job.entry.shape).or_insert_with(|| Outlook {
-                has_open_node: self.has_open_node(&known.shape),
+                has_open_nodes: self.has_open_nodes(&known.shape),
                 meets_reservation: self.reservers(&known.shape).next().is_some(),
             })
         };
         Some(match self.shortage(job) {
+            _ if counts.unfinished() == 0 && job.definition.spec.open => WaitReason::Open,
             _ if counts.waiting + counts.held == 0 => return None,
             _ if counts.waiting == 0 && job.admin_hold => WaitReason::AdminHold,
             _ if counts.waiting == 0 => WaitReason::Held,
@@ -72,7 +73,7 @@ impl Queue {
             _ if job.allowance() <= 0 => WaitReason::MaxRunning,
             _ if job.reserved > 0 && evicts() => WaitReason::Preempting,
             _ if job.reserved > 0 => WaitReason::Reserved,
-            _ if !outlook().has_open_node => WaitReason::Unavailable,
+            _ if !outlook().has_open_nodes => WaitReason::Unavailable,
             _ if job.demand() == 0 => WaitReason::Starting,
             Some(shortage) if matches!(self.quotas.scope(shortage), Scope::Licence(_)) => WaitReason::Licence,
             Some(_) => WaitReason::Limit,
@@ -119,13 +120,20 @@ impl Queue {
         let reserved = reserved.map(|(node, _)| (until(node), &self.members[node].record.spec.name));
         let (until, node) = reserved.min_by_key(|(until, _)| (until.is_none(), *until)).unzip();
         let begin = job.definition.spec.begin.filter(|_| reason == WaitReason::Begin);
-        let estimated_start = if competes { self.estimate(shape, &ahead) } else { until.flatten().or(begin) };
+        let estimated_start = match &job.muster {
+            Some(muster) => muster.ready_by,
+            None if competes => self.estimate(shape, &ahead),
+            None => until.flatten().or(begin),
+        };
         let (node, shortage) = (node.map_or("", String::as_str), self.shortage(job));
         let limit = shortage.map(|shortage| self.quotas.describe(shortage)).unwrap_or_default();
         let (summary, advice) = match reason {
             WaitReason::Held => ("it is held".into(), Some(format!("`dunlin release {id}` lets it go"))),
             WaitReason::AdminHold => ("an admin has held it".into(), Some("only an admin can release it".into())),
             WaitReason::Dependency => self.describe_dependencies(job),
+            WaitReason::Open => {
+                ("its tasks have ended, and it is open for more".into(), Some(format!("`dunlin close {id}` ends it")))
+            }
             WaitReason::Begin => ("its --begin time has not come".into(), None),
             WaitReason::DiskFull => {
                 ("the server's disk is full".into(), Some("free some room, perhaps with `dunlin prune`".into()))
@@ -133,14 +141,21 @@ impl Queue {
             WaitReason::NoNode if census.nodes == 0 => {
                 ("the cluster has no nodes".into(), Some("start one with `dunlin agent`".into()))
             }
+            WaitReason::NoNode if job.is_gang() => (self.describe_too_few_nodes(job), None),
             WaitReason::NoNode => ("no node can ever fit it".into(), None),
             WaitReason::MaxRunning => (
                 "as many of its tasks run as its --max-running allows".into(),
                 Some(format!("`dunlin edit {id} --max-running N`")),
             ),
             WaitReason::Preempting => (format!("tasks on {node} are being ended to make room for it"), None),
+            WaitReason::Reserved if job.is_gang() => {
+                (format!("it is next on {} nodes, which are kept for it while the tasks there end", job.width()), None)
+            }
             WaitReason::Reserved => {
                 (format!("it is next on {node}, which is kept for it while the tasks there end"), None)
+            }
+            WaitReason::Unavailable if job.is_gang() => {
+                ("too few of the nodes that could run it take it now".into(), None)
             }
             WaitReason::Unavailable => ("none of the nodes that could run it takes it now".into(), None),
             WaitReason::Starting => ("it has been placed, and is about to start".into(), None),
@@ -215,15 +230,19 @@ impl Queue {
 
     /// Starts the tasks ahead, in order, each where time limits make room first.
     fn estimate(&self, own: &Shape, ahead: &[Entry]) -> Option<Timestamp> {
+        if own.width > 1 || ahead.iter().any(|entry| self.jobs[&entry.job()].is_gang()) {
+            return None;
+        }
         let suitable = self.members.iter().filter(|(_, member)| member.could_run(own) && member.takes_work());
         let (mut timelines, mut effort) = (Vec::<(NodeId, Timeline)>::new(), 0);
         for (node, _) in suitable {
             let mut timeline = self.timeline(*node);
             effort += timeline.stays.len() + 1;
             let claims = self.reservations.get(node).into_iter().flat_map(|reservation| &reservation.claims);
-            if claims
-                .map(|claim| &self.jobs[&claim.job])
-                .all(|job| timeline.book(&job.need, job.definition.spec.time_limit()))
+            if self.gang_at(*node).is_none()
+                && claims
+                    .map(|claim| &self.jobs[&claim.job])
+                    .all(|job| timeline.book(&job.need, job.definition.spec.time_limit()))
             {
                 timelines.push((*node, timeline));
             }

@@ -17,7 +17,7 @@ SELECT j.id AS job_id, i.task_index, r.state, j.user, a.node,
        s.exit_code, s.signal, iif(r.state = 'cancelled', iif(r.dependent, 'dependency', 'cancelled'), s.reason) AS reason, s.error,
        rfc3339(s.started_at) AS started_at, rfc3339(s.finished_at) AS finished_at,
        (s.finished_at - s.started_at) / 1e6 AS seconds,
-       j.cpus, j.mem, s.cpu_micros / 1e6 AS cpu_seconds, s.peak_mem, j.gpus / 1000.0 AS gpus, j.account, j.partition
+       j.cpus, coalesce(a.mem, j.mem) AS mem, s.cpu_micros / 1e6 AS cpu_seconds, s.peak_mem, j.gpus / 1000.0 AS gpus, j.account, j.partition
 FROM job_records j
 CROSS JOIN task_runs r ON r.job = j.id
 CROSS JOIN array_indices(r.job, r.first, r.count) i

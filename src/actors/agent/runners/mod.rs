@@ -21,7 +21,7 @@ use super::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
 use crate::exec::cpus::CpuPool;
 use crate::exec::process::{own_binary, since_boot};
-use crate::exec::{cgroup, runner, tree, users};
+use crate::exec::{cgroup, premises, runner, tree, users};
 use crate::messages::node::{Content, Event, Output};
 use crate::messages::runner::{
     Assignment, FromRunner, HOOK_TIME, Hooks, Login, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, TaskStart,
@@ -108,6 +108,8 @@ struct Runner {
 struct Task {
     key: AttemptKey,
     resources: Resources,
+    /// Its limit.
+    mem: u64,
     gpus: Vec<u32>,
     started: bool,
     /// A runner cannot act while its task's start hangs on a file. From this time on, the Agent ends such a start.
@@ -188,7 +190,7 @@ impl Runners {
 
     fn hand_over(
         &mut self,
-        Start { key, attempt, job, resources, gpus, row }: Start,
+        Start { key, attempt, job, resources, gpus, row, follows, allocation }: Start,
         login: Option<Login>,
         lease_end: Duration,
         agent: &AgentMailbox,
@@ -204,9 +206,23 @@ impl Runners {
         let (spec, hooks) = (&job.spec, &self.confinement.hooks);
         runner.cpus = self.confinement.cpus.take(resources.cpus as usize);
         let (index, cpus) = (spec.array.index_at(key.position), runner.cpus.clone());
-        let task = TaskStart { index, attempt, cpu_count: resources.cpus, cpus, gpus: gpus.clone(), row };
+        let mem = if spec.varies_in_memory() { resources.mem } else { spec.resources.mem };
+        let task = TaskStart {
+            key,
+            index,
+            attempt,
+            cpu_count: resources.cpus,
+            mem,
+            follows,
+            allocation,
+            cpus,
+            gpus: gpus.clone(),
+            row,
+        };
         let prolog_time = if hooks.prolog.is_some() { HOOK_TIME } else { Duration::ZERO };
-        let abort = spec.time_limit().map(|limit| (since_boot() + prolog_time + limit, StopCause::TimeLimit));
+        // Staging in takes as long as it takes.
+        let limit = spec.time_limit().filter(|_| spec.stage_in.is_empty());
+        let abort = limit.map(|limit| (since_boot() + prolog_time + limit, StopCause::TimeLimit));
         let is_known =
             |known: &Assignment| Arc::ptr_eq(&known.job, &job) && known.login == login && known.hooks == *hooks;
         if !runner.job.as_ref().is_some_and(|(known, _)| is_known(known)) {
@@ -220,7 +236,7 @@ impl Runners {
             runner.job = Some((assignment, script));
         }
         runner.socket.send(ToRunner::Start { task, lease_end });
-        runner.task = Some(Task { key, resources, gpus, started: false, abort, abort_sent: Cell::new(false) });
+        runner.task = Some(Task { key, resources, mem, gpus, started: false, abort, abort_sent: Cell::new(false) });
         self.busy.insert(key, number);
         Ok(())
     }
@@ -330,6 +346,7 @@ impl Drop for Runners {
             let _ = waitpid(Some(pid), WaitOptions::empty());
         }
         self.setup.cgroup.iter().for_each(cgroup::remove);
+        premises::remove_all(&self.setup.scratch);
         if let Err(error) = self.journal.sync() {
             tracing::warn!(%error, "cannot sync the journal");
         }
@@ -360,11 +377,7 @@ impl Executor for Runners {
     fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, _: &AgentMailbox) {
         let waiting = self.backlog.iter().position(|start| start.key == key);
         if waiting.and_then(|at| self.backlog.remove(at)).is_some() || self.logins.forget(key) {
-            return self.end(
-                key,
-                cause.overrule(Outcome { finished_at: Timestamp::now(), ..Outcome::default() }),
-                local,
-            );
+            return self.end(key, cause.before_start(), local);
         }
         let Some(runner) = self.busy.get(&key).and_then(|number| self.runners.get_mut(number)) else { return };
         runner.socket.send(ToRunner::Stop(cause));
@@ -417,6 +430,10 @@ impl Executor for Runners {
             }
         }
         self.send_patrol(agent);
+    }
+
+    fn poke(&mut self, key: AttemptKey, message: ToRunner) {
+        self.busy.get(&key).and_then(|number| self.runners.get(number)).inspect(|runner| runner.socket.send(message));
     }
 
     fn set_shared(&mut self, shared: bool) {

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, getpid};
 use super::{AgentMailbox, RunnerEvent, Runners};
 use crate::actors::agent::ToAgentActor;
 use crate::exec::process::{Reaped, reap, since_boot};
-use crate::exec::{cgroup, tree};
+use crate::exec::{cgroup, premises, tree};
 use crate::messages::runner::STUCK_AFTER;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::time::Timestamp;
@@ -43,6 +43,8 @@ impl Runners {
         }
         for (runner, task) in std::mem::take(&mut self.dead) {
             self.setup.cgroup.iter().for_each(|node| cgroup::remove_runners_groups(node, runner));
+            let scratch = self.setup.scratch.clone();
+            tokio::task::spawn_blocking(move || premises::remove_those_of(&scratch, runner.as_raw_pid()));
             if let Some(key) = task {
                 self.end(
                     key,

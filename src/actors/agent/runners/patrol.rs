@@ -24,11 +24,9 @@ impl Runners {
             return;
         }
         self.patrolling = true;
-        let watched = |(_, runner, task): (u64, &Runner, &Task)| {
-            Some((task.key, runner.pid, runner.job.as_ref()?.0.job.spec.resources.mem))
-        };
+        let watched = |(_, runner, task): (u64, &Runner, &Task)| (task.key, runner.pid, task.mem);
         let (tasks, limit): (Vec<_>, _) =
-            (self.tasks().filter(|_| watches_memory).filter_map(watched).collect(), self.confinement.memory);
+            (self.tasks().filter(|_| watches_memory).map(watched).collect(), self.confinement.memory);
         agent.send_when(async move {
             tokio::time::sleep(PATROL_INTERVAL).await;
             let measuring = tokio::task::spawn_blocking(move || memory::offenders(&tasks, limit));

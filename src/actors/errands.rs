@@ -1,0 +1,162 @@
+//! What the server has done as a job's owner on the host that the job came from: its `--on-end` command, and the delivery of
+//! its results.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
+
+use super::cluster::Cluster;
+use super::locked;
+use crate::exec::{home, users};
+use crate::messages::batch::Change;
+use crate::messages::errand::{Consignment, HomeOrder};
+use crate::messages::hello::Secret;
+use crate::model::ids::{Digest, JobId};
+use crate::model::spec::{Environment, JobSpec};
+use crate::model::staging::Origin;
+use crate::model::text::OsText;
+use crate::net::connection::{Connection, Stream};
+use crate::net::parcel::{self, ParcelError};
+use crate::store::{self, StoreError};
+
+const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(15);
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+const NOTICES_AT_ONCE_PER_USER: usize = 4;
+
+#[derive(Default)]
+pub struct Errands {
+    /// By ticket.
+    expected: Mutex<HashMap<Digest, oneshot::Sender<Connection>>>,
+    notifying: Mutex<HashSet<JobId>>,
+}
+
+impl Errands {
+    pub fn arrive(&self, ticket: Secret, connection: Connection) {
+        locked(&self.expected).remove(&ticket.digest()).map(|waiter| waiter.send(connection));
+    }
+}
+
+async fn start(cluster: &Cluster, origin: &Origin, user: &str) -> io::Result<Connection> {
+    let Origin::LoginNode(node) = origin else {
+        let socket = home::start_errand(Some(user).filter(|user| cluster.settings.shared && *user != users::ROOT))?;
+        return Ok(Connection::new(Stream::Unix(UnixStream::from_std(socket)?)));
+    };
+    let (ticket, (waiter, arrival)) = (Secret::generate(), oneshot::channel());
+    locked(&cluster.errands.expected).insert(ticket.digest(), waiter);
+    let (name, user) = (node.clone(), user.to_owned());
+    let connection = match cluster.queue.change(move |queue| queue.send_errand(&name, user, ticket)).await {
+        Some(true) => tokio::time::timeout(ARRIVAL_TIMEOUT, arrival).await.ok().and_then(Result::ok),
+        _ => None,
+    };
+    locked(&cluster.errands.expected).remove(&ticket.digest());
+    connection.ok_or_else(|| io::Error::other(format!("{node} does not answer")))
+}
+
+async fn verdict(errand: &mut Connection) -> io::Result<Result<(), String>> {
+    errand.receive().await?.ok_or_else(|| io::Error::other("the errand ended without a word"))
+}
+
+/// Into the folder that the job was submitted from, if the server can get there.
+pub async fn deliver(cluster: &Cluster, job: JobId, index: u32, user: &str, spec: &JobSpec) -> Result<(), ParcelError> {
+    let Some(origin) = &spec.origin else { return Ok(()) };
+    let mut errand = start(cluster, origin, user).await?;
+    errand.send(&HomeOrder::Deliver { folder: spec.cwd.clone(), umask: spec.umask }).await?;
+    verdict(&mut errand).await?.map_err(ParcelError::Failed)?;
+    hand_over(cluster, &mut errand, job, index).await
+}
+
+/// The server's copy, whose first line is the targets, goes once the receiver has it on disk.
+pub async fn hand_over(
+    cluster: &Cluster,
+    receiver: &mut Connection,
+    job: JobId,
+    index: u32,
+) -> Result<(), ParcelError> {
+    let path = cluster.settings.store.staged().result(job, index);
+    let opening = tokio::task::spawn_blocking(move || {
+        let (mut file, mut line) = (BufReader::new(File::open(&path)?), String::new());
+        file.read_line(&mut line)?;
+        io::Result::Ok((serde_json::from_str::<Vec<OsText>>(&line)?, file, path))
+    });
+    let (targets, mut file, path) = match opening.await.map_err(io::Error::from)? {
+        // Someone else has fetched it meanwhile.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        opened => {
+            opened.map_err(|error| ParcelError::Failed(format!("the server cannot read the results: {error}")))?
+        }
+    };
+    receiver.send(&Some(Consignment { task: format!("{job}.{index}"), targets })).await?;
+    let file = parcel::send(receiver, move |packer| packer.pour(&mut file).map(|_| file.into_inner())).await?;
+    let removing = tokio::task::spawn_blocking(move || store::staged::remove_if_same(&path, &file));
+    removing.await.map_err(io::Error::from)?.map_err(|error| ParcelError::Failed(error.to_string()))
+}
+
+pub async fn notify_for_ever(cluster: Arc<Cluster>) {
+    loop {
+        // Taken first, or a command that ends during the read would be run again.
+        let busy = locked(&cluster.errands.notifying).clone();
+        match cluster.readers.read(|store| store.due_notices(NOTICES_AT_ONCE_PER_USER)).await {
+            Ok(due) => {
+                for job in due.into_iter().filter(|job| !busy.contains(job)) {
+                    locked(&cluster.errands.notifying).insert(job);
+                    actix_rt::spawn(notify_until_done(cluster.clone(), job));
+                }
+            }
+            Err(error) => tracing::warn!(%error, "cannot read which --on-end commands are due"),
+        }
+        cluster.watches.notices.notified().await;
+    }
+}
+
+async fn notify_until_done(cluster: Arc<Cluster>, job: JobId) {
+    match notify(&cluster, job).await {
+        Ok(result) => {
+            cluster.queue.change(move |queue| queue.record(vec![Change::Notice(job, Some(result))])).await;
+        }
+        Err(error) => {
+            tracing::debug!(%job, %error, "cannot run an --on-end command yet");
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+    }
+    locked(&cluster.errands.notifying).remove(&job);
+    cluster.watches.notices.notify_one();
+}
+
+/// The outer error is one after which the command is still due.
+async fn notify(cluster: &Cluster, job: JobId) -> Result<Result<(), String>, StoreError> {
+    let reading = cluster
+        .readers
+        .read(move |store| store::Result::Ok((store.job(job)?, store.spec(job)?, store.environment(job)?)));
+    let (
+        Some(view),
+        Some(JobSpec { on_end: Some(code), origin, cwd: folder, umask, .. }),
+        Some(Environment(mut variables)),
+    ) = reading.await?
+    else {
+        return Ok(Ok(()));
+    };
+    // It has been retried, and its next end makes the command due again.
+    if view.finished_at.is_none() {
+        return Ok(Ok(()));
+    }
+    let name = view.name.replace('\0', "");
+    let (id, state, failed) = (view.id, view.state, view.tasks.failed);
+    variables.0.extend(
+        format!("DUNLIN_JOB_ID={id}\0DUNLIN_JOB_NAME={name}\0DUNLIN_JOB_STATE={state}\0DUNLIN_FAILED_TASKS={failed}\0")
+            .bytes(),
+    );
+    let origin = origin.unwrap_or(Origin::Server);
+    if origin == Origin::Server {
+        variables
+            .0
+            .extend([b"DUNLIN_DIR=", cluster.settings.store.folder().as_os_str().as_encoded_bytes(), b"\0"].concat());
+    }
+    let mut errand = start(cluster, &origin, &view.user).await?;
+    errand.send(&HomeOrder::Notify { code, folder, umask, environment: Environment(variables) }).await?;
+    Ok(verdict(&mut errand).await.unwrap_or_else(|error| Err(error.to_string())))
+}

@@ -1,0 +1,116 @@
+//! Requests that reach into a task: tunnels and signals. And the jobs that end with their client.
+
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::resolve::array_of;
+use super::{Exchange, Failure, Served, ToSession, refuse};
+use crate::actors::attendance;
+use crate::actors::watches::Interest;
+use crate::messages::client::Reply;
+use crate::messages::runner::TaskSignal;
+use crate::messages::tunnel::{Leg, Rendezvous, Summons};
+use crate::model::ids::JobId;
+use crate::model::target::Target;
+use crate::sched::queue::Summoned;
+
+/// A call is lost if its node is out of contact, or has yet to begin the task.
+const CALL_AGAIN_AFTER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
+/// For an end that has not been summoned: it has lost its connection too, or is gone.
+const PATIENCE: Duration = Duration::from_secs(90);
+/// A connection over the network can break while its client lives.
+const REMOTE_GRACE: Duration = Duration::from_secs(5);
+const LEGS_AHEAD: usize = 4;
+
+impl Exchange {
+    pub(super) async fn meet(&mut self, rendezvous: Rendezvous, summons: Option<Summons>) -> Served {
+        self.own_job(rendezvous.job, "run commands in it").await?;
+        let (inbox, mut arriving) = mpsc::channel(LEGS_AHEAD);
+        let meeting = self.cluster.attendance.meet(rendezvous, inbox);
+        let other = self.await_other_end(meeting, rendezvous, summons).await;
+        self.cluster.attendance.leave(rendezvous);
+        let other = other?;
+        self.connection.send(&Reply::Ready).await?;
+        if self.connection.relay(other, &mut arriving).await {
+            self.connection.send(&Leg::Gone).await?;
+            // Closing with input unread would reset the connection, and could lose what has just been sent.
+            while let Ok(Some(_)) = self.connection.receive::<Leg>().await {}
+        }
+        Err(Failure::Connection)
+    }
+
+    async fn await_other_end(
+        &mut self,
+        mut meeting: oneshot::Receiver<mpsc::Sender<Leg>>,
+        Rendezvous { job, call, .. }: Rendezvous,
+        summons: Option<Summons>,
+    ) -> Served<mpsc::Sender<Leg>> {
+        let changes = self.cluster.watches.subscribe(vec![job], Interest { progress: true, output: false });
+        let mut delay = CALL_AGAIN_AFTER.0;
+        loop {
+            let summoned = match summons.clone() {
+                Some(summons) => Some(self.change(move |queue| queue.summon(job, call, &summons)).await?),
+                None => None,
+            };
+            let pause = async {
+                match &summoned {
+                    None => tokio::time::sleep(PATIENCE).await,
+                    Some(Summoned::Sent) => tokio::time::sleep(delay).await,
+                    Some(Summoned::NotYet) => changes.woken().await,
+                    Some(Summoned::Refused(_)) => {}
+                }
+            };
+            tokio::select! {
+                biased;
+                other = &mut meeting => return other.map_err(|_| Failure::Connection),
+                () = self.connection.interrupted() => return Err(Failure::Connection),
+                () = pause => {}
+            }
+            match summoned {
+                None => refuse!("the other end has gone"),
+                Some(Summoned::Refused(cause)) => refuse!("{cause}"),
+                Some(Summoned::Sent) => delay = (2 * delay).min(CALL_AGAIN_AFTER.1),
+                Some(Summoned::NotYet) => {}
+            }
+        }
+    }
+
+    pub(super) async fn allocation(&mut self, target: Target) -> Served {
+        let [selection] = &self.resolve(vec![target]).await?[..] else { refuse!("name one task, as in 7 or 7.42") };
+        let job = selection.job;
+        let array = self.read(move |store| array_of(store, job)).await?;
+        let index = match selection.positions.as_deref().unwrap_or(&[array.all()]) {
+            [span] if span.len() == 1 => array.index_at(span.start),
+            _ => refuse!("name one task, as in {job}.{}", array.index_at(0)),
+        };
+        match self.change(move |queue| queue.allocation(job, index)).await? {
+            Some(shares) if !shares.is_empty() => self.reply(Reply::Allocation(job, index, shares)),
+            _ => refuse!("task {job}.{index} is not running"),
+        }
+    }
+
+    pub(super) async fn signal(&mut self, targets: Vec<Target>, signal: TaskSignal) -> Served {
+        let mut count = 0;
+        for selections in self.resolve(targets).await?.chunks(512).map(<[_]>::to_vec) {
+            count +=
+                self.change(move |queue| selections.iter().map(|one| queue.signal(one, signal)).sum::<u64>()).await?;
+        }
+        self.reply(Reply::Signalled(count))
+    }
+
+    /// In place of any other. The caller must be allowed to cancel it.
+    pub(super) fn leash(&mut self, job: Option<JobId>) {
+        job.inspect(|job| self.cluster.attendance.leash(*job));
+        std::mem::replace(&mut self.leashed, job).inspect(|job| self.cluster.attendance.unleash(*job));
+    }
+
+    pub(super) fn close(mut self: Box<Self>) -> ToSession {
+        if let Some(job) = self.leashed {
+            self.leash(None);
+            let grace = if self.caller.token.is_some() { REMOTE_GRACE } else { Duration::ZERO };
+            actix_rt::spawn(attendance::cancel_after(self.cluster.clone(), job, grace));
+        }
+        ToSession::Closed
+    }
+}

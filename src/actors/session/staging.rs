@@ -1,0 +1,151 @@
+//! Staged files on their way through the server. Each transfer has a connection and a thread of its own.
+
+use std::fs::File;
+use std::io::{self, Write};
+
+use tempfile::NamedTempFile;
+
+use super::resolve::spec_of;
+use super::{Exchange, Failure, Served, refuse};
+use crate::actors::errands;
+use crate::messages::client::Reply;
+use crate::messages::errand::Consignment;
+use crate::model::ids::{AttemptKey, Digest, JobId};
+use crate::model::policy::{Measure, Scope};
+use crate::model::spec::JobSpec;
+use crate::model::target::Target;
+use crate::model::text::OsText;
+use crate::model::units::format_size;
+use crate::net::parcel::{self, ParcelError};
+use crate::store::staged::{input_name, start_writing_out};
+
+impl From<ParcelError> for Failure {
+    fn from(error: ParcelError) -> Self {
+        match error {
+            ParcelError::Connection(_) => Self::Connection,
+            ParcelError::Failed(cause) => Self::Refused(cause),
+        }
+    }
+}
+
+impl Exchange {
+    pub(super) async fn stage_in(&mut self) -> Served {
+        let file = self.receive_file(Vec::new()).await?;
+        let digest: Digest = self.connection.receive().await?.ok_or(Failure::Connection)?;
+        let (name, staged) = (input_name(&self.caller.person.name, digest), self.cluster.settings.store.staged());
+        self.staged.insert(digest, self.cluster.depot.pin(name.clone()));
+        on_disk(move || if staged.input(&name).exists() { Ok(()) } else { staged.keep(file, &staged.input(&name)) })
+            .await
+    }
+
+    pub(super) fn check_staged(&self, spec: &JobSpec) -> Served {
+        match spec.stage_in.iter().find(|item| !self.staged.contains_key(&item.digest)) {
+            Some(item) => refuse!("{} was not sent", item.source),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn send_staged(&mut self, job: JobId, digest: Digest) -> Served {
+        self.own_job(job, "read its files").await?;
+        let path = self.cluster.settings.store.staged().input(&input_name(&self.caller.person.name, digest));
+        let file = on_disk(move || File::open(path)).await?;
+        self.connection.send(&Reply::Ready).await?;
+        Ok(parcel::send(&mut self.connection, move |packer| packer.pour(file).map(drop)).await?)
+    }
+
+    /// Answers only once the results are on the server's disk, and in the submitter's folder if the server can get there.
+    pub(super) async fn stage_out(&mut self, key: AttemptKey) -> Served {
+        let (job, position) = (key.job, key.position);
+        self.own_job(job, "hand in its results").await?;
+        let attempt = self.current_attempt(key).await?;
+        let reading = self.read(move |store| {
+            let spec = spec_of(store, job)?;
+            let rows =
+                spec.sweep.as_ref().map(|sweep| store.rows(sweep.stored.id, &spec.array, position..position + 1));
+            let (index, row) = (spec.array.index_at(position), rows.transpose()?.and_then(|mut rows| rows.pop()));
+            // Never from the node, which must not choose where files are written.
+            let results = spec.results(job, index, attempt, row.as_ref().map(|(_, row)| row))?;
+            Ok((spec, index, results.into_iter().map(|result| result.target).collect::<Vec<OsText>>()))
+        });
+        let (spec, index, targets) = reading.await?;
+        let mut first_line = serde_json::to_vec(&targets).map_err(io::Error::from)?;
+        first_line.push(b'\n');
+        let file = self.receive_file(first_line).await?;
+        self.current_attempt(key).await?;
+        let staged = self.cluster.settings.store.staged();
+        on_disk(move || staged.keep(file, &staged.result(job, index))).await?;
+        match errands::deliver(&self.cluster, job, index, &self.caller.person.name, &spec).await {
+            Ok(()) => Ok(()),
+            Err(error) => refuse!("{error}; the server keeps the results for `dunlin fetch {job}`"),
+        }
+    }
+
+    async fn current_attempt(&self, key: AttemptKey) -> Served<u32> {
+        let attempt = self.cluster.queue.change(move |queue| queue.attempt(key)).await.ok_or(Failure::Connection)?;
+        attempt.ok_or_else(|| Failure::Refused("the task has been taken from this node".into()))
+    }
+
+    pub(super) async fn send_results(&mut self, targets: Vec<Target>) -> Served {
+        let (selections, staged) = (self.resolve(targets).await?, self.cluster.settings.store.staged());
+        let listing = self.read(move |store| {
+            let mut tasks = Vec::new();
+            for selection in selections {
+                let (job, indices) =
+                    (selection.job, staged.results(selection.job).map_err(crate::store::StoreError::from)?);
+                let array = if indices.is_empty() { continue } else { spec_of(store, job)?.array };
+                let is_selected = |index: &u32| array.position_of(*index).is_some_and(|at| selection.contains(at));
+                tasks.extend(indices.into_iter().filter(is_selected).map(|index| (job, index)));
+            }
+            Ok(tasks)
+        });
+        let tasks = listing.await?;
+        for jobs in tasks.chunk_by(|one, next| one.0 == next.0) {
+            self.own_job(jobs[0].0, "fetch its results").await?;
+        }
+        self.connection.send(&Reply::Ready).await?;
+        let mut handed = Ok(());
+        for (job, index) in tasks {
+            handed = errands::hand_over(&self.cluster, &mut self.connection, job, index).await;
+            if handed.is_err() {
+                break;
+            }
+        }
+        self.connection.send(&None::<Consignment>).await?;
+        Ok(handed?)
+    }
+
+    /// The caller's staged files may take as much as their captured output.
+    async fn receive_file(&mut self, beginning: Vec<u8>) -> Served<NamedTempFile> {
+        let (user, cluster) = (self.caller.person.name.clone(), self.cluster.clone());
+        let limit = cluster.policy().limits_of(&Scope::User(user.clone())).0.get(&Measure::Output).copied();
+        self.connection.send(&Reply::Ready).await?;
+        let receiving = parcel::receive(&mut self.connection, move |unpacker| {
+            let staged = cluster.settings.store.staged();
+            let (mut file, mut length) = (staged.begin()?, 0);
+            let earlier = if limit.is_some() { staged.input_bytes_of(&user)? } else { 0 };
+            file.write_all(&beginning)?;
+            unpacker.drain(|block| {
+                let bytes = block.len() as u64;
+                if let Some(limit) = limit.filter(|limit| earlier + length + bytes > *limit) {
+                    return Err(io::Error::other(format!(
+                        "the staged files of {user} are limited to {}",
+                        format_size(limit)
+                    )));
+                }
+                let _room =
+                    cluster.space.promise_output(bytes).ok_or(io::Error::other("the server's disk is too full"))?;
+                file.write_all(block)?;
+                start_writing_out(file.as_file(), length..length + bytes)?;
+                length += bytes;
+                Ok(())
+            })?;
+            Ok(file)
+        });
+        Ok(receiving.await?)
+    }
+}
+
+async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Served<T> {
+    let done = tokio::task::spawn_blocking(work).await.unwrap_or_else(|panic| Err(panic.into()));
+    done.map_err(|error| Failure::Refused(format!("the server cannot use its staged files: {error}")))
+}

@@ -1,0 +1,52 @@
+//! `signal`.
+
+use clap::Args;
+
+use super::Place;
+use super::error::{Done, Failure};
+use super::output::{plural, say};
+use crate::client::pick;
+use crate::messages::client::Request;
+use crate::messages::runner::TaskSignal;
+use crate::model::target::Target;
+
+#[derive(Args)]
+pub struct SendSignal {
+    /// The signal, as in USR1, SIGTERM or 10, and jobs or tasks. A number for the signal comes last
+    #[arg(value_name = "JOB[.TASK]... SIGNAL", required = true)]
+    words: Vec<String>,
+    /// The signal, if it is not among the other words
+    #[arg(short, long, value_name = "SIGNAL")]
+    signal: Option<String>,
+    /// Only to the command itself, not to its whole process group
+    #[arg(long)]
+    command_only: bool,
+}
+
+fn named(word: &str) -> Option<i32> {
+    let name = word.to_uppercase();
+    format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name))
+        .parse::<nix::sys::signal::Signal>()
+        .ok()
+        .map(|signal| signal as i32)
+}
+
+impl SendSignal {
+    pub async fn execute(mut self, place: &Place) -> Done {
+        let at = self.words.iter().position(|word| named(word).is_some()).unwrap_or(self.words.len() - 1);
+        let word = self.signal.unwrap_or_else(|| self.words.remove(at));
+        let number = named(&word).or(word.parse().ok().filter(|number| (1..=libc::SIGRTMAX()).contains(number)));
+        let Some(number) = number.filter(|_| !self.words.is_empty()) else {
+            return Err(Failure::Usage("name jobs and a signal, as in `dunlin signal 7 USR1`".into()));
+        };
+        let targets = self.words.iter().map(|word| word.parse()).collect::<Result<Vec<Target>, _>>()?;
+        let request = Request::Signal(targets, TaskSignal { number, command_only: self.command_only });
+        match place.client()?.ask(&request, pick!(Signalled)).await? {
+            0 => Err(Failure::Refused("none of these tasks is running on a node that is in contact".into())),
+            count => {
+                say!("signalled: {}", plural(count, "task"));
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Commands inside a task that runs: `attach`, `exec`, and what `mpirun` takes for `rsh`.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::num::NonZero;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+
+use super::Place;
+use super::console::{Console, Part, TRIES};
+use super::error::{Done, Failure};
+use super::keyboard;
+use crate::client::Client;
+use crate::messages::client::{Reply, Request};
+use crate::messages::tunnel::{Launch, Ranks, Window};
+use crate::model::ids::JobId;
+use crate::model::limits::RANKS;
+use crate::model::resources::Share;
+use crate::model::spec::Environment;
+use crate::model::target::Target;
+use crate::model::text::OsText;
+use crate::model::units::parse_duration;
+use crate::net::endpoint::Endpoint;
+
+#[derive(Args)]
+pub struct Attach {
+    /// One running task
+    #[arg(value_name = "JOB[.TASK]")]
+    target: Target,
+    /// Which of its nodes [default: the first]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Give the command a terminal, even if this one has none
+    #[arg(long)]
+    pty: bool,
+    /// Run this instead of a shell
+    #[arg(value_name = "COMMAND", trailing_var_arg = true)]
+    words: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Exec {
+    /// How many ranks in all [default: one for each CPU]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=RANKS.into()))]
+    ranks: Option<u32>,
+    /// How many ranks on each node
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=RANKS.into()))]
+    per_node: Option<u32>,
+    /// Begin each line of output with its rank
+    #[arg(long)]
+    prefix: bool,
+    /// Fail if ranks still run this long after the first has ended
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    wait: Option<Duration>,
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    words: Vec<OsString>,
+}
+
+/// This process's own.
+pub fn terminal() -> (Window, Option<OsText>) {
+    (keyboard::window(), std::env::var_os("TERM").map(Into::into))
+}
+
+fn part(node: Option<String>, launch: Launch) -> Part {
+    Part { node, call: rand::random::<NonZero<u64>>().get(), launch }
+}
+
+async fn allocation(
+    client: &mut Client,
+    target: Target,
+) -> Result<(JobId, u32, Vec<Share>), crate::client::ClientError> {
+    let pick =
+        |reply| if let Reply::Allocation(job, index, shares) = reply { Some((job, index, shares)) } else { None };
+    client.ask(&Request::Allocation(target), pick).await
+}
+
+impl Attach {
+    pub async fn execute(self, place: &Place) -> Done {
+        let mut client = place.client()?;
+        let (job, index, _) = allocation(&mut client, self.target).await?;
+        let has_terminal =
+            self.pty || (io::stdin().is_terminal() && (self.words.is_empty() || io::stdout().is_terminal()));
+        let command = self.words.into_iter().map(Into::into).collect();
+        let parts =
+            vec![part(self.node, Launch { command, terminal: has_terminal.then(terminal), ..Launch::default() })];
+        Console { endpoint: client.endpoint().clone(), job, index, parts, prefix: false, patience: None, tries: TRIES }
+            .attend()
+            .await
+    }
+}
+
+/// With no parts yet. Whatever else the environment says, it goes through the task's own node, and never gives the server up.
+fn own_console() -> Result<Console, Failure> {
+    let number = |name| std::env::var(name).ok()?.parse::<u64>().ok();
+    match (std::env::var_os("DUNLIN_SOCKET"), number("DUNLIN_JOB_ID"), number("DUNLIN_TASK_ID")) {
+        (Some(socket), Some(job), Some(index)) => Ok(Console {
+            endpoint: Endpoint::Socket(socket.into()),
+            job: JobId(job),
+            index: index as u32,
+            parts: Vec::new(),
+            prefix: false,
+            patience: None,
+            tries: u32::MAX,
+        }),
+        _ => {
+            Err(Failure::Usage("this works inside a task, as in `dunlin run --nodes 2 -- dunlin exec hostname`".into()))
+        }
+    }
+}
+
+fn as_this_process() -> Launch {
+    let (environment, scratch) =
+        (Some(Environment::of(std::env::vars_os())), std::env::var_os("DUNLIN_SCRATCH").map(Into::into));
+    Launch { environment, scratch, ..Launch::default() }
+}
+
+impl Exec {
+    pub async fn execute(self) -> Done {
+        let console = own_console()?;
+        let target: Target = format!("{}.{}", console.job, console.index).parse()?;
+        let mut client = Client::new(console.endpoint.clone());
+        let (.., shares) =
+            client.persist(console.tries, async |client| allocation(client, target.clone()).await).await?;
+        drop(client);
+        let counts = spread(&shares, self.ranks, self.per_node)?;
+        let launch = Launch {
+            command: self.words.into_iter().map(Into::into).collect(),
+            folder: std::env::current_dir().ok().map(Into::into),
+            ..as_this_process()
+        };
+        let (total, space, mapping) =
+            (counts.iter().sum(), format!("dunlin_{:x}", rand::random::<u64>()), mapping(&counts));
+        let mut next = 0;
+        let parts = shares.into_iter().zip(counts).map(|(share, count)| {
+            let first = next;
+            next += count;
+            let ranks = Some(Ranks { first, count, total, space: space.clone(), mapping: mapping.clone() });
+            part(Some(share.node), Launch { ranks, ..launch.clone() })
+        });
+        Console { parts: parts.collect(), prefix: self.prefix, patience: self.wait, ..console }.attend().await
+    }
+}
+
+/// How many ranks each of the first nodes gets.
+fn spread(shares: &[Share], total: Option<u32>, per_node: Option<u32>) -> Result<Vec<u32>, Failure> {
+    let nodes = shares.len() as u32;
+    let mut counts: Vec<u32> = match (total, per_node) {
+        (None, None) => shares.iter().map(|share| share.resources.cpus as u32).collect(),
+        (None, Some(each)) => vec![each; shares.len()],
+        (Some(total), None) => (0..nodes).map(|at| total / nodes + u32::from(at < total % nodes)).collect(),
+        (Some(total), Some(each)) if total.div_ceil(each) > nodes => {
+            return Err(Failure::Usage(format!(
+                "{total} ranks at {each} on each node need {} nodes, and the task has {nodes}",
+                total.div_ceil(each)
+            )));
+        }
+        (Some(total), Some(each)) => (0..total.div_ceil(each)).map(|at| each.min(total - at * each)).collect(),
+    };
+    counts.retain(|count| *count > 0);
+    if counts.iter().map(|count| u64::from(*count)).sum::<u64>() > RANKS.into() {
+        return Err(Failure::Usage(format!("a program may have {RANKS} ranks at most")));
+    }
+    Ok(counts)
+}
+
+/// As `PMI_process_mapping` has it: stretches of a first node, how many nodes, and ranks on each. Empty if that would be
+/// longer than a value may be, and the ranks then work it out by themselves.
+fn mapping(counts: &[u32]) -> String {
+    let mut first = 0;
+    let stretches = counts.chunk_by(|one, next| one == next).map(|alike| {
+        first += alike.len();
+        format!(",({},{},{})", first - alike.len(), alike.len(), alike[0])
+    });
+    Some(format!("(vector{})", stretches.collect::<String>())).filter(|text| text.len() < 1000).unwrap_or_default()
+}
+
+/// `[OPTION…] NODE WORD…`, where the words are shell code.
+pub async fn remote_shell() -> Done {
+    let mut words = std::env::args_os().skip(1).skip_while(|word| word.as_encoded_bytes().starts_with(b"-"));
+    let node = words.next().ok_or(Failure::Usage("name a node and a command".into()))?.to_string_lossy().into();
+    let command = vec!["/bin/sh".into(), "-c".into(), words.collect::<Vec<_>>().join(" ".as_ref()).into()];
+    let parts = vec![part(Some(node), Launch { command, ..as_this_process() })];
+    Console { parts, ..own_console()? }.attend().await
+}

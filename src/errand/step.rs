@@ -1,0 +1,278 @@
+//! A step that a client has called for: a shell on a terminal, a command, or one node's ranks of a parallel program.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, getpid};
+use serde_bytes::ByteBuf;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use super::members::{self, Outlets, Recipe, Started};
+use super::pmi::{BARRIER_OUT, Pmi, Response};
+use crate::client::tunnel::{Heard, Tunnel};
+use crate::exec::process::{self, Reaped};
+use crate::exec::tree;
+use crate::messages::runner::STUCK_AFTER;
+use crate::messages::tunnel::{FromStep, Launch, RankEnd, ToStep};
+use crate::model::text::OsText;
+
+/// For what the members leave behind, such as a `tee` that has yet to flush.
+const LEFTOVER_WAIT: Duration = Duration::from_millis(200);
+/// Once another rank has ended, one that waits in the kernel without ever getting to run is given up after this long.
+const HUNG_AFTER: Duration = Duration::from_secs(20);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What the runner has said.
+pub struct Site {
+    pub folder: PathBuf,
+    pub command: Vec<OsText>,
+    pub cpus: Vec<usize>,
+}
+
+struct Member {
+    rank: u32,
+    /// None once it has been reaped.
+    pid: Option<Pid>,
+    end: Option<RankEnd>,
+    pmi: Option<OwnedWriteHalf>,
+    finalised: bool,
+    /// Since when its tree has stood still, and at what count.
+    stalled: Option<(Instant, u64)>,
+}
+
+struct Step {
+    tunnel: Tunnel<ToStep, FromStep>,
+    members: Vec<Member>,
+    input: Option<mpsc::UnboundedSender<ByteBuf>>,
+    terminal: Option<OwnedFd>,
+    pmi: Option<Pmi>,
+    initialised: bool,
+    is_finishing: bool,
+    killed_at: Option<Instant>,
+}
+
+/// Returns the exit code of its first member, or dies as that did.
+pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, site: Site) -> anyhow::Result<u8> {
+    let launch = loop {
+        if let Heard::Message(ToStep::Launch(launch)) = tunnel.next().await? {
+            break launch;
+        }
+    };
+    process::become_subreaper()?;
+    let (mut child_ended, mut terminated) = (signal(SignalKind::child())?, signal(SignalKind::terminate())?);
+    let ((output, mut printed), (requests, mut requested)) = (mpsc::channel(4), mpsc::channel(64));
+    let (confirmations, mut confirmed) = mpsc::unbounded_channel();
+    let mut step = Step::start(tunnel, &launch, &site, &Outlets { output, requests }, &confirmations)?;
+    // A plain command may leave a daemon in the task, as it could through ssh.
+    let ends_leftovers = launch.terminal.is_some() || launch.ranks.is_some();
+    let (mut is_printing, mut check_at, mut leftovers_killed) = (true, None, false);
+    while is_printing || !step.has_ended() {
+        tokio::select! {
+            biased;
+            Some((place, line)) = requested.recv() => step.on_request(place, &line).await,
+            _ = child_ended.recv() => {
+                step.reap();
+                check_at = if step.has_ended() && ends_leftovers && !leftovers_killed { Some(Instant::now() + LEFTOVER_WAIT) } else { check_at };
+            }
+            // The members get that from the runner too, but an interactive shell ignores it.
+            _ = terminated.recv() => step.terminal.iter().for_each(|_| step.signal(libc::SIGHUP)),
+            heard = step.tunnel.next() => match heard {
+                Ok(Heard::Message(message)) => {
+                    step.obey(message).await;
+                    check_at = check_at.or((step.is_finishing || step.killed_at.is_some()).then(|| Instant::now() + CHECK_INTERVAL));
+                }
+                Ok(Heard::Progress) => {}
+                Err(_) => return Ok(step.hang_up().await),
+            },
+            Some(()) = confirmed.recv() => step.tunnel.send(&FromStep::InputTaken),
+            () = sleep_until(check_at.unwrap_or_else(Instant::now)), if check_at.is_some() => {
+                check_at = Some(Instant::now() + CHECK_INTERVAL);
+                step.look_for_hung();
+                if step.has_ended() && ends_leftovers {
+                    // What outlives that cannot be waited for.
+                    is_printing &= !(leftovers_killed && printed.is_empty() && step.tunnel.has_room());
+                    leftovers_killed = true;
+                    tree::signal_descendants(getpid(), Signal::KILL);
+                }
+            }
+            output = printed.recv(), if is_printing && step.tunnel.has_room() => match output {
+                Some(output) => step.tunnel.send(&output),
+                None => is_printing = false,
+            },
+        }
+    }
+    if ends_leftovers {
+        tree::signal_descendants(getpid(), Signal::KILL);
+    }
+    step.tunnel.send(&FromStep::Done);
+    let end = step.members[0].end.clone();
+    step.tunnel.linger().await;
+    Ok(imitate(end))
+}
+
+fn imitate(end: Option<RankEnd>) -> u8 {
+    if let Some(RankEnd::Signal(signal)) = end {
+        process::die_of(signal);
+    }
+    end.map_or(1, |end| end.exit_code())
+}
+
+impl Step {
+    fn start(
+        tunnel: Tunnel<ToStep, FromStep>,
+        launch: &Launch,
+        site: &Site,
+        outlets: &Outlets,
+        confirmations: &mpsc::UnboundedSender<()>,
+    ) -> std::io::Result<Self> {
+        let (recipe, ranks) = (Recipe::new(launch, site), launch.ranks.as_ref());
+        let mut step = Self {
+            tunnel,
+            members: Vec::new(),
+            input: None,
+            terminal: None,
+            pmi: ranks.cloned().map(Pmi::new),
+            initialised: false,
+            is_finishing: false,
+            killed_at: None,
+        };
+        // Each rank takes three descriptors here, and more for its connections to the others.
+        ranks.map(|_| process::raise_open_file_limit()).transpose()?;
+        let mut failure = None;
+        for (place, rank) in ranks.map_or(0..1, |ranks| ranks.first..ranks.first + ranks.count.max(1)).enumerate() {
+            step.members.push(Member { rank, pid: None, end: None, pmi: None, finalised: false, stalled: None });
+            let started = match (&failure, &launch.terminal) {
+                (Some(cause), _) => Err(String::clone(cause)),
+                (None, Some((window, kind))) => recipe
+                    .start_on_terminal(*window, kind.as_ref().map(OsText::as_os_str), outlets)
+                    .map_err(|error| recipe.explain(&error)),
+                (None, None) => recipe.start(place, ranks, &site.cpus, outlets).map_err(|error| recipe.explain(&error)),
+            };
+            match started {
+                Ok(Started { pid, input, pmi }) => {
+                    (step.members[place].pid, step.members[place].pmi) = (Some(pid), pmi);
+                    if let Some(input) = input {
+                        step.terminal = launch.terminal.as_ref().map(|_| input.try_clone()).transpose()?;
+                        step.input = Some(members::carry_input(input, confirmations.clone())?);
+                    }
+                }
+                Err(cause) => step.end(place, RankEnd::Unstarted(failure.insert(cause).clone())),
+            }
+        }
+        Ok(step)
+    }
+
+    fn has_ended(&self) -> bool {
+        self.members.iter().all(|member| member.end.is_some())
+    }
+
+    fn end(&mut self, place: usize, end: RankEnd) {
+        let member = &mut self.members[place];
+        if member.end.is_none() {
+            self.tunnel.send(&FromStep::Ended { rank: member.rank, end: end.clone(), finalised: member.finalised });
+            member.end = Some(end);
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Reaped::Child(pid, status, _) = process::reap() {
+            if let Some(place) = self.members.iter().position(|member| member.pid == Some(pid)) {
+                self.members[place].pid = None;
+                self.end(
+                    place,
+                    status.code().map_or_else(|| RankEnd::Signal(status.signal().unwrap_or(0)), RankEnd::Exit),
+                );
+            }
+        }
+    }
+
+    fn signal(&self, signal: i32) {
+        self.members
+            .iter()
+            .filter_map(|member| member.pid)
+            .for_each(|pid| process::send_signal(-pid.as_raw_pid(), signal));
+    }
+
+    async fn obey(&mut self, message: ToStep) {
+        match (message, &self.terminal) {
+            // A terminal has no end but Ctrl-D.
+            (ToStep::Input(data), Some(_)) if data.is_empty() => {
+                self.input.iter().for_each(|input| _ = input.send(vec![4].into()))
+            }
+            (ToStep::Input(data), _) => self.input.iter().for_each(|input| _ = input.send(data.clone())),
+            (ToStep::Resize(window), Some(terminal)) => _ = members::resize(terminal, window),
+            (ToStep::Signal(libc::SIGKILL), _) => {
+                tree::signal_descendants(getpid(), Signal::KILL);
+                self.killed_at.get_or_insert_with(Instant::now);
+            }
+            (ToStep::Signal(signal), _) => self.signal(signal),
+            (ToStep::Released(entries), _) => {
+                self.pmi.as_mut().map(|pmi| pmi.release(entries)).unwrap_or_default();
+                for place in 0..self.members.len() {
+                    self.answer(place, BARRIER_OUT).await;
+                }
+            }
+            (ToStep::Finishing, _) => self.is_finishing = true,
+            (ToStep::Launch(_) | ToStep::Resize(_), _) => {}
+        }
+    }
+
+    async fn answer(&mut self, place: usize, line: &str) {
+        if let Some(socket) = &mut self.members[place].pmi {
+            let _ = socket.write_all(format!("{line}\n").as_bytes()).await;
+        }
+    }
+
+    async fn on_request(&mut self, place: usize, line: &str) {
+        match self.pmi.as_mut().map_or(Response::None, |pmi| pmi.respond(line)) {
+            Response::Answer(answer) => self.answer(place, &answer).await,
+            Response::Initialised(answer) => {
+                if !std::mem::replace(&mut self.initialised, true) {
+                    self.tunnel.send(&FromStep::Initialised);
+                }
+                self.members[place].finalised = false;
+                self.answer(place, &answer).await;
+            }
+            Response::Finalised(answer) => {
+                self.members[place].finalised = true;
+                self.answer(place, &answer).await;
+            }
+            Response::Barrier(Some(entries)) => self.tunnel.send(&FromStep::Barrier(entries)),
+            Response::Abort(code) => self.end(place, RankEnd::Aborted(code)),
+            Response::Barrier(None) | Response::None => {}
+        }
+    }
+
+    fn look_for_hung(&mut self) {
+        let has_outlived_kill = self.killed_at.is_some_and(|at| at.elapsed() >= STUCK_AFTER);
+        for place in 0..self.members.len() {
+            let member = &mut self.members[place];
+            let Some(stall) = member.pid.filter(|_| member.end.is_none()).map(tree::stall) else { continue };
+            let (wchan, count) = stall.unzip();
+            member.stalled = count
+                .map(|count| member.stalled.filter(|(_, known)| *known == count).unwrap_or((Instant::now(), count)));
+            if has_outlived_kill || member.stalled.is_some_and(|(since, _)| since.elapsed() >= HUNG_AFTER) {
+                self.end(place, RankEnd::Hung(wchan.unwrap_or_default()));
+            }
+        }
+    }
+
+    /// For a step whose client has gone.
+    async fn hang_up(mut self) -> u8 {
+        tree::signal_descendants(getpid(), Signal::HUP);
+        tree::signal_descendants(getpid(), Signal::CONT);
+        let given_up_at = Instant::now() + CHECK_INTERVAL;
+        while !self.has_ended() && Instant::now() < given_up_at {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            self.reap();
+        }
+        tree::signal_descendants(getpid(), Signal::KILL);
+        imitate(Some(RankEnd::Signal(libc::SIGHUP)))
+    }
+}

@@ -1,0 +1,20 @@
+//! Starting an errand on the host that a job came from.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use super::process::own_binary;
+use crate::messages::errand::HOME_ERRAND;
+
+/// Returns the other end of its stdin. It becomes `user` before it reads anything.
+pub fn start_errand(user: Option<&str>) -> io::Result<UnixStream> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let mut command = own_binary();
+    command.arg(HOME_ERRAND).args(user).env_clear().current_dir("/");
+    let mut child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    std::thread::Builder::new().spawn(move || child.wait())?;
+    Ok(ours)
+}

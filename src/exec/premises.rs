@@ -1,0 +1,211 @@
+//! A task's own folder on its node: its scratch folder, and what MPI needs to find its other nodes. Beside those of all tasks
+//! lies each user's cache of staged files.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::messages::errand::REMOTE_SHELL;
+use crate::messages::runner::{Login, RunnerSetup, TaskStart};
+use crate::model::spec::JobSpec;
+
+const CACHE: &str = "cache-";
+const TASK: &str = "task-";
+/// Where Open MPI keeps its shared memory and its other files.
+pub const NODE_VARIABLES: [&str; 2] = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_orte_tmpdir_base"];
+/// A link to a folder in memory.
+const SHARED_MEMORY: &str = "shm";
+/// Or less, once under a tenth of the file system is free.
+const CACHED_FOR: Duration = Duration::from_secs(24 * 3600);
+
+/// Removed when dropped.
+pub struct Premises {
+    folder: PathBuf,
+    pub cache: PathBuf,
+    /// `NAME=VALUE`, with which a task finds all this.
+    pub variables: Vec<OsString>,
+}
+
+/// Whatever the umask.
+fn make_folder(path: &Path, mode: u32, owner: Option<&Login>) -> io::Result<()> {
+    fs::create_dir(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    owner.map_or(Ok(()), |owner| chown(path, Some(owner.uid), Some(owner.gid)))
+}
+
+fn unless_there(made: io::Result<()>) -> io::Result<()> {
+    made.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+}
+
+/// It lies where anyone could have put a link, or a folder of their own.
+fn is_own(base: &Path) -> bool {
+    base.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw())
+}
+
+impl Premises {
+    /// None for a task that needs none.
+    pub fn prepare(
+        setup: &RunnerSetup,
+        spec: &JobSpec,
+        task: &TaskStart,
+        login: Option<&Login>,
+    ) -> io::Result<Option<Self>> {
+        let base = &setup.scratch;
+        let wants_scratch = spec.scratch || spec.is_staged();
+        if !wants_scratch && spec.nodes.is_none() {
+            return Ok(None);
+        }
+        unless_there(make_folder(base, 0o711, None))?;
+        if !is_own(base) {
+            return Err(io::Error::other("it belongs to another user"));
+        }
+        let folder = base.join(folder_name(rustix::process::getpid().as_raw_pid()));
+        make_folder(&folder, 0o711, None)?;
+        let cache = base.join(format!("{CACHE}{}", login.map_or("own".into(), |login| login.uid.to_string())));
+        let mut premises = Self { folder, cache, variables: Vec::new() };
+        if !spec.stage_in.is_empty() {
+            unless_there(make_folder(&premises.cache, 0o700, None))?;
+            // Each time, since another runner may have made it a moment ago.
+            login.map(|login| chown(&premises.cache, Some(login.uid), Some(login.gid))).transpose()?;
+        }
+        ["scratch", "tmp"].iter().try_for_each(|name| make_folder(&premises.folder.join(name), 0o700, login))?;
+        premises.point("DUNLIN_SCRATCH", "scratch");
+        if wants_scratch {
+            premises.point("TMPDIR", "tmp");
+        }
+        if spec.nodes.is_some() {
+            premises.prepare_mpi(task, login, setup.cgroup.as_ref().is_some_and(|node| node.cpuset.is_some()))?;
+        }
+        Ok(Some(premises))
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.folder.join("scratch")
+    }
+
+    fn point(&mut self, variable: &str, name: &str) {
+        let entry = OsString::from_iter([variable.as_ref(), "=".as_ref(), self.folder.join(name).as_os_str()]);
+        self.variables.push(entry);
+    }
+
+    /// `mpirun` starts its helpers through what it takes for `rsh`. Open MPI 5 reads the names with PRTE.
+    fn prepare_mpi(&mut self, task: &TaskStart, login: Option<&Login>, has_cpuset: bool) -> io::Result<()> {
+        for (name, separator) in [("nodes", None), ("hydra-hosts", Some(":")), ("ompi-hosts", Some(" slots="))] {
+            let lines = task.allocation.iter().map(|share| match separator {
+                Some(separator) => format!("{}{separator}{}\n", share.node, share.resources.cpus),
+                None => format!("{}\n", share.node),
+            });
+            fs::write(self.folder.join(name), lines.collect::<String>())?;
+            fs::set_permissions(self.folder.join(name), Permissions::from_mode(0o644))?;
+        }
+        let binary = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
+        symlink(binary, self.folder.join(REMOTE_SHELL))?;
+        // Open MPI names its files after the host, which nodes may share. `mpirun` would pass the lead's names on to all.
+        if task.follows {
+            let shared_memory = Path::new("/dev/shm").join(format!("dunlin-{:016x}", rand::random::<u64>()));
+            symlink(&shared_memory, self.folder.join(SHARED_MEMORY))?;
+            if make_folder(&shared_memory, 0o700, login).is_ok() {
+                self.point(NODE_VARIABLES[0], SHARED_MEMORY);
+            }
+            self.point(NODE_VARIABLES[1], "tmp");
+        }
+        let paths = [
+            ("DUNLIN_NODE_FILE", "nodes"),
+            ("HYDRA_HOST_FILE", "hydra-hosts"),
+            ("HYDRA_LAUNCHER_EXEC", REMOTE_SHELL),
+            ("OMPI_MCA_orte_default_hostfile", "ompi-hosts"),
+            ("PRTE_MCA_prte_default_hostfile", "ompi-hosts"),
+            ("OMPI_MCA_plm_rsh_agent", REMOTE_SHELL),
+            ("PRTE_MCA_plm_ssh_agent", REMOTE_SHELL),
+        ];
+        paths.into_iter().for_each(|(variable, name)| self.point(variable, name));
+        let settings = [
+            "HYDRA_LAUNCHER=rsh",
+            // Our `rsh` passes the environment on, and unlike Hydra leaves each node its own GPUs and folders.
+            "HYDRA_ENV=none",
+            // Or the allocation that the node itself runs in would be taken for the task's.
+            "HYDRA_RMK=user",
+            "OMPI_MCA_plm=rsh",
+            "OMPI_MCA_ras=^slurm,gridengine,tm,lsf",
+            "OMPI_MCA_orte_keep_fqdn_hostnames=1",
+        ];
+        let binding: &[&str] = match task.cpus[..] {
+            [] => &["OMPI_MCA_hwloc_base_binding_policy=none", "OMPI_MCA_mpi_yield_when_idle=1"],
+            _ if has_cpuset => &["OMPI_MCA_hwloc_base_use_hwthreads_as_cpus=1"],
+            // It would give every task the host's first cores.
+            _ => &["OMPI_MCA_hwloc_base_binding_policy=none"],
+        };
+        self.variables.extend(settings.iter().chain(binding).map(OsString::from));
+        Ok(())
+    }
+}
+
+impl Drop for Premises {
+    fn drop(&mut self) {
+        vacate(&self.folder);
+    }
+}
+
+/// With a random part, since other users can pass through to it.
+fn folder_name(runner: i32) -> String {
+    format!("{TASK}{runner}-{:012x}", rand::random::<u64>() >> 16)
+}
+
+fn vacate(premises: &Path) {
+    premises.join(SHARED_MEMORY).read_link().iter().for_each(|folder| remove(folder));
+    remove(premises);
+}
+
+/// All that the node has there.
+pub fn remove_all(base: &Path) {
+    entries_named(base, TASK).iter().for_each(|folder| vacate(folder));
+    remove(base);
+}
+
+/// With all in it, read-only folders too.
+fn remove(folder: &Path) {
+    fn unlock(folder: &Path) {
+        let _ = fs::set_permissions(folder, Permissions::from_mode(0o700));
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .for_each(|entry| unlock(&entry.path()));
+    }
+    // Root needs no such help, and must not follow what a user may have swapped for a link.
+    let is_locked = fs::remove_dir_all(folder).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
+    if is_locked && !rustix::process::geteuid().is_root() && is_own(folder) {
+        unlock(folder);
+        let _ = fs::remove_dir_all(folder);
+    }
+}
+
+fn entries_named(base: &Path, prefix: &str) -> Vec<PathBuf> {
+    let entries = is_own(base).then(|| base.read_dir().ok()).flatten().into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect()
+}
+
+/// What a runner that has died has left.
+pub fn remove_those_of(base: &Path, runner: i32) {
+    entries_named(base, &format!("{TASK}{runner}-")).iter().for_each(|folder| vacate(folder));
+}
+
+/// Removes staged files that no task has used for long, the oldest first. One that is being read stays readable.
+pub fn trim_caches(base: &Path) {
+    let files =
+        entries_named(base, CACHE).into_iter().flat_map(|cache| cache.read_dir().into_iter().flatten().flatten());
+    let mut files: Vec<_> =
+        files.filter_map(|file| Some((file.metadata().ok()?.modified().ok()?, file.path()))).collect();
+    files.sort_unstable();
+    let is_tight = || {
+        let system = File::open(base).and_then(|base| Ok(rustix::fs::fstatvfs(base)?));
+        system.is_ok_and(|system| system.f_bavail < system.f_blocks / 10)
+    };
+    for (used_at, file) in files {
+        if used_at.elapsed().is_ok_and(|age| age > CACHED_FOR) || is_tight() {
+            let _ = fs::remove_file(file);
+        }
+    }
+}

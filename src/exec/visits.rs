@@ -1,0 +1,57 @@
+//! The errands that a runner starts beside a task's command, for clients that call into the task.
+
+use std::collections::HashSet;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::ExitStatus;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::launch::Prepared;
+use crate::messages::errand::Work;
+use crate::messages::runner::Call;
+use crate::messages::tunnel::{MAIN_CALL, Purpose};
+
+pub struct Visits<'a> {
+    prepared: &'a Prepared<'a>,
+    answered: HashSet<u64>,
+    /// Kept open until the feeder has got to the end, so that input which is cut off never looks whole.
+    input: Option<OwnedFd>,
+    feeder: Option<Pid>,
+}
+
+impl<'a> Visits<'a> {
+    pub fn new(prepared: &'a Prepared<'a>, input: Option<OwnedFd>) -> Self {
+        Self { prepared, answered: HashSet::new(), input, feeder: None }
+    }
+
+    /// A call that fails here comes again.
+    pub fn answer(&mut self, Call { id: call, purpose }: Call, cgroups: &[BorrowedFd]) {
+        if call == MAIN_CALL || self.answered.contains(&call) {
+            return;
+        }
+        let started = match (purpose, &self.input) {
+            (Purpose::Step, _) => {
+                let work = Work::Step { call, command: Vec::new(), cpus: self.prepared.task.cpus.clone() };
+                self.prepared.send_errand(work, cgroups, None).ok()
+            }
+            (Purpose::Input { .. }, Some(input)) if self.feeder.is_none() => {
+                self.feeder = self.prepared.send_errand(Work::Feed { call }, cgroups, Some(input.as_fd())).ok();
+                self.feeder
+            }
+            (Purpose::Input { .. }, _) => None,
+        };
+        self.answered.extend(started.map(|_| call));
+    }
+
+    /// For each process that ends. Returns whether the task's input has been cut off.
+    pub fn note_end(&mut self, pid: Pid, status: ExitStatus) -> bool {
+        let was_feeder = self.feeder.take_if(|feeder| *feeder == pid).is_some();
+        self.input.take_if(|_| was_feeder && status.success());
+        was_feeder && !status.success()
+    }
+
+    /// Once the command has ended.
+    pub fn stop_feeding(&mut self) {
+        self.feeder.map(|feeder| kill_process(feeder, Signal::KILL));
+    }
+}

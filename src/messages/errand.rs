@@ -1,0 +1,76 @@
+//! What an errand is told to do. An errand is a process of dunlin's own that runs as a job's owner.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::ids::AttemptKey;
+use crate::model::spec::Environment;
+use crate::model::staging::{StagedIn, StagedOut};
+use crate::model::text::OsText;
+
+/// The first argument of an errand within a task, and of one on the host that a job came from.
+pub const TASK_ERRAND: &str = "__errand";
+pub const HOME_ERRAND: &str = "__home-errand";
+/// The name under which the binary stands in for `rsh`.
+pub const REMOTE_SHELL: &str = "dunlin-rsh";
+
+/// From a runner, on the errand's stdin.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TaskOrder {
+    pub key: AttemptKey,
+    pub socket: PathBuf,
+    /// The task's working folder.
+    pub folder: PathBuf,
+    pub work: Work,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Work {
+    /// Stands for the task on a node other than its first.
+    Wait,
+    Step {
+        call: u64,
+        /// Only on the main call.
+        command: Vec<OsText>,
+        /// For ranks to be bound to.
+        cpus: Vec<usize>,
+    },
+    /// Copies the caller's input to stdout. It exits with 0 only if none was lost.
+    Feed {
+        call: u64,
+    },
+    StageIn {
+        cache: PathBuf,
+        items: Vec<StagedIn>,
+    },
+    /// After a failure, whatever is there.
+    StageOut {
+        items: Vec<StagedOut>,
+        all_required: bool,
+    },
+}
+
+/// From the server. The answer is a `Result<(), String>`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum HomeOrder {
+    Notify {
+        code: OsText,
+        folder: OsText,
+        umask: u32,
+        environment: Environment,
+    },
+    /// A task's results follow.
+    Deliver {
+        folder: OsText,
+        umask: u32,
+    },
+}
+
+/// Comes before the archive of a task's results.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Consignment {
+    pub task: String,
+    /// For each item in the archive.
+    pub targets: Vec<OsText>,
+}

@@ -1,0 +1,69 @@
+//! Jobs that are open: adding tasks to them, and closing them.
+
+use super::Queue;
+use crate::messages::batch::Change;
+use crate::messages::client::Addition;
+use crate::model::array::Array;
+use crate::model::ids::JobId;
+use crate::model::spec::JobSpec;
+use crate::model::sweep::cells;
+use crate::model::task_map::{Phase, Standing};
+use crate::model::{Invalid, invalid, limits};
+
+impl Queue {
+    /// Returns the new tasks' indices.
+    pub fn add_tasks(&mut self, id: JobId, addition: Addition) -> Result<Array, Invalid> {
+        let Some(job) = self.jobs.get(&id).filter(|job| job.definition.spec.open) else {
+            invalid!("job {id} is not open; only one that was submitted with --open, and not closed, takes more tasks");
+        };
+        // An admin lifted the job as it was.
+        let mut spec = JobSpec { lift: 0, ..job.definition.spec.clone() };
+        let following =
+            |last: u32, count: usize| format!("{}-{}", u64::from(last) + 1, u64::from(last) + count as u64).parse();
+        let (added, rows): (Array, _) = match (addition, &mut spec.sweep) {
+            (Addition::Indices(indices), None) => (indices, None),
+            (Addition::Count(count), None) => (following(spec.array.last(), count as usize)?, None),
+            (Addition::Rows(rows), Some(sweep)) => {
+                let (stored, columns) = (&mut sweep.stored, sweep.columns.len().max(1));
+                let longest = rows.iter().map(|row| row.0.len()).max().unwrap_or(0);
+                if longest > limits::ROW_BYTES || stored.count as usize + rows.len() > limits::SWEEP_ROWS {
+                    invalid!("the rows are over the limits of a sweep");
+                }
+                if rows.iter().any(|row| cells(row).count() != columns) {
+                    invalid!("the rows do not have the columns of job {id}");
+                }
+                let (added, first) = (following(stored.count, rows.len())?, stored.count + 1);
+                (stored.count, stored.longest) = (stored.count + rows.len() as u32, stored.longest.max(longest as u32));
+                (added, Some(Change::Rows { sweep: stored.id, first, rows }))
+            }
+            (Addition::Rows(_), None) => invalid!("job {id} is no sweep; add tasks to it with --array or --count"),
+            (_, Some(_)) => invalid!("job {id} is a sweep; add tasks to it with --each-line or --each-row"),
+        };
+        let first = spec.array.count();
+        spec.array = spec.array.extended(&added)?;
+        self.check_room_in_queue(&job.draws, false, added.count().into())?;
+        let span = first..spec.array.count();
+        let phase = match () {
+            () if job.admin_hold => Phase::Held,
+            () if spec.is_conditional() => Phase::Blocked,
+            () => Phase::Waiting,
+        };
+        self.changes.extend(rows);
+        self.revise(id, spec, false)?;
+        self.job_mut(id).tasks.set(span.clone(), Standing::fresh(phase));
+        self.judge(id, span);
+        self.count_queued(id);
+        self.settle(id);
+        Ok(added)
+    }
+
+    /// Returns whether it was open.
+    pub fn close(&mut self, id: JobId) -> bool {
+        let Some(job) = self.jobs.get(&id).filter(|job| job.definition.spec.open) else { return false };
+        let spec = JobSpec { open: false, ..job.definition.spec.clone() };
+        let _ = self.revise(id, spec, false);
+        self.job_mut(id).has_closed = true;
+        self.tell_dependants(id, &(0..1));
+        true
+    }
+}

@@ -1,0 +1,110 @@
+//! Reaching into tasks that run, and to the hosts that jobs came from.
+
+use std::collections::BTreeMap;
+
+use super::Queue;
+use crate::messages::hello::Secret;
+use crate::messages::node::Command;
+use crate::messages::runner::{Call, TaskSignal};
+use crate::messages::tunnel::{MAIN_CALL, Purpose, Summons};
+use crate::model::ids::{AttemptKey, JobId, NodeId, Position};
+use crate::model::resources::Share;
+use crate::model::spec::{Input, JobSpec};
+use crate::model::state::State;
+use crate::model::target::Selection;
+use crate::model::task_map::Placement;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Summoned {
+    Sent,
+    /// The task waits, and the call is one that waits with it.
+    NotYet,
+    Refused(String),
+}
+
+impl Queue {
+    fn placement(&self, id: JobId, index: u32) -> Option<(Position, Placement)> {
+        let job = self.jobs.get(&id)?;
+        let position = job.definition.spec.array.position_of(index)?;
+        Some((position, job.tasks.get(position)?.placement()?))
+    }
+
+    /// Those that have not given the attempt up, the lead first.
+    fn nodes_of(&self, id: JobId, placed: Placement) -> Vec<NodeId> {
+        match self.jobs[&id].crews.get(&placed.fence) {
+            Some(crew) => crew.nodes.iter().copied().filter(|node| crew.aboard.contains(node)).collect(),
+            None => vec![placed.node],
+        }
+    }
+
+    /// None unless the task has been placed.
+    pub fn allocation(&self, id: JobId, index: u32) -> Option<Vec<Share>> {
+        let (_, placed) = self.placement(id, index)?;
+        Some(self.nodes_of(id, placed).into_iter().map(|node| self.share(id, node, placed.fence)).collect())
+    }
+
+    /// The attempt's number, unless the task has been taken from it.
+    pub fn attempt(&self, key: AttemptKey) -> Option<u32> {
+        let standing = self.jobs.get(&key.job)?.tasks.get(key.position)?;
+        let placed = standing.placement().filter(|placed| placed.fence == key.fence)?;
+        Some(standing.tries.attempts + u32::from(!placed.started))
+    }
+
+    pub fn summon(&mut self, id: JobId, call: u64, Summons { index, node, purpose }: &Summons) -> Summoned {
+        let Some((position, placed)) = self.placement(id, *index) else {
+            let waits = self.jobs.get(&id).is_some_and(|job| !job.has_finished());
+            return match waits && (call == MAIN_CALL || *purpose != Purpose::Step) {
+                true => Summoned::NotYet,
+                false => Summoned::Refused(format!("task {id}.{index} is not running")),
+            };
+        };
+        let named = node.as_ref().map_or(Some(placed.node), |name| self.by_name.get(name).copied());
+        let is_own = |node: &NodeId| {
+            self.jobs[&id].crews.get(&placed.fence).map_or(*node == placed.node, |crew| crew.aboard.contains(node))
+        };
+        let Some(host) = named.filter(is_own) else {
+            return Summoned::Refused(format!(
+                "task {id}.{index} is not running on {}",
+                node.as_deref().unwrap_or("its node")
+            ));
+        };
+        if let (Purpose::Input { matters }, spec @ JobSpec { input: Input::Open, .. }) =
+            (purpose, &self.jobs[&id].definition.spec)
+        {
+            let input = if *matters { Input::Taken } else { Input::Nothing };
+            let _ = self.revise(id, JobSpec { input, ..spec.clone() }, false);
+        }
+        let key = AttemptKey { job: id, position, fence: placed.fence };
+        self.command(host, Command::Call(key, Call { id: call, purpose: *purpose }));
+        Summoned::Sent
+    }
+
+    /// Returns how many tasks it was sent to: those that run on a node that is in contact.
+    pub fn signal(&mut self, selection: &Selection, signal: TaskSignal) -> u64 {
+        let Some(job) = self.jobs.get(&selection.job) else { return 0 };
+        let mut by_node: BTreeMap<NodeId, Vec<_>> = BTreeMap::new();
+        for (node, run) in job.tasks.placed().filter(|(node, _)| self.members[node].admitted) {
+            // One that has just started may not be known to.
+            let may_run = run.standing.state() == State::Running || job.holding(node).prefetched() == 0;
+            let positions = run.span.filter(|position| may_run && selection.contains(*position));
+            positions.for_each(|position| by_node.entry(node).or_default().push(position..position + 1));
+        }
+        let count = by_node.values().map(|spans| spans.len() as u64).sum();
+        by_node
+            .into_iter()
+            .for_each(|(node, spans)| self.command(node, Command::Signal { job: selection.job, spans, signal }));
+        count
+    }
+
+    /// Those whose input comes from a client.
+    pub fn attended_jobs(&self) -> Vec<JobId> {
+        let attended = self.jobs.values().filter(|job| job.definition.spec.input != Input::Nothing);
+        attended.map(|job| job.definition.id).collect()
+    }
+
+    /// Returns whether the node is in contact.
+    pub fn send_errand(&mut self, node: &str, user: String, ticket: Secret) -> bool {
+        let node = self.by_name.get(node).copied().filter(|node| self.members[node].admitted);
+        node.map(|node| self.command(node, Command::Errand { user, ticket })).is_some()
+    }
+}
