@@ -9,9 +9,12 @@ mod crowds;
 mod everyday;
 mod graphs;
 mod mixed;
+mod parallel;
 mod report;
 mod shared;
 mod simulated;
+mod slurm;
+mod staging;
 mod sweeps;
 #[expect(dead_code, reason = "only the simulation has several users")]
 mod workload;
@@ -28,6 +31,8 @@ fn main() -> ExitCode {
         everyday::WORKLOADS,
         graphs::WORKLOADS,
         sweeps::WORKLOADS,
+        parallel::WORKLOADS,
+        staging::WORKLOADS,
         crowds::WORKLOADS,
         simulated::WORKLOADS,
         shared::WORKLOADS,

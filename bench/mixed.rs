@@ -5,8 +5,9 @@ use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::Workload;
-use crate::cluster::{Cluster, System, command, timed, wait_until};
+use crate::cluster::{Cluster, System, timed, wait_until};
 use crate::report::{Goal, Report};
+use crate::slurm::Slurm;
 use crate::workload::{self, Judged, Mix, Planned};
 
 pub const WORKLOADS: &[Workload] = &[("mixed", mixed)];
@@ -14,33 +15,6 @@ pub const WORKLOADS: &[Workload] = &[("mixed", mixed)];
 const MIX: Mix = Mix { nodes: 4, cpus: 8, jobs: 200, users: 1, unit: Duration::from_secs(1) };
 /// The quickest that Slurm can be told to react and to backfill.
 const SLURM_TUNING: &str = "batch_sched_delay=0,sched_min_interval=2,sched_interval=1,bf_interval=1,bf_resolution=60";
-
-struct Slurm(tempfile::TempDir);
-
-impl Slurm {
-    fn start() -> Self {
-        let slurm = Self(tempfile::tempdir().expect("a temporary folder"));
-        let mut up = slurm.script("up");
-        timed(
-            up.args([MIX.nodes.to_string(), MIX.cpus.to_string()])
-                .env("SLURM_PEER_STOCK", "1")
-                .env("SLURM_PEER_SCHED", SLURM_TUNING),
-        );
-        slurm
-    }
-
-    fn script(&self, action: &str) -> Command {
-        let mut script = command(concat!(env!("CARGO_MANIFEST_DIR"), "/bench/peers/slurm"));
-        script.arg(action).arg(self.0.path());
-        script
-    }
-}
-
-impl Drop for Slurm {
-    fn drop(&mut self) {
-        let _ = self.script("down").status();
-    }
-}
 
 /// `submit` gets a job's CPUs, its time limit in minutes, and its shell code. Slurm's limits are whole minutes, so on both
 /// systems each second of a limit is given as a minute.
@@ -72,14 +46,10 @@ fn mixed(report: &mut Report) {
             cluster.submit(&["--cpus", cpus, "--time", &format!("{minutes}m")], &["sh", "-c", code])
         })
     };
-    let has_slurm = Path::new("/usr/sbin/slurmctld").exists();
-    if !has_slurm {
-        eprintln!("Slurm is not installed, so it is left out");
-    }
-    let slurm = (has_slurm && crate::shared::is_root("Slurm")).then(Slurm::start).map(|slurm| {
-        replay(slurm.0.path(), |cpus, minutes, code| {
-            let mut sbatch = command("sbatch");
-            sbatch.env("SLURM_CONF", slurm.0.path().join("slurm.conf"));
+    let tuning = [("SLURM_PEER_STOCK", "1"), ("SLURM_PEER_SCHED", SLURM_TUNING)];
+    let slurm = Slurm::start(MIX.nodes, MIX.cpus, &tuning).map(|slurm| {
+        replay(slurm.folder(), |cpus, minutes, code| {
+            let mut sbatch = slurm.command("sbatch");
             sbatch.args(["-o", "/dev/null", "-c", cpus, "-t", &minutes.to_string(), "--wrap", code]);
             sbatch
         })

@@ -40,11 +40,7 @@ pub use self::space::Space;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
-const MIGRATIONS: &[&str] = &[
-    include_str!("migrations/001-first.sql"),
-    include_str!("migrations/002-shared.sql"),
-    include_str!("migrations/003-everyday.sql"),
-];
+const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql"), include_str!("migrations/002-shared.sql")];
 const CHECKED_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]

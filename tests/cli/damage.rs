@@ -150,14 +150,18 @@ fn a_folder_of_format_2_opens_whole() {
     assert_eq!([cluster.reason("4"), cluster.reason("5")], ["dependency", "begin"]);
     let later = cluster.json(&["job", "5"]);
     assert_eq!(json!([later["account"], later["gpus"], later["priority"]]), json!(["lab", 0.5, -3]));
-    assert_eq!(cluster.json(&["usage", "--by", "account"])[0]["attempts"], 5);
+    assert_eq!(cluster.json(&["usage", "--by", "account"])[0]["attempts"], 6);
     assert!(cluster.json(&["shares"]).as_array().unwrap().iter().any(|one| one["cpu_seconds"].as_f64() > Some(0.0)));
     assert!(cluster.json(&["limits"]).as_array().unwrap().iter().any(|one| one["most"] == 7.0));
-    assert_eq!(cluster.json(&["node", "n1"])["reason"], "kept");
+    assert_eq!(cluster.sql("SELECT drain_reason FROM nodes")[0]["drain_reason"], "kept");
+    assert_eq!([&cluster.reason("6"), &cluster.json(&["job", "8"])["nodes"]], [&json!("open"), &json!(2)]);
 
     cluster.add_node("n2", &["--cpus", "1"]);
     cluster.ok(&["retry", "1"]);
     cluster.ok(&["release", "pipeline", "--user", "root"]);
     cluster.ok(&["wait", "1-4"]);
     assert_eq!(cluster.ok(&["logs", "1-4"]), "a\nb\nc\neach\neach\neach\nsecond\n");
+    cluster.ok(&["release", "7"]);
+    assert_eq!(cluster.ok(&["logs", "-f", "7"]), "staged\n");
+    assert_eq!(cluster.sql("SELECT mem >> 20 AS mem FROM attempts WHERE job_id = 7")[0]["mem"], 100);
 }
