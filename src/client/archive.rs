@@ -16,6 +16,9 @@ use tar::{Archive, Builder, Entry, EntryType, Header};
 use crate::model::staging::beneath;
 use crate::net::parcel::BLOCK_BYTES;
 
+/// Beyond this many, syncing the whole file system is quicker, although that writes other users' files too.
+const SYNCED_ONE_BY_ONE: usize = 64;
+
 fn about(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
@@ -79,19 +82,31 @@ pub fn unpack_file(file: &File, target: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The targets are in the present folder. When this returns, all of it is on disk.
-pub fn unpack_durably(source: impl Read, targets: &[PathBuf]) -> io::Result<()> {
-    let mut folders = BTreeSet::new();
+/// Returns the paths that it has written.
+pub fn unpack(source: impl Read, targets: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
+    let mut written = Vec::new();
     for entry in Archive::new(source).entries()? {
         let entry = entry?;
         let (place, size) = (Place::of(&entry, targets)?, entry.size());
-        folders.extend(place.path().ancestors().skip(1).map(|folder| Path::new(".").join(folder)));
-        place.fill(|copy| match io::copy(&mut BufReader::with_capacity(BLOCK_BYTES, entry), copy)? {
+        let mut contents = BufReader::with_capacity(BLOCK_BYTES.min(size as usize), entry);
+        place.fill(|copy| match io::copy(&mut contents, copy)? {
             copied if copied < size => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ => copy.sync_data(),
+            _ => Ok(()),
         })?;
+        written.push(place.path());
     }
-    folders.iter().try_for_each(|folder| File::open(folder)?.sync_all())
+    Ok(written)
+}
+
+/// With the folders that they are in, up to the present one.
+pub fn sync(paths: &[PathBuf]) -> io::Result<()> {
+    let all: BTreeSet<&Path> = paths.iter().flat_map(|path| path.ancestors()).collect();
+    let (mut systems, is_many) = (BTreeSet::new(), all.len() > SYNCED_ONE_BY_ONE);
+    all.into_iter().map(|path| Path::new(".").join(path)).try_for_each(|path| match is_many {
+        true if systems.insert(path.metadata()?.dev()) => Ok(rustix::fs::syncfs(File::open(path)?)?),
+        true => Ok(()),
+        false => File::open(path)?.sync_all(),
+    })
 }
 
 /// Where an entry goes.
@@ -190,7 +205,7 @@ mod tests {
             header.set_cksum();
             archive.append(&header, io::empty()).unwrap();
             assert!(
-                unpack_durably(&archive.into_inner().unwrap()[..], std::slice::from_ref(&target)).is_err(),
+                unpack(&archive.into_inner().unwrap()[..], std::slice::from_ref(&target)).is_err(),
                 "{name}"
             );
             assert_eq!([root.path(), &target].map(|folder| folder.read_dir().unwrap().count()), [1, 1], "{name}");

@@ -84,7 +84,7 @@ pub async fn take_results(connection: &mut Connection) -> Result<u64, ParcelErro
         let receiving = parcel::receive(connection, move |unpacker| {
             let targets: Option<Vec<PathBuf>> =
                 targets.iter().map(|target| beneath(Path::new(target.as_os_str()))).collect();
-            archive::unpack_durably(unpacker, &targets.ok_or(io::Error::other("its results lead out of this folder"))?)
+            archive::sync(&archive::unpack(unpacker, &targets.ok_or(io::Error::other("its results lead out of this folder"))?)?)
         });
         receiving.await.map_err(|error| match error {
             ParcelError::Failed(cause) => ParcelError::Failed(format!("task {task}: {cause}")),

@@ -1,7 +1,7 @@
 //! A task's files, on their way into its scratch folder and out of it.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -10,9 +10,10 @@ use anyhow::{Context, bail};
 use super::TRIES;
 use crate::client::{Client, ClientError, archive};
 use crate::messages::client::Request;
-use crate::model::ids::{AttemptKey, Digest, JobId};
+use crate::model::ids::{AttemptKey, JobId};
 use crate::model::staging::{StagedIn, StagedOut};
-use crate::net::parcel;
+use crate::net::parcel::{self, BLOCK_BYTES};
+use tempfile::NamedTempFile;
 
 pub async fn bring_in(
     mut client: Client,
@@ -22,38 +23,48 @@ pub async fn bring_in(
     items: Vec<StagedIn>,
 ) -> anyhow::Result<()> {
     for StagedIn { name, digest, source } in items {
-        let bringing = async {
-            let file = cached(&mut client, job, cache, digest).await?;
-            anyhow::Ok(archive::unpack_file(&file, &scratch.join(name.as_os_str()))?)
-        };
-        bringing.await.with_context(|| source.to_string())?;
+        let (cached, target) = (cache.join(digest.hex()), scratch.join(name.as_os_str()));
+        bring(&mut client, &Request::Staged(job, digest), &cached, &target).await.with_context(|| source.to_string())?;
     }
     Ok(())
 }
 
 /// Of the tasks that need an archive at the same time, one fetches it and the others wait.
-async fn cached(client: &mut Client, job: JobId, cache: &Path, digest: Digest) -> anyhow::Result<File> {
-    let path = cache.join(digest.hex());
-    if !path.exists() {
-        let turn = File::create(path.with_extension("lock"))?;
-        turn.lock()?;
-        if !path.exists() {
-            client.persist(TRIES, async |client| download(client, job, digest, path.clone()).await).await?;
+async fn bring(client: &mut Client, request: &Request, cached: &Path, target: &Path) -> anyhow::Result<()> {
+    let file = match File::open(cached) {
+        Ok(file) => file,
+        Err(_) => {
+            let turn = File::create(cached.with_extension("lock"))?;
+            turn.lock()?;
+            match File::open(cached) {
+                Ok(file) => file,
+                Err(_) => return Ok(client.persist(TRIES, async |client| download(client, request, cached.into(), target.into()).await).await?),
+            }
         }
-    }
-    let file = File::open(path)?;
+    };
     // What has gone unused for longest is removed first.
     file.set_modified(SystemTime::now())?;
-    Ok(file)
+    Ok(archive::unpack_file(&file, target)?)
 }
 
-async fn download(client: &mut Client, job: JobId, digest: Digest, path: PathBuf) -> Result<(), ClientError> {
-    let mut connection = client.begin(&Request::Staged(job, digest)).await?;
+/// Writes to the second whatever is read from the first.
+struct Tee<R, W>(R, W);
+
+impl<R: Read, W: Write> Read for Tee<R, W> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        self.1.write_all(&buffer[..length]).map(|()| length)
+    }
+}
+
+/// Unpacks it on the way. The cache needs no sync, since an Agent starts with an empty one.
+async fn download(client: &mut Client, request: &Request, cached: PathBuf, target: PathBuf) -> Result<(), ClientError> {
+    let mut connection = client.begin(request).await?;
     let receiving = parcel::receive(&mut connection, move |unpacker| {
-        // It needs no sync, since an Agent starts with an empty cache.
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        unpacker.drain(|block| file.write_all(block))?;
-        file.persist(path).map(drop).map_err(io::Error::from)
+        let mut tee = Tee(unpacker, BufWriter::with_capacity(BLOCK_BYTES / 2, NamedTempFile::new_in(cached.parent().unwrap_or(&cached))?));
+        archive::unpack(&mut tee, &[target])?;
+        io::copy(&mut tee, &mut io::sink())?;
+        tee.1.into_inner()?.persist(cached).map(drop).map_err(io::Error::from)
     });
     receiving.await.map_err(|error| client.parcel_error(error))?;
     client.finish(connection).await
