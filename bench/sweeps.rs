@@ -20,14 +20,18 @@ fn sweep(report: &mut Report) {
     };
     let long = list(LINES);
     let results = interleaved(&systems(), 1, |system| {
-        let task = if system == System::Dunlin { &["/bin/true", "{}"] } else { TRUE };
+        // HyperQueue passes the line in a variable. With just one argument, GNU's `true` would load its locale.
+        let task = if system == System::Dunlin { &["/bin/true", "--", "{}"] } else { TRUE };
         let options = ["--each-line", long.path().to_str().expect("a plain path")];
         [per_second(LINES, timed(&mut Cluster::with_slots(system, 4).run(&options, task)))]
     });
     beside_hyperqueue(report, &results, [("100,000 lines × /bin/true, tasks/s", Goal::AtLeast(2.0))]);
     let parallel = command("parallel").arg("--version").status().is_ok().then(|| {
         let short = list(LINES_FOR_PARALLEL);
-        per_second(LINES_FOR_PARALLEL, timed(command("parallel").args(["-j4", "/bin/true", "::::"]).arg(short.path())))
+        per_second(
+            LINES_FOR_PARALLEL,
+            timed(command("parallel").args(["-j4", "/bin/true", "--", "::::"]).arg(short.path())),
+        )
     });
     report.row("the same", results[0][0], ("GNU parallel", parallel), Goal::AtLeast(5.0));
 }

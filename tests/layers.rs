@@ -13,7 +13,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("daemon", &["model", "messages", "sched", "store", "exec", "net", "actors"]),
     ("client", &["model", "messages", "net"]),
     ("errand", &["model", "messages", "exec", "net", "client"]),
-    ("cli", &["model", "messages", "net", "client", "daemon"]),
+    ("cli", &["model", "messages", "exec", "net", "client", "daemon"]),
 ];
 
 fn check(path: &Path, layer: &str, allowed: &[&str]) {

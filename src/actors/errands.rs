@@ -17,12 +17,14 @@ use crate::messages::batch::Change;
 use crate::messages::errand::{Consignment, HomeOrder};
 use crate::messages::hello::Secret;
 use crate::model::ids::{Digest, JobId};
-use crate::model::spec::{Environment, JobSpec};
+use crate::model::spec::{Environment, JobSpec, OnEnd};
 use crate::model::staging::Origin;
 use crate::model::text::OsText;
+use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Stream};
 use crate::net::parcel::{self, ParcelError};
 use crate::store::{self, StoreError};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -33,6 +35,8 @@ pub struct Errands {
     /// By ticket.
     expected: Mutex<HashMap<Digest, oneshot::Sender<Connection>>>,
     notifying: Mutex<HashSet<JobId>>,
+    /// Of those, the ones whose host does not answer. They must not hold up their owner's others.
+    stalled: AtomicUsize,
 }
 
 impl Errands {
@@ -100,11 +104,12 @@ pub async fn notify_for_ever(cluster: Arc<Cluster>) {
     loop {
         // Taken first, or a command that ends during the read would be run again.
         let busy = locked(&cluster.errands.notifying).clone();
-        match cluster.readers.read(|store| store.due_notices(NOTICES_AT_ONCE_PER_USER)).await {
+        let each = NOTICES_AT_ONCE_PER_USER + cluster.errands.stalled.load(Ordering::Relaxed);
+        match cluster.readers.read(move |store| store.due_notices(each)).await {
             Ok(due) => {
-                for job in due.into_iter().filter(|job| !busy.contains(job)) {
+                for (job, ended) in due.into_iter().filter(|(job, _)| !busy.contains(job)) {
                     locked(&cluster.errands.notifying).insert(job);
-                    actix_rt::spawn(notify_until_done(cluster.clone(), job));
+                    actix_rt::spawn(notify_and_record(cluster.clone(), job, ended));
                 }
             }
             Err(error) => tracing::warn!(%error, "cannot read which --on-end commands are due"),
@@ -113,14 +118,17 @@ pub async fn notify_for_ever(cluster: Arc<Cluster>) {
     }
 }
 
-async fn notify_until_done(cluster: Arc<Cluster>, job: JobId) {
-    match notify(&cluster, job).await {
+async fn notify_and_record(cluster: Arc<Cluster>, job: JobId, ended: Timestamp) {
+    match notify(&cluster, job, ended).await {
         Ok(result) => {
-            cluster.queue.change(move |queue| queue.record(vec![Change::Notice(job, Some(result))])).await;
+            cluster.queue.change(move |queue| queue.record(vec![Change::Notice(job, ended, Some(result))])).await;
         }
         Err(error) => {
             tracing::debug!(%job, %error, "cannot run an --on-end command yet");
+            cluster.errands.stalled.fetch_add(1, Ordering::Relaxed);
+            cluster.watches.notices.notify_one();
             tokio::time::sleep(RETRY_AFTER).await;
+            cluster.errands.stalled.fetch_sub(1, Ordering::Relaxed);
         }
     }
     locked(&cluster.errands.notifying).remove(&job);
@@ -128,20 +136,20 @@ async fn notify_until_done(cluster: Arc<Cluster>, job: JobId) {
 }
 
 /// The outer error is one after which the command is still due.
-async fn notify(cluster: &Cluster, job: JobId) -> Result<Result<(), String>, StoreError> {
+async fn notify(cluster: &Cluster, job: JobId, ended: Timestamp) -> Result<Result<(), String>, StoreError> {
     let reading = cluster
         .readers
         .read(move |store| store::Result::Ok((store.job(job)?, store.spec(job)?, store.environment(job)?)));
     let (
         Some(view),
-        Some(JobSpec { on_end: Some(code), origin, cwd: folder, umask, .. }),
+        Some(JobSpec { on_end: Some(OnEnd { code, folder }), origin, umask, .. }),
         Some(Environment(mut variables)),
     ) = reading.await?
     else {
         return Ok(Ok(()));
     };
     // It has been retried, and its next end makes the command due again.
-    if view.finished_at.is_none() {
+    if view.finished_at != Some(ended) {
         return Ok(Ok(()));
     }
     let name = view.name.replace('\0', "");

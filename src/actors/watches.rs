@@ -56,9 +56,9 @@ impl Watches {
                 Change::Progress { job, finished_at: Some(_), .. } | Change::Avoids { job, .. } => (job, |_| true),
                 Change::Progress { job, .. } => (job, |interest| interest.progress),
                 Change::Output { step, .. } => (&step.job, |interest| interest.output),
-                Change::Notice(..) => {
+                Change::Notice(job, ..) => {
                     self.notices.notify_one();
-                    continue;
+                    (job, |_| true)
                 }
                 Change::Node(_) | Change::NodeForgotten(_) => {
                     self.nodes.notify_waiters();

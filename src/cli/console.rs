@@ -13,7 +13,7 @@ use super::output::say;
 use crate::client::ClientError;
 use crate::client::tunnel::{Heard, Tunnel};
 use crate::daemon::Signals;
-use crate::messages::tunnel::{FromStep, Launch, Purpose, RankEnd, Rendezvous, Summons, ToStep};
+use crate::messages::tunnel::{FromStep, Launch, MAIN_CALL, Purpose, RankEnd, Rendezvous, Summons, ToStep};
 use crate::model::ids::JobId;
 use crate::model::spec::Stream;
 use crate::net::endpoint::Endpoint;
@@ -23,6 +23,11 @@ pub const TRIES: u32 = 3000;
 /// Between SIGTERM and SIGKILL, for ranks that are left after another has failed.
 const GRACE: Duration = Duration::from_secs(2);
 const PIECES_AHEAD: u32 = 8;
+const KEYS_AHEAD: u32 = 1024;
+/// As in ssh: Enter, a tilde and a dot.
+const ESCAPE: &[u8] = b"\r~.";
+const SILENT_WAIT: Duration = Duration::from_secs(1);
+const ENDING: [i32; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGALRM];
 const LONGEST_HELD_LINE: usize = 64 << 10;
 
 /// What is to run on one node.
@@ -57,6 +62,11 @@ struct Company {
     /// Those that have yet to end, each with its node.
     running: BTreeMap<u32, String>,
     ranks: usize,
+    /// The step is the job's own, whose end `run` reports.
+    is_main: bool,
+    was_interrupted: bool,
+    /// The ranks are ending because they were told to, and whoever did that decides how long they may take.
+    is_terminating: bool,
     /// Those that ended well without having spoken PMI to the end.
     unfinalised: Option<(u32, String)>,
     initialised: bool,
@@ -68,12 +78,64 @@ struct Company {
     deadline: Option<Instant>,
 }
 
+pub enum Parting {
+    /// With this exit code.
+    Ended(u8),
+    /// This process was told to end, by this signal.
+    Interrupted(i32),
+}
+
+impl From<Parting> for Done {
+    fn from(parting: Parting) -> Self {
+        match parting {
+            Parting::Ended(0) => Ok(()),
+            Parting::Ended(code) => Err(Failure::Exit(code)),
+            Parting::Interrupted(signal) => Err(Failure::Exit(128 + signal as u8)),
+        }
+    }
+}
+
+/// The caller's stdin, from when the step is there.
+struct Input {
+    pieces: mpsc::Receiver<Piece>,
+    credit: u32,
+    raw_mode: Option<RawMode>,
+    last_keys: Vec<u8>,
+}
+
+impl Input {
+    fn start(has_terminal: bool) -> Self {
+        let raw_mode = has_terminal.then(RawMode::enter).flatten();
+        // Keys must be read even while they cannot be sent, for the sake of the escape.
+        let credit = if raw_mode.is_some() { KEYS_AHEAD } else { PIECES_AHEAD };
+        Self { pieces: keyboard::listen(None), credit, raw_mode, last_keys: Vec::new() }
+    }
+
+    /// None once the escape has been typed.
+    async fn next(&mut self) -> Option<Piece> {
+        let Some(piece) = (if self.credit > 0 { self.pieces.recv().await } else { None }) else {
+            return std::future::pending().await;
+        };
+        self.credit -= 1;
+        self.last_keys.extend(piece.iter().filter(|_| self.raw_mode.is_some()).flatten());
+        self.last_keys.drain(..self.last_keys.len().saturating_sub(ESCAPE.len()));
+        (self.last_keys != ESCAPE).then_some(piece)
+    }
+
+    /// For a stop from outside. Whoever has the terminal meanwhile needs it as it was.
+    fn suspend(&mut self) {
+        let was_raw = self.raw_mode.take().is_some();
+        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::STOP);
+        self.raw_mode = was_raw.then(RawMode::enter).flatten();
+    }
+}
+
 impl Console {
-    pub async fn attend(mut self) -> Done {
-        let has_terminal = self.parts[0].launch.terminal.is_some();
-        let ending = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
-        let mut signals = Signals::catch(ending.into_iter().chain([libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH]))?;
-        let ((sender, mut news), mut company) = (mpsc::channel(16), Company::default());
+    pub async fn attend(mut self) -> Result<Parting, Failure> {
+        let (has_terminal, is_main) = (self.parts[0].launch.terminal.is_some(), self.parts[0].call == MAIN_CALL);
+        let others = if has_terminal { &[libc::SIGWINCH, libc::SIGTSTP][..] } else { &[] };
+        let mut signals = Signals::catch(ENDING.iter().chain(&[libc::SIGUSR1, libc::SIGUSR2]).chain(others).copied())?;
+        let ((sender, mut news), mut company) = (mpsc::channel(16), Company { is_main, ..Company::default() });
         let nodes: Vec<String> = self.parts.iter().map(|part| part.node.clone().unwrap_or_default()).collect();
         // Dropped on every way out, which closes the tunnels.
         let mut carriers = tokio::task::JoinSet::new();
@@ -85,50 +147,53 @@ impl Console {
             carriers.spawn_local(self.carry(at, part, ordered, sender.clone()));
         }
         company.ranks = company.running.len();
-        let (mut input, mut credit, mut raw_mode, mut interrupts) = (None::<mpsc::Receiver<Piece>>, 0, None, 0);
-        let mut unfinished = nodes.len();
+        let (mut input, mut unfinished, mut mention_at) =
+            (None::<Input>, nodes.len(), is_main.then(|| Instant::now() + SILENT_WAIT));
         while unfinished > 0 {
             tokio::select! {
                 Some((at, heard)) = news.recv() => match heard {
                     News::Opened if at > 0 => {}
                     News::Opened => {
-                        raw_mode = has_terminal.then(RawMode::enter);
-                        (input, credit) = (Some(keyboard::listen(None)), PIECES_AHEAD);
+                        (input, mention_at) = (Some(Input::start(has_terminal)), None);
                         company.tell_first(ToStep::Resize(keyboard::window()));
                     }
-                    News::Message(FromStep::InputTaken) => credit += 1,
+                    News::Message(FromStep::InputTaken) => input.iter_mut().for_each(|input| input.credit += 1),
                     News::Message(FromStep::Done) => unfinished -= 1,
                     News::Message(message) => company.take(message, &self)?,
-                    News::Lost(error) if nodes.len() == 1 => return Err(lost(error)),
+                    News::Lost(ClientError::Refused(cause)) if nodes.len() == 1 && input.is_some() => {
+                        return Err(Failure::Refused(format!("lost the task: {cause}")));
+                    }
+                    News::Lost(error) if nodes.len() == 1 => return Err(error.into()),
                     News::Lost(error) => {
                         unfinished -= 1;
-                        company.running.retain(|_, node| *node != nodes[at]);
-                        company.fail(1, || format!("the ranks on {} are lost: {error}", nodes[at]));
+                        company.lose(&nodes[at], &error);
                     }
                 },
-                Some(piece) = async { input.as_mut()?.recv().await }, if credit > 0 => {
-                    credit -= 1;
-                    company.tell_first(ToStep::Input(piece?.into()));
-                }
+                Some(piece) = async { Some(input.as_mut()?.next().await) } => match piece {
+                    Some(piece) => company.tell_first(ToStep::Input(piece?.into())),
+                    None => return Ok(Parting::Interrupted(libc::SIGHUP)),
+                },
                 signal = signals.arrival() => match signal {
                     libc::SIGWINCH => company.tell_first(ToStep::Resize(keyboard::window())),
-                    // A second Ctrl-C does not wait.
-                    _ if ending.contains(&signal) && (has_terminal || input.is_none() || (signal == libc::SIGINT && interrupts > 0)) => {
-                        return Err(Failure::Exit(128 + signal as u8));
+                    libc::SIGTSTP => input.iter_mut().for_each(Input::suspend),
+                    _ if ENDING.contains(&signal) && (has_terminal || input.is_none() || !company.should_pass_on(signal)) => {
+                        return Ok(Parting::Interrupted(signal));
                     }
-                    _ => {
-                        interrupts += u32::from(signal == libc::SIGINT);
-                        company.tell(&ToStep::Signal(signal));
-                    }
+                    _ => company.pass_on(signal),
                 },
+                () = sleep_until(mention_at.unwrap_or_else(Instant::now)), if mention_at.is_some() => {
+                    mention_at = None;
+                    say!("job {0} has yet to start; `dunlin why {0}` says why", self.job);
+                }
                 () = sleep_until(company.deadline.unwrap_or_else(Instant::now)), if company.deadline.is_some() => company.press(),
             }
         }
-        drop(raw_mode);
-        for ((rank, stream), line) in std::mem::take(&mut company.held) {
+        drop(input);
+        for ((rank, stream), mut line) in company.held.into_iter().filter(|(_, line)| !line.is_empty()) {
+            line.push(b'\n');
             show(rank, stream, &line, self.prefix)?;
         }
-        company.failed.map_or(Ok(()), |code| Err(Failure::Exit(code)))
+        Ok(Parting::Ended(company.failed.unwrap_or(0)))
     }
 
     fn carry(
@@ -165,13 +230,6 @@ impl Console {
     }
 }
 
-fn lost(error: ClientError) -> Failure {
-    match error {
-        ClientError::Refused(cause) => Failure::Refused(format!("lost the task: {cause}")),
-        unreachable => unreachable.into(),
-    }
-}
-
 impl Company {
     fn tell_first(&self, order: ToStep) {
         let _ = self.orders[0].send(order);
@@ -179,6 +237,29 @@ impl Company {
 
     fn tell(&self, order: &ToStep) {
         self.orders.iter().for_each(|orders| _ = orders.send(order.clone()));
+    }
+
+    /// Not if nobody is left to get it; and a second Ctrl-C does not wait.
+    fn should_pass_on(&self, signal: i32) -> bool {
+        !(self.running.is_empty() || (signal == libc::SIGINT && self.was_interrupted))
+    }
+
+    fn pass_on(&mut self, signal: i32) {
+        self.was_interrupted |= signal == libc::SIGINT;
+        if signal == libc::SIGTERM {
+            (self.is_terminating, self.deadline) = (true, None);
+        }
+        self.tell(&ToStep::Signal(signal));
+    }
+
+    fn lose(&mut self, node: &str, error: &ClientError) {
+        let lost: Vec<u32> = self.running.extract_if(.., |_, own| own == node).map(|(rank, _)| rank).collect();
+        let ranks = match lost[..] {
+            [] => "the output of the ranks".into(),
+            [rank] => format!("rank {rank}"),
+            [first, .., last] => format!("ranks {first} to {last}"),
+        };
+        self.fail(1, || format!("lost {ranks} on {node}: {error}"));
     }
 
     fn take(&mut self, message: FromStep, console: &Console) -> io::Result<()> {
@@ -224,6 +305,10 @@ impl Company {
 
     fn blame(&mut self, rank: u32, node: &str, end: &RankEnd) {
         match end {
+            _ if self.is_terminating => self.failed = self.failed.or(Some(end.exit_code())),
+            RankEnd::Signal(_) if self.ranks == 1 && !self.is_main && !self.was_interrupted => {
+                self.fail(end.exit_code(), || format!("the command {end}"))
+            }
             // A lone command speaks for itself, as it would in a shell.
             RankEnd::Exit(_) | RankEnd::Signal(_) if self.ranks == 1 => self.failed = Some(end.exit_code()),
             RankEnd::Unstarted(cause) if self.ranks == 1 => self.fail(end.exit_code(), || cause.clone()),
@@ -236,7 +321,7 @@ impl Company {
     fn fail(&mut self, code: u8, cause: impl FnOnce() -> String) {
         if self.failed.is_none() {
             say!("error: {}{}", cause(), if self.running.is_empty() { "" } else { "; ending the other ranks" });
-            (self.failed, self.deadline) = (Some(code), Some(Instant::now() + GRACE));
+            (self.failed, self.deadline) = (Some(code), (!self.is_terminating).then(|| Instant::now() + GRACE));
             self.tell(&ToStep::Signal(libc::SIGTERM));
         }
     }

@@ -53,6 +53,7 @@ pub async fn report(action: Action, done: Controlled, client: &mut Client) -> Do
         say!("going on, and held if they come to run again: {}", plural(done.running, "running task"));
     }
     match done.tasks {
+        0 if done.open_jobs > 0 => say!("{verb}: {}", plural(done.open_jobs, "open job")),
         0 if done.running + done.abandoned > 0 || done.refusal.is_some() => {}
         0 => say!("nothing to do: no {eligible} task was selected"),
         tasks => say!("{verb}: {}", plural(tasks, "task")),

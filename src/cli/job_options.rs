@@ -20,7 +20,7 @@ use crate::model::dependency::After;
 use crate::model::need::{Counted, Gpus};
 use crate::model::requirement::Requirement;
 use crate::model::resources::Resources;
-use crate::model::spec::{Environment, Input, JobSpec, Program, Sink};
+use crate::model::spec::{Environment, Input, Intake, JobSpec, OnEnd, Program, Sink};
 use crate::model::target::Target;
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
@@ -299,7 +299,7 @@ impl JobOptions {
             _ => 0,
         };
         let mut stage_in =
-            options.stage_in.iter().map(|path| staging::staged_in(path)).collect::<Result<Vec<_>, _>>()?;
+            options.stage_in.iter().map(|path| staging::staged_in(path, &cwd)).collect::<Result<Vec<_>, _>>()?;
         let mut seen = HashSet::new();
         stage_in.retain(|item| seen.insert((item.source.clone(), item.name.clone())));
         let mut spec = JobSpec {
@@ -309,7 +309,7 @@ impl JobOptions {
             args: words.into_iter().map(Into::into).collect(),
             cwd,
             env: options.env.into_iter().map(Into::into).collect(),
-            umask: umask(),
+            umask: crate::exec::process::umask(),
             array: options.array.unwrap_or_else(Array::single),
             max_running: options.max_running,
             resources: Resources { cpus: options.cpus.unwrap_or(1).into(), mem },
@@ -334,13 +334,20 @@ impl JobOptions {
             allowed_failures: options.allow_failures.unwrap_or(0),
             row_mem: None,
             retry_mem: options.retry_mem,
-            open: options.open,
+            intake: match (options.open, options.hold) {
+                (false, _) => Intake::Fixed,
+                (true, false) => Intake::Open,
+                (true, true) => Intake::Held,
+            },
             nodes: options.nodes,
             input: Input::Nothing,
             scratch: options.scratch,
             stage_in,
             stage_out: options.stage_out.into_iter().map(Into::into).collect(),
-            on_end: options.on_end.map(Into::into),
+            on_end: options
+                .on_end
+                .map(|code| folder(None).map(|folder| OnEnd { code: code.into(), folder }))
+                .transpose()?,
             origin: None,
         };
         staging::keep_output_files(&mut spec);
@@ -368,7 +375,8 @@ impl JobOptions {
 }
 
 impl JobArgs {
-    pub fn into_submission(self) -> Result<Submission, Invalid> {
+    /// `stays` says that the client stays to the job's end.
+    pub fn into_submission(self, stays: bool) -> Result<Submission, Invalid> {
         // clap drops the `--`, which is all that tells a command from a script.
         let is_command = std::env::args_os().nth_back(self.words.len()).is_some_and(|before| before == "--");
         let (mut spec, options) = self.options.into_spec(self.words, is_command, JobOptions::default())?;
@@ -385,12 +393,14 @@ impl JobArgs {
             _ => (name.into(), value.into()),
         }));
         spec.validate(&environment)?;
+        let leashed = stays && options.array.is_none() && spec.sweep.is_none() && !spec.is_open();
         staging::mention_shared_results(&spec);
         Ok(Submission {
             spec,
             environment,
             rows,
-            leashed: false,
+            stays,
+            leashed,
             after: options.dependencies(),
             hold: options.hold,
             key: options.key,
@@ -426,11 +436,4 @@ fn sink(path: Option<PathBuf>, itself: &str) -> Sink {
         Some(path) if path.as_os_str().as_bytes() == b"none" => Sink::Discard,
         Some(path) => Sink::File(path.into()),
     }
-}
-
-/// The only way to read it is to set it.
-fn umask() -> u32 {
-    let mask = rustix::process::umask(rustix::fs::Mode::all());
-    rustix::process::umask(mask);
-    mask.bits()
 }

@@ -6,10 +6,10 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios::{self, InputModes, OptionalActions, SpecialCodeIndex, Termios};
 use tokio::sync::mpsc;
 
-use crate::messages::tunnel::Window;
+use crate::messages::tunnel::{Terminal, Window};
 
 const READ_BYTES: usize = 64 << 10;
 const BACKGROUND_PAUSE: Duration = Duration::from_millis(200);
@@ -63,6 +63,16 @@ pub fn listen(first: Option<Vec<u8>>) -> mpsc::Receiver<Piece> {
 pub fn window() -> Window {
     let size = [stdin(), stdout(), stderr()].into_iter().find_map(|stream| termios::tcgetwinsize(stream).ok());
     size.map_or(Window { rows: 24, columns: 80 }, |size| Window { rows: size.ws_row, columns: size.ws_col })
+}
+
+pub fn terminal() -> Terminal {
+    let settings = termios::tcgetattr(stdin()).ok();
+    Terminal {
+        window: window(),
+        kind: std::env::var_os("TERM").map(Into::into),
+        erase: settings.as_ref().map_or(0x7f, |settings| settings.special_codes[SpecialCodeIndex::VERASE]),
+        is_utf8: settings.is_none_or(|settings| settings.input_modes.contains(InputModes::IUTF8)),
+    }
 }
 
 /// While this lasts, every key goes to the task, Ctrl-C too.

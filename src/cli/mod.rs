@@ -43,6 +43,7 @@ use clap::{Parser, Subcommand};
 use self::error::Done;
 use crate::client::{self, Client};
 use crate::model::target::Action;
+use crate::net::endpoint::Endpoint;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -155,14 +156,18 @@ enum Command {
     Ping(ping::Ping),
 }
 
+fn client_of(endpoint: Endpoint) -> Client {
+    let mut client = Client::new(endpoint);
+    client.on_note = |note| output::say!("warning: {note}");
+    client
+}
+
 /// What the global options say about where the cluster is.
 struct Place(Option<PathBuf>);
 
 impl Place {
     fn client(&self) -> Result<Client, error::Failure> {
-        let mut client = Client::new(client::locate(self.0.clone())?);
-        client.on_note = |note| output::say!("warning: {note}");
-        Ok(client)
+        Ok(client_of(client::locate(self.0.clone())?))
     }
 
     fn folder(&self) -> Result<crate::net::folder::Folder, error::Failure> {

@@ -53,6 +53,7 @@ impl Retry {
         let fix = Edit {
             cpus: self.cpus,
             mem: self.mem,
+            mem_is_floor: self.mem.is_some(),
             time_limit_ms: self.time.map(|time| Some(time.as_millis() as u64)),
             env: self.env.into_iter().map(Into::into).collect(),
             command: new_command(self.script.as_deref(), self.words)?,

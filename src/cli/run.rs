@@ -1,7 +1,6 @@
 //! `run`.
 
-use super::console::{self, Console, Part};
-use super::steps::terminal;
+use super::console::{self, Console, Part, Parting};
 use super::{keyboard, staging};
 use crate::client::tunnel::Tunnel;
 use crate::messages::tunnel::{FromStep, Launch, MAIN_CALL, Purpose, Rendezvous, Summons, ToStep};
@@ -20,12 +19,14 @@ use super::progress::Watcher;
 use super::submit::warn_of_misfit;
 use crate::client::Client;
 use crate::daemon::termination;
-use crate::messages::client::{Follow, Submission, Watched};
+use crate::messages::client::{Follow, Request, Submission, Watched};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::{Input, JobSpec, Stream};
 use crate::model::target::{Action, Selection, Target};
 use crate::net::endpoint::Endpoint;
+
+const ENDING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
 
 #[derive(Args)]
 pub struct Run {
@@ -41,12 +42,11 @@ pub struct Run {
 
 impl Run {
     pub async fn execute(self, place: &Place) -> Done {
-        let (dry_run, mut submission) = (self.job.dry_run, self.job.into_submission()?);
+        let (dry_run, mut submission) = (self.job.dry_run, self.job.into_submission(true)?);
         if dry_run {
             return super::sweep::print_first_commands(&submission.spec, &submission.rows);
         }
-        submission.leashed = true;
-        let first_input = choose_input(&mut submission.spec, self.pty)?;
+        let first_input = choose_input(&mut submission, self.pty)?;
         if self.local {
             say!("running on an embedded cluster, which ends with this command");
         } else {
@@ -56,69 +56,92 @@ impl Run {
             }
             say!("no cluster is set up, so this runs on an embedded one; `dunlin up` starts one that lasts");
         }
-        if submission.hold || submission.spec.open {
+        if submission.hold || submission.spec.is_open() {
             return Err(Failure::Usage("on the embedded cluster, nobody could release a job or close it".into()));
         }
         let embedded = Embedded::start()?;
-        run_on(Client::new(Endpoint::Folder(embedded.folder())), submission, first_input, true).await
+        run_on(super::client_of(Endpoint::Folder(embedded.folder())), submission, first_input, true).await
     }
 }
 
 /// Returns what it has read of stdin. Where that is at its end already, as `/dev/null` is, the task needs no pipe.
-fn choose_input(spec: &mut JobSpec, has_terminal: bool) -> Result<Option<Vec<u8>>, Failure> {
-    let first = (spec.is_lone_task() && !has_terminal).then(keyboard::peek).flatten().transpose();
+fn choose_input(
+    Submission { spec, leashed, .. }: &mut Submission,
+    has_terminal: bool,
+) -> Result<Option<Vec<u8>>, Failure> {
+    let first = (*leashed && !has_terminal).then(keyboard::peek).flatten().transpose();
     let first = first.map_err(|error| Failure::Usage(format!("cannot read stdin: {error}")))?;
     spec.input = match first.as_deref() {
         _ if has_terminal => Input::Terminal,
-        _ if !spec.is_lone_task() => Input::Nothing,
+        _ if !*leashed => Input::Nothing,
         Some([]) => Input::Nothing,
         Some(_) => Input::Taken,
         None => Input::Open,
     };
-    if spec.input == Input::Taken && (spec.retries > 0 || spec.retry_mem.is_some()) {
-        say!("warning: stdin can be sent only once, so the task is not retried; give it a file to read instead");
-    }
     Ok(first)
 }
 
 /// Passes stdin on. The task hears of it only once there is some, or its end. If this stops short, the task is ended.
-async fn feed(endpoint: Endpoint, job: JobId, index: u32, first: Option<Vec<u8>>) -> Done {
+async fn feed(endpoint: Endpoint, job: JobId, spec: &JobSpec, first: Option<Vec<u8>>) -> Done {
     let mut pieces = keyboard::listen(first);
     let Some(first) = pieces.recv().await else { return Ok(()) };
     let matters = !io::stdin().is_terminal() && !first.as_ref().is_ok_and(Vec::is_empty);
+    if matters && (spec.retries > 0 || spec.retry_mem.is_some()) {
+        say!("warning: stdin can be sent only once, so the task is not retried; give it a file to read instead");
+    }
     let rendezvous = Rendezvous { job, call: rand::random::<NonZero<u64>>().get(), is_caller: true };
-    let summons = Summons { index, node: None, purpose: Purpose::Input { matters } };
+    let summons = Summons { index: spec.array.index_at(0), node: None, purpose: Purpose::Input { matters } };
     let mut tunnel: Tunnel<FromStep, ToStep> =
         Tunnel::open(endpoint, rendezvous, Some(summons), console::TRIES).await?;
-    tunnel.send(&ToStep::Input(first?.into()));
+    let mut piece = Some(first);
     loop {
+        match piece.take() {
+            Some(Ok(data)) => tunnel.send(&ToStep::Input(data.into())),
+            Some(Err(error)) => {
+                say!("error: cannot read stdin: {error}");
+                return Ok(());
+            }
+            None => {}
+        }
         tokio::select! {
-            Some(piece) = pieces.recv(), if tunnel.has_room() => tunnel.send(&ToStep::Input(piece?.into())),
-            heard = tunnel.next() => drop(heard?),
+            Some(next) = pieces.recv(), if tunnel.has_room() => piece = Some(next),
+            heard = tunnel.next() => if heard.is_err() { return Ok(()) },
         }
     }
 }
 
-/// Never returns: how the task ended is for the watch to say.
-async fn attend(endpoint: Endpoint, job: JobId, spec: &JobSpec, first_input: Option<Vec<u8>>) -> Done {
-    let index = spec.array.index_at(0);
-    let _ = match spec.input {
-        Input::Nothing => Ok(()),
-        Input::Open | Input::Taken => feed(endpoint, job, index, first_input).await,
+/// How the task ends is for the watch to say. This returns only with a signal to this process, or for a task that is left
+/// waiting for its client.
+async fn attend(endpoint: Endpoint, job: JobId, spec: &JobSpec, first_input: Option<Vec<u8>>) -> Result<i32, Failure> {
+    let parting = match spec.input {
+        Input::Nothing => Ok(None),
+        Input::Open | Input::Taken => feed(endpoint, job, spec, first_input).await.map(|()| None),
         Input::Terminal => {
             let parts = vec![Part {
                 node: None,
                 call: MAIN_CALL,
-                launch: Launch { terminal: Some(terminal()), ..Launch::default() },
+                launch: Launch { terminal: Some(keyboard::terminal()), ..Launch::default() },
             }];
-            Console { endpoint, job, index, parts, prefix: false, patience: None, tries: console::TRIES }.attend().await
+            let index = spec.array.index_at(0);
+            Console { endpoint, job, index, parts, prefix: false, patience: None, tries: console::TRIES }
+                .attend()
+                .await
+                .map(Some)
         }
     };
-    std::future::pending().await
+    match parting {
+        Ok(Some(Parting::Interrupted(signal))) => Ok(signal),
+        Ok(_) => std::future::pending().await,
+        Err(failure) => {
+            // Most likely the task is ending, and that is the cause.
+            tokio::time::sleep(ENDING_PATIENCE).await;
+            Err(failure)
+        }
+    }
 }
 
 async fn run_on(mut client: Client, submission: Submission, first_input: Option<Vec<u8>>, embedded: bool) -> Done {
-    let (is_single, spec) = (submission.spec.is_lone_task(), submission.spec.clone());
+    let (is_single, leashed, spec) = (submission.spec.is_lone_task(), submission.leashed, submission.spec.clone());
     // In place before the submit, so that no Ctrl-C can leave the job behind.
     let mut interrupted = pin!(termination(true)?);
     let mut canceller = Client::new(client.endpoint().clone());
@@ -140,7 +163,7 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
     }
 
     let mut watcher = Watcher::default();
-    (watcher.whole_lines, watcher.wants_bar, watcher.leashed) = (!is_single, spec.input != Input::Terminal, is_single);
+    (watcher.whole_lines, watcher.wants_bar, watcher.leashed) = (!is_single, spec.input != Input::Terminal, leashed);
     let follow = Follow { streams: vec![Stream::Stdout, Stream::Stderr], attempt: None, after: 0 };
     let watched = {
         let mut watching =
@@ -149,7 +172,10 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
             Some(_) => None,
             None => tokio::select! {
                 ended = &mut watching => Some(ended),
-                ended = attend(canceller.endpoint().clone(), job, &spec, first_input) => Some(ended),
+                parting = attend(canceller.endpoint().clone(), job, &spec, first_input) => {
+                    signal = parting.as_ref().ok().copied();
+                    parting.err().map(Err)
+                }
                 first = &mut interrupted => {
                     signal = Some(first);
                     None
@@ -164,8 +190,13 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
     watcher.clear_bar();
     match watched {
         Ok(()) => {
-            let fetched = fetch_results(&mut client, job, &spec).await;
-            conclude(&watcher, is_single, signal).and(fetched)
+            let concluded = conclude(&watcher, is_single, signal);
+            let fetched = fetch_results(&mut client, job, &spec, concluded.is_err()).await;
+            // The cluster ends with this command.
+            if embedded && spec.on_end.is_some() {
+                unless_interrupted(async { Ok(client.tell(&Request::AwaitNotice(job)).await?) }).await?;
+            }
+            concluded.and(fetched)
         }
         Err(Failure::Unreachable(cause)) => {
             Err(Failure::Unreachable(format!("{cause}. Job {job} may still be running: see `dunlin job {job}`")))
@@ -180,10 +211,12 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
 }
 
 /// Those that the server could not deliver by itself.
-async fn fetch_results(client: &mut Client, job: JobId, spec: &JobSpec) -> Done {
+async fn fetch_results(client: &mut Client, job: JobId, spec: &JobSpec, has_failed: bool) -> Done {
     if !spec.stage_out.is_empty() {
         staging::enter(spec.cwd.as_os_str().as_ref())?;
-        unless_interrupted(async { Ok(client.fetch(vec![job.into()]).await?) }).await?;
+        if unless_interrupted(async { Ok(client.fetch(vec![job.into()]).await?) }).await? > 0 && has_failed {
+            say!("note: the results that the server kept have now been fetched");
+        }
     }
     Ok(())
 }

@@ -43,7 +43,7 @@ pub fn enter(folder: &Path) -> Done {
 }
 
 /// A relative path is the same in the scratch folder, so that the command needs no change. Of any other only the name stays.
-pub fn staged_in(path: &Path) -> Result<StagedIn, Invalid> {
+pub fn staged_in(path: &Path, cwd: &OsText) -> Result<StagedIn, Invalid> {
     let source = match path.canonicalize() {
         Ok(source) => source,
         Err(_) if !placeholders(path.as_os_str().as_encoded_bytes()).is_empty() => {
@@ -52,7 +52,8 @@ pub fn staged_in(path: &Path) -> Result<StagedIn, Invalid> {
         Err(error) => invalid!("--stage-in {}: {error}", path.display()),
     };
     let name = beneath(path).or_else(|| path.file_name().or(source.file_name()).map(Into::into)).unwrap_or_default();
-    Ok(StagedIn { source: source.into(), name: name.into(), digest: Digest::default() })
+    let in_place = Path::new(cwd.as_os_str()).join(&name).canonicalize().is_ok_and(|back| back == source);
+    Ok(StagedIn { source: source.into(), name: name.into(), in_place, digest: Digest::default() })
 }
 
 /// An output file in the scratch folder would go with it, so it is a result too.

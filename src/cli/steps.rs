@@ -13,13 +13,12 @@ use super::error::{Done, Failure};
 use super::keyboard;
 use crate::client::Client;
 use crate::messages::client::{Reply, Request};
-use crate::messages::tunnel::{Launch, Ranks, Window};
+use crate::messages::tunnel::{Launch, Ranks};
 use crate::model::ids::JobId;
 use crate::model::limits::RANKS;
 use crate::model::resources::Share;
 use crate::model::spec::Environment;
 use crate::model::target::Target;
-use crate::model::text::OsText;
 use crate::model::units::parse_duration;
 use crate::net::endpoint::Endpoint;
 
@@ -58,11 +57,6 @@ pub struct Exec {
     words: Vec<OsString>,
 }
 
-/// This process's own.
-pub fn terminal() -> (Window, Option<OsText>) {
-    (keyboard::window(), std::env::var_os("TERM").map(Into::into))
-}
-
 fn part(node: Option<String>, launch: Launch) -> Part {
     Part { node, call: rand::random::<NonZero<u64>>().get(), launch }
 }
@@ -83,11 +77,14 @@ impl Attach {
         let has_terminal =
             self.pty || (io::stdin().is_terminal() && (self.words.is_empty() || io::stdout().is_terminal()));
         let command = self.words.into_iter().map(Into::into).collect();
-        let parts =
-            vec![part(self.node, Launch { command, terminal: has_terminal.then(terminal), ..Launch::default() })];
+        let parts = vec![part(
+            self.node,
+            Launch { command, terminal: has_terminal.then(keyboard::terminal), ..Launch::default() },
+        )];
         Console { endpoint: client.endpoint().clone(), job, index, parts, prefix: false, patience: None, tries: TRIES }
             .attend()
-            .await
+            .await?
+            .into()
     }
 }
 
@@ -113,7 +110,7 @@ fn own_console() -> Result<Console, Failure> {
 fn as_this_process() -> Launch {
     let (environment, scratch) =
         (Some(Environment::of(std::env::vars_os())), std::env::var_os("DUNLIN_SCRATCH").map(Into::into));
-    Launch { environment, scratch, ..Launch::default() }
+    Launch { environment, scratch, habits: Some(crate::exec::process::habits()), ..Launch::default() }
 }
 
 impl Exec {
@@ -139,7 +136,7 @@ impl Exec {
             let ranks = Some(Ranks { first, count, total, space: space.clone(), mapping: mapping.clone() });
             part(Some(share.node), Launch { ranks, ..launch.clone() })
         });
-        Console { parts: parts.collect(), prefix: self.prefix, patience: self.wait, ..console }.attend().await
+        Console { parts: parts.collect(), prefix: self.prefix, patience: self.wait, ..console }.attend().await?.into()
     }
 }
 
@@ -182,5 +179,5 @@ pub async fn remote_shell() -> Done {
     let node = words.next().ok_or(Failure::Usage("name a node and a command".into()))?.to_string_lossy().into();
     let command = vec!["/bin/sh".into(), "-c".into(), words.collect::<Vec<_>>().join(" ".as_ref()).into()];
     let parts = vec![part(Some(node), Launch { command, ..as_this_process() })];
-    Console { parts, ..own_console()? }.attend().await
+    Console { parts, ..own_console()? }.attend().await?.into()
 }

@@ -16,7 +16,7 @@ pub struct Submit {
 
 impl Submit {
     pub async fn execute(self, place: &Place) -> Done {
-        let (dry_run, submission) = (self.job.dry_run, self.job.into_submission()?);
+        let (dry_run, submission) = (self.job.dry_run, self.job.into_submission(false)?);
         if dry_run {
             return super::sweep::print_first_commands(&submission.spec, &submission.rows);
         }

@@ -11,7 +11,7 @@ use super::error::Done;
 use super::output::{plural, print_line, printable, say};
 use crate::client::table::Table;
 use crate::model::array::Array;
-use crate::model::ids::Digest;
+use crate::model::ids::{Digest, JobId};
 use crate::model::spec::{JobSpec, Program, Sink};
 use crate::model::sweep::{StoredRows, Sweep, placeholders};
 use crate::model::text::OsText;
@@ -71,7 +71,7 @@ pub fn apply(
         invalid!("with staging a task runs in its scratch folder, so --cwd cannot come from its row");
     }
     // Rows that are added later may clash.
-    let verdict = |path| if spec.open { Err(None) } else { is_one_each(&sweep, path, &array, &rows) };
+    let verdict = |path| if spec.is_open() { Err(None) } else { is_one_each(&sweep, path, &array, &rows) };
     let own_results = spec.stage_out.iter().filter(|path| verdict(path).is_ok()).cloned().collect();
     sweep.own_files = files.map(|path| {
         let verdict = path.map_or(Err(None), verdict);
@@ -89,6 +89,9 @@ pub fn apply(
         spec.cwd = super::job_options::folder(None)?;
     }
     (spec.array, spec.sweep) = (array, Some(sweep));
+    for index in spec.array.all().filter(|_| !spec.stage_out.is_empty()).map(|at| spec.array.index_at(at)) {
+        spec.results(JobId(1), index, 1, Some(&rows[index as usize - 1]))?;
+    }
     Ok(rows)
 }
 

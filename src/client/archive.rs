@@ -3,7 +3,8 @@
 //! Links are followed when packing, and never made when unpacking, so nothing in an archive can lead out of its targets.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::ffi::OsString;
+use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -24,53 +25,112 @@ fn about(path: &Path) -> impl Fn(io::Error) -> io::Error {
 }
 
 /// The same content gives the same bytes: times and owners are left out.
-pub fn pack<'a>(items: impl IntoIterator<Item = (usize, &'a Path)>, sink: impl Write) -> io::Result<()> {
-    let mut archive = Builder::new(sink);
-    for (number, path) in items {
-        append(&mut archive, path, number.to_string().as_ref(), &mut Vec::new())?;
-    }
-    archive.finish()
+struct Packing<W: Write, F> {
+    archive: Builder<W>,
+    /// Whether to leave this file, or this folder's own entry, out.
+    omits: F,
+    /// Identifies the folders on the way to the present entry.
+    above: Vec<(u64, u64)>,
+    /// None if the first such thing is to end it.
+    troubles: Option<Vec<io::Error>>,
 }
 
-/// `above` identifies the folders on the way to it.
-fn append(archive: &mut Builder<impl Write>, path: &Path, name: &Path, above: &mut Vec<(u64, u64)>) -> io::Result<()> {
-    let found = path.metadata().map_err(about(path))?;
-    let mut header = Header::new_gnu();
-    header.set_mode(found.mode() & 0o777);
-    header.set_size(if found.is_file() { found.len() } else { 0 });
-    if found.is_file() {
-        let mut file = File::open(path).map_err(about(path))?.take(found.len());
-        archive.append_data(
-            &mut header,
-            name,
-            BufReader::with_capacity(BLOCK_BYTES.min(found.len() as usize), &mut file),
-        )?;
-        let now = file.get_ref().metadata()?;
-        let is_same = file.limit() == 0 && now.len() == found.len();
-        return if is_same { Ok(()) } else { Err(about(path)(io::Error::other("it changed while it was being read"))) };
-    }
-    if !found.is_dir() || above.contains(&(found.dev(), found.ino())) {
-        let cause =
-            if found.is_dir() { "it is a link to a folder that it is in" } else { "it is neither a file nor a folder" };
-        return Err(about(path)(io::Error::other(cause)));
-    }
-    header.set_entry_type(EntryType::Directory);
-    archive.append_data(&mut header, name, io::empty())?;
-    let entries = path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-    let mut entries: Vec<_> = entries.map_err(about(path))?;
-    entries.sort_unstable();
-    above.push((found.dev(), found.ino()));
-    entries.iter().try_for_each(|entry| append(archive, &path.join(entry), &name.join(entry), above))?;
-    above.pop();
-    Ok(())
+pub fn pack(path: &Path, sink: impl Write) -> io::Result<()> {
+    let mut packing = Packing {
+        archive: Builder::new(sink),
+        omits: |_: &Path, _: &Metadata| false,
+        above: Vec::new(),
+        troubles: None,
+    };
+    packing.append(path, "0".as_ref())?;
+    packing.archive.finish()
 }
 
-/// From a file, whose contents the kernel can then copy, or share, by itself.
-pub fn unpack_file(file: &File, target: &Path) -> io::Result<()> {
+/// Goes on past what cannot be packed, and returns why it could not.
+pub fn salvage(
+    items: &[(usize, PathBuf)],
+    omits: impl Fn(&Path, &Metadata) -> bool,
+    sink: impl Write,
+) -> io::Result<Vec<io::Error>> {
+    let mut packing = Packing { archive: Builder::new(sink), omits, above: Vec::new(), troubles: Some(Vec::new()) };
+    items.iter().try_for_each(|(number, path)| packing.append(path, number.to_string().as_ref()))?;
+    packing.archive.finish().map(|()| packing.troubles.unwrap_or_default())
+}
+
+enum Found {
+    File(File),
+    Folder(Vec<OsString>),
+}
+
+impl<W: Write, F: Fn(&Path, &Metadata) -> bool> Packing<W, F> {
+    fn look_at(&self, path: &Path) -> io::Result<(Metadata, Found)> {
+        let refuse = |cause: &str| Err(io::Error::other(cause));
+        match path.metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && path.is_symlink() => refuse("it is a broken link"),
+            Ok(found) if found.is_file() => Ok((found, Found::File(File::open(path)?))),
+            Ok(found) if !found.is_dir() => refuse("it is neither a file nor a folder"),
+            Ok(found) if self.above.contains(&(found.dev(), found.ino())) => {
+                refuse("it is a link to a folder that it is in")
+            }
+            found => {
+                let mut names = path.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+                names.sort_unstable();
+                Ok((found?, Found::Folder(names)))
+            }
+        }
+    }
+
+    fn note(&mut self, path: &Path, trouble: io::Error) -> io::Result<()> {
+        let Some(troubles) = &mut self.troubles else { return Err(about(path)(trouble)) };
+        troubles.push(about(path)(trouble));
+        Ok(())
+    }
+
+    fn append(&mut self, path: &Path, name: &Path) -> io::Result<()> {
+        let (metadata, found) = match self.look_at(path) {
+            Ok(seen) => seen,
+            Err(trouble) => return self.note(path, trouble),
+        };
+        let (mut header, is_omitted, length) = (Header::new_gnu(), (self.omits)(path, &metadata), metadata.len());
+        header.set_mode(metadata.mode() & 0o777);
+        match found {
+            Found::File(_) if is_omitted => Ok(()),
+            Found::File(file) => {
+                header.set_size(length);
+                // The header has promised that length.
+                let contents = (&file).chain(io::repeat(0)).take(length);
+                self.archive.append_data(
+                    &mut header,
+                    name,
+                    BufReader::with_capacity(BLOCK_BYTES.min(length as usize), contents),
+                )?;
+                let is_same = file.metadata()?.len() == length;
+                if is_same { Ok(()) } else { self.note(path, io::Error::other("it changed while it was being read")) }
+            }
+            Found::Folder(entries) => {
+                header.set_size(0);
+                header.set_entry_type(EntryType::Directory);
+                if !is_omitted {
+                    self.archive.append_data(&mut header, name, io::empty())?;
+                }
+                self.above.push((metadata.dev(), metadata.ino()));
+                entries.iter().try_for_each(|entry| self.append(&path.join(entry), &name.join(entry)))?;
+                self.above.pop();
+                Ok(())
+            }
+        }
+    }
+}
+
+/// From a file, whose contents the kernel can then copy, or share, by itself. Returns the paths that it has written.
+pub fn unpack_file(file: &File, target: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut written = Vec::new();
     for entry in Archive::new(file).entries_with_seek()? {
         let entry = entry?;
         let (mut from, end) = (entry.raw_file_position(), entry.raw_file_position() + entry.size());
-        Place::of(&entry, &[target.into()])?.fill(|copy| {
+        let place = Place::of(&entry, &[target.into()])?;
+        written.push(place.path());
+        place.fill(|copy| {
             while let left @ 1.. = (end - from) as usize {
                 if rustix::fs::copy_file_range(file, Some(&mut from), &*copy, None, left)? == 0 {
                     return Err(io::ErrorKind::UnexpectedEof.into());
@@ -79,7 +139,7 @@ pub fn unpack_file(file: &File, target: &Path) -> io::Result<()> {
             Ok(())
         })?;
     }
-    Ok(())
+    Ok(written)
 }
 
 /// Returns the paths that it has written.
@@ -114,8 +174,9 @@ struct Place {
     /// The user has named it, so links on the way to it are theirs to follow.
     target: PathBuf,
     within: PathBuf,
-    /// None for a folder.
-    mode: Option<Mode>,
+    is_folder: bool,
+    /// The umask applies to it.
+    mode: Mode,
 }
 
 impl Place {
@@ -125,12 +186,13 @@ impl Place {
             let name = beneath(&name)?;
             let mut parts = name.components();
             let target = targets.get(parts.next()?.as_os_str().to_str()?.parse::<usize>().ok()?)?.clone();
-            let mode = match header.entry_type() {
-                EntryType::Regular => Some(Mode::from_bits_truncate(header.mode().ok()? & 0o777)),
-                EntryType::Directory => None,
-                _ => return None,
-            };
-            Some(Self { target, within: parts.as_path().into(), mode })
+            let (kind, mode) = (header.entry_type(), Mode::from_bits_truncate(header.mode().ok()? & 0o777));
+            (kind.is_dir() || kind.is_file()).then(|| Self {
+                target,
+                within: parts.as_path().into(),
+                is_folder: kind.is_dir(),
+                mode,
+            })
         };
         known()
             .ok_or_else(|| io::Error::other(format!("the archive has '{}', which was not asked for", name.display())))
@@ -144,16 +206,21 @@ impl Place {
     fn fill(&self, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
         let path = self.path();
         let filling = || {
-            let Some(mode) = self.mode else { return enter(&self.target, &self.within).map(drop) };
             let folder = match self.within.parent() {
                 Some(within) => enter(&self.target, within)?,
                 None => enter(self.target.parent().unwrap_or(&self.target), Path::new(""))?,
             };
+            if self.is_folder {
+                // Whatever is in the way shows on entering it.
+                let _ = rustix::fs::mkdirat(&folder, path.file_name().unwrap_or_default(), self.mode | Mode::RWXU);
+                return enter(&self.target, &self.within).map(drop);
+            }
             let unfinished = format!(".dunlin-{:016x}", rand::random::<u64>());
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let written = write(&mut rustix::fs::openat(&folder, &unfinished, flags, mode)?.into()).and_then(|()| {
-                Ok(rustix::fs::renameat(&folder, &unfinished, &folder, path.file_name().unwrap_or_default())?)
-            });
+            let written =
+                write(&mut rustix::fs::openat(&folder, &unfinished, flags, self.mode)?.into()).and_then(|()| {
+                    Ok(rustix::fs::renameat(&folder, &unfinished, &folder, path.file_name().unwrap_or_default())?)
+                });
             written.inspect_err(|_| _ = rustix::fs::unlinkat(&folder, &unfinished, AtFlags::empty()))
         };
         filling().map_err(about(&path))
@@ -204,10 +271,7 @@ mod tests {
             header.set_size(0);
             header.set_cksum();
             archive.append(&header, io::empty()).unwrap();
-            assert!(
-                unpack(&archive.into_inner().unwrap()[..], std::slice::from_ref(&target)).is_err(),
-                "{name}"
-            );
+            assert!(unpack(&archive.into_inner().unwrap()[..], std::slice::from_ref(&target)).is_err(), "{name}");
             assert_eq!([root.path(), &target].map(|folder| folder.read_dir().unwrap().count()), [1, 1], "{name}");
         }
     }

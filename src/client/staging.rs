@@ -58,7 +58,7 @@ impl Client {
             let packing = parcel::send(&mut connection, move |packer| {
                 // The hash is quickest on long stretches.
                 let mut sink = BufWriter::with_capacity(BLOCK_BYTES, Hashing(packer, blake3::Hasher::new()));
-                archive::pack([(0, &*path)], &mut sink)?;
+                archive::pack(&path, &mut sink)?;
                 sink.flush().map(|()| Digest(sink.get_ref().1.finalize().into()))
             });
             let digest = packing.await?;
@@ -84,7 +84,10 @@ pub async fn take_results(connection: &mut Connection) -> Result<u64, ParcelErro
         let receiving = parcel::receive(connection, move |unpacker| {
             let targets: Option<Vec<PathBuf>> =
                 targets.iter().map(|target| beneath(Path::new(target.as_os_str()))).collect();
-            archive::sync(&archive::unpack(unpacker, &targets.ok_or(io::Error::other("its results lead out of this folder"))?)?)
+            archive::sync(&archive::unpack(
+                unpacker,
+                &targets.ok_or(io::Error::other("its results lead out of this folder"))?,
+            )?)
         });
         receiving.await.map_err(|error| match error {
             ParcelError::Failed(cause) => ParcelError::Failed(format!("task {task}: {cause}")),

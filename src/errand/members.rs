@@ -22,8 +22,9 @@ use tokio::task::spawn_local;
 use super::pmi::LINE_BYTES;
 use super::step::Site;
 use crate::exec::premises::NODE_VARIABLES;
-use crate::messages::tunnel::{FromStep, Launch, Ranks, Window};
+use crate::messages::tunnel::{FromStep, Launch, Ranks, Terminal, Window};
 use crate::model::spec::{Stream, TASK_VARIABLES};
+use rustix::termios::{InputModes, OptionalActions, SpecialCodeIndex, tcgetattr, tcsetattr};
 
 const READ_BYTES: usize = 64 << 10;
 
@@ -87,12 +88,16 @@ impl Recipe {
         }
     }
 
-    pub fn start_on_terminal(&self, window: Window, kind: Option<&OsStr>, outlets: &Outlets) -> io::Result<Started> {
+    pub fn start_on_terminal(&self, terminal: &Terminal, outlets: &Outlets) -> io::Result<Started> {
         let (master, slave) = pty_process::blocking::open().map_err(io::Error::other)?;
         let master = OwnedFd::from(master);
-        resize(&master, window)?;
+        resize(&master, terminal.window)?;
+        let mut settings = tcgetattr(&master)?;
+        settings.special_codes[SpecialCodeIndex::VERASE] = terminal.erase;
+        settings.input_modes.set(InputModes::IUTF8, terminal.is_utf8);
+        tcsetattr(&master, OptionalActions::Now, &settings)?;
         let mut command = self.command();
-        command.envs(kind.map(|kind| ("TERM", kind)));
+        command.envs(terminal.kind.as_ref().map(|kind| ("TERM", kind.as_os_str())));
         let child = pty_process::blocking::Command::from(command).spawn(slave).map_err(io::Error::other)?;
         carry_output(master.try_clone()?, 0, Stream::Stdout, outlets)?;
         Ok(Started { pid: Pid::from_child(&child), input: Some(master), pmi: None })

@@ -49,11 +49,13 @@ async fn carry_out(TaskOrder { key, socket, folder, work }: TaskOrder) -> anyhow
             return step::serve(answer(call).await?, step::Site { folder, command, cpus }).await;
         }
         Work::Feed { call } => feed(answer(call).await?).await?,
-        Work::StageIn { cache, items } => {
-            staging::bring_in(Client::new(endpoint), key.job, &cache, &folder, items).await?
+        Work::StageIn { cache, ledger, items } => {
+            std::env::set_current_dir(folder)?;
+            staging::bring_in(Client::new(endpoint), key.job, &cache, ledger, items).await?
         }
-        Work::StageOut { items, all_required } => {
-            staging::hand_in(Client::new(endpoint), key, &folder, items, all_required).await?
+        Work::StageOut { items, ledger, all_required } => {
+            std::env::set_current_dir(folder)?;
+            staging::hand_in(Client::new(endpoint), key, items, ledger, all_required).await?
         }
     }
     Ok(0)

@@ -27,6 +27,8 @@ const LEFTOVER_WAIT: Duration = Duration::from_millis(200);
 /// Once another rank has ended, one that waits in the kernel without ever getting to run is given up after this long.
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// When a task is ended, the client may hear of that a little before this node's runner does.
+const RUNNER_LAG: Duration = Duration::from_millis(250);
 
 /// What the runner has said.
 pub struct Site {
@@ -55,6 +57,12 @@ struct Step {
     initialised: bool,
     is_finishing: bool,
     killed_at: Option<Instant>,
+    /// The members get SIGTERM once, whether their runner or their client sends it.
+    terminate_at: Option<Instant>,
+    is_terminated: bool,
+    has_children: bool,
+    /// The last input did not end its line.
+    is_mid_line: bool,
 }
 
 /// Returns the exit code of its first member, or dies as that did.
@@ -71,34 +79,39 @@ pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, site: Site) -> anyhow::
     let mut step = Step::start(tunnel, &launch, &site, &Outlets { output, requests }, &confirmations)?;
     // A plain command may leave a daemon in the task, as it could through ssh.
     let ends_leftovers = launch.terminal.is_some() || launch.ranks.is_some();
-    let (mut is_printing, mut check_at, mut leftovers_killed) = (true, None, false);
-    while is_printing || !step.has_ended() {
+    let (mut is_printing, mut check_at, mut pressure) = (true, None, [Signal::TERM, Signal::KILL].into_iter());
+    let mut gives_up = false;
+    while !gives_up && (is_printing || !step.has_ended() || (ends_leftovers && step.has_children)) {
         tokio::select! {
             biased;
             Some((place, line)) = requested.recv() => step.on_request(place, &line).await,
+            _ = terminated.recv() => step.on_termination(),
             _ = child_ended.recv() => {
+                let had_ended = step.has_ended();
                 step.reap();
-                check_at = if step.has_ended() && ends_leftovers && !leftovers_killed { Some(Instant::now() + LEFTOVER_WAIT) } else { check_at };
-            }
-            // The members get that from the runner too, but an interactive shell ignores it.
-            _ = terminated.recv() => step.terminal.iter().for_each(|_| step.signal(libc::SIGHUP)),
-            heard = step.tunnel.next() => match heard {
-                Ok(Heard::Message(message)) => {
-                    step.obey(message).await;
-                    check_at = check_at.or((step.is_finishing || step.killed_at.is_some()).then(|| Instant::now() + CHECK_INTERVAL));
+                if step.has_ended() && !had_ended {
+                    check_at = Some(Instant::now() + LEFTOVER_WAIT);
                 }
+            }
+            heard = step.tunnel.next() => match heard {
+                Ok(Heard::Message(message)) => step.obey(message).await,
                 Ok(Heard::Progress) => {}
                 Err(_) => return Ok(step.hang_up().await),
             },
             Some(()) = confirmed.recv() => step.tunnel.send(&FromStep::InputTaken),
-            () = sleep_until(check_at.unwrap_or_else(Instant::now)), if check_at.is_some() => {
+            () = until(step.terminate_at) => {
+                (step.terminate_at, step.is_terminated) = (None, true);
+                step.signal(libc::SIGTERM);
+            }
+            () = until(check_at) => {
                 check_at = Some(Instant::now() + CHECK_INTERVAL);
                 step.look_for_hung();
                 if step.has_ended() && ends_leftovers {
-                    // What outlives that cannot be waited for.
-                    is_printing &= !(leftovers_killed && printed.is_empty() && step.tunnel.has_room());
-                    leftovers_killed = true;
-                    tree::signal_descendants(getpid(), Signal::KILL);
+                    match pressure.next() {
+                        Some(signal) => _ = tree::signal_descendants(getpid(), signal),
+                        // What outlives those cannot be waited for.
+                        None => gives_up = printed.is_empty() && step.tunnel.has_room(),
+                    }
                 }
             }
             output = printed.recv(), if is_printing && step.tunnel.has_room() => match output {
@@ -106,14 +119,20 @@ pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, site: Site) -> anyhow::
                 None => is_printing = false,
             },
         }
-    }
-    if ends_leftovers {
-        tree::signal_descendants(getpid(), Signal::KILL);
+        let needs_checks = step.is_finishing || step.killed_at.is_some() || step.has_ended();
+        check_at = check_at.or(needs_checks.then(|| Instant::now() + CHECK_INTERVAL));
     }
     step.tunnel.send(&FromStep::Done);
     let end = step.members[0].end.clone();
     step.tunnel.linger().await;
     Ok(imitate(end))
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
 }
 
 fn imitate(end: Option<RankEnd>) -> u8 {
@@ -141,21 +160,27 @@ impl Step {
             initialised: false,
             is_finishing: false,
             killed_at: None,
+            terminate_at: None,
+            is_terminated: false,
+            has_children: false,
+            is_mid_line: false,
         };
         // Each rank takes three descriptors here, and more for its connections to the others.
         ranks.map(|_| process::raise_open_file_limit()).transpose()?;
+        launch.habits.iter().try_for_each(process::adopt)?;
         let mut failure = None;
         for (place, rank) in ranks.map_or(0..1, |ranks| ranks.first..ranks.first + ranks.count.max(1)).enumerate() {
             step.members.push(Member { rank, pid: None, end: None, pmi: None, finalised: false, stalled: None });
             let started = match (&failure, &launch.terminal) {
                 (Some(cause), _) => Err(String::clone(cause)),
-                (None, Some((window, kind))) => recipe
-                    .start_on_terminal(*window, kind.as_ref().map(OsText::as_os_str), outlets)
-                    .map_err(|error| recipe.explain(&error)),
+                (None, Some(terminal)) => {
+                    recipe.start_on_terminal(terminal, outlets).map_err(|error| recipe.explain(&error))
+                }
                 (None, None) => recipe.start(place, ranks, &site.cpus, outlets).map_err(|error| recipe.explain(&error)),
             };
             match started {
                 Ok(Started { pid, input, pmi }) => {
+                    step.has_children = true;
                     (step.members[place].pid, step.members[place].pmi) = (Some(pid), pmi);
                     if let Some(input) = input {
                         step.terminal = launch.terminal.as_ref().map(|_| input.try_clone()).transpose()?;
@@ -181,7 +206,10 @@ impl Step {
     }
 
     fn reap(&mut self) {
-        while let Reaped::Child(pid, status, _) = process::reap() {
+        loop {
+            let reaped = process::reap();
+            self.has_children = !matches!(reaped, Reaped::NoChildren);
+            let Reaped::Child(pid, status, _) = reaped else { return };
             if let Some(place) = self.members.iter().position(|member| member.pid == Some(pid)) {
                 self.members[place].pid = None;
                 self.end(
@@ -190,6 +218,12 @@ impl Step {
                 );
             }
         }
+    }
+
+    /// The runner has sent SIGTERM to the members too, but an interactive shell ignores that.
+    fn on_termination(&mut self) {
+        (self.terminate_at, self.is_terminated) = (None, true);
+        self.terminal.iter().for_each(|_| self.signal(libc::SIGHUP));
     }
 
     fn signal(&self, signal: i32) {
@@ -201,11 +235,17 @@ impl Step {
 
     async fn obey(&mut self, message: ToStep) {
         match (message, &self.terminal) {
-            // A terminal has no end but Ctrl-D.
+            // A terminal has no end but Ctrl-D at the start of a line.
             (ToStep::Input(data), Some(_)) if data.is_empty() => {
-                self.input.iter().for_each(|input| _ = input.send(vec![4].into()))
+                self.input.iter().for_each(|input| _ = input.send(vec![4; 1 + usize::from(self.is_mid_line)].into()))
             }
-            (ToStep::Input(data), _) => self.input.iter().for_each(|input| _ = input.send(data.clone())),
+            (ToStep::Input(data), _) => {
+                self.is_mid_line = !data.ends_with(b"\n") && !data.ends_with(b"\r");
+                self.input.iter().for_each(|input| _ = input.send(data.clone()))
+            }
+            (ToStep::Signal(libc::SIGTERM), _) => {
+                self.terminate_at = (!self.is_terminated).then(|| Instant::now() + RUNNER_LAG)
+            }
             (ToStep::Resize(window), Some(terminal)) => _ = members::resize(terminal, window),
             (ToStep::Signal(libc::SIGKILL), _) => {
                 tree::signal_descendants(getpid(), Signal::KILL);

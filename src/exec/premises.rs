@@ -25,6 +25,8 @@ const CACHED_FOR: Duration = Duration::from_secs(24 * 3600);
 pub struct Premises {
     folder: PathBuf,
     pub cache: PathBuf,
+    /// For an errand to note what it has staged in, where some of that could come back.
+    pub ledger: Option<PathBuf>,
     /// `NAME=VALUE`, with which a task finds all this.
     pub variables: Vec<OsString>,
 }
@@ -65,13 +67,17 @@ impl Premises {
         let folder = base.join(folder_name(rustix::process::getpid().as_raw_pid()));
         make_folder(&folder, 0o711, None)?;
         let cache = base.join(format!("{CACHE}{}", login.map_or("own".into(), |login| login.uid.to_string())));
-        let mut premises = Self { folder, cache, variables: Vec::new() };
+        let mut premises = Self { folder, cache, ledger: None, variables: Vec::new() };
         if !spec.stage_in.is_empty() {
             unless_there(make_folder(&premises.cache, 0o700, None))?;
             // Each time, since another runner may have made it a moment ago.
             login.map(|login| chown(&premises.cache, Some(login.uid), Some(login.gid))).transpose()?;
         }
         ["scratch", "tmp"].iter().try_for_each(|name| make_folder(&premises.folder.join(name), 0o700, login))?;
+        if !spec.stage_out.is_empty() && spec.stage_in.iter().any(|item| item.in_place) {
+            make_folder(&premises.folder.join("ledger"), 0o700, login)?;
+            premises.ledger = Some(premises.folder.join("ledger/files"));
+        }
         premises.point("DUNLIN_SCRATCH", "scratch");
         if wants_scratch {
             premises.point("TMPDIR", "tmp");

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit};
 
+use crate::messages::tunnel::Habits;
 use crate::model::outcome::Usage;
+use rustix::fs::Mode;
 
 const SIGNALS: libc::c_int = 64;
 
@@ -38,6 +40,28 @@ pub fn raise_open_file_limit() -> io::Result<Option<u64>> {
 pub fn set_open_file_limit(current: Option<u64>) -> io::Result<()> {
     let limit = Rlimit { current, ..rustix::process::getrlimit(Resource::Nofile) };
     Ok(rustix::process::setrlimit(Resource::Nofile, limit)?)
+}
+
+const PASSED_LIMITS: [Resource; 3] = [Resource::Stack, Resource::Memlock, Resource::Core];
+
+/// The only way to read it is to set it.
+pub fn umask() -> u32 {
+    let mask = rustix::process::umask(Mode::all());
+    rustix::process::umask(mask);
+    mask.bits()
+}
+
+pub fn habits() -> Habits {
+    Habits { umask: umask(), limits: PASSED_LIMITS.map(|resource| rustix::process::getrlimit(resource).current) }
+}
+
+/// As far as this process's hard limits allow.
+pub fn adopt(habits: &Habits) -> io::Result<()> {
+    rustix::process::umask(Mode::from_bits_truncate(habits.umask));
+    PASSED_LIMITS.into_iter().zip(habits.limits).try_for_each(|(resource, wanted)| {
+        let maximum = rustix::process::getrlimit(resource).maximum;
+        Ok(rustix::process::setrlimit(resource, Rlimit { current: wanted.into_iter().chain(maximum).min(), maximum })?)
+    })
 }
 
 /// Orphaned descendants then become this process's children, so none can slip away.

@@ -99,8 +99,10 @@ impl Runner<'_> {
             Ok(results) => results,
             Err(invalid) => return Ok(Some(unstarted(Reason::Staging, invalid.0))),
         };
+        let ledger = || prepared.premises.as_ref()?.ledger.clone();
         if let Some(premises) = prepared.premises.as_ref().filter(|_| !job.spec.stage_in.is_empty()) {
-            let work = Work::StageIn { cache: premises.cache.clone(), items: job.spec.stage_in.clone() };
+            let work =
+                Work::StageIn { cache: premises.cache.clone(), ledger: ledger(), items: job.spec.stage_in.clone() };
             match (self.stage(prepared, work, |_| true, heard)?, heard.stop) {
                 (_, Some(cause)) => return Ok(Some(cause.before_start())),
                 (Some(error), _) => return Ok(Some(unstarted(Reason::Staging, format!("cannot stage in: {error}")))),
@@ -112,7 +114,7 @@ impl Runner<'_> {
         if results.is_empty() || task.follows || was_cut_short || outcome.started_at.is_none() {
             return Ok(Some(outcome));
         }
-        let work = Work::StageOut { items: results, all_required: outcome.reason.is_none() };
+        let work = Work::StageOut { items: results, ledger: ledger(), all_required: outcome.reason.is_none() };
         // The command has ended, so its other nodes are of no more use anyway.
         Ok(Some(match (self.stage(prepared, work, |cause| cause != StopCause::Disbanded, heard)?, heard.stop) {
             (_, Some(cause)) => cause.overrule(outcome),

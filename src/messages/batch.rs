@@ -99,8 +99,8 @@ pub enum Change {
     },
     /// None once the attempt has ended.
     Crew(JobId, Fence, Option<Box<Crew>>),
-    /// The job's `--on-end` command is due, or with a result has run.
-    Notice(JobId, Option<Result<(), String>>),
+    /// The job's `--on-end` command is due for the end at this time, or with a result has run.
+    Notice(JobId, Timestamp, Option<Result<(), String>>),
     StepStarted {
         step: StepKey,
         fence: Fence,

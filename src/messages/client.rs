@@ -61,6 +61,8 @@ pub enum Request {
     Signal(Vec<Target>, TaskSignal),
     Add(Target, Addition),
     Close(Vec<Target>),
+    /// Ends once the job's `--on-end` command is not due.
+    AwaitNotice(JobId),
     Control(Action, Selector),
     /// With an edit of the jobs named, which comes first.
     Retry(Selector, Box<Edit>),
@@ -125,6 +127,7 @@ impl Request {
             self,
             Self::Watch(_)
                 | Self::AwaitIdle(_)
+                | Self::AwaitNotice(_)
                 | Self::Sql { .. }
                 | Self::Prune { .. }
                 | Self::Control(..)
@@ -197,7 +200,9 @@ pub struct Submission {
     pub hold: bool,
     pub key: Option<String>,
     pub after: Vec<(After, Target)>,
-    /// This client stays to the end, and a job of one task is cancelled if it vanishes.
+    /// This client stays to the end, and fetches the results.
+    pub stays: bool,
+    /// The job is cancelled if it vanishes.
     pub leashed: bool,
     /// A sweep's. They travel ahead of it, in pages.
     #[serde(skip)]
@@ -211,6 +216,7 @@ impl From<JobSpec> for Submission {
             environment: Environment::default(),
             hold: false,
             key: None,
+            stays: false,
             leashed: false,
             after: Vec::new(),
             rows: Vec::new(),
@@ -256,6 +262,8 @@ pub struct Controlled {
     pub running: u64,
     /// Those that a retry or release has left cancelled, because a dependency cannot be met.
     pub abandoned: u64,
+    /// Those whose later tasks it concerns too.
+    pub open_jobs: u64,
     /// Cancelled tasks that their nodes have yet to give up.
     pub ending: Vec<Selection>,
     /// Why some job was left as it was.
@@ -267,6 +275,7 @@ impl Controlled {
         self.tasks += other.tasks;
         self.running += other.running;
         self.abandoned += other.abandoned;
+        self.open_jobs += other.open_jobs;
         self.ending.extend(other.ending);
         self.refusal = self.refusal.take().or(other.refusal);
     }

@@ -37,18 +37,15 @@ pub enum Work {
         cpus: Vec<usize>,
     },
     /// Copies the caller's input to stdout. It exits with 0 only if none was lost.
-    Feed {
-        call: u64,
-    },
+    Feed { call: u64 },
     StageIn {
         cache: PathBuf,
+        /// Where to note the files that need not go back unless the task changes them.
+        ledger: Option<PathBuf>,
         items: Vec<StagedIn>,
     },
     /// After a failure, whatever is there.
-    StageOut {
-        items: Vec<StagedOut>,
-        all_required: bool,
-    },
+    StageOut { items: Vec<StagedOut>, ledger: Option<PathBuf>, all_required: bool },
 }
 
 /// From the server. The answer is a `Result<(), String>`.

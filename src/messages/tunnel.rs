@@ -71,8 +71,8 @@ pub struct Launch {
     pub folder: Option<OsText>,
     /// The caller's own scratch folder. Wherever that is named, each node puts its own.
     pub scratch: Option<OsText>,
-    /// With its `TERM`.
-    pub terminal: Option<(Window, Option<OsText>)>,
+    pub terminal: Option<Terminal>,
+    pub habits: Option<Habits>,
     pub ranks: Option<Ranks>,
 }
 
@@ -80,6 +80,25 @@ pub struct Launch {
 pub struct Window {
     pub rows: u16,
     pub columns: u16,
+}
+
+/// The caller's.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Terminal {
+    pub window: Window,
+    /// `TERM`.
+    pub kind: Option<OsText>,
+    /// The key that erases, and whether a character can be several bytes.
+    pub erase: u8,
+    pub is_utf8: bool,
+}
+
+/// What a child inherits of the caller, besides its environment.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Habits {
+    pub umask: u32,
+    /// The soft limits on the stack, locked memory and core files. None is no limit.
+    pub limits: [Option<u64>; 3],
 }
 
 /// One node's part of a parallel program.

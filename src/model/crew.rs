@@ -56,6 +56,8 @@ impl Crew {
         };
         if let Some(outcome) = outcome.filter(explains).filter(|_| self.mishap.is_none()) {
             let error = Some(outcome.error.map_or(format!("on {name}"), |error| format!("on {name}: {error}")));
+            // These befall all of its nodes alike.
+            let error = error.filter(|_| !matches!(outcome.reason, Some(Reason::TimeLimit | Reason::Preempted)));
             self.mishap = Some(Outcome { error, reason: outcome.reason.or(Some(Reason::Exit)), ..outcome });
         }
     }

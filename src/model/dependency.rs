@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::array::Array;
 use super::ids::JobId;
 use super::spec::JobSpec;
-use super::state::{Counts, State, named_enum};
+use super::state::{State, named_enum};
 use super::task_map::TaskMap;
 use super::{Invalid, invalid, limits};
 
@@ -38,13 +38,6 @@ pub enum Verdict {
 pub struct Fate {
     has_ended: bool,
     has_failures: bool,
-}
-
-impl Fate {
-    pub fn of(counts: Counts, allowed_failures: u32, is_open: bool) -> Self {
-        let counts = counts.excusing(allowed_failures);
-        Self { has_ended: counts.unfinished() == 0 && !is_open, has_failures: counts.failed + counts.cancelled > 0 }
-    }
 }
 
 impl From<State> for Fate {
@@ -91,7 +84,7 @@ pub struct Ending {
 
 impl Ending {
     pub fn new(spec: &JobSpec, tasks: TaskMap) -> Self {
-        Self { array: spec.array.clone(), fate: Fate::of(tasks.counts(), spec.allowed_failures, false), tasks }
+        Self { array: spec.array.clone(), fate: spec.state(tasks.counts()).into(), tasks }
     }
 }
 

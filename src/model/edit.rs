@@ -1,6 +1,7 @@
 //! What `edit` changes of a job.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ use super::text::OsText;
 pub struct Edit {
     pub cpus: Option<u32>,
     pub mem: Option<u64>,
+    /// A row that gives more than `mem` keeps that.
+    pub mem_is_floor: bool,
     pub gpus: Option<Gpus>,
     /// A count of zero takes that resource away.
     pub counted: Counted,
@@ -48,7 +51,10 @@ impl Edit {
     pub fn apply(&self, spec: &mut JobSpec) {
         spec.resources.cpus = self.cpus.map_or(spec.resources.cpus, u64::from);
         spec.resources.mem = self.mem.unwrap_or(spec.resources.mem);
-        spec.row_mem = spec.row_mem.take().filter(|_| self.mem.is_none());
+        if let Some((mem, rows)) = self.mem.zip(spec.row_mem.clone()) {
+            spec.row_mem = self.mem_is_floor.then(|| Arc::new(rows.at_least(mem)));
+            spec.resources.mem = spec.row_mem.as_ref().map_or(mem, |rows| rows.largest());
+        }
         spec.gpus = self.gpus.unwrap_or(spec.gpus);
         spec.counted.extend(self.counted.clone());
         spec.counted.retain(|_, count| *count > 0);

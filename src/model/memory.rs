@@ -41,6 +41,10 @@ impl RowMemory {
         self.sizes.get(usize::from(*self.rows.get((row as usize).checked_sub(1)?)?)).copied()
     }
 
+    pub fn at_least(&self, least: u64) -> Self {
+        Self { sizes: self.sizes.iter().map(|size| least.max(*size)).collect(), rows: self.rows.clone() }
+    }
+
     pub fn largest(&self) -> u64 {
         self.sizes.iter().copied().max().unwrap_or(0)
     }

@@ -87,9 +87,8 @@ pub struct JobSpec {
     /// In place of `resources.mem`, which is then the largest of these.
     pub row_mem: Option<Arc<RowMemory>>,
     pub retry_mem: Option<Growth>,
-    /// Tasks can be added, and until that ends the job does not.
     #[serde(default)]
-    pub open: bool,
+    pub intake: Intake,
     /// Each task takes what it needs on this many nodes.
     pub nodes: Option<u32>,
     #[serde(default)]
@@ -101,10 +100,31 @@ pub struct JobSpec {
     /// Paths in the scratch folder, which expand like those of output files.
     #[serde(default)]
     pub stage_out: Vec<OsText>,
-    /// Shell code.
-    pub on_end: Option<OsText>,
+    pub on_end: Option<OnEnd>,
     /// Where that runs, and where results go. The server sets it.
     pub origin: Option<Origin>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OnEnd {
+    /// For a shell.
+    pub code: OsText,
+    /// The submitter's.
+    pub folder: OsText,
+}
+
+/// Whether tasks can be added. While they can, the job does not end.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Intake {
+    #[default]
+    Fixed,
+    Open,
+    /// Open, and new tasks are held.
+    Held,
+    Closed,
+    /// Closed by a cancel, so the job has not succeeded even if all of its tasks have.
+    Cancelled,
 }
 
 /// What a task has for stdin. Other than nothing, it comes from the client that submitted the job.
@@ -189,7 +209,7 @@ impl JobSpec {
             allowed_failures: 0,
             row_mem: None,
             retry_mem: None,
-            open: false,
+            intake: Intake::Fixed,
             nodes: None,
             input: Input::Nothing,
             scratch: false,
@@ -209,6 +229,11 @@ impl JobSpec {
         self.nodes.unwrap_or(1)
     }
 
+    /// Among its owner's jobs. Someone is waiting at a terminal, so that goes first.
+    pub fn urgency(&self) -> i32 {
+        self.priority.saturating_add(if self.input == Input::Terminal { 1 << 30 } else { 0 })
+    }
+
     pub fn varies_in_memory(&self) -> bool {
         self.row_mem.is_some() || self.retry_mem.is_some()
     }
@@ -226,7 +251,11 @@ impl JobSpec {
     }
 
     pub fn is_lone_task(&self) -> bool {
-        self.array.count() == 1 && !self.open
+        self.array.count() == 1 && self.intake == Intake::Fixed
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.intake, Intake::Open | Intake::Held)
     }
 
     /// Whether a task has used up something that a further attempt would need.
@@ -236,9 +265,11 @@ impl JobSpec {
 
     /// Of the job, when its tasks stand like this.
     pub fn state(&self, counts: Counts) -> State {
-        match counts.unfinished() {
-            0 if self.open => State::Waiting,
-            _ => counts.excusing(self.allowed_failures).state(),
+        match (counts.excusing(self.allowed_failures).state(), self.intake) {
+            (state, Intake::Open) if state.is_final() => State::Waiting,
+            (state, Intake::Held) if state.is_final() => State::Held,
+            (State::Succeeded, Intake::Cancelled) => State::Cancelled,
+            (state, _) => state,
         }
     }
 
@@ -281,7 +312,7 @@ impl JobSpec {
             .chain(paths)
             .chain([&self.cwd])
             .chain(&self.stage_out)
-            .chain(&self.on_end)
+            .chain(self.on_end.iter().flat_map(|on_end| [&on_end.code, &on_end.folder]))
             .chain(self.stage_in.iter().flat_map(|one| [&one.source, &one.name]))
             .chain(self.sweep.iter().flat_map(|sweep| &sweep.cwd))
         {
@@ -352,7 +383,7 @@ impl JobSpec {
                 "with --exclusive or --nodes, all tasks have the same memory; give --mem one size, without --retry-mem"
             );
         }
-        if self.row_mem.as_ref().is_some_and(|rows| rows.largest() != self.resources.mem || self.open) {
+        if self.row_mem.as_ref().is_some_and(|rows| rows.largest() != self.resources.mem || self.is_open()) {
             invalid!("give --mem one size for a job that is --open");
         }
         if self.input != Input::Nothing && !self.is_lone_task() {

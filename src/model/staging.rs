@@ -16,6 +16,8 @@ pub struct StagedIn {
     pub source: OsText,
     /// Its place in the scratch folder. Empty is that folder itself.
     pub name: OsText,
+    /// A result of this name would go back to that very place.
+    pub in_place: bool,
     /// Of its archive. The client library sets it.
     pub digest: Digest,
 }
@@ -65,6 +67,9 @@ impl JobSpec {
     ) -> Result<Vec<StagedOut>, Invalid> {
         let one = |pattern: &OsText| {
             let name = inner_path(&self.fill_path(pattern, job, index, attempt, row))?;
+            if name.as_os_str().is_empty() && !placeholders(&pattern.0).is_empty() {
+                invalid!("--stage-out {pattern} is empty for task {index}");
+            }
             let folder = if self.shares_result(pattern) { format!("{job}.{index}") } else { String::new() };
             Ok(StagedOut { target: Path::new(&folder).join(&name).into(), name: name.into() })
         };

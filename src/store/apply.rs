@@ -105,7 +105,7 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
             execute(db, "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?)", values)
         }),
         Change::Crew(job, fence, crew) => crews::write(db, *job, *fence, crew.as_deref()),
-        Change::Notice(job, result) => notices::write(db, *job, result.as_ref()),
+        Change::Notice(job, ended, result) => notices::write(db, *job, *ended, result.as_ref()),
         Change::StepStarted { step, fence, at } => execute(
             db,
             "INSERT INTO steps (job, task_index, attempt, step, fence, started_at) VALUES (?, ?, ?, ?, ?, ?)",

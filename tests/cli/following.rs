@@ -76,3 +76,20 @@ fn on_end_runs_once_for_each_end_however_that_comes() {
         cluster.call(&["job", "3"]).stderr.contains("--on-end command of job 3 failed: exit status: 5: no mailer")
     });
 }
+
+#[test]
+fn an_embedded_cluster_stays_for_its_notice() {
+    let cluster = Cluster::unstarted();
+    cluster.run(&["--on-end", "sleep 0.3; touch told; false"], "true").fails(0, &["--on-end command of job 1 failed"]);
+    assert!(cluster.path("told").exists());
+}
+
+#[test]
+fn a_second_end_is_told_while_the_first_notice_still_runs_and_in_the_submitters_folder() {
+    let cluster = Cluster::with_cpus(1);
+    let notice = format!("echo $DUNLIN_JOB_STATE >> told; {UNTIL_GO}");
+    cluster.submit(&["--on-end", &notice, "--cwd", "/"], "[ $DUNLIN_ATTEMPT = 2 ]");
+    until("the first is told", || cluster.read("told") == "failed\n");
+    cluster.shell("dunlin retry 1 && dunlin wait 1 && touch go").ok();
+    until("the second is told", || cluster.read("told") == "failed\nsucceeded\n");
+}

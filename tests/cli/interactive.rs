@@ -18,10 +18,9 @@ fn shell(cluster: &Cluster) -> Terminal {
 #[test]
 fn a_shell_has_its_window_its_keys_and_its_exit_code() {
     let cluster = Cluster::with_cpus(3);
-    // A backlog that leaves one CPU.
-    cluster.submit(&["--array", "1-100000", "--cpus", "2"], UNTIL_GO);
-    cluster.await_count("1", "running", 1);
-    cluster.ok(&["edit", "1", "--max-running", "1"]);
+    // A backlog for which the one free CPU would be kept.
+    cluster.submit(&["--cpus", "2"], UNTIL_GO);
+    cluster.submit(&["--array", "1-100000", "--cpus", "3"], UNTIL_GO);
     let mut terminal = shell(&cluster);
     terminal.press("echo $TERM on $DUNLIN_NODE $(stty size)\r");
     terminal.expect("vt100 on n1 30 100");
@@ -39,9 +38,9 @@ fn a_shell_has_its_window_its_keys_and_its_exit_code() {
     until("it is interrupted", || process_state(pid).is_none());
     terminal.press("exit 7\r");
     assert_eq!(terminal.finish(), Some(7));
-    cluster.assert_task("2", json!({"state": "failed", "exit_code": 7}));
-    assert_eq!(cluster.call(&["logs", "2"]).stdout, b"");
-    cluster.call(&["retry", "2"]).fails(1, &["run it anew"]);
+    cluster.assert_task("3", json!({"state": "failed", "exit_code": 7}));
+    assert_eq!(cluster.call(&["logs", "3"]).stdout, b"");
+    cluster.call(&["retry", "3"]).fails(1, &["run it anew"]);
 }
 
 #[test]
@@ -53,6 +52,18 @@ fn the_terminal_is_restored_on_every_way_out() {
         assert!(terminal.finish() > Some(128));
         cluster.call(&["wait", "last"]).fails(1, &[]);
     }
+    let mut terminal = shell(&cluster);
+    signal(terminal.pid(), Signal::TSTP);
+    until("it has stopped", || process_state(terminal.pid()) == Some('T') && terminal.is_as_it_was());
+    signal(terminal.pid(), Signal::CONT);
+    until("it has the terminal again", || !terminal.is_as_it_was());
+    terminal.press("\r~.");
+    assert_eq!(terminal.finish(), Some(129));
+    let mut terminal = Terminal::start(cluster.command(&["run", "--pty", "--hold", "--", "sh"]));
+    terminal.expect("has yet to start");
+    terminal.press("\x1c");
+    assert_eq!((terminal.finish(), cluster.count("last", "cancelled")), (Some(131), 1));
+    assert_eq!(cluster.shell("printf 'aé\\177b' | dunlin run --pty -- tee typed > /dev/null; cat typed").ok(), "ab");
     let mut terminal = shell(&cluster);
     cluster.ok(&["cancel", "last"]);
     assert_eq!(terminal.finish(), Some(129));
@@ -83,8 +94,8 @@ fn a_shell_outlasts_the_server_and_loses_nothing() {
 #[test]
 fn a_client_that_vanishes_takes_a_lone_task_with_it_but_no_array() {
     let cluster = Cluster::with_cpus(4);
-    let array = cluster.spawn(&["run", "--array", "1-2", "--", "sh", "-c", UNTIL_GO]);
-    until("the array runs", || cluster.call(&["tasks", "1", "--state=running", "--ids"]).stdout == b"1-2\n");
+    let array = cluster.spawn(&["run", "--array", "1", "--cpus", "2", "--", "sh", "-c", UNTIL_GO]);
+    until("the array runs", || cluster.call(&["tasks", "1", "--state=running", "--ids"]).stdout == b"1\n");
     array.signal(Signal::KILL);
     let terminal = shell(&cluster);
     terminal.press("nohup sleep 1000 & echo $! > pids; echo $$ >> pids\r");

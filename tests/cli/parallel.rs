@@ -147,3 +147,18 @@ fn a_parallel_program_outlasts_the_server_and_runs_again_without_a_lost_node() {
     assert_eq!(sorted(cluster.ok(&["logs", &second])), ["n1", "n3"]);
     assert_all_free(&cluster);
 }
+
+#[test]
+fn each_rank_gets_one_sigterm_and_the_whole_grace_period() {
+    let cluster = Cluster::without_nodes(&[]);
+    ["n1", "n2"].into_iter().for_each(|name| cluster.add_node(name, &["--cpus", "1"]));
+    // Longer than the others are given after a rank has failed.
+    let saver = "trap 'echo term >> seen' TERM; echo $$ >> pids; sleep 1000 & wait; sleep 3; echo saved >> seen";
+    cluster.write("rank", format!("[ $DUNLIN_RANK = 1 ] || {{ echo $$ >> pids; exec sleep 1000; }}; {saver}"));
+    cluster.submit(&["--nodes", "2"], "dunlin exec sh rank");
+    cluster.pids("pids", 2);
+    cluster.shell("dunlin cancel 1; dunlin wait 1").fails(1, &["cancelled"]);
+    assert_eq!(cluster.read("seen"), "term\nsaved\n");
+    let code = "ulimit -s 4321; umask 027; dunlin exec sh -c '(trap \"\" TERM; sleep 0.4; printf \"$(ulimit -s) $(umask)\") &'";
+    assert_eq!(cluster.run(&["--nodes", "2"], code).ok(), "4321 0027\n".repeat(2));
+}

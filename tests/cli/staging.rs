@@ -86,7 +86,15 @@ fn nothing_is_written_outside_its_target_and_no_result_is_lost() {
     cluster.run(&["--stage-in", "pipe"], "true").fails(1, &["neither a file nor a folder"]);
     cluster
         .shell("echo ../escaped | dunlin run --each-line - --stage-out {} -- touch {}")
-        .fails(1, &["outside the scratch folder"]);
+        .fails(2, &["outside the scratch folder"]);
+    cluster
+        .shell("printf 'a,b\\n1,\\n' | dunlin run --each-row - --stage-out {b} -- true")
+        .fails(2, &["is empty for task 1"]);
+    let odd = "mkdir -m 700 some; echo kept > some/z; mkfifo some/pipe; ln -s gone some/link; echo x >> $HOME/attempts";
+    cluster
+        .run(&["--stage-out", "some", "--retries", "1"], odd)
+        .fails(1, &["2 files", "some/link: it is a broken link"]);
+    assert_eq!(cluster.shell("cat some/z attempts; stat -c %a some").ok(), "kept\nx\n700\n");
     cluster.run(&["--stage-out", "made", "--stage-out", "forgotten"], "touch made").fails(1, &["left no forgotten"]);
     cluster.run(&["--stage-out", "core", "--stage-out", "forgotten"], "touch core; exit 3").fails(3, &[]);
     assert!(cluster.path("made").exists() && cluster.path("core").exists());
@@ -137,4 +145,18 @@ fn a_scratch_folder_goes_with_its_task_however_that_ends() {
     // A job that a task submits must not be left with a TMPDIR that is gone.
     let inner = cluster.run(&["--scratch"], "dunlin submit -- sh -c 'echo ${TMPDIR-none}'").ok();
     assert_eq!(cluster.ok(&["logs", "-f", inner.trim()]), "none\n");
+}
+
+#[test]
+fn a_file_that_the_task_has_not_changed_never_undoes_an_edit() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.shell("mkdir work far; cd work; echo 1 | tee code same ../far/data; ln -s ../far link").ok();
+    let submit =
+        "dunlin submit --hold --stage-in . --stage-out . -- sh -c 'echo 3 1<> same; cat code link/data > result'";
+    let read = cluster.shell(&format!(
+        "cd work; {submit} >&2; echo 2 > code; dunlin release 1; dunlin wait 1 && cat code same result"
+    ));
+    assert_eq!(read.ok(), "2\n3\n1\n1\n");
+    cluster.run(&["--stage-in", &cluster.path("far/data").display().to_string(), "--stage-out", "data"], "true").ok();
+    assert_eq!(cluster.read("data"), "1\n");
 }

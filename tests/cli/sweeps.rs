@@ -191,6 +191,9 @@ fn each_row_has_its_own_memory_and_one_that_fits_nowhere_holds_up_no_other() {
         (cluster.json(&["node", "n1"])["mem_used"].clone(), cluster.count("2", "waiting")),
         (json!(1000 << 20), 1)
     );
+    cluster.shell("dunlin cancel 2; dunlin wait 2; touch go; dunlin retry 2 --mem 250M && dunlin wait 2").ok();
+    let used = cluster.sql("SELECT group_concat(mem >> 20) AS used FROM tasks WHERE job_id = 2");
+    assert_eq!(used[0]["used"], "500,300,250,250");
     cluster.call(&["submit", "--each-row", "rows.csv", "--mem", "{mb}", "--", "true"]).fails(2, &["'5000' in row 1"]);
     cluster.call(&["submit", "--mem", "{mb}M", "--", "true"]).fails(2, &["--each-row"]);
 }
@@ -255,5 +258,17 @@ fn an_open_job_takes_tasks_until_it_is_closed() {
     cluster.call(&["add", "3"]).fails(1, &["is a sweep"]);
     cluster.ok(&["wait", "3.1-3"]);
     cluster.ok(&["cancel", "3"]);
-    assert_eq!(cluster.ok(&["logs", "-f", "3"]), "12\n34\n56\n");
+    assert_eq!(
+        (cluster.ok(&["logs", "3"]).as_str(), &cluster.json(&["job", "3"])["state"]),
+        ("12\n34\n56\n", &json!("cancelled"))
+    );
+    cluster.run(&["--after", "3"], "true").fails(1, &["dependency"]);
+
+    let held = cluster.submit(&["--open", "--hold"], "true");
+    for (action, state) in [("add", "held"), ("release", "succeeded"), ("hold", "succeeded")] {
+        cluster.ok(&[action, &held]);
+        cluster.await_count(&held, state, 2);
+    }
+    cluster.ok(&["add", &held]);
+    assert_eq!(cluster.count(&held, "held"), 1);
 }

@@ -116,7 +116,7 @@ impl Exchange {
     async fn add_reasons(&self, page: &mut [JobView]) {
         let mut waiting: Vec<&mut JobView> = page
             .iter_mut()
-            .filter(|job| job.tasks.waiting + job.tasks.held > 0 || job.state == State::Waiting)
+            .filter(|job| job.tasks.waiting + job.tasks.held > 0 || matches!(job.state, State::Waiting | State::Held))
             .collect();
         let ids: Vec<JobId> = waiting.iter().map(|job| job.id).collect();
         if !ids.is_empty() {
@@ -140,7 +140,7 @@ impl Exchange {
         Ok(())
     }
 
-    async fn mention_what_is_left(&mut self, job: JobId) -> Served {
+    pub(super) async fn mention_what_is_left(&mut self, job: JobId) -> Served {
         let staged = self.cluster.settings.store.staged();
         let reading =
             self.read(move |store| Ok((store.notice_failure(job)?, staged.results(job).map_err(StoreError::from)?)));

@@ -200,6 +200,7 @@ impl Exchange {
             Request::Reload => self.reload().await,
             Request::Watch(watch) => self.watch(watch).await,
             Request::AwaitIdle(names) => self.await_idle(names).await,
+            Request::AwaitNotice(job) => self.await_notice(job).await,
             Request::Jobs(filter) => self.jobs(filter).await,
             Request::Job(target) => self.job(target).await,
             Request::Tasks { target, states } => self.tasks(target, states).await,
@@ -228,7 +229,7 @@ impl Exchange {
             Submit { .. } | Flow { .. } | Rows { .. } | Control(..) | Retry(..) | Edit(..) | Prune { .. } => {}
             StageIn | Staged(..) | StageOut(_) | Results(_) | Meet(..) | Allocation(_) | Signal(..) | Add(..)
             | Close(_) => {}
-            Watch(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
+            Watch(_) | AwaitNotice(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
             Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {
                 refuse!("tokens and backups are not handled through a node; run this on the server's host")
             }

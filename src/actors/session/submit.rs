@@ -17,10 +17,10 @@ impl Exchange {
     pub(super) async fn submit(&mut self, mut submission: Submission, nonce: i64, repeated: bool) -> Served {
         let upload = self.upload.take();
         Upload::attach_to(upload.as_ref(), &mut submission.spec)?;
-        if let Some(note) = self.admit(&mut submission.spec, &submission.environment, submission.leashed).await? {
+        if let Some(note) = self.admit(&mut submission.spec, &submission.environment, submission.stays).await? {
             self.reply(Reply::Note(note.into()))?;
         }
-        let leashed = submission.leashed && submission.spec.is_lone_task();
+        let leashed = submission.leashed;
         let submitted = self.submit_once(submission, nonce, repeated).await?;
         self.staged.clear();
         self.leash(leashed.then_some(submitted.job));
@@ -133,7 +133,7 @@ impl Exchange {
     }
 
     async fn dependencies(&self, written: Vec<(After, Target)>, spec: &JobSpec) -> Served<Vec<Dependency>> {
-        let (by, array, is_open) = (self.requester(), spec.array.clone(), spec.open);
+        let (by, array, is_open) = (self.requester(), spec.array.clone(), spec.is_open());
         self.read(move |store| {
             let mut all = Vec::new();
             for (kind, target) in written {
@@ -173,7 +173,7 @@ impl Exchange {
             let name = flow.steps[at].spec.name.clone();
             let checking = async {
                 validate_step_name(&name)?;
-                if flow.steps[at].spec.open || flow.steps[at].spec.input != Input::Nothing {
+                if flow.steps[at].spec.is_open() || flow.steps[at].spec.input != Input::Nothing {
                     refuse!("a step cannot be open or interactive");
                 }
                 Upload::attach_to(None, &mut flow.steps[at].spec)?;

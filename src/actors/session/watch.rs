@@ -183,6 +183,18 @@ impl Exchange {
         Ok(entries)
     }
 
+    pub(super) async fn await_notice(&mut self, job: JobId) -> Served {
+        self.own_job(job, "wait for its notice").await?;
+        let changes = self.cluster.watches.subscribe(vec![job], Interest { progress: false, output: false });
+        while self.read(move |store| Ok(store.is_notice_due(job)?)).await? {
+            tokio::select! {
+                () = changes.woken() => {}
+                () = self.connection.interrupted() => return Err(Failure::Connection),
+            }
+        }
+        self.mention_what_is_left(job).await
+    }
+
     pub(super) async fn await_idle(&mut self, mut names: Vec<String>) -> Served {
         let watches = self.cluster.watches.clone();
         loop {

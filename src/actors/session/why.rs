@@ -4,7 +4,7 @@ use super::{Exchange, Served, refuse};
 use crate::messages::client::Reply;
 use crate::messages::views::{JobView, TaskView};
 use crate::messages::why::{Cause, Why};
-use crate::model::dependency::{After, Fate, Verdict};
+use crate::model::dependency::{After, Verdict};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::{JobSpec, Sink};
@@ -34,7 +34,7 @@ impl Exchange {
                 let stopped = stopped.map(|most| format!("the job reached its --max-failures of {most}"));
                 let cancelled = if counts.cancelled > 0 { unmet_dependency(store, job)?.or(stopped) } else { None };
                 let state = if selection.positions.is_none() { view.state } else { counts.state() };
-                Ok((state, counts.waiting + counts.held > 0 || spec.open, failures.collect(), cancelled))
+                Ok((state, counts.waiting + counts.held > 0 || spec.is_open(), failures.collect(), cancelled))
             });
             let (state, may_wait, failures, cancelled) = reading.await?;
             let waiting = if may_wait { self.change(move |queue| queue.why(job)).await? } else { None };
@@ -51,8 +51,9 @@ fn unmet_dependency(store: &Reader, job: JobId) -> Served<Option<String>> {
         let mut unmet = None;
         for dependency in store.spec(at)?.into_iter().flat_map(|spec| spec.after) {
             let parent = store.job(dependency.job)?;
-            let is_excused = |parent: &JobView| parent.state == State::Succeeded && dependency.kind != After::Each;
-            let fate = |parent: &JobView| Fate::of(parent.tasks, if is_excused(parent) { u32::MAX } else { 0 }, false);
+            let has_failures =
+                |parent: &JobView| dependency.kind == After::Each && parent.tasks.failed + parent.tasks.cancelled > 0;
+            let fate = |parent: &JobView| if has_failures(parent) { State::Failed } else { parent.state };
             if parent.as_ref().is_none_or(|parent| dependency.kind.verdict(fate(parent)) == Verdict::Impossible) {
                 unmet = Some((dependency, parent.is_some()));
                 break;

@@ -5,15 +5,16 @@ use crate::messages::batch::Change;
 use crate::messages::client::Addition;
 use crate::model::array::Array;
 use crate::model::ids::JobId;
-use crate::model::spec::JobSpec;
+use crate::model::spec::{Intake, JobSpec};
 use crate::model::sweep::cells;
+use crate::model::target::Action;
 use crate::model::task_map::{Phase, Standing};
 use crate::model::{Invalid, invalid, limits};
 
 impl Queue {
     /// Returns the new tasks' indices.
     pub fn add_tasks(&mut self, id: JobId, addition: Addition) -> Result<Array, Invalid> {
-        let Some(job) = self.jobs.get(&id).filter(|job| job.definition.spec.open) else {
+        let Some(job) = self.jobs.get(&id).filter(|job| job.definition.spec.is_open()) else {
             invalid!("job {id} is not open; only one that was submitted with --open, and not closed, takes more tasks");
         };
         // An admin lifted the job as it was.
@@ -44,7 +45,7 @@ impl Queue {
         self.check_room_in_queue(&job.draws, false, added.count().into())?;
         let span = first..spec.array.count();
         let phase = match () {
-            () if job.admin_hold => Phase::Held,
+            () if job.admin_hold || spec.intake == Intake::Held => Phase::Held,
             () if spec.is_conditional() => Phase::Blocked,
             () => Phase::Waiting,
         };
@@ -59,11 +60,26 @@ impl Queue {
 
     /// Returns whether it was open.
     pub fn close(&mut self, id: JobId) -> bool {
-        let Some(job) = self.jobs.get(&id).filter(|job| job.definition.spec.open) else { return false };
-        let spec = JobSpec { open: false, ..job.definition.spec.clone() };
-        let _ = self.revise(id, spec, false);
-        self.job_mut(id).has_closed = true;
+        self.jobs.get(&id).is_some_and(|job| job.definition.spec.is_open()) && self.set_intake(id, Intake::Closed)
+    }
+
+    /// For an action on the whole of a job. Returns whether that has changed how it takes tasks.
+    pub(super) fn control_intake(&mut self, id: JobId, action: Action) -> bool {
+        let job = &self.jobs[&id];
+        let intake = match (action, job.definition.spec.intake) {
+            (Action::Cancel, Intake::Open | Intake::Held) => Intake::Cancelled,
+            (Action::Hold, Intake::Open) => Intake::Held,
+            (Action::Release, Intake::Held) => Intake::Open,
+            (Action::Retry, Intake::Cancelled) if !job.has_finished() => Intake::Closed,
+            _ => return false,
+        };
+        self.set_intake(id, intake)
+    }
+
+    fn set_intake(&mut self, id: JobId, intake: Intake) -> bool {
+        let is_revised = self.revise(id, JobSpec { intake, ..self.jobs[&id].definition.spec.clone() }, false).is_ok();
+        self.job_mut(id).has_new_intake = true;
         self.tell_dependants(id, &(0..1));
-        true
+        is_revised
     }
 }

@@ -47,9 +47,6 @@ impl Queue {
             // So that its owner may retry it.
             self.changes.push(Change::AdminHold(id, false));
         }
-        if action == Action::Cancel && selection.positions.is_none() && states.is_empty() {
-            self.close(id);
-        }
         if self.jobs.get(&id)?.definition.spec.is_conditional() && !action.stops_work() {
             self.review_conditions(id);
         }
@@ -108,6 +105,7 @@ impl Queue {
                     .for_each(|node| on_nodes.entry(node).or_default().push(run.span.clone()));
             }
         }
+        done.open_jobs = (selection.positions.is_none() && states.is_empty() && self.control_intake(id, action)).into();
         let job = self.job_mut(id);
         let admin_hold = match action {
             Action::Hold => job.admin_hold || by.name != job.definition.owner,

@@ -258,7 +258,7 @@ impl Queue {
     /// Brings the job's part in the limits on queued work up to date.
     pub(super) fn count_queued(&mut self, id: JobId) {
         let job = self.job_mut(id);
-        let new = job.tasks.counts().unfinished().max(job.definition.spec.open.into());
+        let new = job.tasks.counts().unfinished().max(job.definition.spec.is_open().into());
         if new != job.queued {
             self.count_in_quotas(id, -1);
             self.job_mut(id).queued = new;
@@ -272,7 +272,7 @@ impl Queue {
             shape: self.shapes.acquire(job, need, avoid, &self.members),
             tier: Tier::of(&job.spec),
             payer: self.shares.id(payer, &self.policy),
-            turn: (Reverse(job.spec.priority), job.id),
+            turn: (Reverse(job.spec.urgency()), job.id),
         };
         self.update_levels();
         entry

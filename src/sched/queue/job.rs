@@ -40,7 +40,7 @@ pub struct Job {
     pub changed_crews: BTreeSet<Fence>,
     pub muster: Option<Muster>,
     /// Since the last batch.
-    pub has_closed: bool,
+    pub has_new_intake: bool,
     pub conditions: Conditions,
     pub entry: Entry,
     /// Whether that entry is in the order.
@@ -134,7 +134,7 @@ impl Job {
             crews: BTreeMap::new(),
             changed_crews: BTreeSet::new(),
             muster: None,
-            has_closed: false,
+            has_new_intake: false,
             definition,
             tasks,
             started_at: None,
@@ -184,11 +184,11 @@ impl Job {
     }
 
     pub fn has_finished(&self) -> bool {
-        self.tasks.counts().unfinished() == 0 && !self.definition.spec.open
+        self.tasks.counts().unfinished() == 0 && !self.definition.spec.is_open()
     }
 
     pub fn fate(&self) -> Fate {
-        Fate::of(self.tasks.counts(), self.definition.spec.allowed_failures, self.definition.spec.open)
+        self.definition.spec.state(self.tasks.counts()).into()
     }
 
     /// A node that comes back with one of these tasks would run it as the job no longer is.

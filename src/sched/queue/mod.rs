@@ -276,10 +276,10 @@ impl Queue {
             let crews = std::mem::take(&mut job.changed_crews).into_iter();
             changes.extend(crews.map(|fence| Change::Crew(id, fence, job.crews.get(&fence).cloned().map(Box::new))));
             let (counts, finished_at) = (job.tasks.counts(), job.has_finished().then_some(now));
-            if std::mem::take(&mut job.has_closed) || changes.len() > before {
+            if std::mem::take(&mut job.has_new_intake) || changes.len() > before {
                 let (spec, started_at) = (&job.definition.spec, job.started_at);
                 changes.push(Change::Progress { job: id, state: spec.state(counts), counts, started_at, finished_at });
-                changes.extend(finished_at.and(spec.on_end.as_ref()).map(|_| Change::Notice(id, None)));
+                changes.extend(finished_at.and(spec.on_end.as_ref()).map(|_| Change::Notice(id, now, None)));
             }
             let captured = job.output_bytes - std::mem::replace(&mut job.stored_output_bytes, job.output_bytes);
             changes.extend((captured > 0).then_some(Change::Captured(id, captured)));

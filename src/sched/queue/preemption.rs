@@ -117,12 +117,15 @@ impl Queue {
     /// The positions must be in order.
     pub(super) fn stop_tasks(&mut self, id: JobId, node: NodeId, mut positions: Vec<Position>, cause: StopCause) {
         positions.retain(|position| self.job_mut(id).stopping.insert(*position));
-        if !positions.is_empty() {
-            self.command(
-                node,
-                Command::Stop { job: id, spans: positions.into_iter().map(|at| at..at + 1).collect(), cause },
-            );
+        let job = &self.jobs[&id];
+        let mut by_node: BTreeMap<NodeId, Vec<_>> = BTreeMap::new();
+        for at in positions {
+            // So that all of its nodes have the same grace.
+            let crew = job.tasks.get(at).and_then(|standing| job.crews.get(&standing.placement()?.fence));
+            let nodes = crew.map_or(BTreeSet::from([node]), |crew| crew.aboard.clone());
+            nodes.into_iter().for_each(|node| by_node.entry(node).or_default().push(at..at + 1));
         }
+        by_node.into_iter().for_each(|(node, spans)| self.command(node, Command::Stop { job: id, spans, cause }));
     }
 
     /// Sweeps over the waiting lanes, and goes on where it was if its effort has run out.

@@ -197,7 +197,9 @@ impl Queue {
         let (spec, is_gang) = (&job.definition.spec, job.is_gang());
         let can_repeat =
             !spec.has_spent_input() || (outcome.started_at.is_none() && outcome.reason != Some(Reason::NodeLost));
-        let has_retries = standing.tries.failures < spec.retries;
+        // Its command has succeeded, and the server has whatever results there were.
+        let is_undelivered = outcome.reason == Some(Reason::Staging) && outcome.started_at.is_some();
+        let has_retries = standing.tries.failures < spec.retries && !is_undelivered;
         let gets_more_memory = outcome.reason == Some(Reason::OutOfMemory)
             && spec.retry_mem.is_some()
             && self.could_have_memory(job, spec.memory_of(position, standing.tries.enlargements + 1));

@@ -11,6 +11,7 @@ use crate::messages::shard::Shape;
 use crate::messages::why::{Ahead, WaitReason, Waiting};
 use crate::model::ids::{JobId, NodeId, ShapeId};
 use crate::model::policy::{Measure, Scope};
+use crate::model::spec::{Input, Intake};
 use crate::model::time::Timestamp;
 use crate::model::usage::Load;
 
@@ -63,7 +64,8 @@ impl Queue {
             })
         };
         Some(match self.shortage(job) {
-            _ if counts.unfinished() == 0 && job.definition.spec.open => WaitReason::Open,
+            _ if counts.unfinished() == 0 && job.definition.spec.intake == Intake::Held => WaitReason::Held,
+            _ if counts.unfinished() == 0 && job.definition.spec.is_open() => WaitReason::Open,
             _ if counts.waiting + counts.held == 0 => return None,
             _ if counts.waiting == 0 && job.admin_hold => WaitReason::AdminHold,
             _ if counts.waiting == 0 => WaitReason::Held,
@@ -181,8 +183,13 @@ impl Queue {
             WaitReason::Priority => ("other jobs are ahead of it".into(), None),
             WaitReason::Resources => ("it is first in line, and waits for room".into(), None),
         };
-        let own_ahead =
-            ahead.iter().filter(|one| (one.payer, one.tier) == (own.payer, own.tier)).map(|one| one.turn.0.0).max();
+        let is_batch = |one: &&Entry| self.jobs[&one.job()].definition.spec.input != Input::Terminal;
+        let own_ahead = ahead
+            .iter()
+            .filter(|one| (one.payer, one.tier) == (own.payer, own.tier))
+            .filter(is_batch)
+            .map(|one| one.turn.0.0)
+            .max();
         let reorder = own_ahead.map(|most| {
             format!("`dunlin edit {id} --priority {}` puts it before your other jobs", most.saturating_add(1))
         });

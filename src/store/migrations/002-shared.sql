@@ -129,6 +129,7 @@ CREATE TABLE crews (
 -- Jobs whose --on-end command is due, or has failed.
 CREATE TABLE notices (
     job     INTEGER PRIMARY KEY,
+    ended   INTEGER NOT NULL, -- which of its ends
     failure TEXT
 ) STRICT;
 
