@@ -10,8 +10,9 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("exec", &["model", "messages"]),
     ("net", &["model", "messages"]),
     ("actors", &["model", "messages", "sched", "store", "exec", "net"]),
-    ("daemon", &["model", "messages", "sched", "store", "exec", "net", "actors"]),
+    ("daemon", &["model", "messages", "sched", "store", "exec", "net", "actors", "web"]),
     ("client", &["model", "messages", "net"]),
+    ("web", &["model", "messages", "net", "client", "actors"]),
     ("errand", &["model", "messages", "exec", "net", "client"]),
     ("cli", &["model", "messages", "exec", "net", "client", "daemon"]),
 ];

@@ -14,6 +14,9 @@ use crate::model::policy::Person;
 use crate::model::staging::Origin;
 use crate::net::unix;
 
+/// Whom a monitor's token stands for. No user's name begins like this.
+pub const MONITOR: &str = "@monitor";
+
 /// Or why the caller is turned away.
 type Verdict<T> = Result<T, String>;
 
@@ -25,9 +28,12 @@ pub enum Proof {
     Token(Digest, Credential),
 }
 
+#[derive(Clone)]
 pub struct Caller {
     pub person: Person,
     pub token: Option<Digest>,
+    /// To the dashboard.
+    pub login: Option<Digest>,
     pub trust: Trust,
     /// The node that may speak for the caller only while it has a task of theirs.
     pub host: Option<NodeId>,
@@ -40,7 +46,7 @@ pub enum Trust {
     Direct,
     /// A node vouches for the caller, which is never enough to act as an admin of a shared cluster.
     ThroughNode,
-    /// The node may not speak for this user at all, so the caller sees only what every user sees.
+    /// The caller sees only what every user sees: it is a monitor, or the node may not speak for this user at all.
     Onlooker,
 }
 
@@ -73,7 +79,7 @@ impl Proof {
                     cluster.readers.read(move |store| store.credential(digest)).await.map_err(io::Error::other)?;
                 // Those of a cluster that was personal must not come to stand for root.
                 known
-                    .filter(|known| !cluster.settings.shared || known.kind == TokenKind::Node || known.user.is_some())
+                    .filter(|known| !cluster.settings.shared || known.kind != TokenKind::Client || known.user.is_some())
                     .map(|known| Self::Token(digest, known))
                     .ok_or("the server does not know this token, or it was revoked".into())
             }
@@ -88,7 +94,8 @@ impl Proof {
             Self::Owner => Ok(None),
             Self::Token(digest, known)
                 if known.kind == TokenKind::Node
-                    || known.user.as_ref().is_none_or(|user| *user == cluster.settings.owner) =>
+                    || (known.kind == TokenKind::Client
+                        && known.user.as_ref().is_none_or(|user| *user == cluster.settings.owner)) =>
             {
                 Ok(Some(*digest))
             }
@@ -107,10 +114,38 @@ impl Caller {
                     "a node's token only lets a node join; `dunlin token client` makes one for commands".into()
                 ));
             }
+            Proof::Token(digest, Credential { kind: TokenKind::Monitor, .. }) => {
+                let person = Person { name: MONITOR.into(), groups: Vec::new() };
+                return Ok(Ok(Self {
+                    person,
+                    token: Some(digest),
+                    login: None,
+                    trust: Trust::Onlooker,
+                    host: None,
+                    origin: None,
+                }));
+            }
             Proof::Token(digest, known) => (known.user, Some(digest)),
         };
         let person = person(cluster, name.unwrap_or_else(|| cluster.settings.owner.clone())).await;
-        Ok(person.map(|person| Self { person, token, trust: Trust::Direct, host: None, origin: None }))
+        Ok(person.map(|person| Self { person, token, login: None, trust: Trust::Direct, host: None, origin: None }))
+    }
+
+    /// By a login's key, or by a token.
+    pub async fn of_web(cluster: &Cluster, secret: Option<Secret>) -> io::Result<Verdict<Self>> {
+        if let Some(login) = secret.and_then(|secret| cluster.logins.caller(secret.digest())) {
+            return Ok(person(cluster, login.person.name.clone()).await.map(|person| Self { person, ..login }));
+        }
+        match Proof::of(cluster, None, secret).await? {
+            Ok(proof) => Self::direct(cluster, proof).await,
+            Err(_) => Ok(Err("this token or login is unknown, or has ended".into())),
+        }
+    }
+
+    /// Monitors share a name, and so are told apart by their tokens.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let is_named = |caller: &Self| caller.trust != Trust::Onlooker;
+        self.person.name == other.person.name && (is_named(self) && is_named(other) || self.token == other.token)
     }
 
     pub async fn relayed(
@@ -153,7 +188,7 @@ impl Caller {
         };
         // An Agent that is root on the server's host, or has its folder, is trusted as far as the server is.
         let trust = if shared && token.is_none() { Trust::Direct } else { Trust::ThroughNode };
-        Ok(person(cluster, user).await.map(|person| Self { person, token, trust, host, origin }))
+        Ok(person(cluster, user).await.map(|person| Self { person, token, login: None, trust, host, origin }))
     }
 
     /// Comes before each request, since a connection can outlast a task.

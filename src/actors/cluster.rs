@@ -12,13 +12,18 @@ use super::caller::Names;
 use super::depot::Depot;
 use super::errands::Errands;
 use super::janitor::{Janitor, Retention};
+use super::logins::Logins;
 use super::mailbox::Mailbox;
 use super::meter::Meter;
+use super::pulse::Pulse;
 use super::queue::QueueActor;
 use super::readers::Readers;
+use super::roster::Roster;
 use super::session::Turns;
 use super::supervisor::Supervisor;
+use super::traffic::Traffic;
 use super::watches::Watches;
+use crate::messages::monitoring::Site;
 use crate::model::Invalid;
 use crate::model::ids::Digest;
 use crate::model::policy::Policy;
@@ -28,6 +33,8 @@ use crate::store::{Location, Space};
 
 /// Reads the configuration again. Gives the policy, and the settings that have changed but need a restart.
 pub type Reload = Arc<dyn Fn() -> Result<(Policy, Vec<&'static str>), Invalid> + Send + Sync>;
+
+pub type StartHttp = Arc<dyn Fn(Arc<Cluster>) -> anyhow::Result<Site> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct ServerSettings {
@@ -43,6 +50,7 @@ pub struct ServerSettings {
     /// That is root, and so it serves every user.
     pub shared: bool,
     pub reload: Reload,
+    pub start_http: StartHttp,
     /// Also the pattern for new tokens.
     pub owner_token: Token,
     pub listen: String,
@@ -54,7 +62,7 @@ pub struct Cluster {
     pub policy: watch::Sender<Arc<Policy>>,
     /// Keeps the Queue's policy and this one the same.
     pub reloading: Mutex<()>,
-    /// The tokens revoked since the start, so that open connections end too.
+    /// The tokens revoked and the logins ended since the start, so that open connections end too.
     pub revoked: watch::Sender<HashSet<Digest>>,
     pub started_at: Timestamp,
     pub supervisor: Mailbox<Supervisor>,
@@ -66,6 +74,12 @@ pub struct Cluster {
     pub attendance: Attendance,
     pub depot: Depot,
     pub errands: Errands,
+    pub roster: Roster,
+    pub logins: Logins,
+    /// None while HTTP is off.
+    pub site: std::sync::Mutex<Option<Site>>,
+    pub pulse: Arc<Pulse>,
+    pub traffic: Traffic,
     pub sql_turns: Arc<Semaphore>,
     pub janitor: Janitor,
     pub space: Arc<Space>,
@@ -79,6 +93,13 @@ pub struct Cluster {
 impl Cluster {
     pub fn policy(&self) -> Arc<Policy> {
         self.policy.borrow().clone()
+    }
+
+    /// Starts the HTTP server, unless it runs.
+    pub fn serve_http(self: &Arc<Self>) -> anyhow::Result<Site> {
+        let mut site = super::locked(&self.site);
+        let running = site.take().map_or_else(|| (self.settings.start_http)(self.clone()), Ok)?;
+        Ok(site.insert(running).clone())
     }
 
     /// On an error nothing changes. Returns the settings that need a restart.

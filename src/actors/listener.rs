@@ -17,13 +17,15 @@ use super::cluster::Cluster;
 use super::node::Arrival;
 use super::session::Session;
 use super::supervisor::ToSupervisor;
-use crate::messages::client::Reply;
+use crate::messages::client::{Ground, Reply};
+use crate::messages::codec::{CodecError, PROTOCOL};
 use crate::messages::hello::{Hello, Join, Role};
 use crate::messages::node::ToAgent;
 use crate::model::ids::Digest;
 use crate::model::limits::HELLO_BYTES;
 use crate::model::staging::Origin;
 use crate::net::connection::{Connection, Stream};
+use crate::net::unix;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -108,7 +110,23 @@ async fn greet(
     uid: Option<u32>,
     mut peer: String,
 ) -> io::Result<()> {
-    let Hello { secret, role } = hello(&mut connection).await?;
+    let Hello { secret, role } = hello(&mut connection).await.inspect_err(|error| {
+        if let Some(CodecError::Version(protocol)) = error.get_ref().and_then(|error| error.downcast_ref()) {
+            cluster
+                .roster
+                .turn_away(format!("a peer ({peer}) that speaks protocol {protocol}, not {PROTOCOL}, was turned away"));
+        }
+    })?;
+    if matches!(role, Role::Web) {
+        // Anyone else could make requests with a login that the HTTP server never would.
+        let is_own = uid == Some(unix::own_uid());
+        let caller = if is_own {
+            Caller::of_web(&cluster, secret).await?
+        } else {
+            Err("only the HTTP server may do that".into())
+        };
+        return admit_client(cluster, connection, caller, "HTTP").await;
+    }
     let proof = Proof::of(&cluster, uid, secret).await?;
     let caller = match role {
         Role::Node(join) => {
@@ -122,7 +140,7 @@ async fn greet(
             proof.and_then(|proof| proof.for_node(&cluster)).map(|_| cluster.errands.arrive(ticket, connection)).ok();
             return Ok(());
         }
-        Role::Client => match proof {
+        Role::Client | Role::Web => match proof {
             Ok(proof) => Caller::direct(&cluster, proof).await?,
             Err(cause) => Err(cause),
         },
@@ -136,19 +154,27 @@ async fn greet(
             Err(cause) => Err(cause),
         },
     };
-    match caller
-        .map(|caller| Caller { origin: uid.map(|_| Origin::Server).or(caller.origin), ..caller })
-        .and_then(|caller| Ok((cluster.admission.for_client(&caller.person.name, caller.is_admin(&cluster))?, caller)))
-    {
-        Ok((place, caller)) => Session::start(cluster, connection, caller, &peer, place),
-        Err(cause) => refuse_client(connection, &cause, &peer).await?,
-    }
-    Ok(())
+    let caller = caller.map(|caller| Caller { origin: uid.map(|_| Origin::Server).or(caller.origin), ..caller });
+    admit_client(cluster, connection, caller, &peer).await
 }
 
-async fn refuse_client(mut connection: Connection, cause: &str, peer: &str) -> io::Result<()> {
+async fn admit_client(
+    cluster: Arc<Cluster>,
+    mut connection: Connection,
+    caller: Result<Caller, String>,
+    peer: &str,
+) -> io::Result<()> {
+    let place = |caller: &Caller| cluster.admission.for_client(&caller.person.name, caller.is_admin(&cluster));
+    let (ground, cause) = match caller.map(|caller| (place(&caller), caller)) {
+        Ok((Ok(place), caller)) => {
+            Session::start(cluster, connection, caller, peer, place);
+            return Ok(());
+        }
+        Ok((Err(full), _)) => (Ground::Unable, full),
+        Err(cause) => (Ground::Stranger, cause),
+    };
     tracing::warn!(peer, cause, "refused a client");
-    connection.send(&Reply::Refused(cause.into())).await
+    connection.send(&Reply::Refused(ground, cause)).await
 }
 
 async fn admit_node(

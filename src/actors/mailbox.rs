@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use actix::dev::channel::{self, AddressReceiver};
 use actix::{Actor, ActorContext, Addr, Context, Handler, Message};
 
+use super::activity::Activity;
 use super::meter::Meter;
 
 /// An actor that never runs dry still gets to `drained` this often.
@@ -20,6 +21,10 @@ pub trait Behaviour: Sized + Unpin + 'static {
     type Message: Send + 'static;
 
     fn handle(&mut self, message: Self::Message, this: &mut This<Self>);
+
+    fn activity(_message: &Self::Message) -> Activity {
+        Activity::plain("a message")
+    }
 
     /// For work that several messages can share, such as a commit.
     fn drained(&mut self, _this: &mut This<Self>) {}
@@ -78,8 +83,9 @@ impl<B: Behaviour> Mailbox<B> {
     /// A message to an actor that has stopped is dropped.
     pub fn send(&self, message: B::Message) {
         self.gauge.depth.fetch_add(1, Ordering::Relaxed);
-        self.gauge.meter.depth.fetch_add(1, Ordering::Relaxed);
-        self.address.do_send(Letter { message, sent: Instant::now(), _counted: Counted(self.gauge.clone()) });
+        let sent = Instant::now();
+        self.gauge.meter.note_arrival(sent);
+        self.address.do_send(Letter { message, sent, _counted: Counted(self.gauge.clone()) });
     }
 
     pub fn send_after(&self, delay: Duration, message: B::Message) {
@@ -152,6 +158,7 @@ impl<B: Behaviour> Handler<Letter<B>> for Shell<B> {
             return;
         }
         let began = Instant::now();
+        this.mailbox.gauge.meter.begin(|| B::activity(&message), began);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             this.mailbox.gauge.meter.count();
             behaviour.handle(message, this);

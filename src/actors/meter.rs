@@ -1,11 +1,13 @@
 //! Mailbox metrics of one actor, or of all actors of one kind. They can be read while the actor is stuck.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
+use super::activity::{Activity, Saturation, Strain};
+use super::locked;
 use crate::messages::views::{ActorView, WorstActor};
 
 /// Percentiles and the busy share cover the present window and the one before it.
@@ -20,10 +22,30 @@ pub struct Meter {
     pub(super) depth: AtomicU64,
     pub(super) restarts: AtomicU64,
     handled: AtomicU64,
+    /// Nanoseconds in handlers, and that messages have waited.
+    spent: [AtomicU64; 2],
     /// `DUNLIN_PANIC=queue:100` makes that actor panic on its 100th message, to show that it is healed.
     panic_at: Option<u64>,
     /// The earlier window, then the present one.
     windows: Mutex<[Window; 2]>,
+    /// Only for one actor, like the next two.
+    work: Mutex<Work>,
+    born: Instant,
+    /// In microseconds from then: when a message was last taken, or came to an empty mailbox.
+    moved_at: AtomicU64,
+}
+
+struct Work {
+    present: Option<(Activity, Instant)>,
+    strain: Strain,
+}
+
+/// What `doctor` wants to know of one actor.
+pub struct Vitals {
+    pub standstill: Option<(Option<Activity>, Duration)>,
+    pub saturation: Option<Saturation>,
+    pub recent_messages: u64,
+    pub handle_median: Duration,
 }
 
 struct Window {
@@ -57,7 +79,73 @@ impl Meter {
         let panic_at = std::env::var(PANIC_VARIABLE)
             .ok()
             .and_then(|drill| drill.strip_prefix(name)?.strip_prefix(':')?.parse().ok());
-        Arc::new(Self { name: name.into(), summed, actors, depth, restarts, handled, panic_at, windows })
+        let (work, moved_at) = (Mutex::new(Work { present: None, strain: Strain::new(now) }), AtomicU64::new(0));
+        Arc::new(Self {
+            name: name.into(),
+            summed,
+            actors,
+            depth,
+            restarts,
+            handled,
+            spent: Default::default(),
+            panic_at,
+            windows,
+            work,
+            born: now,
+            moved_at,
+        })
+    }
+
+    pub(super) fn note_arrival(&self, now: Instant) {
+        // Before the depth rises, or a message to an idle actor would seem for a moment to have waited since the last.
+        if self.depth.load(Ordering::Relaxed) == 0 {
+            self.note_movement(now);
+        }
+        self.depth.fetch_add(1, Ordering::Release);
+    }
+
+    fn note_movement(&self, now: Instant) {
+        self.moved_at.store(now.saturating_duration_since(self.born).as_micros() as u64, Ordering::Relaxed);
+    }
+
+    pub(super) fn begin(&self, activity: impl FnOnce() -> Activity, now: Instant) {
+        if !self.summed {
+            self.note_movement(now);
+            locked(&self.work).present = Some((activity(), now));
+        }
+    }
+
+    /// For how long it has been on one message, or without one has taken none of those that wait. None for a sum of actors.
+    pub fn standstill(&self) -> Option<(Option<Activity>, Duration)> {
+        let has_mail = !self.summed && self.depth.load(Ordering::Acquire) > 0;
+        let waiting =
+            has_mail.then(|| (None, self.born + Duration::from_micros(self.moved_at.load(Ordering::Relaxed))));
+        let present = locked(&self.work).present.clone().map(|(activity, since)| (Some(activity), since));
+        present.or(waiting).map(|(activity, since)| (activity, since.elapsed()))
+    }
+
+    /// None for a sum of actors.
+    pub fn vitals(&self) -> Option<Vitals> {
+        let now = Instant::now();
+        let handle = {
+            let [earlier, present] = &*self.windows(now);
+            earlier.handle.clone() + &present.handle
+        };
+        (!self.summed).then(|| Vitals {
+            standstill: self.standstill(),
+            saturation: self.saturation(now),
+            recent_messages: handle.len(),
+            handle_median: Duration::from_micros(handle.value_at_quantile(0.5)),
+        })
+    }
+
+    fn saturation(&self, now: Instant) -> Option<Saturation> {
+        locked(&self.work).strain.saturation(now)
+    }
+
+    /// Since the start: in handlers, and by messages that waited.
+    pub fn spent(&self) -> (Duration, Duration) {
+        self.spent.each_ref().map(|nanos| Duration::from_nanos(nanos.load(Ordering::Relaxed))).into()
     }
 
     pub(super) fn count(&self) {
@@ -68,6 +156,13 @@ impl Meter {
     pub(super) fn record(&self, actor: &str, wait: Duration, began: Instant) {
         let now = Instant::now();
         let (wait_us, handle_us) = (wait.as_micros() as u64, (now - began).as_micros() as u64);
+        for (sum, span) in self.spent.iter().zip([now - began, wait]) {
+            sum.fetch_add(span.as_nanos() as u64, Ordering::Relaxed);
+        }
+        if !self.summed {
+            let Work { present, strain } = &mut *locked(&self.work);
+            present.take().into_iter().for_each(|(activity, _)| strain.record(activity, now - began, now));
+        }
         let window = &mut self.windows(now)[1];
         window.wait.saturating_record(wait_us);
         window.handle.saturating_record(handle_us);
@@ -97,7 +192,7 @@ impl Meter {
     }
 
     fn windows(&self, now: Instant) -> MutexGuard<'_, [Window; 2]> {
-        let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut windows = locked(&self.windows);
         let age = now.saturating_duration_since(windows[1].began);
         if age >= WINDOW {
             let past = std::mem::replace(&mut windows[1], Window::new(now));

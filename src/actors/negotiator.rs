@@ -1,5 +1,6 @@
 //! A Negotiator: one shard of the nodes, on an Arbiter that it shares only with their Node actors.
 
+use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::queue::{QueueActor, ToQueue};
 use super::supervisor::{Supervisor, ToSupervisor};
@@ -31,6 +32,13 @@ impl Behaviour for Negotiator {
     fn drained(&mut self, _: &mut This<Self>) {
         if let Some(news) = self.shard.take_news() {
             self.queue.send(ToQueue::Shard(news));
+        }
+    }
+
+    fn activity(message: &ToShard) -> Activity {
+        match message {
+            ToShard::Offer(demands, _) => Activity::for_job("matching", demands.first().map(|demand| demand.job)),
+            _ => Activity::plain("changes in its nodes"),
         }
     }
 

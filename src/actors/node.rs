@@ -5,6 +5,9 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
 
 use super::admission::Place;
 use super::cluster::Cluster;
@@ -15,6 +18,7 @@ use crate::messages::hello::Join;
 use crate::messages::node::{Command, Content, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
 use crate::model::ids::{Digest, JobId, Position};
 use crate::model::text::OsText;
+use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Duplex};
 use crate::sched::queue::{Dispatch, Link, Refusal};
 use crate::store::StoreError;
@@ -34,7 +38,16 @@ pub enum ToNode {
     /// None if there was no room.
     Filed(Option<Vec<Event>>),
     CheckPulse,
+    /// Of this many bytes.
+    Echo(usize, oneshot::Sender<Echo>),
     Close(&'static str),
+}
+
+pub struct Echo {
+    pub round_trip: Duration,
+    /// How far the node's clock is surely ahead, in seconds.
+    pub lead: f64,
+    pub version: String,
 }
 
 /// A node that has been let in.
@@ -62,6 +75,8 @@ pub struct NodeActor {
     segment: i64,
     /// While a grant waits for its rows: the commands that must not overtake it.
     held_up: Option<VecDeque<Dispatch>>,
+    /// Each with when it was sent.
+    echoes: VecDeque<(Instant, Timestamp, oneshot::Sender<Echo>)>,
 }
 
 impl NodeActor {
@@ -75,7 +90,7 @@ impl NodeActor {
         let inbox = mailbox.clone();
         let agent = connection.into_duplex(move |message| inbox.send(ToNode::Agent(message)));
         mailbox.send_after(heartbeat_interval(cluster.settings.lease), ToNode::CheckPulse);
-        let (reply, verdict) = tokio::sync::oneshot::channel();
+        let (reply, verdict) = oneshot::channel();
         mailbox.send_when(async { verdict.await.map_or(ToNode::Close("the queue restarted"), ToNode::Verdict) });
         cluster.queue.send(ToQueue::Join(link, Box::new(join), token, mailbox, reply));
         let (defined, segment) = (VecDeque::new(), rand::random());
@@ -91,6 +106,7 @@ impl NodeActor {
             defined,
             segment,
             held_up: None,
+            echoes: VecDeque::new(),
         });
     }
 
@@ -118,6 +134,15 @@ impl NodeActor {
             this.mailbox.send_when(async { ToNode::Filed(filing.await.ok().flatten()) });
         } else {
             self.on_filed(file());
+        }
+    }
+
+    fn on_echo(&mut self, theirs: Timestamp, mut version: String) {
+        if let Some((sent, ours, reply)) = self.echoes.pop_front() {
+            let round_trip = sent.elapsed();
+            let lead = theirs.since(ours.plus(round_trip)).as_secs_f64() - ours.since(theirs).as_secs_f64();
+            version.truncate(version.floor_char_boundary(100));
+            let _ = reply.send(Echo { round_trip, lead, version });
         }
     }
 
@@ -186,6 +211,7 @@ impl NodeActor {
     fn close(&mut self, cause: &str, this: &mut This<Self>) {
         if self.welcomed {
             tracing::info!(node = this.mailbox.name(), cause, "node disconnected");
+            self.cluster.roster.leave(self.link.id, this.mailbox.name(), cause);
         }
         self.cluster.queue.send(ToQueue::Disconnected(self.link.id));
         self.cluster.supervisor.send(ToSupervisor::NodeLeft(self.link));
@@ -205,6 +231,7 @@ impl Behaviour for NodeActor {
                 match message {
                     FromAgent::Heartbeat(sent_at) => self.agent.send(ToAgent::HeartbeatSeen(sent_at)),
                     FromAgent::Report(events) => self.on_report(events, this),
+                    FromAgent::Echo(_, theirs, version) => self.on_echo(theirs, version),
                 }
             }
             ToNode::Agent(Err(error)) => self.close(&error.to_string(), this),
@@ -217,6 +244,7 @@ impl Behaviour for NodeActor {
             ToNode::Verdict(Ok(())) => {
                 tracing::info!(node = this.mailbox.name(), shard = self.link.shard, "node joined");
                 self.welcomed = true;
+                self.cluster.roster.join(self.link.id, &this.mailbox);
                 self.agent.send(ToAgent::Welcome { lease, shared: self.cluster.settings.shared });
             }
             // The Agent closes the connection once it has read this; failing that, its silence does.
@@ -226,6 +254,10 @@ impl Behaviour for NodeActor {
             ToNode::Dispatch(dispatches) => self.dispatch_all(dispatches.into(), this),
             ToNode::Rows(grant, Ok(rows)) => self.dispatch_with_rows(grant, &rows, this),
             ToNode::Rows(_, Err(error)) => self.close(&format!("cannot read a sweep's rows: {error}"), this),
+            ToNode::Echo(bytes, reply) => {
+                self.echoes.push_back((Instant::now(), Timestamp::now(), reply));
+                self.agent.send(ToAgent::Echo(vec![0; bytes]));
+            }
             ToNode::Filed(report) => self.on_filed(report),
             ToNode::CheckPulse if self.silent_checks >= MISSED_HEARTBEATS => self.close("its heartbeats stopped", this),
             ToNode::CheckPulse => {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
+use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::negotiator::Negotiator;
 use super::node::{NodeActor, ToNode};
@@ -35,9 +36,9 @@ type Operation = Box<dyn FnOnce(&mut Queue) -> Consequence + Send>;
 pub type Verdict = oneshot::Sender<Result<(), Refusal>>;
 
 pub enum ToQueue {
-    Operation(Operation),
+    Operation(Activity, Operation),
     /// Answered at once, from a state that may be ahead of the store's.
-    Peek(Box<dyn FnOnce(&Queue) + Send>),
+    Peek(Activity, Box<dyn FnOnce(&Queue) + Send>),
     /// With its token, unless it is the server's own user.
     Join(Link, Box<Join>, Option<Digest>, Mailbox<NodeActor>, Verdict),
     Revoked(Digest),
@@ -62,21 +63,27 @@ impl Mailbox<QueueActor> {
     /// Returns once the change is on disk, or None if that failed.
     pub async fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Queue) -> T + Send + 'static) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        self.send(ToQueue::Operation(Box::new(|queue| {
-            let result = change(queue);
-            Box::new(|| drop(reply.send(result)))
-        })));
+        self.send(ToQueue::Operation(
+            Activity::of_caller(),
+            Box::new(|queue| {
+                let result = change(queue);
+                Box::new(|| drop(reply.send(result)))
+            }),
+        ));
         answer.await.ok()
     }
 
     /// For what only adorns an answer: None unless the Queue is quick to reply.
     pub async fn peek<T: Send + 'static>(&self, look: impl FnOnce(&Queue) -> T + Send + 'static) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        self.send(ToQueue::Peek(Box::new(|queue| {
-            if !reply.is_closed() {
-                let _ = reply.send(look(queue));
-            }
-        })));
+        self.send(ToQueue::Peek(
+            Activity::of_caller(),
+            Box::new(|queue| {
+                if !reply.is_closed() {
+                    let _ = reply.send(look(queue));
+                }
+            }),
+        ));
         tokio::time::timeout(PEEK_PATIENCE, answer).await.ok()?.ok()
     }
 }
@@ -151,8 +158,8 @@ impl Behaviour for QueueActor {
     fn handle(&mut self, message: ToQueue, this: &mut This<Self>) {
         self.queue.set_time(Timestamp::now());
         match message {
-            ToQueue::Operation(operation) => self.consequences.push(operation(&mut self.queue)),
-            ToQueue::Peek(look) => look(&self.queue),
+            ToQueue::Operation(_, operation) => self.consequences.push(operation(&mut self.queue)),
+            ToQueue::Peek(_, look) => look(&self.queue),
             ToQueue::Revoked(token) => {
                 let nodes = self.queue.links_with(token).into_iter().filter_map(|link| self.nodes.get(&link));
                 nodes.for_each(|node| node.send(ToNode::Close("its token was revoked")));
@@ -177,6 +184,20 @@ impl Behaviour for QueueActor {
             }
             ToQueue::StopWaitingForOffer => (self.timing_offer, self.may_wait) = (false, false),
             ToQueue::Wake => {}
+        }
+    }
+
+    fn activity(message: &ToQueue) -> Activity {
+        match message {
+            ToQueue::Operation(activity, _) | ToQueue::Peek(activity, _) => activity.clone(),
+            ToQueue::Report(_, events) => Activity::for_job("nodes' reports", events.iter().find_map(Event::job)),
+            ToQueue::Shard(answer) => {
+                Activity::for_job("placements", answer.placed.iter().flatten().next().map(|placed| placed.job))
+            }
+            ToQueue::Join(..) | ToQueue::Disconnected(_) | ToQueue::Revoked(_) => {
+                Activity::plain("nodes joining and leaving")
+            }
+            _ => Activity::plain("scheduling"),
         }
     }
 

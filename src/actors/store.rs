@@ -5,13 +5,15 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
+use super::pulse::Pulse;
 use super::queue::{QueueActor, ToQueue};
 use super::supervisor::{Supervisor, ToSupervisor};
 use super::watches::Watches;
-use crate::messages::batch::{Batch, Snapshot};
+use crate::messages::batch::{Batch, Change, Snapshot};
 use crate::store::{self, Location, Reader, Space, Writer};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -33,18 +35,24 @@ pub struct StoreActor {
     pub queue: Mailbox<QueueActor>,
     pub supervisor: Mailbox<Supervisor>,
     pub watches: Arc<Watches>,
+    pub pulse: Arc<Pulse>,
     pub stalled: Option<(Batch, Vec<Consequence>)>,
 }
 
 impl StoreActor {
     fn commit(&mut self, batch: Batch, consequences: Vec<Consequence>, this: &This<Self>) {
-        let result = self.writer.apply(&batch);
+        let (began, result) = (Instant::now(), self.writer.apply(&batch));
         let was_stalled =
             self.space.stalled.swap(result.as_ref().is_err_and(|error| error.may_pass()), Ordering::Relaxed);
         match result {
             Ok(()) => {
+                // First, so that whoever is told of this commit finds it in the totals.
+                let ledger = self.writer.ledger().inspect(|ledger| self.pulse.observe(&batch, ledger, began.elapsed()));
                 consequences.into_iter().for_each(|consequence| consequence());
                 self.watches.publish(&batch);
+                if ledger.is_some_and(|ledger| ledger.has_events) {
+                    self.watches.events.notify_waiters();
+                }
                 self.queue.send(ToQueue::Committed { epoch: batch.counters.epoch });
                 self.writer.tend(&batch);
             }
@@ -78,6 +86,13 @@ impl Behaviour for StoreActor {
                 drop(reply.send(Reader::open(&self.location).and_then(|reader| reader.snapshot())))
             }
         }
+    }
+
+    /// A commit is put down to the job of its middle change, which is likely to be the one with the most.
+    fn activity(message: &ToStore) -> Activity {
+        let ToStore::Commit(Batch { changes, .. }, _) = message else { return Activity::plain("a commit") };
+        let (earlier, later) = changes.split_at(changes.len() / 2);
+        Activity::for_job("a commit", later.iter().chain(earlier).find_map(Change::job))
     }
 
     fn recover(&mut self, this: &mut This<Self>) {

@@ -16,6 +16,7 @@ use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use super::negotiator::Negotiator;
 use super::node::{Arrival, NodeActor};
+use super::pulse::Pulse;
 use super::queue::{Peers, QueueActor};
 use super::readers::Readers;
 use super::session::QUERIES_AT_ONCE;
@@ -69,6 +70,7 @@ impl Supervisor {
         location.staged().remove_unfinished();
         let snapshot = Reader::open(&location)?.snapshot()?;
         let watches = Arc::new(Watches::default());
+        let pulse = Arc::new(Pulse::new(writer.ledger().map(|ledger| ledger.totals.clone()).unwrap_or_default()));
 
         let mut meters = Vec::new();
         let mut meter = |name: &str| meters.push_mut(Meter::single(name)).clone();
@@ -89,6 +91,7 @@ impl Supervisor {
             queue: queue.clone(),
             supervisor: supervisor.clone(),
             watches: watches.clone(),
+            pulse: pulse.clone(),
             space: space.clone(),
             stalled: None,
         };
@@ -126,6 +129,11 @@ impl Supervisor {
             attendance: Default::default(),
             depot: Default::default(),
             errands: Default::default(),
+            roster: Default::default(),
+            logins: Default::default(),
+            site: Default::default(),
+            pulse,
+            traffic: Default::default(),
             sql_turns: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
             janitor: Default::default(),
             admission: Admission::new(getrlimit(Resource::Nofile).current),

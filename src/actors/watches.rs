@@ -13,6 +13,7 @@ use crate::model::ids::JobId;
 pub struct Watches {
     by_job: Mutex<HashMap<JobId, Vec<Arc<Watcher>>>>,
     pub nodes: Notify,
+    pub events: Notify,
     /// For the one task that watches free space.
     pub commits: Notify,
     /// For the one that runs `--on-end` commands.

@@ -7,13 +7,11 @@ use clap::{Args, value_parser};
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{plural, print_line, say};
-use crate::client::table::Table;
-use crate::client::{Client, pages, pick};
-use crate::messages::client::{Addition, Reply, Request};
+use crate::client::options::sweep::Source;
+use crate::client::pick;
+use crate::messages::client::{Addition, Request};
 use crate::model::array::Array;
-use crate::model::sweep::{Sweep, cells};
 use crate::model::target::Target;
-use crate::model::text::OsText;
 
 #[derive(Args)]
 #[command(group(clap::ArgGroup::new("tasks").args(["array", "count", "each_line", "each_row"])))]
@@ -45,41 +43,16 @@ pub struct Close {
 impl Add {
     pub async fn execute(self, place: &Place) -> Done {
         let mut client = place.client()?;
-        let Some(path) = self.each_line.as_ref().or(self.each_row.as_ref()) else {
-            let addition = self.array.map_or(Addition::Count(self.count.unwrap_or(1)), Addition::Indices);
-            return add(&mut client, self.target, addition).await;
-        };
-        let pick = |reply| if let Reply::Job(view, spec, _) = reply { Some((view.id, spec.sweep)) } else { None };
-        let rows = match client.ask(&Request::Job(self.target.clone()), pick).await? {
-            (_, Some(sweep)) if sweep.columns.is_empty() && self.each_line.is_some() => Table::of_lines(path)?.rows,
-            (_, Some(sweep)) if !sweep.columns.is_empty() && self.each_row.is_some() => {
-                in_order_of(&sweep, Table::of_rows(path, &sweep.columns)?)?
+        let source = self.each_line.as_deref().map(Source::Lines).or(self.each_row.as_deref().map(Source::Rows));
+        let show = |job, added| Ok::<_, Failure>(print_line(format!("{job}.{added}"))?);
+        match source {
+            Some(source) => client.add_rows(self.target, source, show).await,
+            None => {
+                let addition = self.array.map_or(Addition::Count(self.count.unwrap_or(1)), Addition::Indices);
+                client.add(self.target, addition).await.map(|(job, added)| show(job, added))?
             }
-            (job, _) => return Err(Failure::Refused(format!("job {job} was not submitted with that option"))),
-        };
-        for page in pages(&rows) {
-            add(&mut client, self.target.clone(), Addition::Rows(page.to_vec())).await?;
         }
-        Ok(())
     }
-}
-
-/// Prints the new tasks.
-async fn add(client: &mut Client, target: Target, addition: Addition) -> Done {
-    let pick = |reply| if let Reply::Added(job, added) = reply { Some(format!("{job}.{added}")) } else { None };
-    Ok(print_line(client.ask(&Request::Add(target, addition), pick).await?)?)
-}
-
-fn in_order_of(sweep: &Sweep, table: Table) -> Result<Vec<OsText>, Failure> {
-    let place = |column| table.columns.iter().position(|name| sweep.column(name.as_bytes()) == Some(column));
-    let Some(places) = (0..sweep.columns.len()).map(place).collect::<Option<Vec<usize>>>() else {
-        return Err(Failure::Usage(format!("the table must have the job's columns: {}", sweep.columns.join(", "))));
-    };
-    let reorder = |row: &OsText| {
-        let cells: Vec<&[u8]> = cells(row).collect();
-        OsText(places.iter().flat_map(|at| [cells[*at], b"\0"]).flatten().copied().collect())
-    };
-    Ok(table.rows.iter().map(reorder).collect())
 }
 
 impl Close {

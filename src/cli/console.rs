@@ -160,7 +160,7 @@ impl Console {
                     News::Message(FromStep::InputTaken) => input.iter_mut().for_each(|input| input.credit += 1),
                     News::Message(FromStep::Done) => unfinished -= 1,
                     News::Message(message) => company.take(message, &self)?,
-                    News::Lost(ClientError::Refused(cause)) if nodes.len() == 1 && input.is_some() => {
+                    News::Lost(ClientError::Refused(_, cause)) if nodes.len() == 1 && input.is_some() => {
                         return Err(Failure::Refused(format!("lost the task: {cause}")));
                     }
                     News::Lost(error) if nodes.len() == 1 => return Err(error.into()),

@@ -2,14 +2,16 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use clap::Args;
 
 use super::Place;
 use super::error::{Done, Failure};
-use crate::daemon::config::{Config, LogConfig, Reread, parse_advertise, parse_listen, parse_node_name, parse_shards};
+use crate::client::options::job::parse_pair;
+use crate::daemon::config::{
+    Config, LogConfig, Reread, parse_advertise, parse_http, parse_listen, parse_node_name, parse_shards,
+};
 use crate::daemon::launch::Launch;
 use crate::daemon::logging::{self, LogFormat};
 use crate::daemon::{agent, server};
@@ -46,6 +48,9 @@ pub struct ServerFlags {
     /// The name or address that tokens give for this host [default: its addresses]
     #[arg(long, value_name = "HOST", value_parser = parse_advertise)]
     pub advertise: Option<String>,
+    /// Serve the dashboard, the API and /metrics: on a port of loopback, or with TLS on an address such as 0.0.0.0:7412
+    #[arg(long, value_name = "[HOST:]PORT", value_parser = parse_http)]
+    pub http: Option<SocketAddr>,
     /// How many negotiators share the nodes [default: 2 to 8, by this host's CPUs]
     #[arg(long, value_name = "N", value_parser = parse_shards, display_order = 600)]
     pub shards: Option<usize>,
@@ -87,6 +92,7 @@ impl Server {
         let server = &mut config.server;
         server.listen = flags.listen.or(server.listen);
         server.advertise = flags.advertise.clone().or(server.advertise.take());
+        server.http = flags.http.or(server.http);
         server.shards = flags.shards.or(server.shards);
         server.allow_simulated |= flags.allow_simulated;
         Ok(config)
@@ -145,12 +151,6 @@ impl Agent {
         agent.labels.extend(self.labels.clone());
         Ok(config)
     }
-}
-
-pub fn parse_pair<T: FromStr>(text: &str) -> Result<(String, T), Invalid> {
-    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
-    let pair = pair.and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
-    pair.ok_or_else(|| Invalid("write a name, =, and its value".into()))
 }
 
 fn serve(launch: Launch, log: &LogConfig, daemon: impl Future<Output = anyhow::Result<()>>) -> Done {

@@ -38,7 +38,7 @@ impl Failure {
 impl From<ClientError> for Failure {
     fn from(error: ClientError) -> Self {
         match error {
-            ClientError::Refused(message) => Self::Refused(message),
+            ClientError::Refused(_, message) => Self::Refused(message),
             ClientError::Unreachable(message) => Self::Unreachable(message),
         }
     }

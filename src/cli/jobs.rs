@@ -5,20 +5,18 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use clap::Args;
-use serde::Serialize;
 
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{Listing, Row, by_state, elapsed, local_time, plural, print_fields, print_json, say, stdout};
 use super::progress::ending;
 use crate::client::Client;
+use crate::client::details::JobDetail;
 use crate::client::pick;
 use crate::messages::client::{JobFilter, Reply, Request};
 use crate::messages::views::Consumption;
 use crate::messages::views::{JobView, TaskView};
 use crate::messages::why::Cause;
-use crate::model::dependency::Dependency;
-use crate::model::need::Counted;
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::state::State;
 use crate::model::target::Target;
@@ -115,66 +113,6 @@ pub struct ShowJob {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Serialize)]
-struct JobDetail {
-    #[serde(flatten)]
-    view: JobView,
-    command: Vec<String>,
-    cwd: String,
-    array: String,
-    cpus: u64,
-    mem: u64,
-    gpus: f64,
-    resources: Counted,
-    require: Option<String>,
-    exclusive: bool,
-    preemptible: bool,
-    lifted: bool,
-    time_limit_seconds: Option<f64>,
-    max_running: Option<u32>,
-    retries: u32,
-    rerun: bool,
-    after: Vec<Dependency>,
-    begin: Option<Timestamp>,
-    max_failures: Option<u32>,
-    allowed_failures: u32,
-    open: bool,
-    nodes: u32,
-    used: Option<Consumption>,
-    failures: Vec<Cause>,
-}
-
-impl JobDetail {
-    fn new(view: JobView, spec: &JobSpec, used: Option<Consumption>, failures: Vec<Cause>) -> Self {
-        Self {
-            view,
-            command: spec.command_line().map(ToString::to_string).collect(),
-            cwd: spec.cwd.to_string(),
-            array: spec.array.to_string(),
-            cpus: spec.resources.cpus,
-            mem: spec.resources.mem,
-            gpus: spec.gpus.count(),
-            resources: spec.counted.clone(),
-            require: spec.require.clone(),
-            exclusive: spec.exclusive,
-            preemptible: spec.preemptible,
-            lifted: spec.lift > 0,
-            time_limit_seconds: spec.time_limit_ms.map(|limit| limit as f64 / 1000.0),
-            max_running: spec.max_running,
-            retries: spec.retries,
-            rerun: spec.rerun,
-            after: spec.after.clone(),
-            begin: spec.begin,
-            max_failures: spec.max_failures,
-            allowed_failures: spec.allowed_failures,
-            open: spec.is_open(),
-            nodes: spec.width(),
-            used,
-            failures,
-        }
-    }
 }
 
 impl ShowJob {

@@ -7,8 +7,9 @@ use clap::{Args, value_parser};
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{say, stdout};
-use super::progress::{Prefixes, Watcher};
+use super::progress::Watcher;
 use crate::client::Client;
+use crate::client::lines::Lines;
 use crate::messages::client::{Follow, LogQuery, Reply, Request, Watched};
 use crate::model::spec::{Sink, Stream};
 use crate::model::state::{Counts, State};
@@ -42,7 +43,7 @@ pub struct Logs {
 impl Logs {
     pub async fn execute(self, place: &Place) -> Done {
         let Self { target, stderr, states, attempt, tail, prefix, follow } = self;
-        let mut prefixes = prefix.then(Prefixes::default);
+        let mut lines = Lines::new(prefix);
         if follow && target.is_range() {
             return Err(Failure::Usage("--follow takes one job".into()));
         }
@@ -57,18 +58,18 @@ impl Logs {
                 Reply::Progress(now) => counts = now,
                 Reply::Output(chunks) => {
                     is_empty = false;
-                    for chunk in chunks {
-                        match &mut prefixes {
-                            Some(prefixes) => out.write_all(&prefixes.add(chunk.job, chunk.index, &chunk.data))?,
-                            None => out.write_all(&chunk.data)?,
-                        }
-                    }
+                    out.write_all(&lines.add(&chunks))?;
                 }
                 _ => {}
             }
             Done::Ok(())
         };
-        client.call(&Request::Logs(LogQuery { target: target.clone(), stream, states, attempt, tail }), take).await?;
+        client
+            .call(
+                &Request::Logs(LogQuery { target: target.clone(), stream, states, attempt, tail, tail_bytes: None }),
+                take,
+            )
+            .await?;
         out.flush()?;
         if let Some(attempt) = attempt.filter(|_| is_empty && !follow) {
             say!("note: there is no output of an attempt {attempt}; `dunlin tasks` shows how many there were");
@@ -78,8 +79,8 @@ impl Logs {
         }
         if follow {
             let mut watcher = Watcher::default();
-            (watcher.whole_lines, watcher.all_to_stdout) = (counts.total > 1, true);
-            watcher.prefixes = prefixes;
+            lines.whole = counts.total > 1;
+            (watcher.lines, watcher.all_to_stdout) = (lines, true);
             let follow = Follow { streams: vec![stream], attempt, after: cursor };
             watcher.watch(&mut client, Watched::Resolved(selections), Some(follow)).await?;
             counts = watcher.counts;

@@ -5,15 +5,16 @@ mod backup;
 mod console;
 mod control;
 mod daemons;
+mod doctor;
 mod edit;
 mod embedded;
 mod error;
+mod events;
 mod flow;
-mod job_options;
+mod job_args;
 mod jobs;
 mod keyboard;
 mod logs;
-mod moment;
 mod nodes;
 mod output;
 mod ping;
@@ -29,10 +30,11 @@ mod staging;
 mod status;
 mod steps;
 mod submit;
-mod sweep;
 mod tokens;
+mod top;
 mod up;
 mod wait;
+mod web;
 mod why;
 
 use crate::messages::errand::REMOTE_SHELL;
@@ -126,6 +128,14 @@ enum Command {
     Down,
     /// Show nodes, queue and problems at a glance, then the actors' mailboxes
     Status(status::Status),
+    /// Say what is wrong with the cluster, and what to do
+    Doctor(doctor::Doctor),
+    /// Watch jobs, nodes and mailboxes on the terminal
+    Top,
+    /// Print an address that logs you in to the dashboard
+    Web(web::Web),
+    /// List what has happened to jobs and nodes, or follow it
+    Events(events::Events),
     /// List nodes
     Nodes(nodes::ListNodes),
     /// Show one node, with its tasks
@@ -158,7 +168,7 @@ enum Command {
 
 fn client_of(endpoint: Endpoint) -> Client {
     let mut client = Client::new(endpoint);
-    client.on_note = |note| output::say!("warning: {note}");
+    client.on_note = Box::new(|note| output::say!("warning: {note}"));
     client
 }
 
@@ -231,6 +241,10 @@ async fn dispatch(command: Command, place: &Place) -> Done {
         Command::Up(up) => up.execute(place).await,
         Command::Down => up::down(place),
         Command::Status(status) => status.execute(place).await,
+        Command::Doctor(doctor) => doctor.execute(place).await,
+        Command::Top => top::execute(place).await,
+        Command::Web(web) => web.execute(place).await,
+        Command::Events(events) => events.execute(place).await,
         Command::Nodes(list) => list.execute(place).await,
         Command::Node(show) => show.execute(place).await,
         Command::Drain(drain) => drain.execute(place).await,

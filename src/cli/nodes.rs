@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use clap::Args;
-use serde::Serialize;
 
 use super::Place;
 use super::error::{Done, Failure};
-use super::moment::parse_moment;
 use super::output::{
     Listing, Row, elapsed, local_time, plural, print_fields, print_json, print_line, print_table, say,
 };
-use crate::client::{Client, ClientError, pick};
+use crate::client::Client;
+use crate::client::details::NodeDetail;
+use crate::client::options::moment::parse_moment;
 use crate::messages::client::{NodeAction, Reply, Request};
 use crate::messages::views::{NodeTask, NodeView};
 use crate::model::hostlist;
-use crate::model::node::{StuckTask, Window};
+use crate::model::node::StuckTask;
 use crate::model::time::Timestamp;
 use crate::model::units::{format_size, parse_duration};
 use std::time::Duration;
@@ -82,10 +82,6 @@ fn expand(lists: &[String]) -> Result<Vec<String>, Failure> {
     Ok(lists.iter().map(expand).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
-pub async fn fetch(client: &mut Client, name: &str) -> Result<NodeView, ClientError> {
-    client.ask(&Request::Nodes(vec![name.into()]), |reply| pick!(Nodes)(reply)?.pop()).await
-}
-
 #[derive(Args)]
 pub struct ShowNode {
     /// The node
@@ -93,13 +89,6 @@ pub struct ShowNode {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Serialize)]
-struct NodeDetail {
-    #[serde(flatten)]
-    node: NodeView,
-    tasks: Vec<NodeTask>,
 }
 
 impl Row for NodeTask {
@@ -113,9 +102,7 @@ impl Row for NodeTask {
 
 impl ShowNode {
     pub async fn execute(self, place: &Place) -> Done {
-        let mut client = place.client()?;
-        let node = fetch(&mut client, &self.name).await?;
-        let tasks = client.ask(&Request::NodeTasks(self.name), pick!(NodeTasks)).await?;
+        let NodeDetail { node, tasks } = place.client()?.node_detail(&self.name).await?;
         if self.json {
             return Ok(print_json(&NodeDetail { node, tasks })?);
         }
@@ -219,12 +206,10 @@ impl Drain {
     pub async fn execute(self, place: &Place) -> Done {
         let mut client = place.client()?;
         let reason = self.reason.unwrap_or_default();
-        let (action, verb) = match self.at.or(self.length.map(|_| Timestamp::now())) {
-            None => (NodeAction::Drain { reason }, "draining".into()),
-            Some(from) => {
-                let window = Window { from, until: self.length.map(|length| from.plus(length)), reason, begun: false };
-                (NodeAction::DrainAt(window), format!("maintenance from {}", local_time(Some(from))))
-            }
+        let action = NodeAction::drain(reason, self.at, self.length);
+        let verb = match &action {
+            NodeAction::DrainAt(window) => format!("maintenance from {}", local_time(Some(window.from))),
+            _ => "draining".into(),
         };
         self.names.change(&mut client, action, &verb).await?;
         if self.wait {

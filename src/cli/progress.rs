@@ -1,12 +1,13 @@
 //! Following a watch on the terminal: tasks' output, a progress bar, and a word on what did not succeed.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::error::Done;
 use super::output::{by_state, plural, say};
+use crate::client::lines::Lines;
 use crate::client::{Client, ClientError};
 use crate::messages::client::{Follow, OutputChunk, Reply, Unsuccessful, Watch, Watched};
 use crate::messages::views::TaskView;
@@ -15,47 +16,20 @@ use crate::model::outcome::Reason;
 use crate::model::spec::Stream;
 use crate::model::state::Counts;
 
-/// An unfinished line is held back up to this length, so that tasks' lines do not run into each other.
-const LONGEST_HELD_LINE: usize = 64 << 10;
 const MOST_JOBS_NAMED: usize = 10;
 
 #[derive(Default)]
 pub struct Watcher {
     pub counts: Counts,
     pub unsuccessful: BTreeMap<JobId, Unsuccessful>,
-    /// Whether several tasks write at once.
-    pub whole_lines: bool,
+    pub lines: Lines,
     /// For `logs`, where the chosen stream is the result.
     pub all_to_stdout: bool,
     bar: Option<ProgressBar>,
     /// No bar is drawn while it is false.
     pub wants_bar: bool,
-    pub prefixes: Option<Prefixes>,
     /// The job is cancelled if this process vanishes.
     pub leashed: bool,
-    held: HashMap<(JobId, u32, Stream), Vec<u8>>,
-}
-
-/// Begins each line with its task.
-#[derive(Default)]
-pub struct Prefixes {
-    /// Whose line is unfinished.
-    open: Option<(JobId, u32)>,
-}
-
-impl Prefixes {
-    pub fn add(&mut self, job: JobId, index: u32, text: &[u8]) -> Vec<u8> {
-        let mut prefixed = Vec::new();
-        for line in text.split_inclusive(|byte| *byte == b'\n') {
-            if self.open != Some((job, index)) {
-                prefixed.extend(self.open.map(|_| b'\n'));
-                prefixed.extend(format!("{job}.{index}: ").bytes());
-            }
-            prefixed.extend(line);
-            self.open = (!line.ends_with(b"\n")).then_some((job, index));
-        }
-        prefixed
-    }
 }
 
 impl Watcher {
@@ -65,12 +39,10 @@ impl Watcher {
         let watch = Watch { watched, progress: self.wants_bar, output, leashed: self.leashed };
         client.watch(watch, |reply| Ok::<_, super::error::Failure>(self.take(reply, shows_output)?)).await?;
         self.clear_bar();
-        let mut held: Vec<_> = self.held.drain().collect();
-        held.sort();
-        Ok(held.into_iter().try_for_each(|((job, index, stream), line)| {
-            let line = self.prefixed(job, index, line);
-            self.write(stream, &line)
-        })?)
+        while let Some((stream, line)) = self.lines.take_rest() {
+            self.write(stream, &line)?;
+        }
+        Ok(())
     }
 
     pub fn clear_bar(&mut self) {
@@ -83,13 +55,13 @@ impl Watcher {
             Ok(Reply::Progress(counts)) => {
                 self.counts = counts;
                 // A lone task has the terminal to itself once it runs.
-                if shows_output && !self.whole_lines && counts.waiting + counts.held == 0 {
+                if shows_output && !self.lines.whole && counts.waiting + counts.held == 0 {
                     self.clear_bar();
                 }
                 self.draw();
             }
             Ok(Reply::Output(chunks)) => {
-                if !self.whole_lines {
+                if !self.lines.whole {
                     self.clear_bar();
                 }
                 self.aside(|watcher| watcher.show(chunks))?;
@@ -129,26 +101,10 @@ impl Watcher {
 
     fn show(&mut self, chunks: Vec<OutputChunk>) -> io::Result<()> {
         for same_stream in chunks.chunk_by(|a, b| a.stream == b.stream) {
-            let mut bytes = Vec::new();
-            same_stream.iter().for_each(|chunk| self.release(chunk, &mut bytes));
+            let bytes = self.lines.add(same_stream);
             self.write(same_stream[0].stream, &bytes)?;
         }
         Ok(())
-    }
-
-    /// Adds to `ready` what can be shown of the chunk and of what was held before it.
-    fn release(&mut self, OutputChunk { job, index, stream, data, .. }: &OutputChunk, ready: &mut Vec<u8>) {
-        let mut text = self.held.remove(&(*job, *index, *stream)).unwrap_or_default();
-        text.extend_from_slice(data);
-        let unfinished = text.iter().rev().take_while(|byte| **byte != b'\n').count();
-        if self.whole_lines && !data.is_empty() && (1..LONGEST_HELD_LINE).contains(&unfinished) {
-            self.held.insert((*job, *index, *stream), text.split_off(text.len() - unfinished));
-        }
-        ready.extend(self.prefixed(*job, *index, text));
-    }
-
-    fn prefixed(&mut self, job: JobId, index: u32, text: Vec<u8>) -> Vec<u8> {
-        self.prefixes.as_mut().map(|prefixes| prefixes.add(job, index, &text)).unwrap_or(text)
     }
 
     fn write(&self, stream: Stream, bytes: &[u8]) -> io::Result<()> {

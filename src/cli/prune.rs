@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::Place;
-use super::error::{Done, Failure};
+use super::error::Done;
 use super::output::{plural, say};
 use crate::client::pick;
 use crate::messages::client::Request;
@@ -28,9 +28,7 @@ pub struct Prune {
 impl Prune {
     pub async fn execute(self, place: &Place) -> Done {
         let Self { targets, older_than, output_only } = self;
-        if targets.iter().any(|target| target.tasks.is_some()) {
-            return Err(Failure::Usage("prune takes whole jobs, not tasks".into()));
-        }
+        Target::require_whole(&targets, "prune")?;
         let jobs = place.client()?.ask(&Request::Prune { targets, older_than, output_only }, pick!(Pruned)).await?;
         say!("pruned: {}{}", if output_only { "the output of " } else { "" }, plural(jobs, "job"));
         Ok(())

@@ -13,7 +13,7 @@ use clap::Args;
 use super::Place;
 use super::embedded::Embedded;
 use super::error::{Done, Failure};
-use super::job_options::JobArgs;
+use super::job_args::{JobArgs, print_first_commands};
 use super::output::{plural, say};
 use super::progress::Watcher;
 use super::submit::warn_of_misfit;
@@ -44,7 +44,7 @@ impl Run {
     pub async fn execute(self, place: &Place) -> Done {
         let (dry_run, mut submission) = (self.job.dry_run, self.job.into_submission(true)?);
         if dry_run {
-            return super::sweep::print_first_commands(&submission.spec, &submission.rows);
+            return print_first_commands(&submission.spec, &submission.rows);
         }
         let first_input = choose_input(&mut submission, self.pty)?;
         if self.local {
@@ -163,7 +163,7 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
     }
 
     let mut watcher = Watcher::default();
-    (watcher.whole_lines, watcher.wants_bar, watcher.leashed) = (!is_single, spec.input != Input::Terminal, leashed);
+    (watcher.lines.whole, watcher.wants_bar, watcher.leashed) = (!is_single, spec.input != Input::Terminal, leashed);
     let follow = Follow { streams: vec![Stream::Stdout, Stream::Stderr], attempt: None, after: 0 };
     let watched = {
         let mut watching =

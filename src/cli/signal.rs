@@ -23,19 +23,11 @@ pub struct SendSignal {
     command_only: bool,
 }
 
-fn named(word: &str) -> Option<i32> {
-    let name = word.to_uppercase();
-    format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name))
-        .parse::<nix::sys::signal::Signal>()
-        .ok()
-        .map(|signal| signal as i32)
-}
-
 impl SendSignal {
     pub async fn execute(mut self, place: &Place) -> Done {
-        let at = self.words.iter().position(|word| named(word).is_some()).unwrap_or(self.words.len() - 1);
+        let at = self.words.iter().position(|word| TaskSignal::named(word).is_some()).unwrap_or(self.words.len() - 1);
         let word = self.signal.unwrap_or_else(|| self.words.remove(at));
-        let number = named(&word).or(word.parse().ok().filter(|number| (1..=libc::SIGRTMAX()).contains(number)));
+        let number = TaskSignal::number_of(&word);
         let Some(number) = number.filter(|_| !self.words.is_empty()) else {
             return Err(Failure::Usage("name jobs and a signal, as in `dunlin signal 7 USR1`".into()));
         };

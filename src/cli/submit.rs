@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::Place;
 use super::error::Done;
-use super::job_options::JobArgs;
+use super::job_args::{JobArgs, print_first_commands};
 use super::output::{print_line, say};
 use crate::messages::client::Submitted;
 
@@ -18,7 +18,7 @@ impl Submit {
     pub async fn execute(self, place: &Place) -> Done {
         let (dry_run, submission) = (self.job.dry_run, self.job.into_submission(false)?);
         if dry_run {
-            return super::sweep::print_first_commands(&submission.spec, &submission.rows);
+            return print_first_commands(&submission.spec, &submission.rows);
         }
         let submitted = place.client()?.submit(submission).await?;
         warn_of_misfit(&submitted);

@@ -29,6 +29,8 @@ enum Command {
     Client,
     /// Print a token for a user's commands on another host
     User { name: String },
+    /// Print a token that shows only what every user sees, for Prometheus or a display
+    Monitor,
     /// List the tokens that are good
     List {
         /// Print JSON
@@ -51,7 +53,7 @@ impl Row for TokenView {
         vec![
             self.id.clone(),
             self.kind.to_string(),
-            self.user.clone().unwrap_or(nodes),
+            self.user.clone().or((self.kind == TokenKind::Node).then_some(nodes)).unwrap_or_default(),
             local_time(Some(self.created_at)),
         ]
     }
@@ -63,6 +65,7 @@ impl Tokens {
         let (kind, user, tasks_only) = match self.command {
             Command::Node { tasks_only } => (TokenKind::Node, None, tasks_only),
             Command::Client => (TokenKind::Client, None, false),
+            Command::Monitor => (TokenKind::Monitor, None, false),
             Command::User { name } => (TokenKind::Client, Some(name), false),
             Command::List { json } => {
                 return Ok(print_rows(&client.ask(&Request::Tokens, pick!(Tokens)).await?, json, "no tokens")?);
@@ -82,7 +85,7 @@ impl Tokens {
         let text = client.ask(&Request::Token { kind, user, tasks_only }, pick!(Token)).await?;
         let is_loopback =
             |address: &String| address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback());
-        if text.parse::<Token>()?.addresses.iter().all(is_loopback) {
+        if kind != TokenKind::Monitor && text.parse::<Token>()?.addresses.iter().all(is_loopback) {
             say!("note: this token works on this host only; for others, start the server with --listen 0.0.0.0:PORT");
         }
         Ok(print_line(text)?)

@@ -9,10 +9,10 @@ use anyhow::Context;
 use clap::Args;
 use rustix::process::{Pid, Signal};
 
+use super::Place;
 use super::daemons::{Capacity, Common, ServerFlags};
 use super::error::{Done, Failure};
 use super::output::{plural, say};
-use super::{Place, nodes};
 use crate::client::Client;
 use crate::daemon::agent::node_name;
 use crate::daemon::config::Config;
@@ -27,7 +27,7 @@ use crate::net::lock::{Holder, Lock, Stopped};
 
 /// For another `up` or `down` to finish, and for a node that was running already to find the new server.
 const PATIENCE: Duration = Duration::from_secs(60);
-const SERVER_FLAGS: [&str; 4] = ["listen", "advertise", "shards", "allow-simulated"];
+const SERVER_FLAGS: [&str; 5] = ["listen", "http", "advertise", "shards", "allow-simulated"];
 const NODE_FLAGS: [&str; 2] = ["cpus", "mem"];
 
 #[derive(Args)]
@@ -86,9 +86,10 @@ impl Up {
         fn text(value: Option<impl ToString>) -> Option<OsText> {
             value.map(|value| value.to_string().into())
         }
-        let (ServerFlags { listen, advertise, shards, allow_simulated }, common) = (&self.server, &self.common);
+        let (ServerFlags { listen, http, advertise, shards, allow_simulated }, common) = (&self.server, &self.common);
         let values = [
             ("listen", text(*listen)),
+            ("http", text(*http)),
             ("advertise", text(advertise.as_ref())),
             ("shards", text(*shards)),
             ("allow-simulated", text(allow_simulated.then_some(""))),
@@ -119,7 +120,7 @@ fn is_running(daemon: &Folder) -> bool {
 async fn await_node(client: &mut Client, name: &str) -> Result<String, Failure> {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        match nodes::fetch(client, name).await {
+        match client.node(name).await {
             Ok(node) if node.state != NodeState::Lost => {
                 return Ok(format!("node {name} ({})", Resources { cpus: node.cpus, mem: node.mem }));
             }

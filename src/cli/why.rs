@@ -33,22 +33,27 @@ impl Ask {
         if self.json {
             return Ok(print_json(&why)?);
         }
-        let Why { job, state, waiting, failures, cancelled } = *why;
-        let subject = tasks.map_or(format!("job {job}"), |tasks| format!("{job}.{tasks}"));
-        print_line(printable(&match (&waiting, state) {
-            (Some(waiting), State::Running) => {
-                format!("{subject} is running, and the rest of it waits: {}", waiting.summary)
-            }
-            (Some(waiting), _) => format!("{subject} waits: {}", waiting.summary),
-            (None, State::Succeeded | State::Failed) => format!("{subject} has {state}"),
-            (None, State::Cancelled) => format!("{subject} was cancelled"),
-            (None, _) => format!("{subject} is running, and none of it waits"),
-        }))?;
-        let mut fields = waiting.map(describe_wait).unwrap_or_default();
-        fields.extend(describe_failures(job, failures));
-        fields.extend(cancelled.map(|cause| ("cancelled", cause)));
+        let subject = tasks.map_or(format!("job {}", why.job), |tasks| format!("{}.{tasks}", why.job));
+        let (headline, fields) = describe(*why, &subject);
+        print_line(printable(&headline))?;
         Ok(print_fields(&fields)?)
     }
+}
+
+pub fn describe(Why { job, state, waiting, failures, cancelled }: Why, subject: &str) -> (String, Fields) {
+    let headline = match (&waiting, state) {
+        (Some(waiting), State::Running) => {
+            format!("{subject} is running, and the rest of it waits: {}", waiting.summary)
+        }
+        (Some(waiting), _) => format!("{subject} waits: {}", waiting.summary),
+        (None, State::Succeeded | State::Failed) => format!("{subject} has {state}"),
+        (None, State::Cancelled) => format!("{subject} was cancelled"),
+        (None, _) => format!("{subject} is running, and none of it waits"),
+    };
+    let mut fields = waiting.map(describe_wait).unwrap_or_default();
+    fields.extend(describe_failures(job, failures));
+    fields.extend(cancelled.map(|cause| ("cancelled", cause)));
+    (headline, fields)
 }
 
 fn describe_wait(Waiting { nodes, ruled_out, jobs_ahead, ahead, estimated_start, advice, .. }: Waiting) -> Fields {

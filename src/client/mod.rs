@@ -1,6 +1,12 @@
 //! The one client library. Every front end talks to a cluster through it.
 
+mod additions;
 pub mod archive;
+pub mod details;
+mod events;
+pub mod lines;
+pub mod options;
+pub mod paging;
 pub mod script;
 pub mod staging;
 pub mod table;
@@ -13,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 
-use crate::messages::client::{Controlled, Flow, Reply, Request, Submission, Submitted};
+use crate::messages::client::{Controlled, Flow, Ground, Reply, Request, Submission, Submitted};
 use crate::messages::hello::Role;
 use crate::model::Invalid;
 use crate::model::target::{Action, Selector};
@@ -33,10 +39,16 @@ const RETRY_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
-    #[error("{0}")]
-    Refused(String),
+    #[error("{1}")]
+    Refused(Ground, String),
     #[error("{0}")]
     Unreachable(String),
+}
+
+impl ClientError {
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::Refused(Ground::Invalid, message.into())
+    }
 }
 
 /// The folder that was named, or the standard one.
@@ -76,12 +88,19 @@ pub struct Client {
     /// Opened on demand, and kept only between whole answers.
     connection: Option<Connection>,
     /// Gets the server's remarks on requests that it serves.
-    pub on_note: fn(&str),
+    pub on_note: Box<dyn FnMut(String)>,
+}
+
+/// The replies to one request.
+pub struct Answer {
+    /// None once they have all come.
+    connection: Option<Connection>,
+    may_take_long: bool,
 }
 
 impl Client {
     pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, connection: None, on_note: |_| {} }
+        Self { endpoint, connection: None, on_note: Box::new(drop) }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -92,66 +111,67 @@ impl Client {
     pub async fn call<E: From<ClientError>>(
         &mut self,
         request: &Request,
-        take: impl FnMut(Reply) -> Result<(), E>,
+        mut take: impl FnMut(Reply) -> Result<(), E>,
     ) -> Result<(), E> {
-        let connection = self.send(request).await?;
-        self.hear(connection, request.may_take_long(), take).await.map(drop)
+        let mut answer = self.open(request).await?;
+        while let Some(reply) = self.next(&mut answer).await? {
+            take(reply)?;
+        }
+        Ok(())
+    }
+
+    /// For a caller that takes the replies at its own pace, with `next`.
+    pub async fn open(&mut self, request: &Request) -> Result<Answer, ClientError> {
+        Ok(Answer { connection: Some(self.send(request).await?), may_take_long: request.may_take_long() })
     }
 
     /// For a request after whose `Ready` the connection carries something else.
     pub async fn begin(&mut self, request: &Request) -> Result<Connection, ClientError> {
-        let connection = self.send(request).await?;
-        let ready = self.hear(connection, request.may_take_long(), |_| Ok::<_, ClientError>(())).await?;
-        ready.ok_or_else(|| self.cut_off("its answer was not the one expected"))
+        let mut answer = self.open(request).await?;
+        while self.next(&mut answer).await?.is_some() {}
+        answer.connection.ok_or_else(|| self.cut_off("its answer was not the one expected"))
     }
 
     /// Takes the connection back, and waits for the end of the answer.
     pub async fn finish(&mut self, connection: Connection) -> Result<(), ClientError> {
-        self.hear(connection, true, |_| Ok(())).await.map(drop)
+        let mut answer = Answer { connection: Some(connection), may_take_long: true };
+        while self.next(&mut answer).await?.is_some() {}
+        Ok(())
     }
 
     async fn send(&mut self, request: &Request) -> Result<Connection, ClientError> {
         let mut connection = self.connect().await?;
-        connection.queue(request).map_err(|error| ClientError::Refused(error.to_string()))?;
+        connection.queue(request).map_err(|error| ClientError::invalid(error.to_string()))?;
         // A server that refuses the caller may close before it has read all of this; its reason can still be read.
         let _ = timeout(PATIENCE, connection.flush()).await;
         Ok(connection)
     }
 
-    /// Returns the connection if the answer has come to a `Ready`, rather than to its end.
-    async fn hear<E: From<ClientError>>(
-        &mut self,
-        mut connection: Connection,
-        may_take_long: bool,
-        mut take: impl FnMut(Reply) -> Result<(), E>,
-    ) -> Result<Option<Connection>, E> {
-        let patience = if may_take_long { Duration::MAX } else { PATIENCE };
-        loop {
-            let last = match timeout(patience, connection.receive())
-                .await
-                .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+    /// None at the answer's end, or at a `Ready`. Safe to cancel.
+    pub async fn next(&mut self, answer: &mut Answer) -> Result<Option<Reply>, ClientError> {
+        let patience = if answer.may_take_long { Duration::MAX } else { PATIENCE };
+        while let Some(connection) = &mut answer.connection {
+            match timeout(patience, connection.receive()).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
             {
-                Ok(Some(Reply::Done)) => Ok(None),
-                Ok(Some(Reply::Ready)) => return Ok(Some(connection)),
-                Ok(Some(Reply::Refused(message))) => Err(ClientError::Refused(message).into()),
-                Ok(Some(Reply::Note(note))) => {
-                    (self.on_note)(&note);
-                    continue;
+                Ok(Some(Reply::Done)) => self.connection = answer.connection.take(),
+                Ok(Some(Reply::Ready)) => break,
+                Ok(Some(Reply::Refused(ground, message))) => {
+                    // The server hangs up on a caller that it does not let in.
+                    self.connection =
+                        answer.connection.take().filter(|_| !matches!(ground, Ground::Stranger | Ground::Unable));
+                    return Err(ClientError::Refused(ground, message));
                 }
-                Ok(Some(reply)) => {
-                    take(reply)?;
-                    continue;
-                }
-                Ok(None) => return Err(self.cut_off("it closed the connection").into()),
+                Ok(Some(Reply::Note(note))) => (self.on_note)(note),
+                Ok(Some(reply)) => return Ok(Some(reply)),
+                Ok(None) => return Err(self.cut_off("it closed the connection")),
                 // Another version, or no dunlin at all: trying again would not help.
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                    return Err(ClientError::Refused(error.to_string()).into());
+                    return Err(ClientError::invalid(error.to_string()));
                 }
-                Err(error) => return Err(self.cut_off(&error.to_string()).into()),
-            };
-            self.connection = Some(connection);
-            return last;
+                Err(error) => return Err(self.cut_off(&error.to_string())),
+            }
         }
+        Ok(None)
     }
 
     /// Tries again for as long as the cluster cannot be reached, up to this many times. They are counted, not timed, since a
@@ -172,13 +192,20 @@ impl Client {
 
     /// For a request whose answer is one reply, which `pick` takes apart.
     pub async fn ask<T>(&mut self, request: &Request, pick: impl Fn(Reply) -> Option<T>) -> Result<T, ClientError> {
-        let mut answer = None;
-        self.call(request, |reply| {
-            answer = pick(reply);
-            Ok::<_, ClientError>(())
-        })
-        .await?;
-        answer.ok_or_else(|| self.cut_off("its answer was not the one expected"))
+        self.gather(request, pick).await?.pop().ok_or_else(|| self.cut_off("its answer was not the one expected"))
+    }
+
+    /// What `pick` takes from each reply.
+    pub async fn gather<T>(
+        &mut self,
+        request: &Request,
+        pick: impl Fn(Reply) -> Option<T>,
+    ) -> Result<Vec<T>, ClientError> {
+        let (mut answer, mut picked) = (self.open(request).await?, Vec::new());
+        while let Some(reply) = self.next(&mut answer).await? {
+            picked.extend(pick(reply));
+        }
+        Ok(picked)
     }
 
     /// For a request whose answer is only that it was done.
@@ -188,29 +215,42 @@ impl Client {
 
     pub async fn submit(&mut self, mut submission: Submission) -> Result<Submitted, ClientError> {
         let rows = std::mem::take(&mut submission.rows);
-        self.submit_once(
-            Request::Submit { submission: Box::new(submission), nonce: rand::random(), repeated: false },
-            &rows,
-        )
-        .await
+        let request = Request::Submit { submission: Box::new(submission), nonce: rand::random(), repeated: false };
+        self.submit_once(request, &rows, async |client, request| client.ask(request, pick!(Submitted)).await).await
     }
 
     pub async fn submit_flow(&mut self, flow: Flow) -> Result<Submitted, ClientError> {
-        self.submit_once(Request::Flow { flow: Box::new(flow), nonce: rand::random(), repeated: false }, &[]).await
+        let request = Request::Flow { flow: Box::new(flow), nonce: rand::random(), repeated: false };
+        self.submit_once(request, &[], async |client, request| client.ask(request, pick!(Submitted)).await).await
+    }
+
+    /// Each is taken or rejected by itself. None can be a sweep, or stage files in.
+    pub async fn submit_many(
+        &mut self,
+        submissions: Vec<Submission>,
+    ) -> Result<Vec<Result<Submitted, String>>, ClientError> {
+        let request = Request::SubmitMany { submissions, nonce: rand::random(), repeated: false };
+        let result =
+            |reply| if let Reply::Rejected(cause) = reply { Some(Err(cause)) } else { pick!(Submitted)(reply).map(Ok) };
+        self.submit_once(request, &[], async |client, request| client.gather(request, result).await).await
     }
 
     /// If the answer is lost, asks again in a way that cannot make a second job.
-    async fn submit_once(&mut self, mut request: Request, rows: &[OsText]) -> Result<Submitted, ClientError> {
+    async fn submit_once<T>(
+        &mut self,
+        mut request: Request,
+        rows: &[OsText],
+        ask: impl AsyncFn(&mut Self, &Request) -> Result<T, ClientError>,
+    ) -> Result<T, ClientError> {
         self.connection = Some(self.connect().await?);
         let mut lost_at = None;
         loop {
-            match async {
+            let attempt = async {
                 self.send_files(&mut request).await?;
                 self.send_rows(rows).await?;
-                self.ask(&request, pick!(Submitted)).await
-            }
-            .await
-            {
+                ask(self, &request).await
+            };
+            match attempt.await {
                 Err(ClientError::Unreachable(cause))
                     if lost_at.get_or_insert_with(Instant::now).elapsed() > RESUBMIT_FOR =>
                 {
@@ -221,7 +261,10 @@ impl Client {
                 Err(ClientError::Unreachable(_)) => tokio::time::sleep(RETRY_EVERY).await,
                 answer => return answer,
             }
-            if let Request::Submit { repeated, .. } | Request::Flow { repeated, .. } = &mut request {
+            if let Request::Submit { repeated, .. }
+            | Request::SubmitMany { repeated, .. }
+            | Request::Flow { repeated, .. } = &mut request
+            {
                 *repeated = true;
             }
         }

@@ -44,14 +44,18 @@ impl Script {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let mut text = Vec::new();
         let read = std::fs::File::open(path).and_then(|file| file.take(SUBMIT_BYTES as u64 + 1).read_to_end(&mut text));
-        let path = path.display();
         if let Err(error) = read {
-            invalid!("cannot read the script {path}: {error}; to run a command, put -- before it");
+            invalid!("cannot read the script {}: {error}; to run a command, put -- before it", path.display());
         }
+        Self::clean(&text, path)
+    }
+
+    pub fn clean(text: &[u8], path: &Path) -> Result<Self, Invalid> {
+        let path = path.display();
         if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
             invalid!("the script {path} is saved as UTF-16; save it as UTF-8");
         }
-        let body = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        let body = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
         let is_binary = body.contains(&0);
         if is_binary && !body.starts_with(b"#!") {
             invalid!("{path} is not a text file; to run it as a program, put -- before it");

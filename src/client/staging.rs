@@ -30,7 +30,7 @@ impl Client {
     pub fn parcel_error(&self, error: ParcelError) -> ClientError {
         match error {
             ParcelError::Connection(error) => self.cut_off(&error.to_string()),
-            ParcelError::Failed(cause) => ClientError::Refused(cause),
+            ParcelError::Failed(cause) => ClientError::invalid(cause),
         }
     }
 

@@ -15,7 +15,7 @@ const DELIMITERS: [u8; 3] = [b',', b';', b'\t'];
 const HEADER_WITHIN: usize = 20;
 const TOTALS: [&str; 4] = ["total", "total_", "totals", "grand_total"];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Table {
     /// Empty for a list.
     pub columns: Vec<String>,
@@ -59,6 +59,25 @@ impl Table {
             let widest = || readings.iter().max_by_key(|one| one.top.iter().map(StringRecord::len).sum::<usize>());
             tables.into_iter().next().unwrap_or_else(|| widest().unwrap_or(&readings[0]).table(&wanted))
         })
+    }
+
+    /// With no columns, each row is one item.
+    pub fn of_values(columns: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> Result<Self, Invalid> {
+        let mut keys = HashSet::new();
+        if let Some(name) = columns.iter().find(|name| name.trim().is_empty() || !keys.insert(column_key(name))) {
+            invalid!("the column {name:?} needs a name of its own");
+        }
+        let mut table = Self { columns, ..Self::default() };
+        for (row, number) in rows.into_iter().zip(1..) {
+            if row.iter().any(|cell| cell.contains('\0')) {
+                invalid!("row {number} has a NUL byte");
+            }
+            table.push(row.iter().map(String::as_bytes)).map_err(|cause| Invalid(format!("row {number}: {cause}")))?;
+        }
+        if table.rows.is_empty() {
+            invalid!("there are no rows, so there is nothing to run");
+        }
+        Ok(table)
     }
 
     fn push<'a>(&mut self, cells: impl IntoIterator<Item = &'a [u8]>) -> Result<(), Invalid> {

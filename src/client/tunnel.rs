@@ -123,7 +123,7 @@ impl<In: DeserializeOwned, Out: Serialize> Tunnel<In, Out> {
                     self.untold_bytes = 0;
                 }
                 let message = codec::take_frame(&mut BytesMut::from(&frame[..]), FRAME_BYTES).ok().flatten();
-                return message.map(Heard::Message).ok_or(ClientError::Refused("the other end makes no sense".into()));
+                return message.map(Heard::Message).ok_or(ClientError::invalid("the other end makes no sense"));
             }
             Event::Leg(Ok(Leg::Taken(count))) => self.confirm(count),
             Event::Leg(Ok(Leg::Resume(count))) => {
@@ -133,7 +133,7 @@ impl<In: DeserializeOwned, Out: Serialize> Tunnel<In, Out> {
                     .iter()
                     .for_each(|link| self.kept.iter().for_each(|frame| link.send(Leg::Message(frame.clone()))));
             }
-            Event::Leg(Ok(Leg::Gone)) => return Err(ClientError::Refused("the other end has gone".into())),
+            Event::Leg(Ok(Leg::Gone)) => return Err(ClientError::invalid("the other end has gone")),
             Event::Leg(Err(_)) => {
                 (self.link, self.resumed) = (None, false);
                 let meeting = meet(self.endpoint.clone(), Request::Meet(self.rendezvous, None), self.tries);

@@ -9,7 +9,7 @@ use crate::model::ids::JobId;
 use crate::model::target::Selection;
 
 /// How long a server that has gone away is waited for.
-const PATIENCE: Duration = Duration::from_secs(300);
+pub(super) const PATIENCE: Duration = Duration::from_secs(300);
 
 enum Interrupted<E> {
     Client(ClientError),

@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::config::{Config, Reread};
+use super::config::{Config, Reread, ServerConfig};
 use super::launch::Launch;
-use crate::actors::cluster::{Reload, ServerSettings};
+use crate::actors::cluster::{Reload, ServerSettings, StartHttp};
 use crate::actors::janitor::Retention;
 use crate::actors::listener;
 use crate::actors::supervisor::{Supervisor, ToSupervisor};
@@ -23,6 +23,7 @@ use crate::net::lock::{Holder, Lock, Stopped};
 use crate::net::token::Token;
 use crate::net::{system, unix};
 use crate::store::Location;
+use crate::web;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
 const DEFAULT_BENCH_TIME: Duration = Duration::from_secs(30);
@@ -57,6 +58,7 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
         owner: users::name_of(unix::own_uid()).context("cannot look up this user")?,
         shared,
         reload,
+        start_http: http_starter(folder, &config),
         owner_token: owner_token.clone(),
         bench_time: config.bench_time.unwrap_or(DEFAULT_BENCH_TIME),
         has_run: folder.owner_token().exists(),
@@ -79,6 +81,7 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     for socket in [own?].into_iter().chain(system_wide) {
         actix_rt::spawn(listener::serve_local(cluster.clone(), socket));
     }
+    config.http.map(|_| cluster.serve_http()).transpose()?;
     if has_file {
         let cluster = cluster.clone();
         super::on_hangup(async move || drop(cluster.reload().await))?;
@@ -167,6 +170,28 @@ fn interface_addresses(ipv6_too: bool) -> impl Iterator<Item = IpAddr> {
         ipv6.map(IpAddr::from).or(address.as_sockaddr_in().map(|address| address.ip().into()))
     });
     addresses.filter(|ip| !ip.is_loopback())
+}
+
+fn http_starter(folder: &Folder, config: &ServerConfig) -> StartHttp {
+    let (folder, config) = (folder.clone(), config.clone());
+    Arc::new(move |cluster| {
+        let wanted = config.http.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+        let listener =
+            bind(wanted).and_then(TcpListener::into_std).with_context(|| format!("cannot serve HTTP on {wanted}"))?;
+        let advertised = config.advertise.as_deref().map(|given| match given.trim_matches(['[', ']']) {
+            ip if ip.parse::<IpAddr>().is_ok() => ip.to_owned(),
+            _ => given.rsplit_once(':').map_or(given, |(host, _)| host).trim_matches(['[', ']']).to_owned(),
+        });
+        let mut names = Vec::from_iter(advertised.filter(|_| !wanted.ip().is_loopback()));
+        if wanted.ip().is_unspecified() {
+            names.extend([hardware::host_name(), "localhost".into(), Ipv4Addr::LOCALHOST.to_string()]);
+            names.extend(interface_addresses(wanted.is_ipv6()).map(|ip| ip.to_string()));
+        } else {
+            names.push(wanted.ip().to_string());
+        }
+        let pem_files = config.http_certificate.clone().zip(config.http_key.clone());
+        web::start(cluster, listener, web::Settings { folder: folder.clone(), names, pem_files })
+    })
 }
 
 fn reloader(in_force: Config, reread: Option<Reread>) -> Reload {

@@ -20,6 +20,10 @@ pub fn name_of(uid: u32) -> io::Result<String> {
     Ok(User::from_uid(uid.into())?.map_or_else(|| uid.to_string(), |user| user.name))
 }
 
+pub fn home_of(name: &str) -> Option<String> {
+    User::from_name(name).ok()??.dir.into_os_string().into_string().ok()
+}
+
 fn account(name: &str) -> io::Result<Option<Login>> {
     // Some directories ignore case, and two spellings must not make two users of one.
     let Some(user) = User::from_name(name)?.filter(|user| user.name == name) else { return Ok(None) };

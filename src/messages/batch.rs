@@ -27,6 +27,7 @@ use crate::model::usage::{Balance, Entry, Payer};
 pub struct Batch {
     /// As they stand after this batch.
     pub counters: Counters,
+    pub at: Timestamp,
     pub changes: Vec<Change>,
 }
 
@@ -131,6 +132,18 @@ pub enum Change {
     NodeForgotten(NodeId),
     Credential(Digest, Credential),
     Revoked(Digest),
+}
+
+impl Change {
+    /// For those that can make a commit long.
+    pub fn job(&self) -> Option<JobId> {
+        match self {
+            Self::Submitted { job, .. } | Self::Revised(job) => Some(job.id),
+            Self::Run { job, .. } => Some(*job),
+            Self::StepStarted { step, .. } | Self::StepEnded { step, .. } | Self::Output { step, .. } => Some(step.job),
+            _ => None,
+        }
+    }
 }
 
 /// A step as users and the store name it.

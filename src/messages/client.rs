@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::hello::TokenKind;
+use super::findings::Diagnosis;
+use super::hello::{Secret, TokenKind};
+use super::monitoring::{EventStart, EventView, History, NodeLoad, Profile, Site, Span, Timeline};
 use super::runner::TaskSignal;
 use super::tunnel::{Rendezvous, Summons};
 use super::views::{
@@ -18,7 +20,7 @@ use crate::model::array::Array;
 use crate::model::dependency::After;
 use crate::model::edit::Edit;
 use crate::model::ids::{AttemptKey, Digest, JobId};
-use crate::model::node::{Avoided, Window};
+use crate::model::node::{Avoided, NodeState, Window};
 use crate::model::policy::Limits;
 use crate::model::resources::Share;
 use crate::model::spec::{Environment, JobSpec, Stream};
@@ -38,6 +40,12 @@ pub enum Request {
     /// Repeated in the same way. The answer names its last job.
     Flow {
         flow: Box<Flow>,
+        nonce: i64,
+        repeated: bool,
+    },
+    /// Jobs that stand alone, and share commits. Each gets a `Submitted` or a `Rejected`, in order.
+    SubmitMany {
+        submissions: Vec<Submission>,
         nonce: i64,
         repeated: bool,
     },
@@ -68,6 +76,30 @@ pub enum Request {
     Retry(Selector, Box<Edit>),
     Watch(Watch),
     Jobs(JobFilter),
+    /// One page, like the next two. A `Cursor` says that more may follow.
+    JobPage(JobQuery),
+    TaskPage {
+        target: Target,
+        states: Vec<State>,
+        /// An index.
+        after: Option<u32>,
+        limit: usize,
+    },
+    NodePage(NodeQuery),
+    NodeMap,
+    Timeline(Target),
+    History(Span),
+    /// Each page is followed by its `Cursor`. With no limit, it goes on for ever.
+    Events {
+        start: EventStart,
+        limit: Option<usize>,
+    },
+    Metrics,
+    Profile,
+    /// A code that logs the caller in to the dashboard. For an admin, this turns HTTP on.
+    LogIn,
+    /// Ends all of the caller's logins.
+    LogOut,
     Job(Target),
     Tasks {
         target: Target,
@@ -106,6 +138,8 @@ pub enum Request {
     Partitions,
     Reload,
     Status,
+    /// The round trips of these nodes are timed at every size; with none named, those of a sample.
+    Doctor(Vec<String>),
     Sql {
         query: String,
         limit: Duration,
@@ -122,10 +156,45 @@ pub enum Request {
 }
 
 impl Request {
+    /// As a user knows it.
+    pub fn name(&self) -> &'static str {
+        use Request::*;
+        match self {
+            Submit { .. } | SubmitMany { .. } | Rows { .. } => "submit",
+            Flow { .. } => "flow",
+            StageIn | Staged(..) | StageOut(_) | Results(_) => "staging",
+            Meet(..) | Allocation(_) => "attach or exec",
+            Signal(..) => "signal",
+            Add(..) | Close(_) => "add or close",
+            Control(Action::Cancel, _) => "cancel",
+            Control(..) => "hold or release",
+            Retry(..) => "retry",
+            Watch(_) | AwaitNotice(_) | AwaitIdle(_) => "wait",
+            Jobs(_) | JobPage(_) => "jobs",
+            Events { .. } => "events",
+            Metrics => "metrics",
+            Profile | LogIn | LogOut => "web",
+            Job(_) => "job",
+            Tasks { .. } | TaskIds { .. } | TaskPage { .. } | Timeline(_) => "tasks",
+            Logs(_) => "logs",
+            Nodes(_) | NodeTasks(_) | NodePage(_) | NodeMap => "nodes",
+            Edit(..) => "edit",
+            Why(_) => "why",
+            Shares | Usage { .. } | Limits | Partitions => "policy listings",
+            ChangeNodes(..) | Token { .. } | Tokens | Revoke(_) | Cap(..) | Reload | Backup(_) => "administration",
+            Status | History(_) => "status",
+            Doctor(_) => "doctor",
+            Sql { .. } => "sql",
+            Prune { .. } => "prune",
+            Ping(_) => "ping",
+        }
+    }
+
     pub fn may_take_long(&self) -> bool {
         matches!(
             self,
             Self::Watch(_)
+                | Self::Events { .. }
                 | Self::AwaitIdle(_)
                 | Self::AwaitNotice(_)
                 | Self::Sql { .. }
@@ -143,13 +212,14 @@ impl Request {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    Refused(String),
+    Refused(Ground, String),
     Ready,
     Allocation(JobId, u32, Vec<Share>),
     /// How many tasks.
     Signalled(u64),
     Added(JobId, Array),
     Submitted(Submitted),
+    Rejected(String),
     Controlled(Controlled),
     /// The jobs that a request's targets stand for, so that it can be resumed after `last` has moved on.
     Resolved(Vec<Selection>),
@@ -159,7 +229,7 @@ pub enum Reply {
     /// A watched job has begun to keep away from a node.
     Avoids(JobId, Avoided),
     Output(Vec<OutputChunk>),
-    /// Where a listing of output stopped, and following can go on.
+    /// Where a listing stopped, and can go on.
     Cursor(u64),
     Jobs(Vec<JobView>),
     Job(Box<JobView>, Box<JobSpec>, Option<Consumption>),
@@ -177,12 +247,34 @@ pub enum Reply {
     Limits(Vec<LimitView>),
     Partitions(Vec<PartitionView>),
     Status(Box<StatusView>),
+    Diagnosis(Diagnosis),
+    NodeMap(Vec<NodeLoad>),
+    Timeline(Timeline),
+    History(History),
+    Events(Vec<EventView>),
+    Metrics(String),
+    Profile(Profile),
+    Invitation(Site, Secret),
     Columns(Vec<String>),
     Rows(Vec<Vec<SqlValue>>),
     /// How many jobs, like the next.
     Pruned(u64),
     Edited(u64),
     Pong(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+/// Why a request is refused, for a front end whose answer depends on that.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ground {
+    Invalid,
+    /// The caller is not let in.
+    Stranger,
+    Forbidden,
+    Missing,
+    /// It was there, and is no longer kept.
+    Expired,
+    /// The server cannot do it now.
+    Unable,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -337,6 +429,28 @@ pub struct JobFilter {
     pub finished_since: Option<Timestamp>,
 }
 
+/// One look at a bounded number of jobs, so a page can be short although more follow.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct JobQuery {
+    pub finished_too: bool,
+    pub states: Vec<State>,
+    pub user: Option<String>,
+    /// An id, or a part of a job's or a user's name.
+    pub search: Option<String>,
+    pub newest_first: bool,
+    pub after: Option<JobId>,
+    pub limit: usize,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct NodeQuery {
+    pub states: Vec<NodeState>,
+    /// A part of a name.
+    pub search: String,
+    pub after: String,
+    pub limit: usize,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LogQuery {
     pub target: Target,
@@ -346,6 +460,8 @@ pub struct LogQuery {
     pub attempt: Option<u32>,
     /// Only this many lines from the end of each task's output.
     pub tail: Option<u64>,
+    /// Likewise, whichever is less.
+    pub tail_bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -358,4 +474,16 @@ pub enum NodeAction {
     Remove,
     /// For this user, or with None for all again.
     Reserve(Option<String>),
+}
+
+impl NodeAction {
+    /// Now and until they are resumed, unless a time or a length is given.
+    pub fn drain(reason: String, at: Option<Timestamp>, length: Option<Duration>) -> Self {
+        match at.or(length.map(|_| Timestamp::now())) {
+            None => Self::Drain { reason },
+            Some(from) => {
+                Self::DrainAt(Window { from, until: length.map(|length| from.plus(length)), reason, begun: false })
+            }
+        }
+    }
 }

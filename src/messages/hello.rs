@@ -1,5 +1,7 @@
 //! The first frame on a connection to the server: who is calling.
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use serde::{Deserialize, Serialize};
 
 use crate::model::ids::Digest;
@@ -27,6 +29,8 @@ pub enum Role {
     },
     /// An Agent connects an errand that the server has asked for. The errand's preamble follows.
     Errand(Secret),
+    /// The HTTP server passes on a client, for whom only the secret speaks: a token's, or a login's.
+    Web,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -51,6 +55,14 @@ impl Secret {
     pub fn digest(&self) -> Digest {
         Digest::of(&self.0)
     }
+
+    pub fn encode(&self) -> String {
+        BASE64.encode(self.0)
+    }
+
+    pub fn decode(text: &str) -> Option<Self> {
+        BASE64.decode(text).ok()?.try_into().ok().map(Self)
+    }
 }
 
 impl std::fmt::Debug for Secret {
@@ -61,7 +73,7 @@ impl std::fmt::Debug for Secret {
 
 crate::model::state::named_enum!(
     /// What a token lets its holder be.
-    TokenKind { Node = "node", Client = "client" }
+    TokenKind { Node = "node", Client = "client", Monitor = "monitor" }
 );
 
 /// What the server knows of a token.

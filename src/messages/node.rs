@@ -38,6 +38,8 @@ pub enum ToAgent {
     Forget(JobId),
     /// The last report was not taken, because the server has no room for its output.
     OutputRefused,
+    /// To be sent back at once.
+    Echo(#[serde(with = "serde_bytes")] Vec<u8>),
     Command(Command),
 }
 
@@ -105,6 +107,8 @@ pub enum FromAgent {
     Heartbeat(Duration),
     /// One at a time: the next waits for `Acknowledge`. One that was never acknowledged is sent again.
     Report(Vec<Event>),
+    /// With the time by the node's clock, and its version.
+    Echo(#[serde(with = "serde_bytes")] Vec<u8>, Timestamp, String),
 }
 
 /// The JSON of the first three is the format of a node's journal.
@@ -140,6 +144,13 @@ pub enum Event {
 }
 
 impl Event {
+    pub fn job(&self) -> Option<JobId> {
+        match self {
+            Self::Started { key, .. } | Self::Ended { key, .. } | Self::Output(Output { key, .. }) => Some(key.job),
+            _ => None,
+        }
+    }
+
     /// None for an event that is not output.
     pub fn output_length(&self) -> Option<u64> {
         if let Self::Output(output) = self { Some(output.content.length()) } else { None }

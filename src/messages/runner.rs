@@ -204,3 +204,16 @@ impl StopCause {
         Outcome { reason: Some(reason), error: error.or(outcome.error), interrupted: self == Self::Shutdown, ..outcome }
     }
 }
+
+impl TaskSignal {
+    pub fn named(word: &str) -> Option<i32> {
+        let name = word.to_uppercase();
+        let signal = format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name)).parse::<nix::sys::signal::Signal>();
+        signal.ok().map(|signal| signal as i32)
+    }
+
+    /// By its name, or in digits.
+    pub fn number_of(word: &str) -> Option<i32> {
+        Self::named(word).or(word.parse().ok().filter(|number| (1..=libc::SIGRTMAX()).contains(number)))
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::hello::TokenKind;
@@ -13,7 +14,7 @@ use crate::model::policy::Measure;
 use crate::model::state::{Counts, State};
 use crate::model::time::Timestamp;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct JobView {
     pub id: JobId,
     pub name: String,
@@ -33,7 +34,7 @@ pub struct JobView {
 }
 
 /// A task with its latest attempt.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TaskView {
     pub job: JobId,
     pub index: u32,
@@ -56,7 +57,7 @@ pub struct TaskView {
 }
 
 /// What a job's ended attempts used.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 pub struct Consumption {
     pub attempts: u64,
     pub mean_cpus: f64,
@@ -87,7 +88,7 @@ impl TaskView {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NodeView {
     pub name: String,
     pub state: NodeState,
@@ -160,7 +161,7 @@ impl From<NodeRecord> for NodeView {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NodeTask {
     pub job: JobId,
     pub name: String,
@@ -169,7 +170,7 @@ pub struct NodeTask {
     pub started_at: Option<Timestamp>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct StatusView {
     pub pid: u32,
     pub version: String,
@@ -182,25 +183,27 @@ pub struct StatusView {
 }
 
 /// The resources are those of nodes that are not lost.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct NodeTotals {
     pub states: BTreeMap<NodeState, u64>,
     pub cpus: u64,
     pub cpus_used: u64,
     pub mem: u64,
     pub mem_used: u64,
+    pub gpus: u64,
+    pub gpus_used: f64,
     pub stuck_tasks: u64,
 }
 
 /// Over unfinished jobs.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct QueueTotals {
     pub jobs: u64,
     pub tasks: Counts,
 }
 
 /// One actor's mailbox, or the sum over all actors of one kind.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ActorView {
     pub name: String,
     /// How many actors are summed up here.
@@ -216,7 +219,7 @@ pub struct ActorView {
     pub worst: Option<WorstActor>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct WorstActor {
     pub name: String,
     /// That message's wait and handler time together.

@@ -1,5 +1,6 @@
 //! The answer to `why`. It is also the `--json` output.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::model::ids::JobId;
@@ -28,7 +29,7 @@ named_enum!(
     }
 );
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Why {
     pub job: JobId,
     pub state: State,
@@ -39,7 +40,7 @@ pub struct Why {
     pub cancelled: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Waiting {
     pub reason: WaitReason,
     /// The reason, as a sentence.
@@ -56,21 +57,21 @@ pub struct Waiting {
     pub advice: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RuledOut {
     pub nodes: u64,
     /// With the nearest miss.
     pub condition: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Ahead {
     pub job: JobId,
     pub user: String,
     pub because: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Cause {
     pub cause: String,
     pub tasks: u64,

@@ -36,3 +36,12 @@ pub const RANKS: u32 = 1 << 20;
 pub const ROWS_WITH_MEMORY: usize = 1_000_000;
 /// Of one job, each way.
 pub const STAGED_PATHS: usize = 1000;
+pub const EVENTS_KEPT: u64 = 1_000_000;
+/// In one request.
+pub const JOBS_AT_ONCE: usize = 1000;
+/// A reader of events, or over HTTP, who takes nothing for this long is dropped.
+pub const STALL_TIME: std::time::Duration = std::time::Duration::from_secs(15);
+/// For how long the address from `dunlin web` is good.
+pub const LOGIN_CODE_TIME: std::time::Duration = std::time::Duration::from_secs(600);
+/// Of a request over HTTP.
+pub const BODY_BYTES: usize = 20 << 20;

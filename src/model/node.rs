@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{Digest, JobId, NodeId};
@@ -32,7 +33,7 @@ pub struct NodeSpec {
 }
 
 /// What an Agent finds out by itself. Its JSON is the stored form.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Facts {
     pub arch: String,
@@ -96,7 +97,7 @@ named_enum!(
 );
 
 /// A task that has ended, but left a process that cannot be killed. It still holds its resources.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct StuckTask {
     pub job: JobId,
     pub index: u32,
@@ -110,14 +111,14 @@ pub struct StuckTask {
 }
 
 /// A node that a job keeps away from, because its tasks fail there.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Avoided {
     pub node: String,
     pub cause: String,
 }
 
 /// A time for which a node is to be free of tasks.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Window {
     pub from: Timestamp,
     /// None is until it is resumed.

@@ -1,10 +1,11 @@
 //! What a task asks for and a node offers.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::units::format_size;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Resources {
     pub cpus: u64,
     /// Bytes.

@@ -29,6 +29,13 @@ pub enum Jobs {
 }
 
 impl Target {
+    pub fn require_whole(targets: &[Self], command: &str) -> Result<(), Invalid> {
+        if targets.iter().any(|target| target.tasks.is_some()) {
+            invalid!("{command} takes whole jobs, not tasks");
+        }
+        Ok(())
+    }
+
     pub fn is_range(&self) -> bool {
         matches!(self.jobs, Jobs::Ids(first, last) if first != last)
             || matches!(self.jobs, Jobs::Flow { step: None, .. })

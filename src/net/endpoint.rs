@@ -12,7 +12,7 @@ use super::folder::Folder;
 use super::lock::Holder;
 use super::token::Token;
 use super::{identity, unix};
-use crate::messages::hello::{Hello, Role};
+use crate::messages::hello::{Hello, Role, Secret};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each address of a token gets this head start on the next.
@@ -24,6 +24,8 @@ pub enum Endpoint {
     Token(Token),
     /// An Agent's socket, as a task sees it.
     Socket(PathBuf),
+    /// The server's socket, as its HTTP server uses it for the holder of this secret.
+    Web(Folder, Secret),
 }
 
 impl Endpoint {
@@ -31,6 +33,7 @@ impl Endpoint {
     pub async fn connect(&self, role: Role) -> io::Result<Connection> {
         let (stream, secret) = match self {
             Self::Socket(path) => (Stream::Unix(unix::connect(path).await?), None),
+            Self::Web(folder, secret) => (Stream::Unix(unix::connect(&folder.socket()).await?), Some(*secret)),
             Self::Token(token) => (dial(token).await?, Some(token.secret)),
             Self::Folder(folder) => match unix::connect(&folder.socket()).await {
                 Ok(stream) => (Stream::Unix(stream), None),
@@ -42,6 +45,7 @@ impl Endpoint {
                 Err(error) => return Err(error),
             },
         };
+        let role = if matches!(self, Self::Web(..)) { Role::Web } else { role };
         let mut connection = Connection::new(stream);
         connection.queue(&Hello { secret, role })?;
         Ok(connection)
@@ -52,6 +56,7 @@ impl std::fmt::Display for Endpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Folder(folder) => write!(f, "in {}", folder.0.display()),
+            Self::Web(..) => f.write_str("behind this address"),
             Self::Token(token) => write!(f, "at {}", token.addresses.join(" or ")),
             Self::Socket(path) => write!(f, "through {}", path.display()),
         }

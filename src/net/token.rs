@@ -41,7 +41,7 @@ impl Token {
             kind: kind.parse().ok()?,
             addresses: addresses.split(',').map(String::from).collect(),
             authority: BASE64.decode(authority).ok()?,
-            secret: Secret(BASE64.decode(secret).ok()?.try_into().ok()?),
+            secret: Secret::decode(secret)?,
         })
     }
 }

@@ -3,6 +3,7 @@
 use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, params};
 
 use super::columns::Json;
+use super::ledger::{Ledger, Standing};
 use super::{Result, Writer, crews, graph, notices, prune, rows, staged, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
 use crate::messages::hello::Credential;
@@ -24,14 +25,15 @@ impl Writer {
     /// When this returns, the batch is on disk. On an error none of it is.
     pub fn apply(&mut self, batch: &Batch) -> Result<()> {
         let connection = &self.connection;
+        let mut ledger = self.ledger.take().map_or_else(|| Ledger::load(connection), Ok)?;
         let result = execute(connection, "BEGIN IMMEDIATE", []).and_then(|_| {
-            write(connection, batch)?;
+            write(connection, &mut ledger, batch)?;
             execute(connection, "COMMIT", [])
         });
         if result.is_err() {
             self.abandon_transaction()?;
         }
-        result.map(drop)
+        result.map(|_| self.ledger = Some(ledger))
     }
 
     pub fn abandon_transaction(&self) -> Result<()> {
@@ -43,7 +45,7 @@ pub(super) fn execute(connection: &Connection, sql: &str, params: impl Params) -
     Ok(connection.prepare_cached(sql)?.execute(params)?)
 }
 
-fn write(db: &Connection, batch: &Batch) -> Result<()> {
+fn write(db: &Connection, ledger: &mut Ledger, batch: &Batch) -> Result<()> {
     let Counters { epoch, sequence, job, node, fence, chunk } = batch.counters;
     let sql = "UPDATE counters SET epoch = ?1, sequence = ?2, job = ?3, node = ?4, fence = ?5, chunk = ?6
                WHERE epoch <= ?1 AND sequence = ?2 - 1";
@@ -52,10 +54,17 @@ fn write(db: &Connection, batch: &Batch) -> Result<()> {
     }
     // The one statement that runs for every task is looked up once.
     let mut end_step = db.prepare_cached(END_STEP)?;
-    batch.changes.iter().try_for_each(|change| write_change(db, &mut end_step, change).map(drop))
+    ledger.begin(batch.at);
+    batch.changes.iter().try_for_each(|change| write_change(db, ledger, &mut end_step, change).map(drop))
 }
 
-fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change) -> Result<usize> {
+fn write_change(
+    db: &Connection,
+    ledger: &mut Ledger,
+    end_step: &mut CachedStatement,
+    change: &Change,
+) -> Result<usize> {
+    ledger.note(db, change)?;
     match change {
         Change::Submitted { job, key, nonce } => write_job(db, job, key.as_deref(), *nonce),
         Change::Flow { user, name, first, last } => {
@@ -77,16 +86,8 @@ fn write_change(db: &Connection, end_step: &mut CachedStatement, change: &Change
             "UPDATE job_records SET avoids = ? WHERE id = ?",
             ((!nodes.is_empty()).then_some(Json(nodes)), job),
         ),
-        Change::Progress { job, state, counts: n, started_at, finished_at } => {
-            // Naming finished_at rewrites its index entry, so it is set only when it changes.
-            let sql = "UPDATE job_records SET finished_at = ?2 WHERE id = ?1 AND finished_at IS NOT ?2";
-            execute(db, sql, (job, finished_at))?;
-            execute(
-                db,
-                "UPDATE job_records SET state = ?, started_at = ?, waiting = ?, held = ?, running = ?, succeeded = ?,
-                     failed = ?, cancelled = ? WHERE id = ?",
-                (state, started_at, n.waiting, n.held, n.running, n.succeeded, n.failed, n.cancelled, job),
-            )
+        &Change::Progress { job, state, counts, started_at, finished_at } => {
+            ledger.write_progress(db, job, &Standing { state, counts, started_at, finished_at })
         }
         Change::Run { job, run: Some(run), .. } => write_run(db, *job, run),
         Change::Run { job, first, run: None } => {

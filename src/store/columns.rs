@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::messages::hello::TokenKind;
+use crate::messages::monitoring::EventKind;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, StepId};
 use crate::model::node::{Enforcement, NodeState, Presence};
 use crate::model::outcome::Reason;
@@ -35,7 +36,7 @@ column!(JobId, NodeId, Fence, StepId, Digest, Timestamp:
     |this| this.0,
     |value| FromSql::column_result(value).map(Self));
 
-column!(State, Reason, Order, Presence, NodeState, Enforcement, TokenKind:
+column!(State, Reason, Order, Presence, NodeState, Enforcement, TokenKind, EventKind:
     |this| this.name(),
     |value| value.as_str()?.parse().map_err(FromSqlError::other));
 

@@ -9,8 +9,8 @@ use rusqlite::Row;
 use super::columns::{Json, state_filter};
 use super::{Reader, Result};
 use crate::messages::batch::StoredJob;
-use crate::messages::client::JobFilter;
-use crate::messages::views::{JobView, QueueTotals};
+use crate::messages::client::{JobFilter, JobQuery};
+use crate::messages::views::JobView;
 use crate::model::dependency::Endings;
 use crate::model::ids::{JobId, Position};
 use crate::model::spec::{Environment, JobDefinition, JobSpec};
@@ -22,6 +22,8 @@ use crate::model::text::OsText;
 pub const PAGE_ROWS: usize = 1000;
 /// A page of rows that can be long ends once it holds this much.
 pub const PAGE_BYTES: usize = 1 << 20;
+/// A search looks at this many jobs for each page.
+const SEARCHED: usize = 2000;
 
 macro_rules! select_jobs {
     ($rest:literal) => {
@@ -91,6 +93,34 @@ impl Reader {
         )
     }
 
+    /// Also gives the job after which to go on, unless none is left.
+    pub fn job_page(&self, query: &JobQuery, viewer: Option<&str>) -> Result<(Vec<JobView>, Option<JobId>)> {
+        let wants_finished = query.finished_too || query.states.iter().any(|state| state.is_final());
+        let scope = if wants_finished { "WHERE" } else { "INDEXED BY jobs_by_end WHERE finished_at IS NULL AND" };
+        let (beyond, order, start) = if query.newest_first { ("<", "DESC", i64::MAX as u64) } else { (">", "", 0) };
+        let mut scan = self.connection.prepare_cached(&format!(
+            "SELECT id, instr(?2, state) AND user = coalesce(?3, user) AND (finished_at IS NULL OR user = coalesce(?4, user))
+                 AND (?5 IS NULL OR name LIKE ?5 ESCAPE '\\' OR user LIKE ?5 ESCAPE '\\' OR id IS ?6)
+             FROM job_records {scope} id {beyond} ?1 ORDER BY id {order}"
+        ))?;
+        let search = query.search.as_deref().map(str::trim);
+        let pattern =
+            search.map(|text| format!("%{}%", text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_")));
+        let after = query.after.map_or(start, |after| after.0.min(i64::MAX as u64));
+        let id = search.and_then(|text| text.parse::<i64>().ok());
+        let mut rows = scan.query((after, state_filter(&query.states), &query.user, viewer, pattern, id))?;
+        let (mut page, mut last, mut looked_at) = (Vec::new(), None, 0);
+        while let Some(row) = rows.next()? {
+            if page.len() >= query.limit.clamp(1, PAGE_ROWS) || looked_at == SEARCHED {
+                return Ok((page, last));
+            }
+            let (id, is_wanted): (JobId, bool) = row.try_into()?;
+            page.extend(if is_wanted { self.job(id)? } else { None });
+            (last, looked_at) = (Some(id), looked_at + 1);
+        }
+        Ok((page, None))
+    }
+
     pub fn job_ids_between(
         &self,
         first: JobId,
@@ -123,12 +153,6 @@ impl Reader {
         let sql = "SELECT id FROM job_records
             WHERE id > (SELECT job - 2000000 FROM counters) AND nonce = ? AND user = ? ORDER BY id DESC";
         self.first(sql, (nonce, user), |row| row.get(0))
-    }
-
-    pub fn queue_totals(&self) -> Result<QueueTotals> {
-        let sql = "SELECT sum(waiting), sum(held), sum(running), sum(succeeded), sum(failed), sum(cancelled), count(*)
-                   FROM job_records WHERE finished_at IS NULL HAVING count(*) > 0";
-        Ok(self.first(sql, [], |row| Ok(QueueTotals { tasks: counts(row)?, jobs: row.get(6)? }))?.unwrap_or_default())
     }
 
     /// None unless the job has finished with something to retry.
@@ -197,7 +221,7 @@ impl Reader {
 }
 
 /// From the first columns, which follow the order of `State::ALL`.
-fn counts(row: &Row) -> rusqlite::Result<Counts> {
+pub(super) fn counts(row: &Row) -> rusqlite::Result<Counts> {
     let mut counts = Counts::default();
     for (column, state) in State::ALL.iter().enumerate() {
         counts.add(*state, row.get(column)?);

@@ -8,9 +8,11 @@ mod checkpoint;
 mod columns;
 mod credentials;
 mod crews;
+mod events;
 mod graph;
 mod jobs;
 pub mod journal;
+mod ledger;
 mod location;
 mod nodes;
 mod notices;
@@ -25,6 +27,7 @@ pub mod staged;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod usage;
 
 use std::cell::Cell;
@@ -33,6 +36,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row};
 
 use self::checkpoint::Checkpointer;
 pub use self::jobs::{PAGE_BYTES, PAGE_ROWS};
+pub use self::ledger::{Ledger, Totals};
 pub use self::location::Location;
 pub use self::output::LogCursor;
 use self::segments::Segments;
@@ -40,7 +44,11 @@ pub use self::space::Space;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/001-first.sql"), include_str!("migrations/002-shared.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/001-first.sql"),
+    include_str!("migrations/002-shared.sql"),
+    include_str!("migrations/003-events.sql"),
+];
 const CHECKED_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -76,6 +84,8 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 pub struct Writer {
     connection: Connection,
     checkpointer: Checkpointer,
+    /// None after a batch has failed, until it is read again.
+    ledger: Option<Ledger>,
 }
 
 impl Writer {
@@ -98,7 +108,12 @@ impl Writer {
             transaction.commit()?;
         }
         let checkpointer = Checkpointer::start(location, &mut connection)?;
-        Ok(Self { connection, checkpointer })
+        Ok(Self { ledger: Some(Ledger::load(&connection)?), connection, checkpointer })
+    }
+
+    /// As of the last batch, unless that failed.
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.ledger.as_ref()
     }
 
     /// After a commit found no room: a checkpoint lets the log start over.

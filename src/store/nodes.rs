@@ -6,10 +6,12 @@ use rusqlite::Row;
 
 use super::columns::Json;
 use super::{PAGE_ROWS, Reader, Result};
-use crate::messages::views::{NodeTask, NodeTotals};
+use crate::messages::client::NodeQuery;
+use crate::messages::monitoring::NodeLoad;
+use crate::messages::views::NodeTask;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::need::Amount;
-use crate::model::node::{NodeRecord, NodeSpec, NodeState};
+use crate::model::node::{NodeRecord, NodeSpec};
 use crate::model::resources::Resources;
 
 macro_rules! select_nodes {
@@ -38,22 +40,21 @@ impl Reader {
         self.all(select_nodes!(""), [], node_record)
     }
 
-    pub fn node_totals(&self) -> Result<NodeTotals> {
-        let sql = "SELECT state, count(*), sum(cpus), sum(cpus_used), total(mem), total(mem_used), sum(stuck_tasks)
-                   FROM node_records WHERE NOT removed GROUP BY state";
-        let groups: Vec<(NodeState, u64, u64, u64, f64, f64, u64)> = self.all(sql, [], |row| row.try_into())?;
-        let mut totals = NodeTotals::default();
-        for (state, count, cpus, cpus_used, mem, mem_used, stuck_tasks) in groups {
-            totals.stuck_tasks += stuck_tasks;
-            totals.states.insert(state, count);
-            if state != NodeState::Lost {
-                totals.cpus += cpus;
-                totals.cpus_used += cpus_used;
-                totals.mem = totals.mem.saturating_add(mem as u64);
-                totals.mem_used = totals.mem_used.saturating_add(mem_used as u64);
-            }
-        }
-        Ok(totals)
+    pub fn node_page(&self, query: &NodeQuery) -> Result<Vec<NodeRecord>> {
+        let sql = select_nodes!(
+            "WHERE name > ?1 AND NOT removed AND instr(name, ?2) AND (?3 = '' OR instr(?3, state)) ORDER BY name LIMIT ?4"
+        );
+        let states = query.states.iter().map(|state| state.name()).collect::<Vec<_>>().join(",");
+        self.all(sql, (&query.after, &query.search, states, query.limit.min(PAGE_ROWS)), node_record)
+    }
+
+    /// One page, in order of name.
+    pub fn node_loads(&self, after: &str) -> Result<Vec<NodeLoad>> {
+        let sql = "SELECT name, state, cpus, cpus_used FROM node_records WHERE name > ? AND NOT removed ORDER BY name LIMIT ?";
+        self.all(sql, (after, PAGE_ROWS), |row| {
+            let (name, state, cpus, cpus_used) = row.try_into()?;
+            Ok(NodeLoad { name, state, cpus, cpus_used })
+        })
     }
 
     pub fn tasks_running_on(&self, node: NodeId) -> Result<Vec<NodeTask>> {

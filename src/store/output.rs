@@ -146,29 +146,39 @@ impl Reader {
         };
         cursor.next_index = u64::from(index) + 1;
         let task = TaskCursor { index, attempt: query.attempt.unwrap_or(last_attempt), offset: 0, skip: 0 };
-        query.tail.map_or(Ok(task), |lines| self.seek_tail(query.stream, cursor, task, lines)).map(Some)
+        if query.tail.or(query.tail_bytes).is_none() {
+            Ok(Some(task))
+        } else {
+            self.seek_tail(query, cursor, task).map(Some)
+        }
     }
 
-    /// Moves to where the last `lines` lines begin, reading backwards.
-    fn seek_tail(&self, stream: Stream, cursor: &LogCursor, task: TaskCursor, mut lines: u64) -> Result<TaskCursor> {
-        if lines == 0 {
+    /// Moves to where the last lines or bytes begin, reading backwards.
+    fn seek_tail(&self, query: &LogQuery, cursor: &LogCursor, task: TaskCursor) -> Result<TaskCursor> {
+        let [mut lines, mut bytes] = [query.tail, query.tail_bytes].map(|most| most.unwrap_or(u64::MAX));
+        if lines == 0 || bytes == 0 {
             return Ok(TaskCursor { offset: i64::MAX as u64, ..task });
         }
         let mut statement = self.connection.prepare_cached(select_chunks!(
             "WHERE job = ? AND stream = ? AND task_index = ? AND attempt = ? AND step = 0 AND length > 0 AND +id <= ?
              ORDER BY offset DESC"
         ))?;
-        let mut rows = statement.query((cursor.job, stream, task.index, task.attempt, cursor.newest))?;
+        let mut rows = statement.query((cursor.job, query.stream, task.index, task.attempt, cursor.newest))?;
         // The very last byte begins no line, whatever it is.
         let mut ignored = 1;
         while let Some(row) = rows.next()? {
             let data = self.chunk(row)?.data;
             let searched = &data[..data.len() - std::mem::take(&mut ignored)];
-            for (at, _) in searched.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
+            let floor = (data.len() as u64).saturating_sub(bytes) as usize;
+            for (at, _) in searched.iter().enumerate().skip(floor).rev().filter(|(_, byte)| **byte == b'\n') {
                 lines -= 1;
                 if lines == 0 {
                     return Ok(TaskCursor { offset: row.get(5)?, skip: at + 1, ..task });
                 }
+            }
+            bytes = bytes.saturating_sub(data.len() as u64);
+            if bytes == 0 {
+                return Ok(TaskCursor { offset: row.get(5)?, skip: floor, ..task });
             }
         }
         Ok(task)

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Reader, Result};
+use super::{PAGE_ROWS, Reader, Result};
 use crate::messages::views::{Consumption, TaskView};
 use crate::messages::why::Cause;
 use crate::model::array::Array;
@@ -22,7 +22,7 @@ impl Reader {
         for span in selection.spans() {
             let mut span = span.clone();
             while read < TASKS_READ
-                && let page = self.tasks(selection.job, array, &mut span, &[State::Failed])?
+                && let page = self.tasks(selection.job, array, &mut span, &[State::Failed], PAGE_ROWS)?
                 && !page.is_empty()
             {
                 read += page.len();

@@ -57,6 +57,20 @@ impl Space {
         }
     }
 
+    /// What is free, if that is within twice the bound at which output is refused.
+    pub fn low_on_room(&self) -> Option<u64> {
+        self.measure().ok().filter(|(free, floor)| *free < 4 * floor).map(|(free, _)| free)
+    }
+
+    /// What the lack of room is doing to the cluster.
+    pub fn problem(&self) -> Option<String> {
+        let no_output = || {
+            (!self.has_room_for_output())
+                .then(|| "the server's disk is nearly full, so output waits on the nodes".into())
+        };
+        self.shortage().map(|cause| format!("{cause}; no task starts until there is room")).or_else(no_output)
+    }
+
     pub fn has_room_for_output(&self) -> bool {
         self.promise_output(0).is_some()
     }

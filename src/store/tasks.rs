@@ -6,7 +6,7 @@ use std::ops::Range;
 use rusqlite::Row;
 
 use super::columns::state_filter;
-use super::{PAGE_ROWS, Reader, Result};
+use super::{Reader, Result};
 use crate::messages::views::TaskView;
 use crate::model::array::Array;
 use crate::model::ids::{Fence, JobId, NodeId, Position};
@@ -68,13 +68,14 @@ impl Reader {
         array: &Array,
         span: &mut Range<Position>,
         states: &[State],
+        limit: usize,
     ) -> Result<Vec<TaskView>> {
         let mut page = Vec::new();
-        for run in self.runs(job, span.clone(), states, PAGE_ROWS)? {
-            let end = run.span.end.min(run.span.start + (PAGE_ROWS - page.len()) as u32);
+        for run in self.runs(job, span.clone(), states, limit)? {
+            let end = run.span.end.min(run.span.start + (limit - page.len()) as u32);
             page.extend(self.task_views(job, array, &run.clipped(&(0..end)))?);
             span.start = end;
-            if page.len() == PAGE_ROWS {
+            if page.len() == limit {
                 break;
             }
         }

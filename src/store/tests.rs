@@ -25,7 +25,11 @@ fn job(id: u64, finished: bool) -> [Change; 3] {
 }
 
 fn batch(sequence: u64, changes: impl IntoIterator<Item = Change>) -> Batch {
-    Batch { counters: Counters { sequence, ..Counters::default() }, changes: changes.into_iter().collect() }
+    Batch {
+        counters: Counters { sequence, ..Counters::default() },
+        at: Timestamp(0),
+        changes: changes.into_iter().collect(),
+    }
 }
 
 fn count_instructions(connection: &mut Connection, count: &Arc<AtomicU64>) {
@@ -53,7 +57,7 @@ fn everyday_work(history: u64) -> u64 {
         (reader.last_job_id("user").unwrap(), reader.job_id_by_key("user", &id.to_string()).unwrap()),
         (Some(id), Some(id))
     );
-    assert_eq!(reader.queue_totals().unwrap().jobs, 1);
+    assert_eq!(writer.ledger().unwrap().totals.queue.jobs, 1);
     count.load(Ordering::Relaxed)
 }
 

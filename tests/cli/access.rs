@@ -61,7 +61,7 @@ async fn a_tls_peer_without_a_token_is_refused() {
         let mut connection = Connection::new(Stream::Tls(Box::new(secure(socket, &token.authority).await.unwrap())));
         connection.queue(&Hello { secret: None, role }).unwrap();
         connection.send(&Request::Status).await.unwrap();
-        assert!(matches!(connection.receive().await, Ok(Some(Reply::Refused(_)))));
+        assert!(matches!(connection.receive().await, Ok(Some(Reply::Refused(..)))));
         assert!(!matches!(connection.receive::<Reply>().await, Ok(Some(_))));
     }
 }

@@ -9,6 +9,7 @@ mod configuration;
 mod control;
 mod daemons;
 mod damage;
+mod doctor;
 mod durability;
 mod following;
 mod graphs;

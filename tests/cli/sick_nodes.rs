@@ -65,6 +65,7 @@ fn a_node_on_which_tasks_exit_with_an_error_swallows_only_a_few() {
         assert!(cluster.count(job, "failed") <= 20);
     }
     assert!(cluster.json(&["node", "bad"])["reason"].as_str().unwrap().contains("exit code 1"));
+    cluster.assert_finding("benched-nodes", &["bad: ", "exit code 1", "dunlin resume"]);
 }
 
 #[test]

@@ -398,6 +398,23 @@ impl Cluster {
             .for_each(|(field, value)| assert_eq!(&task[field], value, "{field} of {task}"));
     }
 
+    /// Waits until `doctor` finds this, and gives all its words on it.
+    #[track_caller]
+    pub fn finding(&self, kind: &str) -> String {
+        eventually(&format!("doctor finds {kind}"), || {
+            let ended = self.call(&["doctor", "--json"]);
+            let findings: Vec<Value> = serde_json::from_slice(&ended.stdout).unwrap();
+            assert_eq!(ended.code, i32::from(!findings.is_empty()), "{}", ended.stderr);
+            findings.iter().find(|finding| finding["kind"] == kind).map(Value::to_string)
+        })
+    }
+
+    #[track_caller]
+    pub fn assert_finding(&self, kind: &str, phrases: &[&str]) {
+        let finding = self.finding(kind);
+        phrases.iter().for_each(|phrase| assert!(finding.contains(phrase), "no {phrase:?} in {finding}"));
+    }
+
     /// How many messages an actor has handled.
     pub fn handled(&self, actor: &str) -> u64 {
         let status = self.json(&["status"]);

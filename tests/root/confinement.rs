@@ -119,6 +119,8 @@ fn an_unkillable_process_costs_its_own_cpus() {
     assert!(stuck["pid"] == first && stuck["wchan"] != "" && stuck["since"].is_string(), "{stuck}");
     assert!(cluster.ok(&["nodes"]).contains(&format!("pid {second}")));
 
+    cluster.assert_finding("stuck-processes", &[&format!("pid {first} of task 1.0 on n1"), "holds 1 CPU"]);
+
     let others = cluster.submit(&["--array", "1-4"], UNTIL_GO);
     cluster.await_count(&others, "running", 2);
     assert_eq!(cluster.count(&others, "waiting"), 2);

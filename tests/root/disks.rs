@@ -32,6 +32,7 @@ fn on_a_full_disk_submits_are_refused_and_the_rest_goes_on() {
 
     cluster.call(&["submit", "--", "true"]).fails(1, &["disk is full"]);
     assert!(cluster.ok(&["status"]).contains("disk is full"));
+    cluster.assert_finding("low-disk", &["disk is full", "is free in", "dunlin prune"]);
     cluster.write("go", "");
     until("running tasks go on", || cluster.path("printed").exists() && cluster.path("spoke").exists());
     cluster.ok(&["wait", &quiet]);

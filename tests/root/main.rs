@@ -5,6 +5,7 @@ mod common;
 
 mod confinement;
 mod disks;
+mod doctor;
 mod hosts;
 mod mpi;
 mod trust;

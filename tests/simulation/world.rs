@@ -318,6 +318,7 @@ impl World {
             {
                 wire.down.push_back(ToAgent::OutputRefused);
             }
+            (Some(FromAgent::Echo(..)), _) => unreachable!("nobody asks for one"),
             (Some(FromAgent::Report(events)), Some(_)) => server.queue.on_report(wire.link, events),
         }
         true

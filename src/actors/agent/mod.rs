@@ -23,11 +23,13 @@ pub use self::simulated::Simulated;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use crate::exec::process::since_boot;
+use crate::messages::findings::VERSION;
 use crate::messages::hello::{Join, Role};
 use crate::messages::node::{Command, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
 use crate::messages::runner::{StopCause, ToRunner};
 use crate::model::ids::AttemptKey;
 use crate::model::need::Counted;
+use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Duplex};
 use crate::net::endpoint::Endpoint;
 use crate::net::unix;
@@ -187,6 +189,11 @@ impl<E: Executor> Agent<E> {
             ToAgent::Define(job) => self.local.define(job),
             ToAgent::Rows(job, rows) => self.local.take_rows(job, rows),
             ToAgent::Forget(job) => self.local.forget(job),
+            ToAgent::Echo(payload) => {
+                self.server
+                    .as_ref()
+                    .inspect(|server| server.duplex.send(FromAgent::Echo(payload, Timestamp::now(), VERSION.into())));
+            }
             ToAgent::OutputRefused => {
                 self.local.outbox_mut().hold_output();
                 this.mailbox.send_after(OFFER_OUTPUT_AFTER, ToAgentActor::OfferOutput);

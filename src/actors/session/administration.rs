@@ -54,7 +54,7 @@ impl Exchange {
             .cluster
             .reload()
             .await
-            .map_err(|cause| super::Failure::Refused(format!("{cause}; nothing has changed")))?;
+            .map_err(|cause| super::Failure::invalid(format!("{cause}; nothing has changed")))?;
         if !stale.is_empty() {
             self.reply(Reply::Note(format!("these take effect only when the server restarts: {}", stale.join(", "))))?;
         }

@@ -20,7 +20,7 @@ impl Exchange {
         let failure = format!("cannot back up to {}", target.display());
         let copying = tokio::task::spawn_blocking(move || copy(&source, &target));
         let copied = copying.await.unwrap_or_else(|panic| Err(std::io::Error::from(panic).into()));
-        copied.map_err(|error| Failure::Refused(format!("{failure}: {error}")))
+        copied.map_err(|error| Failure::unable(format!("{failure}: {error}")))
     }
 }
 

@@ -126,10 +126,10 @@ impl Exchange {
             if edit.changes_code() {
                 self.require_owner(job, &view.user, "change what it runs")?;
             }
-            let (owner, edit) = (person(&self.cluster, view.user).await.map_err(Failure::Refused)?, edit.clone());
+            let (owner, edit) = (person(&self.cluster, view.user).await.map_err(Failure::invalid)?, edit.clone());
             let misfit = self.change(move |queue| queue.edit(job, &edit, &owner, by_admin)).await?;
             let so_far = if edited > 0 { format!("; the {edited} before it were edited") } else { String::new() };
-            let misfit = misfit.map_err(|cause| Failure::Refused(format!("{cause}{so_far}")))?;
+            let misfit = misfit.map_err(|cause| Failure::invalid(format!("{cause}{so_far}")))?;
             misfit.into_iter().try_for_each(|misfit| self.reply(Reply::Note(misfit)))?;
             edited += 1;
         }
@@ -142,5 +142,5 @@ pub(super) async fn check_requirement(text: Option<String>) -> Served {
     let Some(text) = text else { return Ok(()) };
     let parsed = tokio::task::spawn_blocking(move || text.parse::<Requirement>()).await;
     let parsed = parsed.unwrap_or_else(|_| Err(Invalid("it cannot be read".into())));
-    parsed.map(drop).map_err(|cause| Failure::Refused(format!("--require: {cause}")))
+    parsed.map(drop).map_err(|cause| Failure::invalid(format!("--require: {cause}")))
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::resolve::{Only, Unpruned, resolve, spec_of};
 use super::{Exchange, Served, refuse};
 use crate::messages::client::{JobFilter, LogQuery, Reply};
-use crate::messages::views::JobView;
+use crate::messages::views::{JobView, TaskView};
 use crate::model::array::{Array, Part};
 use crate::model::ids::{JobId, Position};
 use crate::model::node::NodeRecord;
@@ -16,7 +16,7 @@ use crate::model::target::{Selection, Target};
 use crate::store::{LogCursor, PAGE_ROWS, Reader, StoreError};
 
 /// Goes through the selected spans of the selected jobs, in order.
-struct Walk {
+pub(super) struct Walk {
     jobs: VecDeque<Selection>,
     job: JobId,
     array: Array,
@@ -27,7 +27,7 @@ struct Walk {
 }
 
 impl Walk {
-    fn new(jobs: Vec<Selection>) -> Self {
+    pub fn new(jobs: Vec<Selection>) -> Self {
         Self {
             jobs: jobs.into(),
             job: JobId(0),
@@ -64,6 +64,19 @@ impl Walk {
         }
     }
 
+    pub fn next_tasks(&mut self, store: &Reader, states: &[State], limit: usize) -> Served<Option<Vec<TaskView>>> {
+        let Some(mut page) =
+            self.next_page(store, |job, array, span| Ok(store.tasks(job, array, span, states, limit)?))?
+        else {
+            return Ok(None);
+        };
+        self.sweep.iter().try_for_each(|sweep| store.add_values(sweep, &mut page))?;
+        for task in page.iter_mut().filter(|task| self.has_several_nodes && task.node.is_some()) {
+            task.nodes = store.nodes_of(task.job, task.index)?;
+        }
+        Ok(Some(page))
+    }
+
     /// The next page of runs in one of `states`, each as `convert` makes it.
     fn next_runs<T>(
         &mut self,
@@ -82,10 +95,17 @@ impl Walk {
     }
 }
 
+pub fn node_views(mut records: Vec<NodeRecord>, is_admin: bool) -> Reply {
+    // The full reason quotes some user's failure.
+    let reasons = records.iter_mut().filter_map(|record| record.bench.as_mut().filter(|_| !is_admin));
+    reasons.for_each(|reason| *reason = "tasks fail here that succeed elsewhere".into());
+    Reply::Nodes(records.into_iter().map(Into::into).collect())
+}
+
 pub fn existing_node(store: &Reader, name: &str) -> Served<NodeRecord> {
     match store.node(name)? {
         Some(record) => Ok(record),
-        None => refuse!("there is no node named {name}"),
+        None => refuse!(Missing: "there is no node named {name}"),
     }
 }
 
@@ -100,11 +120,7 @@ impl Exchange {
         loop {
             let (filter, viewer) = (filter.clone(), by.confined_to().map(String::from));
             let mut page = self.read(move |store| Ok(store.jobs(&filter, viewer.as_deref(), after)?)).await?;
-            self.add_reasons(&mut page).await;
-            // Its causes can name paths and commands.
-            page.iter_mut()
-                .filter(|job| by.confined_to().is_some_and(|own| own != job.user))
-                .for_each(|job| job.avoids.clear());
+            self.prepare_jobs(&mut page).await;
             let last = page.get(PAGE_ROWS - 1).map(|last| last.id);
             self.reply(Reply::Jobs(page))?;
             let Some(last) = last else { return Ok(()) };
@@ -113,7 +129,13 @@ impl Exchange {
         }
     }
 
-    async fn add_reasons(&self, page: &mut [JobView]) {
+    /// Adds why they wait, and takes out what is not for this caller.
+    pub(super) async fn prepare_jobs(&self, page: &mut [JobView]) {
+        let by = self.requester();
+        // Its causes can name paths and commands.
+        page.iter_mut()
+            .filter(|job| by.confined_to().is_some_and(|own| own != job.user))
+            .for_each(|job| job.avoids.clear());
         let mut waiting: Vec<&mut JobView> = page
             .iter_mut()
             .filter(|job| job.tasks.waiting + job.tasks.held > 0 || matches!(job.state, State::Waiting | State::Held))
@@ -130,7 +152,7 @@ impl Exchange {
             let job = selection.job;
             let reading = self.read(move |store| Ok((store.job(job)?.zip(store.spec(job)?), store.consumption(job)?)));
             if let (Some((mut view, spec)), used) = reading.await? {
-                self.add_reasons(std::slice::from_mut(&mut view)).await;
+                self.prepare_jobs(std::slice::from_mut(&mut view)).await;
                 if spec.on_end.is_some() || !spec.stage_out.is_empty() {
                     self.mention_what_is_left(job).await?;
                 }
@@ -153,19 +175,7 @@ impl Exchange {
 
     pub(super) async fn tasks(&mut self, target: Target, states: Vec<State>) -> Served {
         let mut walk = Walk::new(self.resolve(vec![target]).await?);
-        self.send_pages(move |store| {
-            let Some(mut page) =
-                walk.next_page(store, |job, array, span| Ok(store.tasks(job, array, span, &states)?))?
-            else {
-                return Ok(None);
-            };
-            walk.sweep.iter().try_for_each(|sweep| store.add_values(sweep, &mut page))?;
-            for task in page.iter_mut().filter(|task| walk.has_several_nodes && task.node.is_some()) {
-                task.nodes = store.nodes_of(task.job, task.index)?;
-            }
-            Ok(Some(Reply::Tasks(page)))
-        })
-        .await
+        self.send_pages(move |store| Ok(walk.next_tasks(store, &states, PAGE_ROWS)?.map(Reply::Tasks))).await
     }
 
     pub(super) async fn task_ids(&mut self, target: Target, states: Vec<State>) -> Served {
@@ -225,12 +235,7 @@ impl Exchange {
 
     pub(super) async fn nodes(&mut self, names: Vec<String>) -> Served {
         let is_admin = self.requester().is_admin;
-        let views = move |mut records: Vec<NodeRecord>| {
-            // The full reason quotes some user's failure.
-            let reasons = records.iter_mut().filter_map(|record| record.bench.as_mut().filter(|_| !is_admin));
-            reasons.for_each(|reason| *reason = "tasks fail here that succeed elsewhere".into());
-            Reply::Nodes(records.into_iter().map(Into::into).collect())
-        };
+        let views = move |records| node_views(records, is_admin);
         if !names.is_empty() {
             let mut names = names.into_iter();
             return self

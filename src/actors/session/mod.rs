@@ -7,7 +7,9 @@ mod administration;
 mod backup;
 mod calls;
 mod changes;
+mod events;
 mod listings;
+mod pages;
 mod resolve;
 mod retry;
 mod sql;
@@ -17,6 +19,7 @@ mod submit;
 mod tokens;
 mod upload;
 mod watch;
+mod web;
 mod why;
 
 use std::collections::{HashMap, HashSet};
@@ -28,12 +31,14 @@ use futures_util::FutureExt;
 
 pub use self::changes::Turns;
 pub use self::sql::QUERIES_AT_ONCE;
+use super::activity::{Activity, Cause, REQUEST};
 use super::admission::Place;
-use super::caller::{Caller, Trust};
+use super::caller::{Caller, MONITOR, Trust};
 use super::cluster::Cluster;
 use super::depot::Pin;
 use super::mailbox::{Behaviour, Mailbox, This};
-use crate::messages::client::{Reply, Request};
+use super::{doctor, metrics};
+use crate::messages::client::{Ground, Reply, Request};
 use crate::model::Invalid;
 use crate::model::ids::{Digest, JobId};
 use crate::net::connection::Connection;
@@ -62,12 +67,22 @@ pub struct Exchange {
 }
 
 enum Failure {
-    Refused(String),
+    Refused(Ground, String),
     /// Nobody is left to tell.
     Connection,
 }
 
 type Served<T = ()> = Result<T, Failure>;
+
+impl Failure {
+    fn invalid(message: String) -> Self {
+        Self::Refused(Ground::Invalid, message)
+    }
+
+    fn unable(message: String) -> Self {
+        Self::Refused(Ground::Unable, message)
+    }
+}
 
 impl From<io::Error> for Failure {
     fn from(_: io::Error) -> Self {
@@ -77,18 +92,21 @@ impl From<io::Error> for Failure {
 
 impl From<Invalid> for Failure {
     fn from(invalid: Invalid) -> Self {
-        Self::Refused(invalid.0)
+        Self::invalid(invalid.0)
     }
 }
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
-        Self::Refused(format!("the server cannot use its store: {error}"))
+        Self::unable(format!("the server cannot use its store: {error}"))
     }
 }
 
 macro_rules! refuse {
-    ($($message:tt)*) => { return Err($crate::actors::session::Failure::Refused(format!($($message)*))) };
+    ($ground:ident: $($message:tt)*) => {
+        return Err($crate::actors::session::Failure::Refused($crate::messages::client::Ground::$ground, format!($($message)*)))
+    };
+    ($($message:tt)*) => { $crate::actors::session::refuse!(Invalid: $($message)*) };
 }
 use refuse;
 
@@ -136,29 +154,35 @@ impl Exchange {
             Ok(Some(request)) => ToSession::Request(self, request),
             Ok(None) => self.close(),
             Err(error) => {
-                let _ = self.connection.send(&Reply::Refused(error.to_string())).await;
+                let _ = self.connection.send(&Reply::Refused(Ground::Invalid, error.to_string())).await;
                 self.close()
             }
         }
     }
 
     async fn answer(mut self: Box<Self>, request: Request) -> ToSession {
-        let (token, mut revoked) = (self.caller.token, self.cluster.revoked.subscribe());
+        let (token, login, mut revoked) = (self.caller.token, self.caller.login, self.cluster.revoked.subscribe());
         // A change that is cut off in the middle would let go of its locks too early, and it ends soon anyway.
-        let may_stream = token.is_some()
-            && matches!(request, Request::Watch(_) | Request::Sql { .. } | Request::Logs(_) | Request::Meet(..));
-        let is_revoked = |revoked: &HashSet<Digest>| token.is_some_and(|token| revoked.contains(&token));
-        if is_revoked(&revoked.borrow()) {
-            let _ = self.connection.send(&Reply::Refused("this token has been revoked".into())).await;
+        let may_stream = token.or(login).is_some()
+            && matches!(
+                request,
+                Request::Watch(_) | Request::Sql { .. } | Request::Logs(_) | Request::Meet(..) | Request::Events { .. }
+            );
+        let is_revoked = |revoked: &HashSet<Digest>| token.iter().chain(&login).any(|secret| revoked.contains(secret));
+        if is_revoked(&revoked.borrow()) || login.is_some_and(|key| self.cluster.logins.caller(key).is_none()) {
+            let cause = if login.is_some() { "this login has ended" } else { "this token has been revoked" };
+            let _ = self.connection.send(&Reply::Refused(Ground::Stranger, cause.into())).await;
             return self.close();
         }
+        let activity = Activity { what: request.name(), cause: Cause::User(self.caller.person.name.as_str().into()) };
+        self.cluster.traffic.count(activity.clone());
         let served = tokio::select! {
-            served = self.serve(request) => served,
+            served = REQUEST.scope(activity, self.serve(request)) => served,
             _ = revoked.wait_for(is_revoked), if may_stream => Err(Failure::Connection),
         };
         let last = match served {
             Ok(()) => Reply::Done,
-            Err(Failure::Refused(message)) => Reply::Refused(message),
+            Err(Failure::Refused(ground, message)) => Reply::Refused(ground, message),
             Err(Failure::Connection) => return self.close(),
         };
         match self.connection.send(&last).await {
@@ -202,6 +226,20 @@ impl Exchange {
             Request::AwaitIdle(names) => self.await_idle(names).await,
             Request::AwaitNotice(job) => self.await_notice(job).await,
             Request::Jobs(filter) => self.jobs(filter).await,
+            Request::SubmitMany { submissions, nonce, repeated } => {
+                self.submit_many(submissions, nonce, repeated).await
+            }
+            Request::JobPage(query) => self.job_page(query).await,
+            Request::TaskPage { target, states, after, limit } => self.task_page(target, states, after, limit).await,
+            Request::NodePage(query) => self.node_page(query).await,
+            Request::NodeMap => self.node_map().await,
+            Request::Timeline(target) => self.timeline(target).await,
+            Request::History(span) => self.reply(Reply::History(self.cluster.pulse.history(span))),
+            Request::Events { start, limit } => self.events(start, limit).await,
+            Request::Metrics => self.reply(Reply::Metrics(metrics::render(&self.cluster))),
+            Request::Profile => self.profile().await,
+            Request::LogIn => self.log_in(),
+            Request::LogOut => self.log_out(),
             Request::Job(target) => self.job(target).await,
             Request::Tasks { target, states } => self.tasks(target, states).await,
             Request::TaskIds { target, states } => self.task_ids(target, states).await,
@@ -212,6 +250,10 @@ impl Exchange {
             Request::Prune { targets, older_than, output_only } => self.prune(targets, older_than, output_only).await,
             Request::Ping(payload) => self.reply(Reply::Pong(payload)),
             Request::Status => self.status().await,
+            Request::Doctor(nodes) => {
+                let diagnosis = doctor::examine(&self.cluster, &nodes).await?;
+                self.reply(Reply::Diagnosis(diagnosis))
+            }
         }
     }
 
@@ -222,7 +264,11 @@ impl Exchange {
         match request {
             Jobs(_) | Nodes(_) | NodeTasks(_) | AwaitIdle(_) | Status | Ping(_) => {}
             Shares | Usage { .. } | Limits | Partitions => {}
-            _ if self.caller.trust == Trust::Onlooker => refuse!(
+            JobPage(_) | NodePage(_) | NodeMap | History(_) | Events { .. } | Metrics | Profile | LogIn | LogOut => {}
+            _ if self.caller.person.name == MONITOR => {
+                refuse!(Forbidden: "a monitor's token shows only what every user sees")
+            }
+            _ if self.caller.trust == Trust::Onlooker => refuse!(Forbidden:
                 "this node may not speak for {}; use the server's host, or a token from `dunlin token user`",
                 self.caller.person.name
             ),
@@ -230,15 +276,16 @@ impl Exchange {
             StageIn | Staged(..) | StageOut(_) | Results(_) | Meet(..) | Allocation(_) | Signal(..) | Add(..)
             | Close(_) => {}
             Watch(_) | AwaitNotice(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
+            SubmitMany { .. } | TaskPage { .. } | Timeline(_) => {}
             Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {
-                refuse!("tokens and backups are not handled through a node; run this on the server's host")
+                refuse!(Forbidden: "tokens and backups are not handled through a node; run this on the server's host")
             }
             Token { .. } | Tokens | Revoke(_) => {}
             // It writes where the caller says, as the server's user, and holds the keys.
             Backup(_) if self.caller.person.name != self.cluster.settings.owner => {
-                refuse!("only {} can make a backup", self.cluster.settings.owner)
+                refuse!(Forbidden: "only {} can make a backup", self.cluster.settings.owner)
             }
-            Backup(_) | ChangeNodes(..) | Cap(..) | Reload => self.require_admin("do that")?,
+            Backup(_) | ChangeNodes(..) | Cap(..) | Reload | Doctor(_) => self.require_admin("do that")?,
         }
         Ok(())
     }
@@ -246,15 +293,15 @@ impl Exchange {
     fn require_admin(&self, deed: &str) -> Served {
         match self.caller.trust {
             _ if self.caller.is_admin(&self.cluster) => Ok(()),
-            Trust::Direct => refuse!("only an admin can {deed}"),
-            _ => refuse!("only an admin can {deed}, on the server's host or with a token of their own"),
+            Trust::Direct => refuse!(Forbidden: "only an admin can {deed}"),
+            _ => refuse!(Forbidden: "only an admin can {deed}, on the server's host or with a token of their own"),
         }
     }
 
     /// For what amounts to running a command as the job's owner, which no admin may.
     fn require_owner(&self, job: JobId, owner: &str, deed: &str) -> Served {
         if self.caller.person.name != owner {
-            refuse!("job {job} belongs to {owner}, and only they can {deed}");
+            refuse!(Forbidden: "job {job} belongs to {owner}, and only they can {deed}");
         }
         Ok(())
     }
@@ -262,7 +309,7 @@ impl Exchange {
     async fn own_job(&self, job: JobId, deed: &str) -> Served {
         match self.read(move |store| Ok(store.owner(job)?)).await? {
             Some(owner) => self.require_owner(job, &owner, deed),
-            None => refuse!("there is no job {job}"),
+            None => refuse!(Missing: "there is no job {job}"),
         }
     }
 
@@ -274,7 +321,7 @@ impl Exchange {
 
     async fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Queue) -> T + Send + 'static) -> Served<T> {
         let result = self.cluster.queue.change(change).await;
-        result.ok_or_else(|| Failure::Refused("the server could not store this change; its log says why".into()))
+        result.ok_or_else(|| Failure::unable("the server could not store this change; its log says why".into()))
     }
 
     /// Leaves with the next flush, at the latest with the end of the answer.

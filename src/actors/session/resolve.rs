@@ -23,7 +23,7 @@ pub struct Only<'a> {
 /// of the user named, or else of the caller.
 pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) -> Served<Vec<Selection>> {
     if only.user.zip(by.confined_to()).is_some_and(|(named, own)| named != own) {
-        refuse!("only an admin can act on another user's jobs");
+        refuse!(Forbidden: "only an admin can act on another user's jobs");
     }
     if targets.is_empty() {
         return Ok(store
@@ -70,7 +70,7 @@ pub fn array_of(store: &Reader, job: JobId) -> Served<Array> {
 pub fn spec_of(store: &Reader, job: JobId) -> Served<JobSpec> {
     match store.spec(job)? {
         Some(spec) => Ok(spec),
-        None => refuse!("there is no job {job}"),
+        None => refuse!(Missing: "there is no job {job}"),
     }
 }
 
@@ -78,7 +78,7 @@ pub fn check_access(store: &Reader, by: &Requester, job: JobId) -> Served {
     if !by.is_admin
         && let Some(owner) = store.owner(job)?.filter(|owner| *owner != by.name)
     {
-        refuse!("job {job} belongs to {owner}; only they or an admin can read or change it");
+        refuse!(Forbidden: "job {job} belongs to {owner}; only they or an admin can read or change it");
     }
     Ok(())
 }
@@ -88,7 +88,7 @@ fn jobs(store: &Reader, by: &Requester, jobs: &Jobs, &Only { mut name, user }: &
         Jobs::Ids(first, last) => (*first, *last),
         Jobs::Flow { name: flow, step } => {
             let Some(ids) = store.flow(user.unwrap_or(&by.name), flow)? else {
-                refuse!("there is no flow named {flow}; name jobs as 7, 3-9 or last");
+                refuse!(Missing: "there is no flow named {flow}; name jobs as 7, 3-9 or last");
             };
             if step.as_deref().zip(name).is_some_and(|(step, name)| step != name) {
                 return Ok(Vec::new());
@@ -98,7 +98,7 @@ fn jobs(store: &Reader, by: &Requester, jobs: &Jobs, &Only { mut name, user }: &
         }
         Jobs::Last => match store.last_job_id(user.unwrap_or(&by.name))? {
             Some(last) => (last, last),
-            None => refuse!("there is no last job: you have not submitted any"),
+            None => refuse!(Missing: "there is no last job: you have not submitted any"),
         },
     };
     let found = store.job_ids_between(first, last, name, user.or(by.confined_to()))?;
@@ -107,10 +107,10 @@ fn jobs(store: &Reader, by: &Requester, jobs: &Jobs, &Only { mut name, user }: &
         let named = user.map_or(named.clone(), |user| format!("{named} of {user}"));
         if first == last {
             check_access(store, by, first)?;
-            refuse!("there is no job {first}{named}");
+            refuse!(Missing: "there is no job {first}{named}");
         }
         let yours = if by.is_admin { "" } else { " of yours" };
-        refuse!("there is no job{yours}{named} from {first} to {last}");
+        refuse!(Missing: "there is no job{yours}{named} from {first} to {last}");
     }
     Ok(found)
 }
@@ -121,9 +121,9 @@ fn positions(store: &Reader, job: JobId, wanted: &Array) -> Served<Vec<Range<Pos
     if spans.is_empty() {
         let (first, last) = (array.index_at(0), array.index_at(array.count() - 1));
         if first == last {
-            refuse!("job {job} has no task {wanted}; its only task is {job}.{first}");
+            refuse!(Missing: "job {job} has no task {wanted}; its only task is {job}.{first}");
         }
-        refuse!("job {job} has no task {wanted}; its first is {job}.{first} and its last {job}.{last}");
+        refuse!(Missing: "job {job} has no task {wanted}; its first is {job}.{first} and its last {job}.{last}");
     }
     Ok(spans)
 }

@@ -68,7 +68,7 @@ impl Exchange {
                 self.require_owner(job, &view.user, "change what it runs")?;
             }
             let edit = match fix.clone() {
-                Some(fix) => Some((fix, person(&cluster, view.user).await.map_err(Failure::Refused)?)),
+                Some(fix) => Some((fix, person(&cluster, view.user).await.map_err(Failure::invalid)?)),
                 None => None,
             };
             let (slice, states, by) = (selection.clone(), states.to_vec(), self.requester());

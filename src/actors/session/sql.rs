@@ -95,7 +95,7 @@ impl Exchange {
             );
             let _ = finish.send(result);
         });
-        thread.map_err(|error| Failure::Refused(format!("the server cannot start the query: {error}")))?;
+        thread.map_err(|error| Failure::unable(format!("the server cannot start the query: {error}")))?;
         loop {
             let page = tokio::select! {
                 page = timeout_at(deadline.into(), pages.recv()) => page,

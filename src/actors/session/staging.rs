@@ -23,7 +23,7 @@ impl From<ParcelError> for Failure {
     fn from(error: ParcelError) -> Self {
         match error {
             ParcelError::Connection(_) => Self::Connection,
-            ParcelError::Failed(cause) => Self::Refused(cause),
+            ParcelError::Failed(cause) => Self::invalid(cause),
         }
     }
 }
@@ -82,7 +82,7 @@ impl Exchange {
 
     async fn current_attempt(&self, key: AttemptKey) -> Served<u32> {
         let attempt = self.cluster.queue.change(move |queue| queue.attempt(key)).await.ok_or(Failure::Connection)?;
-        attempt.ok_or_else(|| Failure::Refused("the task has been taken from this node".into()))
+        attempt.ok_or_else(|| Failure::invalid("the task has been taken from this node".into()))
     }
 
     pub(super) async fn send_results(&mut self, targets: Vec<Target>) -> Served {
@@ -147,5 +147,5 @@ impl Exchange {
 
 async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Served<T> {
     let done = tokio::task::spawn_blocking(work).await.unwrap_or_else(|panic| Err(panic.into()));
-    done.map_err(|error| Failure::Refused(format!("the server cannot use its staged files: {error}")))
+    done.map_err(|error| Failure::unable(format!("the server cannot use its staged files: {error}")))
 }

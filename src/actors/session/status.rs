@@ -5,10 +5,11 @@ use crate::messages::client::Reply;
 use crate::messages::views::{ActorView, NodeTotals, QueueTotals, StatusView};
 use crate::model::ids::JobId;
 use crate::model::node::NodeState;
+use crate::store::Totals;
 
 impl Exchange {
     pub(super) async fn status(&mut self) -> Served {
-        let (nodes, queue) = self.read(|store| Ok((store.node_totals()?, store.queue_totals()?))).await?;
+        let Totals { nodes, queue } = self.cluster.pulse.totals();
         let unfit = if queue.tasks.waiting > 0 {
             self.cluster.queue.peek(|queue| queue.unfit_jobs()).await.flatten()
         } else {
@@ -20,20 +21,17 @@ impl Exchange {
             version: env!("CARGO_PKG_VERSION").into(),
             started_at: self.cluster.started_at,
             listen: self.cluster.settings.listen.clone(),
-            problems: self.space_problem().into_iter().chain(problems(&nodes, &queue, unfit, &actors)).collect(),
+            problems: self
+                .cluster
+                .space
+                .problem()
+                .into_iter()
+                .chain(problems(&nodes, &queue, unfit, &actors))
+                .collect(),
             nodes,
             queue,
             actors,
         })))
-    }
-
-    fn space_problem(&self) -> Option<String> {
-        let space = &self.cluster.space;
-        let no_output = || {
-            (!space.has_room_for_output())
-                .then(|| "the server's disk is nearly full, so output waits on the nodes".into())
-        };
-        space.shortage().map(|cause| format!("{cause}; no task starts until there is room")).or_else(no_output)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Submits of jobs and flows: checked, made at most once, and answered only when they are on disk.
 
+use futures_util::future::join_all;
+
 use super::changes::check_requirement;
 use super::resolve::{Only, array_of, resolve};
 use super::upload::Upload;
@@ -25,6 +27,25 @@ impl Exchange {
         self.staged.clear();
         self.leash(leashed.then_some(submitted.job));
         self.reply(Reply::Submitted(submitted))
+    }
+
+    pub(super) async fn submit_many(&mut self, submissions: Vec<Submission>, nonce: i64, repeated: bool) -> Served {
+        if submissions.len() > limits::JOBS_AT_ONCE {
+            refuse!("one request may have {} jobs at most", limits::JOBS_AT_ONCE);
+        }
+        let each = submissions.into_iter().zip(0..).map(async |(mut submission, number)| {
+            Upload::attach_to(None, &mut submission.spec)?;
+            self.admit(&mut submission.spec, &submission.environment, false).await?;
+            self.submit_once(submission, nonce.wrapping_add(number), repeated).await
+        });
+        for result in join_all(each).await {
+            self.reply(match result {
+                Ok(submitted) => Reply::Submitted(submitted),
+                Err(Failure::Refused(_, cause)) => Reply::Rejected(cause),
+                Err(lost) => return Err(lost),
+            })?;
+        }
+        Ok(())
     }
 
     /// Checks the spec, and fills in what is not the client's to say. Returns what the user should know.
@@ -127,7 +148,7 @@ impl Exchange {
 
     pub(super) fn check_space(&self) -> Served {
         if let Some(cause) = self.cluster.space.shortage() {
-            refuse!("{cause}; free some room, perhaps with `dunlin prune`");
+            refuse!(Unable: "{cause}; free some room, perhaps with `dunlin prune`");
         }
         Ok(())
     }
@@ -187,7 +208,9 @@ impl Exchange {
                 self.admit(&mut flow.steps[at].spec, &flow.environment, false).await
             };
             match checking.await {
-                Err(Failure::Refused(cause)) => refuse!("step {name}: {cause}"),
+                Err(Failure::Refused(ground, cause)) => {
+                    return Err(Failure::Refused(ground, format!("step {name}: {cause}")));
+                }
                 checked => note = note.or(checked?),
             }
         }

@@ -17,7 +17,7 @@ impl Exchange {
         let (own, cluster) = (self.caller.person.name.clone(), self.cluster.clone());
         let user = (kind == TokenKind::Client).then(|| user.unwrap_or(own.clone()));
         match &user {
-            None => self.require_admin("make a node's token")?,
+            None => self.require_admin(&format!("make a {kind}'s token"))?,
             Some(user) if *user == own && self.requester().is_admin => {}
             // Otherwise whoever stole one could outlast its revocation.
             Some(user) if *user == own && self.caller.token.is_some() => {
@@ -30,7 +30,9 @@ impl Exchange {
             Some(_) if !cluster.settings.shared => {
                 refuse!("this cluster serves only {own}; one that root starts serves all")
             }
-            Some(user) if *user == cluster.settings.owner => refuse!("only {user} can make a token for {user}"),
+            Some(user) if *user == cluster.settings.owner => {
+                refuse!(Forbidden: "only {user} can make a token for {user}")
+            }
             Some(user) => {
                 self.require_admin("make a token for another user")?;
                 self.check_user(user).await?;
@@ -67,7 +69,7 @@ impl Exchange {
         let (known, mut digests) = (self.visible_tokens().await?, Vec::new());
         for id in ids {
             let Some((digest, _)) = known.iter().find(|(_, view)| view.id == id) else {
-                refuse!("there is no token {id}; `dunlin token list` shows their ids");
+                refuse!(Missing: "there is no token {id}; `dunlin token list` shows their ids");
             };
             digests.push(*digest);
         }

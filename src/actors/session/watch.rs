@@ -90,7 +90,7 @@ impl Exchange {
                     // A job that does not exist yet could come to be another user's.
                     let newest = JobId(store.counters()?.job);
                     if let Some(missing) = selections.iter().find(|one| one.job > newest) {
-                        refuse!("there is no job {}", missing.job);
+                        refuse!(Missing: "there is no job {}", missing.job);
                     }
                     selections.iter().try_for_each(|one| check_access(store, &by, one.job)).map(|()| selections)
                 })

@@ -25,7 +25,7 @@ impl Exchange {
             let job = selection.job;
             let reading = self.read(move |store| {
                 let Some((view, spec)) = store.job(job)?.zip(store.spec(job)?) else {
-                    refuse!("there is no job {job}")
+                    refuse!(Missing: "there is no job {job}")
                 };
                 let causes = store.failures(&selection, &spec.array)?.into_iter().take(MOST_CAUSES);
                 let failures = causes.map(|(cause, task)| Cause { advice: advice(&task, &spec), ..cause });

@@ -5,7 +5,7 @@ mod policy;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::Read;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -46,6 +46,10 @@ pub struct ServerConfig {
     pub listen: Option<SocketAddr>,
     #[serde(deserialize_with = "advertise")]
     pub advertise: Option<String>,
+    #[serde(deserialize_with = "http")]
+    pub http: Option<SocketAddr>,
+    pub http_certificate: Option<PathBuf>,
+    pub http_key: Option<PathBuf>,
     #[serde(deserialize_with = "shards")]
     pub shards: Option<usize>,
     #[serde(deserialize_with = "lease")]
@@ -102,6 +106,11 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, Invalid> {
         let (mut config, _): (Self, _) = read_toml(path)?;
         config.agent.token_file = config.agent.token_file.map(|token| path.with_file_name(token));
+        let pem_files = [&mut config.server.http_certificate, &mut config.server.http_key];
+        if pem_files[0].is_some() != pem_files[1].is_some() {
+            invalid!("{}: http_certificate and http_key go together", path.display());
+        }
+        pem_files.into_iter().flatten().for_each(|file| *file = path.with_file_name(&file));
         config.policy().map_err(|error| Invalid(format!("{}: {error}", path.display())))?;
         Ok(config)
     }
@@ -113,9 +122,21 @@ impl Config {
         macro_rules! changed {
             ($($key:ident),+) => { [$((self.server.$key != new.server.$key).then_some(stringify!($key))),+].into_iter().flatten() };
         }
-        changed!(listen, advertise, shards, lease, retention, output_retention, bench_time, allow_simulated)
-            .chain((self.log != new.log).then_some("[log]"))
-            .collect()
+        changed!(
+            listen,
+            advertise,
+            http,
+            http_certificate,
+            http_key,
+            shards,
+            lease,
+            retention,
+            output_retention,
+            bench_time,
+            allow_simulated
+        )
+        .chain((self.log != new.log).then_some("[log]"))
+        .collect()
     }
 }
 
@@ -140,6 +161,7 @@ macro_rules! parsed_by {
 parsed_by! {
     absolute: PathBuf = |text: &str| Some(PathBuf::from(text)).filter(|path| path.is_absolute()).ok_or("write an absolute path");
     listen: SocketAddr = parse_listen;
+    http: SocketAddr = parse_http;
     advertise: String = parse_advertise;
     shards: usize = parse_shards;
     lease: Duration = parse_span;
@@ -187,6 +209,12 @@ pub fn line_at(text: &str, offset: usize) -> usize {
 pub fn parse_listen(text: &str) -> Result<SocketAddr, Invalid> {
     let address = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     address.ok_or_else(|| Invalid("write HOST:PORT, such as 0.0.0.0:7411 for every interface".into()))
+}
+
+/// A port alone is on loopback.
+pub fn parse_http(text: &str) -> Result<SocketAddr, Invalid> {
+    let address = text.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| parse_listen(text));
+    address.map_err(|_| Invalid("write a port, or HOST:PORT such as 0.0.0.0:7412 for every interface".into()))
 }
 
 pub fn parse_advertise(text: &str) -> Result<String, Invalid> {

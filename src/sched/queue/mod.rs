@@ -298,7 +298,7 @@ impl Queue {
         }
         let batch = (!changes.is_empty()).then(|| {
             self.counters.sequence += 1;
-            Batch { counters: self.counters, changes }
+            Batch { counters: self.counters, at: now, changes }
         });
         (batch, std::mem::take(&mut self.to_nodes))
     }

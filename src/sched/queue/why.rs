@@ -39,6 +39,26 @@ impl Queue {
         unfit.fold(None, |found, id| Some(found.map_or((1, id), |(count, first)| (count + 1, id.min(first)))))
     }
 
+    /// How many jobs no node or limit could ever let start; and for the first few, why, with what each asks for.
+    pub fn misfits(&self, most: usize) -> (usize, Vec<String>) {
+        let is_hopeless = |head: &Entry| self.obstacle(*head) == Err(None);
+        let over_limits = self
+            .order
+            .heads()
+            .take(4096)
+            .filter(is_hopeless)
+            .flat_map(|head| self.order.lane(head))
+            .map(|entry| entry.job());
+        let mut jobs: Vec<JobId> =
+            self.shapes.infeasible().flat_map(|shape| self.order.jobs_of(shape)).chain(over_limits).collect();
+        jobs.sort_unstable();
+        let describe = |id: &JobId| {
+            let job = &self.jobs[id];
+            Some(format!("{} (of {}, asking for {})", self.misfit(*id)?, job.definition.owner, job.need))
+        };
+        (jobs.len(), jobs.iter().take(most).filter_map(describe).collect())
+    }
+
     /// Those that are being kept for a waiting job.
     pub fn reserved_nodes(&self) -> Vec<String> {
         self.reservations.keys().map(|node| self.members[node].record.spec.name.clone()).collect()

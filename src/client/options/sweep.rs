@@ -1,14 +1,13 @@
-//! `--each-line`, `--each-row` and `--dry-run`.
+//! `--each-line` and `--each-row`.
 
 use crate::model::memory::RowMemory;
 use crate::model::units::parse_size;
 use std::collections::HashMap;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::error::Done;
-use super::output::{plural, print_line, printable, say};
+use super::Desk;
+use super::job::{JobOptions, Memory};
 use crate::client::table::Table;
 use crate::model::array::Array;
 use crate::model::ids::{Digest, JobId};
@@ -17,22 +16,16 @@ use crate::model::sweep::{StoredRows, Sweep, placeholders};
 use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
 
-const COMMANDS_SHOWN: u32 = 10;
-
 pub enum Source<'a> {
     Lines(&'a Path),
     Rows(&'a Path),
+    Given(&'a Table),
 }
 
-/// Makes a sweep of the job, and returns its rows. `chosen`, `cwd` and a `mem` with braces are as the user gave them.
-pub fn apply(
-    spec: &mut JobSpec,
-    source: Source,
-    chosen: Option<&Array>,
-    cwd: Option<&Path>,
-    mem: Option<&str>,
-) -> Result<Vec<OsText>, Invalid> {
-    let cwd = cwd.map(|cwd| OsText(cwd.as_os_str().as_bytes().into()));
+/// Makes a sweep of the job, and returns its rows.
+pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &Desk) -> Result<Vec<OsText>, Invalid> {
+    let cwd = options.cwd.as_ref().map(OsText::from);
+    let mem = if let Some(Memory::Pattern(pattern)) = &options.mem { Some(pattern) } else { None };
     let (files, mem) = ([&spec.stdout, &spec.stderr].map(Sink::path), mem.map(OsText::from));
     let paths = || cwd.iter().chain(files.into_iter().flatten()).chain(&spec.stage_out);
     let templates = || spec.command_line().chain(&spec.env).chain(paths()).chain(&mem);
@@ -40,14 +33,16 @@ pub fn apply(
     let variables: Vec<String> =
         templates().chain(script).flat_map(|text| column_variables(&text.to_string())).collect();
     let Table { columns, rows, title_until } = match source {
+        Source::Given(table) => table.clone(),
         Source::Lines(path) => Table::of_lines(path)?,
         Source::Rows(path) => {
             let names = templates().flat_map(|template| placeholders(&template.0));
             Table::of_rows(path, &names.chain(variables.iter().cloned()).collect::<Vec<_>>())?
         }
     };
-    title_until.inspect(|line| say!("the header is on line {line}; what is above it is taken for a title"));
-    let array = chosen.cloned().map_or_else(|| format!("1-{}", rows.len()).parse(), Ok)?;
+    title_until
+        .inspect(|line| desk.note(format!("the header is on line {line}; what is above it is taken for a title")));
+    let array = options.array.clone().map_or_else(|| format!("1-{}", rows.len()).parse(), Ok)?;
     if array.index_at(0) == 0 || array.index_at(array.count() - 1) as usize > rows.len() {
         invalid!("--array selects among the rows, which count from 1 to {}", rows.len());
     }
@@ -65,6 +60,7 @@ pub fn apply(
         &templates().flat_map(|template| placeholders(&template.0)).collect::<Vec<_>>(),
         &variables,
         &rows[0],
+        desk,
     );
     sweep.cwd = cwd.clone().filter(|cwd| sweep.used_in(&cwd.0).is_some());
     if sweep.cwd.is_some() && spec.is_staged() {
@@ -76,7 +72,7 @@ pub fn apply(
     sweep.own_files = files.map(|path| {
         let verdict = path.map_or(Err(None), verdict);
         if let (Err(Some((one, other))), Some(path), false) = (verdict, path, spec.is_staged()) {
-            say!("note: rows {one} and {other} share a file, so all tasks append to {path}");
+            desk.note(format!("note: rows {one} and {other} share a file, so all tasks append to {path}"));
         }
         verdict.is_ok()
     });
@@ -86,7 +82,7 @@ pub fn apply(
         (spec.resources.mem, spec.row_mem) = (memory.largest(), Some(Arc::new(memory)));
     }
     if sweep.cwd.is_some() {
-        spec.cwd = super::job_options::folder(None)?;
+        spec.cwd = desk.folder(None)?;
     }
     (spec.array, spec.sweep) = (array, Some(sweep));
     for index in spec.array.all().filter(|_| !spec.stage_out.is_empty()).map(|at| spec.array.index_at(at)) {
@@ -111,7 +107,7 @@ fn memory_of_rows(sweep: &Sweep, pattern: &OsText, array: &Array, rows: &[OsText
 }
 
 /// They are no error: a program may read the variables itself, and braces may be its own.
-fn warn_of_unknown_names(sweep: &Sweep, placeholders: &[String], variables: &[String], any_row: &OsText) {
+fn warn_of_unknown_names(sweep: &Sweep, placeholders: &[String], variables: &[String], any_row: &OsText, desk: &Desk) {
     let columns = sweep.columns.join(", ");
     let (used, other): (Vec<_>, Vec<_>) = placeholders.iter().partition(|name| sweep.column(name.as_bytes()).is_some());
     let is_word = |name: &&&String| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
@@ -121,13 +117,15 @@ fn warn_of_unknown_names(sweep: &Sweep, placeholders: &[String], variables: &[St
         return;
     }
     if let Some(name) = variables.iter().find(|name| !name.is_empty() && !is_set(name)) {
-        say!("warning: DUNLIN_COL_{name} will not be set; the columns are {columns}");
+        desk.note(format!("warning: DUNLIN_COL_{name} will not be set; the columns are {columns}"));
     } else if let Some(name) =
         other.iter().filter(is_word).find(|name| !["job", "task", "attempt", "print"].contains(&name.as_str()))
     {
-        say!("warning: {{{name}}} stays as it is; the columns are {columns}");
+        desk.note(format!("warning: {{{name}}} stays as it is; the columns are {columns}"));
     } else if used.is_empty() && variables.is_empty() {
-        say!("warning: the command names none of the columns ({columns}); tasks get them only as DUNLIN_COL_<name>");
+        desk.note(format!(
+            "warning: the command names none of the columns ({columns}); tasks get them only as DUNLIN_COL_<name>"
+        ));
     }
 }
 
@@ -148,18 +146,4 @@ fn is_one_each(sweep: &Sweep, path: &OsText, array: &Array, rows: &[OsText]) -> 
 fn column_variables(text: &str) -> Vec<String> {
     let name = |rest: &str| rest.chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
     text.split("DUNLIN_COL_").skip(1).map(name).collect()
-}
-
-/// Quoted as for a shell.
-pub fn print_first_commands(spec: &JobSpec, rows: &[OsText]) -> Done {
-    for index in spec.array.all().take(COMMANDS_SHOWN as usize).map(|at| spec.array.index_at(at)) {
-        let expand = |word: &OsText| match &spec.sweep {
-            Some(sweep) => OsText(sweep.expand(&word.0, &rows[index as usize - 1])).to_string(),
-            None => word.to_string(),
-        };
-        let words: Vec<String> = spec.command_line().map(expand).collect();
-        print_line(printable(&shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()))?;
-    }
-    say!("{} in all; nothing was submitted", plural(spec.array.count().into(), "task"));
-    Ok(())
 }

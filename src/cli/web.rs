@@ -1,0 +1,40 @@
+//! `web`.
+
+use clap::Args;
+
+use super::Place;
+use super::error::Done;
+use super::output::{print_line, say};
+use crate::messages::client::{Reply, Request};
+use crate::model::limits::LOGIN_CODE_TIME;
+use crate::model::units::format_duration;
+
+#[derive(Args)]
+pub struct Web {
+    /// End all of your logins instead
+    #[arg(long)]
+    logout: bool,
+}
+
+impl Web {
+    pub async fn execute(self, place: &Place) -> Done {
+        let mut client = place.client()?;
+        if self.logout {
+            client.tell(&Request::LogOut).await?;
+            say!("logged out of every browser");
+            return Ok(());
+        }
+        let pick = |reply| if let Reply::Invitation(site, code) = reply { Some((site, code)) } else { None };
+        let (site, code) = client.ask(&Request::LogIn, pick).await?;
+        print_line(format!("{}/login?code={}", site.url, code.encode()))?;
+        say!("this address logs you in once, within {}", format_duration(LOGIN_CODE_TIME));
+        if let Some(((_, address), (_, port))) =
+            site.url.split_once("//").zip(site.url.rsplit_once(':')).filter(|_| site.is_loopback)
+        {
+            say!("it is on the server's host; from another, first run `ssh -L {port}:{address} THAT-HOST`");
+        }
+        site.fingerprint
+            .inspect(|digest| say!("the browser will not know the certificate; its SHA-256 fingerprint is {digest}"));
+        Ok(())
+    }
+}

@@ -1,0 +1,215 @@
+//! From options and a command or script to a submission.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use super::job::{JobOptions, Memory};
+use super::{Desk, keys, staging, sweep};
+use crate::client::script::{Directive, Scheduler, Script};
+use crate::messages::client::Submission;
+use crate::model::array::Array;
+use crate::model::edit::Command;
+use crate::model::need::Counted;
+use crate::model::resources::Resources;
+use crate::model::spec::{Input, Intake, JobSpec, OnEnd, Program, Sink};
+use crate::model::text::OsText;
+use crate::model::{Invalid, invalid};
+
+/// What a job runs.
+pub struct Work {
+    /// The command, or what the script is called.
+    pub path: PathBuf,
+    pub script: Option<Script>,
+    /// Where the script was read from.
+    source: Option<OsText>,
+    args: Vec<OsText>,
+}
+
+impl Work {
+    pub fn command(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Invalid> {
+        let mut words = words.into_iter().map(Into::into);
+        let Some(first) = words.next() else { invalid!("there is nothing to run") };
+        Ok(Self { path: first.into(), script: None, source: None, args: words.map(OsText::from).collect() })
+    }
+
+    /// The first word is its path.
+    pub fn script_file(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Invalid> {
+        let work = Self::command(words)?;
+        let source = std::path::absolute(&work.path).ok().map(Into::into);
+        Ok(Self { script: Some(Script::read(&work.path)?), source, ..work })
+    }
+
+    pub fn script_text(text: &str, args: Vec<String>) -> Result<Self, Invalid> {
+        let (path, args) = (PathBuf::from("script"), args.into_iter().map(Into::into).collect());
+        Ok(Self { script: Some(Script::clean(text.as_bytes(), &path)?), path, source: None, args })
+    }
+
+    fn file_name(&self) -> OsText {
+        self.path.file_name().unwrap_or(self.path.as_os_str()).into()
+    }
+
+    fn into_parts(self) -> (Program, Option<OsText>, Vec<OsText>) {
+        let file_name = self.file_name();
+        let script = self.script.map(|script| Program::Script { file_name, text: OsText(script.text) });
+        (script.unwrap_or(Program::Command(self.path.into())), self.source, self.args)
+    }
+
+    /// In place of a job's own. A script with no arguments keeps those that the job has.
+    pub fn into_replacement(self, desk: &Desk) -> Command {
+        if self.script.as_ref().is_some_and(|script| script.directives().next().is_some()) {
+            let path = self.path.display();
+            desk.note(format!(
+                "note: the option lines of {path} are not read again; give changes as --mem, --time and so on"
+            ));
+        }
+        let (is_command, (program, source, args)) = (self.script.is_none(), self.into_parts());
+        Command { program, source, args: Some(args).filter(|args| is_command || !args.is_empty()) }
+    }
+}
+
+fn parse_line(line: &[u8]) -> Result<JobOptions, Invalid> {
+    let Some(words) = shlex::bytes::split(line) else { invalid!("a quote is not closed") };
+    keys::parse_words(words.into_iter().map(OsString::from_vec).collect())
+}
+
+impl JobOptions {
+    /// The command line wins over the script, and a later line over an earlier one.
+    fn with_script(self, path: &Path, script: &Script, desk: &Desk) -> Result<Self, Invalid> {
+        let path = path.display();
+        let (own, foreign): (Vec<_>, Vec<_>) =
+            script.directives().partition(|found| found.scheduler == Scheduler::Dunlin);
+        let mut written = Self::default();
+        for Directive { line, options, effective, .. } in own {
+            if effective {
+                written =
+                    parse_line(options).map_err(|error| Invalid(format!("{path}:{line}: {error}")))?.over(written);
+            } else {
+                desk.note(format!(
+                    "warning: {path}:{line} is ignored: an option line begins with #DUNLIN, before the first command"
+                ));
+            }
+        }
+        let options = self.over(written);
+        match foreign.first().filter(|_| !options.ignore_directives) {
+            Some(&Directive { line, scheduler: Scheduler::Other(name), effective: true, .. }) => invalid!(
+                "{path}:{line}: dunlin does not read this {name} directive; write the options on #DUNLIN lines, \
+                 or pass --ignore-directives"
+            ),
+            Some(&Directive { line, scheduler: Scheduler::Other(name), .. }) => {
+                desk.note(format!("warning: {path}:{line}: this {name} directive is ignored"));
+            }
+            _ => {}
+        }
+        Ok(options)
+    }
+
+    /// Returns the options too, with the script's among them. `weakest` counts where neither says anything.
+    pub fn into_spec(mut self, work: Work, weakest: Self, desk: &Desk) -> Result<(JobSpec, Self), Invalid> {
+        if let Some(script) = &work.script {
+            self.ignore_directives |= weakest.ignore_directives;
+            self = self.with_script(&work.path, script, desk)?;
+        }
+        let default_name = work.file_name().to_string().chars().take(100).collect();
+        let (program, source, args) = work.into_parts();
+        let all = self.over(weakest);
+        if !desk.has_files && (all.each_line.is_some() || all.each_row.is_some() || !all.stage_in.is_empty()) {
+            invalid!(
+                "--each-line, --each-row and --stage-in name files of the submitter's, which cannot be read from here"
+            );
+        }
+        let options = all.clone();
+        let cwd = desk.folder(options.cwd.as_deref())?;
+        let mem = match &all.mem {
+            Some(Memory::Size(size)) => *size,
+            Some(Memory::Pattern(pattern)) if all.sweep_source().is_none() => {
+                invalid!("--mem {pattern} needs --each-line or --each-row")
+            }
+            _ => 0,
+        };
+        let mut stage_in =
+            options.stage_in.iter().map(|path| staging::staged_in(path, &cwd)).collect::<Result<Vec<_>, _>>()?;
+        let mut seen = HashSet::new();
+        stage_in.retain(|item| seen.insert((item.source.clone(), item.name.clone())));
+        let mut spec = JobSpec {
+            name: options.name.unwrap_or(default_name),
+            program,
+            source,
+            args,
+            cwd,
+            env: options.env.into_iter().map(Into::into).collect(),
+            umask: desk.umask,
+            array: options.array.unwrap_or_else(Array::single),
+            max_running: options.max_running,
+            resources: Resources { cpus: options.cpus.unwrap_or(1).into(), mem },
+            time_limit_ms: options.time.map(|time| time.as_millis() as u64),
+            stdout: sink(options.stdout, "/dev/stdout"),
+            stderr: sink(options.stderr, "/dev/stderr"),
+            retries: options.retries.unwrap_or(0),
+            rerun: !options.no_rerun,
+            gpus: options.gpus.unwrap_or_default(),
+            counted: Counted::from_iter(options.resources).into_iter().filter(|(_, count)| *count > 0).collect(),
+            exclusive: options.exclusive,
+            require: options.require,
+            partition: options.partition,
+            account: options.account,
+            priority: options.priority.unwrap_or(0),
+            lift: 0,
+            preemptible: options.preemptible,
+            after: Vec::new(),
+            begin: options.begin,
+            sweep: None,
+            max_failures: options.max_failures,
+            allowed_failures: options.allow_failures.unwrap_or(0),
+            row_mem: None,
+            retry_mem: options.retry_mem,
+            intake: match (options.open, options.hold) {
+                (false, _) => Intake::Fixed,
+                (true, false) => Intake::Open,
+                (true, true) => Intake::Held,
+            },
+            nodes: options.nodes,
+            input: Input::Nothing,
+            scratch: options.scratch,
+            stage_in,
+            stage_out: options.stage_out.into_iter().map(Into::into).collect(),
+            on_end: options
+                .on_end
+                .map(|code| desk.folder(None).map(|folder| OnEnd { code: code.into(), folder }))
+                .transpose()?,
+            origin: None,
+        };
+        staging::keep_output_files(&mut spec);
+        Ok((spec, all))
+    }
+
+    /// `stays` says that the client stays to the job's end.
+    pub fn into_submission(self, work: Work, stays: bool, desk: &Desk) -> Result<Submission, Invalid> {
+        let (mut spec, options) = self.into_spec(work, Self::default(), desk)?;
+        let rows = options.sweep_source().map(|source| sweep::apply(&mut spec, source, &options, desk));
+        let rows = rows.transpose()?.unwrap_or_default();
+        let environment = desk.environment(options.cwd.as_ref().map(|_| &spec.cwd));
+        spec.validate(&environment)?;
+        let leashed = stays && options.array.is_none() && spec.sweep.is_none() && !spec.is_open();
+        staging::mention_shared_results(&spec, desk);
+        Ok(Submission {
+            spec,
+            environment,
+            rows,
+            stays,
+            leashed,
+            after: options.dependencies(),
+            hold: options.hold,
+            key: options.key,
+        })
+    }
+}
+
+fn sink(path: Option<PathBuf>, itself: &str) -> Sink {
+    match path.filter(|path| path != Path::new(itself)) {
+        None => Sink::Capture,
+        Some(path) if path.as_os_str().as_bytes() == b"none" => Sink::Discard,
+        Some(path) => Sink::File(path.into()),
+    }
+}

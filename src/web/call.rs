@@ -1,0 +1,193 @@
+//! One request: who makes it, the client that acts for them, and how it is refused.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+
+use actix_web::http::{StatusCode, header};
+use actix_web::{FromRequest, HttpRequest, HttpResponse, ResponseError, web};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::actors::cluster::Cluster;
+use crate::actors::locked;
+use crate::client::options::Desk;
+use crate::client::{Client, ClientError, pick};
+use crate::messages::client::{Ground, Request};
+use crate::messages::hello::Secret;
+use crate::messages::monitoring::Profile;
+use crate::model::Invalid;
+use crate::model::target::Target;
+use crate::net::endpoint::Endpoint;
+use crate::net::folder::Folder;
+use crate::net::token::Token;
+
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub struct Shared {
+    pub cluster: Arc<Cluster>,
+    folder: Folder,
+    pub port: u16,
+    pub is_secure: bool,
+    /// Each connection holds a clone of its user's.
+    seats: Mutex<HashMap<Option<String>, Arc<()>>>,
+    most_seats: usize,
+}
+
+impl Shared {
+    pub fn new(cluster: Arc<Cluster>, folder: Folder, port: u16, is_secure: bool, connections: usize) -> Self {
+        Self { cluster, folder, port, is_secure, seats: Mutex::default(), most_seats: connections.div_ceil(4) }
+    }
+
+    pub fn of(request: &HttpRequest) -> &Self {
+        request.app_data::<web::Data<Self>>().expect("the app is built with it")
+    }
+
+    fn seat(&self, profile: &Profile) -> Result<Arc<()>, Problem> {
+        let seat = locked(&self.seats).entry(profile.user.clone()).or_default().clone();
+        if !profile.admin && Arc::strong_count(&seat) > self.most_seats + 1 {
+            let message = format!("you have {} connections open, which is the limit", self.most_seats);
+            return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, message));
+        }
+        Ok(seat)
+    }
+}
+
+/// A request that is refused.
+#[derive(Debug, Serialize, JsonSchema, thiserror::Error)]
+#[error("{error}")]
+pub struct Problem {
+    #[serde(skip)]
+    status: StatusCode,
+    pub error: String,
+}
+
+pub type Handled<T> = Result<T, Problem>;
+
+impl Problem {
+    pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
+        Self { status, error: error.into() }
+    }
+
+    pub fn invalid(error: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, error)
+    }
+}
+
+impl From<Invalid> for Problem {
+    fn from(invalid: Invalid) -> Self {
+        Self::invalid(invalid.0)
+    }
+}
+
+impl From<ClientError> for Problem {
+    fn from(error: ClientError) -> Self {
+        let status = match error {
+            ClientError::Refused(Ground::Invalid, _) => StatusCode::BAD_REQUEST,
+            ClientError::Refused(Ground::Stranger, _) => StatusCode::UNAUTHORIZED,
+            ClientError::Refused(Ground::Forbidden, _) => StatusCode::FORBIDDEN,
+            ClientError::Refused(Ground::Missing, _) => StatusCode::NOT_FOUND,
+            ClientError::Refused(Ground::Expired, _) => StatusCode::GONE,
+            ClientError::Refused(Ground::Unable, _) | ClientError::Unreachable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, error.to_string())
+    }
+}
+
+impl ResponseError for Problem {
+    fn error_response(&self) -> HttpResponse {
+        let mut response = HttpResponse::build(self.status);
+        if self.status == StatusCode::UNAUTHORIZED {
+            response.insert_header((header::WWW_AUTHENTICATE, "Bearer"));
+        }
+        response.json(self)
+    }
+}
+
+/// A connection's caller, between two of its requests.
+#[derive(Clone, Default)]
+pub struct Kept(Rc<RefCell<Option<Call>>>);
+
+pub struct Call {
+    pub client: Client,
+    /// As of the connection's first request.
+    profile: Profile,
+    secret: Secret,
+    notes: Rc<RefCell<Vec<String>>>,
+    /// What the path has in braces.
+    pub subject: String,
+    pub last_event: Option<String>,
+    _seat: Arc<()>,
+}
+
+/// Never a cookie: a browser would send that on behalf of any page, and to any port of the host.
+fn secret(request: &HttpRequest) -> Option<Secret> {
+    let (scheme, text) = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let secret = Secret::decode(text.trim()).or_else(|| Some(text.parse::<Token>().ok()?.secret));
+    secret.filter(|_| scheme.eq_ignore_ascii_case("bearer"))
+}
+
+impl Call {
+    pub async fn begin(request: &HttpRequest) -> Handled<Self> {
+        let Some(secret) = secret(request) else {
+            let message = "send the header `Authorization: Bearer TOKEN`, with a token from `dunlin token client`";
+            return Err(Problem::new(StatusCode::UNAUTHORIZED, message));
+        };
+        let kept = request.conn_data::<Kept>().and_then(|kept| kept.0.take());
+        let mut call = match kept.filter(|kept| kept.secret.digest() == secret.digest()) {
+            Some(kept) => kept,
+            None => Self::connect(Shared::of(request), secret).await?,
+        };
+        call.subject = web::Path::<String>::extract(request).await.map(web::Path::into_inner).unwrap_or_default();
+        call.last_event =
+            request.headers().get("last-event-id").map(|id| String::from_utf8_lossy(id.as_bytes()).into());
+        Ok(call)
+    }
+
+    async fn connect(shared: &Shared, secret: Secret) -> Handled<Self> {
+        let mut client = Client::new(Endpoint::Web(shared.folder.clone(), secret));
+        let profile = client.ask(&Request::Profile, pick!(Profile)).await?;
+        let (seat, notes) = (shared.seat(&profile)?, Rc::<RefCell<Vec<String>>>::default());
+        let sink = notes.clone();
+        client.on_note = Box::new(move |note| sink.borrow_mut().push(note));
+        Ok(Self { client, profile, secret, notes, subject: String::new(), last_event: None, _seat: seat })
+    }
+
+    /// For the connection's next request.
+    pub fn keep(self, request: &HttpRequest) {
+        self.notes.take();
+        request.conn_data::<Kept>().map(|kept| kept.0.replace(Some(self)));
+    }
+
+    /// For an answer that outlasts its handler.
+    pub fn take_client(&mut self) -> Client {
+        let fresh = Client::new(self.client.endpoint().clone());
+        let mut taken = std::mem::replace(&mut self.client, fresh);
+        std::mem::swap(&mut taken.on_note, &mut self.client.on_note);
+        taken
+    }
+
+    pub fn target(&self) -> Handled<Target> {
+        Ok(self.subject.parse()?)
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        let plain = |note: String| note.trim_start_matches("warning: ").trim_start_matches("note: ").into();
+        self.notes.take().into_iter().map(plain).collect()
+    }
+
+    /// As after a login on the server's host, with nothing of the server's own process.
+    pub fn desk(&self) -> Desk {
+        let (Profile { user, home, .. }, notes) = (self.profile.clone(), self.notes.clone());
+        let variables =
+            [("PATH", Some(DEFAULT_PATH.into())), ("HOME", home.clone()), ("USER", user.clone()), ("LOGNAME", user)];
+        Desk {
+            folder: home.map(Into::into).ok_or("you have no home on the server's host".into()),
+            umask: 0o022,
+            variables: variables.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect(),
+            has_files: false,
+            on_note: Box::new(move |note| notes.borrow_mut().push(note)),
+        }
+    }
+}
