@@ -2,12 +2,16 @@
 //!
 //! `HQ=/path/to/hq cargo bench [-- WORKLOAD...]`. docs/performance.md explains the workloads.
 
+#[expect(dead_code, reason = "the tests use more of it")]
+#[path = "../tests/common/http.rs"]
+mod api;
 mod bulk;
 mod chaos;
 mod cluster;
 mod crowds;
 mod everyday;
 mod graphs;
+mod http;
 mod mixed;
 mod parallel;
 mod report;
@@ -37,6 +41,7 @@ fn main() -> ExitCode {
         simulated::WORKLOADS,
         shared::WORKLOADS,
         mixed::WORKLOADS,
+        http::WORKLOADS,
         chaos::WORKLOADS,
     ]
     .concat();

@@ -97,7 +97,8 @@ impl Ledger {
             Change::Node(record) => {
                 let new = (!record.removed).then(|| NodeEntry::from(&**record));
                 let states = [self.replace_node(record.id, new), new].map(|entry| entry.map(|entry| entry.state));
-                if states[0] == states[1] {
+                // A new node counts as lost until it has said what it runs.
+                if states[0] == states[1] || states == [None, Some(NodeState::Lost)] {
                     Ok(())
                 } else {
                     self.tell(db, node_event(states[1]), None, &record.spec.name)

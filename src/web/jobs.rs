@@ -41,6 +41,7 @@ struct JobsWanted {
     user: Option<String>,
     /// An id, or a part of a job's or a user's name.
     search: Option<String>,
+    /// In place of the oldest.
     newest_first: bool,
     /// Answer after a look at 2,000 jobs, even if the page is not full yet.
     partial: bool,

@@ -89,5 +89,7 @@ fn query_parameter(name: &str, mut schema: Value) -> Value {
     if let Some(first) = schema["type"].get(0).cloned() {
         schema["type"] = first;
     }
-    json!({"name": name, "in": "query", "explode": false, "description": schema["description"].as_str().unwrap_or(name), "schema": schema})
+    let meaning = schema["description"].take();
+    schema.as_object_mut().into_iter().for_each(|schema| schema.retain(|_, value| !value.is_null()));
+    json!({"name": name, "in": "query", "explode": false, "description": meaning.as_str().unwrap_or(name), "schema": schema})
 }

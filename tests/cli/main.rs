@@ -4,6 +4,7 @@
 mod common;
 
 mod access;
+mod api;
 mod bad_input;
 mod configuration;
 mod control;
@@ -11,6 +12,7 @@ mod daemons;
 mod damage;
 mod doctor;
 mod durability;
+mod events;
 mod following;
 mod graphs;
 mod guide;
@@ -34,3 +36,5 @@ mod sql;
 mod staging;
 mod sweeps;
 mod terminal;
+mod top;
+mod web;

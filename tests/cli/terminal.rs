@@ -15,6 +15,7 @@ pub struct Terminal {
     settings: String,
     /// What has been shown and not expected yet.
     screen: String,
+    emulator: vt100::Parser,
 }
 
 impl Terminal {
@@ -25,7 +26,14 @@ impl Terminal {
         let settings = format!("{:?}", tcgetattr(&master).unwrap());
         command.env("TERM", "vt100");
         let child = pty_process::blocking::Command::from(command).spawn_borrowed(&slave).unwrap();
-        Self { master: master.into(), _slave: slave, child, settings, screen: String::new() }
+        Self {
+            master: master.into(),
+            _slave: slave,
+            child,
+            settings,
+            screen: String::new(),
+            emulator: vt100::Parser::new(30.try_into().unwrap(), 100.try_into().unwrap(), 0),
+        }
     }
 
     pub fn pid(&self) -> i32 {
@@ -44,6 +52,7 @@ impl Terminal {
     pub fn has_shown(&mut self, text: &str) -> bool {
         let mut buffer = [0; 4096];
         while let Ok(length @ 1..) = rustix::io::read(&self.master, &mut buffer) {
+            self.emulator.process(&buffer[..length]);
             self.screen.push_str(&String::from_utf8_lossy(&buffer[..length]));
         }
         self.screen.find(text).map(|at| drop(self.screen.drain(..at + text.len()))).is_some()
@@ -52,6 +61,17 @@ impl Terminal {
     #[track_caller]
     pub fn expect(&mut self, text: &str) {
         until(&format!("the terminal shows {text:?}"), || self.has_shown(text));
+    }
+
+    /// For a program that draws: all of these are on the screen at once.
+    #[track_caller]
+    pub fn expect_screen(&mut self, phrases: &[&str]) {
+        until(&format!("the screen has {phrases:?}"), || {
+            self.has_shown("\0");
+            self.screen =
+                self.emulator.screen().contents().lines().map(|line| format!("{}\n", line.trim_end())).collect();
+            phrases.iter().all(|phrase| self.screen.contains(phrase))
+        });
     }
 
     pub fn is_as_it_was(&self) -> bool {

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses its own part of this")]
 
+mod http;
+
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -15,6 +17,8 @@ use std::time::{Duration, Instant};
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 pub use serde_json::{Value, json};
+
+pub use self::http::{Api, column};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_dunlin");
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -413,6 +417,11 @@ impl Cluster {
     pub fn assert_finding(&self, kind: &str, phrases: &[&str]) {
         let finding = self.finding(kind);
         phrases.iter().for_each(|phrase| assert!(finding.contains(phrase), "no {phrase:?} in {finding}"));
+    }
+
+    /// Turns HTTP on, and calls it as the server's own user.
+    pub fn api(&self) -> Api {
+        Api::new(&self.ok(&["web"]), &self.ok(&["token", "client"]))
     }
 
     /// How many messages an actor has handled.

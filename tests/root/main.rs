@@ -3,10 +3,13 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod browser;
 mod confinement;
+mod dashboard;
 mod disks;
 mod doctor;
 mod hosts;
+mod monitoring;
 mod mpi;
 mod trust;
 mod users;

@@ -326,3 +326,29 @@ fn only_its_owner_can_run_a_command_in_a_job() {
     }
     admin.shell(&cluster, "dunlin signal 4 TERM && dunlin close 4 && dunlin retry 3 --mem 1G").ok();
 }
+
+#[test]
+#[ignore = "needs root"]
+fn over_http_users_have_the_rights_that_they_have_on_the_command_line() {
+    let (alice, bob, cluster) = (Account::new("alice"), Account::new("bob"), shared("", 2));
+    alice.shell(&cluster, "dunlin web").fails(1, &["HTTP is off"]);
+    let root = cluster.api();
+    let (own, _) = Api::log_in(&alice.shell(&cluster, "dunlin web").ok());
+    let other = Api::new(&root.url, &cluster.ok(&["token", "user", &bob.0]));
+    own.post("jobs", json!({"command": "id -un; false", "cwd": "/"}));
+    assert_eq!(own.text("jobs/1/logs?follow=true").trim(), alice.0);
+    own.post("jobs", json!({"command": "true", "hold": true}));
+    for path in ["jobs/1", "jobs/1/logs", "jobs/1/tasks", "jobs/1/why", "jobs/1/timeline", "jobs/1/wait", "doctor"] {
+        other.refuses(403, path, Value::Null, "only");
+    }
+    for path in ["jobs/2/cancel", "jobs/2/release", "jobs/1/retry", "jobs/2/close", "nodes/n1/drain"] {
+        other.refuses(403, path, json!({}), "only");
+    }
+    other.refuses(400, "jobs", json!({"command": "true", "on_end": "id"}), "--on-end");
+    root.refuses(403, "jobs/1/retry", json!({"command": "id"}), "only they");
+    assert_eq!(column(&other.get("jobs?all=true"), "id"), json!([2]));
+    assert_eq!(column(&other.get("events?after=0"), "kind"), json!(["node-up"]));
+    assert_eq!(column(&own.get("events?after=0"), "job"), column(&root.get("events?after=0"), "job"));
+    other.post("logout", json!({}));
+    assert_eq!(own.get("me")["admin"], false);
+}

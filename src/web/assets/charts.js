@@ -20,7 +20,7 @@ function paths(selector, marks) {
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
-  return unit * [1, 2, 3, 4, 6, 8, 10].find(factor => factor * unit >= value);
+  return unit * [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find(factor => factor * unit >= value);
 }
 
 export function progress(tasks) {
@@ -31,11 +31,11 @@ export function progress(tasks) {
 export const legend = entries => h('.legend', entries.map(([kind, ...label]) => h('span', h(`i.${kind}`), label)));
 export const taskLegend = tasks => legend(STATES.filter(state => tasks[state]).map(state => [state, h('b', whole(tasks[state])), ` ${state}`]));
 
-/** Each series is {name, kind, read}. With `dots` a value stands alone, on a scale of logarithms. */
+/** Each series is {name, kind, read}. The first is an area and the others are dots; with `dots` all are, on a scale of logarithms. */
 export function timeChart(label, history, series, format, { ceiling = 0, dots = false } = {}) {
   const { points, step_seconds: step } = history;
   // A young server's few points are spread over a part of the span.
-  const slots = Math.min(history.capacity, Math.max(30, points.length));
+  const slots = Math.min(history.capacity, 30 * Math.max(1, Math.ceil(points.length / 30)));
   const missing = slots - points.length;
   const values = series.flatMap(({ read }) => points.map(read)).filter(value => value != null);
   const most = Math.max(0, ...values);
@@ -44,9 +44,9 @@ export function timeChart(label, history, series, format, { ceiling = 0, dots = 
   const x = at => (SIDE * (missing + at) / (slots - 1)).toFixed(1);
   const y = value => (SIDE * (1 - height(value))).toFixed(1);
   const draw = ({ kind, read }, number) => {
-    const present = points.map((point, at) => [at, read(point)]).filter(([, value]) => value != null);
-    if (present.length === 0 || (number > 0 && !present.some(([, value]) => value > 0))) return null;
-    if (dots) return h(`path.dots.${kind}`, { d: present.map(([at, value]) => `M${x(at)} ${y(value)}h0`).join('') });
+    const present = points.map((point, at) => [at, read(point)]).filter(([, value]) => (number > 0 ? value > 0 : value != null));
+    if (present.length === 0) return null;
+    if (dots || number > 0) return h(`path.dots.${kind}`, { d: present.map(([at, value]) => `M${x(at)} ${y(value)}h0`).join('') });
     const line = present.map(([at, value]) => `${x(at)} ${y(value)}`).join('L');
     return [h(`path.area.${kind}`, { d: `M${x(0)} ${SIDE}L${line}V${SIDE}z` }), h(`path.line.${kind}`, { d: `M${line}` })];
   };

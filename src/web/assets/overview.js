@@ -37,7 +37,7 @@ function figures({ nodes, queue }, history) {
 function activity(events) {
   const line = ({ cursor, at, kind, job, name, node }) => {
     const what = kind.replace('node-', '');
-    const subject = job ? h('a', { href: `#/jobs/${job}` }, name ?? 'job', h('span.dim', ` ${job}`)) : h('a', { href: nodeLink(node) }, node);
+    const subject = job ? h('a', { href: `#/jobs/${job}` }, h('span.dim', `${job} `), name) : h('a', { href: nodeLink(node) }, node);
     return h('li', { 'data-id': cursor }, h(`i.${EVENT_KINDS[what] ?? what}`), subject, h('span', what), h('time.dim', { datetime: at }, ago(at)));
   };
   return events.length ? h('ul.events', events.toReversed().map(line)) : empty('Nothing has happened yet');
