@@ -20,6 +20,7 @@ use super::queue::QueueActor;
 use super::readers::Readers;
 use super::roster::Roster;
 use super::session::Turns;
+use super::steps::Steps;
 use super::supervisor::Supervisor;
 use super::traffic::Traffic;
 use super::watches::Watches;
@@ -70,6 +71,9 @@ pub struct Cluster {
     pub readers: Readers,
     pub watches: Arc<Watches>,
     pub turns: Turns,
+    /// Apart from those, which a batch takes while it has one of these.
+    pub batch_turns: Turns,
+    pub steps: Steps,
     pub names: Names,
     pub attendance: Attendance,
     pub depot: Depot,

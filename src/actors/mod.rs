@@ -22,6 +22,7 @@ pub mod queue;
 pub mod readers;
 pub mod roster;
 pub mod session;
+pub mod steps;
 pub mod store;
 pub mod supervisor;
 pub mod traffic;

@@ -73,18 +73,21 @@ impl Mailbox<QueueActor> {
         answer.await.ok()
     }
 
+    /// Without waiting for a commit, so what it sees may not be on disk yet.
+    pub async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Queue) -> T + Send + 'static) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        let answering = |queue: &Queue| {
+            if !reply.is_closed() {
+                let _ = reply.send(look(queue));
+            }
+        };
+        self.send(ToQueue::Peek(Activity::of_caller(), Box::new(answering)));
+        answer.await.ok()
+    }
+
     /// For what only adorns an answer: None unless the Queue is quick to reply.
     pub async fn peek<T: Send + 'static>(&self, look: impl FnOnce(&Queue) -> T + Send + 'static) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        self.send(ToQueue::Peek(
-            Activity::of_caller(),
-            Box::new(|queue| {
-                if !reply.is_closed() {
-                    let _ = reply.send(look(queue));
-                }
-            }),
-        ));
-        tokio::time::timeout(PEEK_PATIENCE, answer).await.ok()?.ok()
+        tokio::time::timeout(PEEK_PATIENCE, self.look(look)).await.ok()?
     }
 }
 

@@ -125,6 +125,8 @@ impl Supervisor {
             space,
             watches,
             turns: Default::default(),
+            batch_turns: Default::default(),
+            steps: Default::default(),
             names: Default::default(),
             attendance: Default::default(),
             depot: Default::default(),

@@ -44,10 +44,25 @@ pub struct Console {
     pub index: u32,
     /// The first has the rank that gets input.
     pub parts: Vec<Part>,
-    pub prefix: bool,
+    pub manner: Manner,
+    pub tries: u32,
+}
+
+/// Takes a rank's output instead of this process's own streams, and says whether it did.
+pub type Diversion = Box<dyn FnMut(u32, Stream, &[u8]) -> io::Result<bool>>;
+
+#[derive(Default)]
+pub struct Manner {
+    /// Each line begins with its rank, in a column this wide.
+    pub prefix: Option<usize>,
+    pub diversion: Option<Diversion>,
     /// How long the other ranks may go on after the first has ended.
     pub patience: Option<Duration>,
-    pub tries: u32,
+    pub time_limit: Option<Duration>,
+    /// Tells of every rank that fails, and gives its exit code, of which the highest counts. Otherwise the first does.
+    pub obituary: Option<fn(u32, &str, &RankEnd) -> u8>,
+    /// With that, the other ranks go on, unless they speak PMI and so would wait for the one that failed.
+    pub spares_others: bool,
 }
 
 enum News {
@@ -76,6 +91,9 @@ struct Company {
     failed: Option<u8>,
     /// When to end the ranks that are left; after a failure, by force.
     deadline: Option<Instant>,
+    /// Of those that have had an obituary.
+    worst: u8,
+    manner: Manner,
 }
 
 pub enum Parting {
@@ -135,7 +153,9 @@ impl Console {
         let (has_terminal, is_main) = (self.parts[0].launch.terminal.is_some(), self.parts[0].call == MAIN_CALL);
         let others = if has_terminal { &[libc::SIGWINCH, libc::SIGTSTP][..] } else { &[] };
         let mut signals = Signals::catch(ENDING.iter().chain(&[libc::SIGUSR1, libc::SIGUSR2]).chain(others).copied())?;
-        let ((sender, mut news), mut company) = (mpsc::channel(16), Company { is_main, ..Company::default() });
+        let ((sender, mut news), mut company) =
+            (mpsc::channel(16), Company { is_main, manner: std::mem::take(&mut self.manner), ..Company::default() });
+        let mut ends_at = company.manner.time_limit.map(|limit| Instant::now() + limit);
         let nodes: Vec<String> = self.parts.iter().map(|part| part.node.clone().unwrap_or_default()).collect();
         // Dropped on every way out, which closes the tunnels.
         let mut carriers = tokio::task::JoinSet::new();
@@ -159,7 +179,7 @@ impl Console {
                     }
                     News::Message(FromStep::InputTaken) => input.iter_mut().for_each(|input| input.credit += 1),
                     News::Message(FromStep::Done) => unfinished -= 1,
-                    News::Message(message) => company.take(message, &self)?,
+                    News::Message(message) => company.take(message)?,
                     News::Lost(ClientError::Refused(_, cause)) if nodes.len() == 1 && input.is_some() => {
                         return Err(Failure::Refused(format!("lost the task: {cause}")));
                     }
@@ -185,15 +205,21 @@ impl Console {
                     mention_at = None;
                     say!("job {0} has yet to start; `dunlin why {0}` says why", self.job);
                 }
+                () = sleep_until(ends_at.unwrap_or_else(Instant::now)), if ends_at.is_some() => {
+                    ends_at = None;
+                    company.fail(128 + libc::SIGTERM as u8, || "the step has reached its time limit".into());
+                }
                 () = sleep_until(company.deadline.unwrap_or_else(Instant::now)), if company.deadline.is_some() => company.press(),
             }
         }
         drop(input);
-        for ((rank, stream), mut line) in company.held.into_iter().filter(|(_, line)| !line.is_empty()) {
+        for ((rank, stream), mut line) in
+            std::mem::take(&mut company.held).into_iter().filter(|(_, line)| !line.is_empty())
+        {
             line.push(b'\n');
-            show(rank, stream, &line, self.prefix)?;
+            company.manner.show(rank, stream, &line)?;
         }
-        Ok(Parting::Ended(company.failed.unwrap_or(0)))
+        Ok(Parting::Ended(company.failed.unwrap_or(0).max(company.worst)))
     }
 
     fn carry(
@@ -262,17 +288,17 @@ impl Company {
         self.fail(1, || format!("lost {ranks} on {node}: {error}"));
     }
 
-    fn take(&mut self, message: FromStep, console: &Console) -> io::Result<()> {
+    fn take(&mut self, message: FromStep) -> io::Result<()> {
         match message {
-            FromStep::Output { rank, stream, data } if self.ranks == 1 && !console.prefix => {
-                show(rank, stream, &data, false)?
+            FromStep::Output { rank, stream, data } if self.ranks == 1 && self.manner.prefix.is_none() => {
+                self.manner.show(rank, stream, &data)?
             }
             FromStep::Output { rank, stream, data } => {
                 let held = self.held.entry((rank, stream)).or_default();
                 held.extend_from_slice(&data);
                 let unfinished = held.iter().rev().take_while(|byte| **byte != b'\n').count();
                 let rest = held.split_off(held.len() - if unfinished < LONGEST_HELD_LINE { unfinished } else { 0 });
-                show(rank, stream, &std::mem::replace(held, rest), console.prefix)?;
+                self.manner.show(rank, stream, &std::mem::replace(held, rest))?;
             }
             FromStep::Barrier(entries) => {
                 self.barrier.0 += 1;
@@ -286,7 +312,7 @@ impl Company {
             FromStep::Ended { rank, end, finalised } => {
                 if self.running.len() == self.ranks {
                     self.tell(&ToStep::Finishing);
-                    self.deadline = self.deadline.or(console.patience.map(|patience| Instant::now() + patience));
+                    self.deadline = self.deadline.or(self.manner.patience.map(|patience| Instant::now() + patience));
                 }
                 let node = self.running.remove(&rank).unwrap_or_default();
                 if end != RankEnd::Exit(0) {
@@ -304,6 +330,13 @@ impl Company {
     }
 
     fn blame(&mut self, rank: u32, node: &str, end: &RankEnd) {
+        if let Some(obituary) = self.manner.obituary {
+            self.worst = self.worst.max(obituary(rank, node, end));
+            if (self.initialised || !self.manner.spares_others) && self.failed.is_none() && !self.is_terminating {
+                self.end_others(self.worst);
+            }
+            return;
+        }
         match end {
             _ if self.is_terminating => self.failed = self.failed.or(Some(end.exit_code())),
             RankEnd::Signal(_) if self.ranks == 1 && !self.is_main && !self.was_interrupted => {
@@ -321,9 +354,13 @@ impl Company {
     fn fail(&mut self, code: u8, cause: impl FnOnce() -> String) {
         if self.failed.is_none() {
             say!("error: {}{}", cause(), if self.running.is_empty() { "" } else { "; ending the other ranks" });
-            (self.failed, self.deadline) = (Some(code), (!self.is_terminating).then(|| Instant::now() + GRACE));
-            self.tell(&ToStep::Signal(libc::SIGTERM));
+            self.end_others(code);
         }
+    }
+
+    fn end_others(&mut self, code: u8) {
+        (self.failed, self.deadline) = (Some(code), (!self.is_terminating).then(|| Instant::now() + GRACE));
+        self.tell(&ToStep::Signal(libc::SIGTERM));
     }
 
     fn press(&mut self) {
@@ -339,13 +376,19 @@ impl Company {
     }
 }
 
-fn show(rank: u32, stream: Stream, text: &[u8], prefix: bool) -> io::Result<()> {
-    let lines = text.split_inclusive(|byte| *byte == b'\n');
-    let prefixed =
-        |line: &[u8]| [format!("{rank}: ").as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat();
-    let text = if prefix { &lines.flat_map(prefixed).collect::<Vec<u8>>() } else { text };
-    match stream {
-        Stream::Stderr => io::stderr().write_all(text),
-        Stream::Stdout => io::stdout().write_all(text).and_then(|()| io::stdout().flush()),
+impl Manner {
+    fn show(&mut self, rank: u32, stream: Stream, text: &[u8]) -> io::Result<()> {
+        let prefixed = self.prefix.map(|width| {
+            let prefixed = |line: &[u8]| {
+                [format!("{rank:width$}: ").as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat()
+            };
+            text.split_inclusive(|byte| *byte == b'\n').flat_map(prefixed).collect::<Vec<u8>>()
+        });
+        let text = prefixed.as_deref().unwrap_or(text);
+        match stream {
+            _ if self.diversion.as_mut().map_or(Ok(false), |divert| divert(rank, stream, text))? => Ok(()),
+            Stream::Stderr => io::stderr().write_all(text),
+            Stream::Stdout => io::stdout().write_all(text).and_then(|()| io::stdout().flush()),
+        }
     }
 }

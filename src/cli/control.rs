@@ -1,4 +1,4 @@
-//! `cancel`, `hold` and `release`.
+//! `cancel`, `hold`, `release` and `requeue`.
 
 use std::time::Duration;
 
@@ -45,6 +45,7 @@ impl Control {
 pub async fn report(action: Action, done: Controlled, client: &mut Client) -> Done {
     let (verb, eligible) = match action {
         Action::Cancel => ("cancelled", "unfinished"),
+        Action::Requeue => ("requeued", "running"),
         Action::Hold => ("held", "waiting"),
         Action::Release => ("released", "held"),
         Action::Retry | Action::Revive => ("queued again", "failed or cancelled"),

@@ -24,6 +24,7 @@ mod prune;
 mod retry;
 mod run;
 mod shares;
+mod shims;
 mod signal;
 mod sql;
 mod staging;
@@ -96,6 +97,8 @@ enum Command {
     Release(control::Control),
     /// Queue a job's failed and cancelled tasks again
     Retry(retry::Retry),
+    /// End running tasks, and queue them again at no cost in retries
+    Requeue(control::Control),
     /// Change a waiting job, which keeps its id and its place
     Edit(edit::EditJobs),
     /// Add tasks to a job that is open
@@ -160,6 +163,8 @@ enum Command {
     Agent(daemons::Agent),
     /// Make, list or revoke the tokens with which other hosts reach this cluster
     Token(tokens::Tokens),
+    /// Fill a folder with another scheduler's commands, such as sbatch
+    Shims(shims::Shims),
     /// Copy the live store, with its output and keys, to a new folder
     Backup(backup::Backup),
     /// Time round trips to the server, by size
@@ -187,11 +192,16 @@ impl Place {
 
 /// Returns the exit code.
 pub fn main() -> u8 {
-    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(REMOTE_SHELL)) {
+    let (name, named_folder) = (std::env::args_os().next().unwrap_or_default(), std::env::var_os("DUNLIN_DIR"));
+    let named_folder = named_folder.filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    if Path::new(&name).ends_with(REMOTE_SHELL) {
         return block_on(steps::remote_shell()).map_or_else(error::Failure::report, |()| 0);
     }
+    if let Some(shim) = shims::named(Path::new(&name)) {
+        return shim.run(Place(named_folder));
+    }
     let cli = Cli::parse();
-    let place = Place(cli.dir.or_else(|| std::env::var_os("DUNLIN_DIR").filter(|dir| !dir.is_empty()).map(Into::into)));
+    let place = Place(cli.dir.or(named_folder));
     let done = match cli.command {
         Command::Server(server) => server.execute(&place),
         Command::Agent(agent) => agent.execute(&place),
@@ -217,6 +227,8 @@ async fn dispatch(command: Command, place: &Place) -> Done {
         Command::Cancel(control) => control.execute(Action::Cancel, place).await,
         Command::Hold(control) => control.execute(Action::Hold, place).await,
         Command::Release(control) => control.execute(Action::Release, place).await,
+        Command::Requeue(control) => control.execute(Action::Requeue, place).await,
+        Command::Shims(shims) => shims.execute(),
         Command::Retry(retry) => retry.execute(place).await,
         Command::Why(ask) => ask.execute(place).await,
         Command::Edit(edit) => edit.execute(place).await,

@@ -19,7 +19,7 @@ use super::progress::Watcher;
 use super::submit::warn_of_misfit;
 use crate::client::Client;
 use crate::daemon::termination;
-use crate::messages::client::{Follow, Request, Submission, Watched};
+use crate::messages::client::{Follow, Request, Submission, Submitted, Watched};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::{Input, JobSpec, Stream};
@@ -52,7 +52,7 @@ impl Run {
         } else {
             let client = place.client()?;
             if !matches!(client.endpoint(), Endpoint::Folder(folder) if !folder.holds_cluster()) {
-                return run_on(client, submission, first_input, false).await;
+                return run_on(client, submission, first_input, Native { embedded: false }).await;
             }
             say!("no cluster is set up, so this runs on an embedded one; `dunlin up` starts one that lasts");
         }
@@ -60,12 +60,18 @@ impl Run {
             return Err(Failure::Usage("on the embedded cluster, nobody could release a job or close it".into()));
         }
         let embedded = Embedded::start()?;
-        run_on(super::client_of(Endpoint::Folder(embedded.folder())), submission, first_input, true).await
+        run_on(
+            super::client_of(Endpoint::Folder(embedded.folder())),
+            submission,
+            first_input,
+            Native { embedded: true },
+        )
+        .await
     }
 }
 
 /// Returns what it has read of stdin. Where that is at its end already, as `/dev/null` is, the task needs no pipe.
-fn choose_input(
+pub fn choose_input(
     Submission { spec, leashed, .. }: &mut Submission,
     has_terminal: bool,
 ) -> Result<Option<Vec<u8>>, Failure> {
@@ -123,7 +129,7 @@ async fn attend(endpoint: Endpoint, job: JobId, spec: &JobSpec, first_input: Opt
                 launch: Launch { terminal: Some(keyboard::terminal()), ..Launch::default() },
             }];
             let index = spec.array.index_at(0);
-            Console { endpoint, job, index, parts, prefix: false, patience: None, tries: console::TRIES }
+            Console { endpoint, job, index, parts, manner: Default::default(), tries: console::TRIES }
                 .attend()
                 .await
                 .map(Some)
@@ -140,7 +146,55 @@ async fn attend(endpoint: Endpoint, job: JobId, spec: &JobSpec, first_input: Opt
     }
 }
 
-async fn run_on(mut client: Client, submission: Submission, first_input: Option<Vec<u8>>, embedded: bool) -> Done {
+/// What differs between the commands that stay with their job.
+pub trait Host {
+    const SHOWS_PROGRESS: bool;
+
+    fn greet(&self, submitted: &Submitted) -> Done;
+
+    /// Goes on beside the job, which is cancelled if this ends.
+    async fn oversee(&self, _job: JobId) -> Failure {
+        std::future::pending().await
+    }
+
+    /// `signal` is what this process has been ended with.
+    fn conclude(&self, watcher: &Watcher, is_single: bool, signal: Option<i32>) -> Done;
+
+    fn is_embedded(&self) -> bool {
+        false
+    }
+}
+
+struct Native {
+    embedded: bool,
+}
+
+impl Host for Native {
+    const SHOWS_PROGRESS: bool = true;
+
+    fn greet(&self, submitted: &Submitted) -> Done {
+        if let Some(misfit) = submitted.misfit.as_ref().filter(|_| self.embedded) {
+            return Err(Failure::Refused(format!("it can never fit on this host: {misfit}")));
+        }
+        warn_of_misfit(submitted);
+        Ok(())
+    }
+
+    fn conclude(&self, watcher: &Watcher, is_single: bool, signal: Option<i32>) -> Done {
+        conclude(watcher, is_single, signal)
+    }
+
+    fn is_embedded(&self) -> bool {
+        self.embedded
+    }
+}
+
+pub async fn run_on<H: Host>(
+    mut client: Client,
+    submission: Submission,
+    first_input: Option<Vec<u8>>,
+    host: H,
+) -> Done {
     let (is_single, leashed, spec) = (submission.spec.is_lone_task(), submission.leashed, submission.spec.clone());
     // In place before the submit, so that no Ctrl-C can leave the job behind.
     let mut interrupted = pin!(termination(true)?);
@@ -157,13 +211,11 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
         }
     };
     let job = submitted.job;
-    match &submitted.misfit {
-        Some(misfit) if embedded => return Err(Failure::Refused(format!("it can never fit on this host: {misfit}"))),
-        _ => warn_of_misfit(&submitted),
-    }
+    host.greet(&submitted)?;
 
     let mut watcher = Watcher::default();
-    (watcher.lines.whole, watcher.wants_bar, watcher.leashed) = (!is_single, spec.input != Input::Terminal, leashed);
+    (watcher.lines.whole, watcher.wants_bar, watcher.leashed) =
+        (!is_single, H::SHOWS_PROGRESS && spec.input != Input::Terminal, leashed);
     let follow = Follow { streams: vec![Stream::Stdout, Stream::Stderr], attempt: None, after: 0 };
     let watched = {
         let mut watching =
@@ -176,6 +228,7 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
                     signal = parting.as_ref().ok().copied();
                     parting.err().map(Err)
                 }
+                failure = host.oversee(job) => Some(Err(failure)),
                 first = &mut interrupted => {
                     signal = Some(first);
                     None
@@ -190,10 +243,10 @@ async fn run_on(mut client: Client, submission: Submission, first_input: Option<
     watcher.clear_bar();
     match watched {
         Ok(()) => {
-            let concluded = conclude(&watcher, is_single, signal);
+            let concluded = host.conclude(&watcher, is_single, signal);
             let fetched = fetch_results(&mut client, job, &spec, concluded.is_err()).await;
             // The cluster ends with this command.
-            if embedded && spec.on_end.is_some() {
+            if host.is_embedded() && spec.on_end.is_some() {
                 unless_interrupted(async { Ok(client.tell(&Request::AwaitNotice(job)).await?) }).await?;
             }
             concluded.and(fetched)

@@ -7,7 +7,7 @@ use super::error::{Done, Failure};
 use super::output::{plural, say};
 use crate::client::pick;
 use crate::messages::client::Request;
-use crate::messages::runner::TaskSignal;
+use crate::model::signal::{Reach, TaskSignal};
 use crate::model::target::Target;
 
 #[derive(Args)]
@@ -18,9 +18,9 @@ pub struct SendSignal {
     /// The signal, if it is not among the other words
     #[arg(short, long, value_name = "SIGNAL")]
     signal: Option<String>,
-    /// Only to the command itself, not to its whole process group
-    #[arg(long)]
-    command_only: bool,
+    /// The command's process group; only the command; the steps that `exec` has started, on every node; or all of these
+    #[arg(long, value_name = "group|command|steps|all", default_value = "group")]
+    to: Reach,
 }
 
 impl SendSignal {
@@ -32,7 +32,7 @@ impl SendSignal {
             return Err(Failure::Usage("name jobs and a signal, as in `dunlin signal 7 USR1`".into()));
         };
         let targets = self.words.iter().map(|word| word.parse()).collect::<Result<Vec<Target>, _>>()?;
-        let request = Request::Signal(targets, TaskSignal { number, command_only: self.command_only });
+        let request = Request::Signal(targets, TaskSignal { number, reach: self.to });
         match place.client()?.ask(&request, pick!(Signalled)).await? {
             0 => Err(Failure::Refused("none of these tasks is running on a node that is in contact".into())),
             count => {

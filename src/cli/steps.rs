@@ -8,16 +8,17 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 
 use super::Place;
-use super::console::{Console, Part, TRIES};
+use super::console::{Console, Manner, Part, TRIES};
 use super::error::{Done, Failure};
 use super::keyboard;
-use crate::client::Client;
-use crate::messages::client::{Reply, Request};
+use crate::client::{Client, pick};
+use crate::messages::client::{Allocation, Reply, Request};
 use crate::messages::tunnel::{Launch, Ranks};
 use crate::model::ids::JobId;
 use crate::model::limits::RANKS;
 use crate::model::resources::Share;
 use crate::model::spec::Environment;
+use crate::model::steps::{StepNeed, StepPart};
 use crate::model::target::Target;
 use crate::model::units::parse_duration;
 use crate::net::endpoint::Endpoint;
@@ -46,6 +47,9 @@ pub struct Exec {
     /// How many ranks on each node
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=RANKS.into()))]
     per_node: Option<u32>,
+    /// Wait until each rank can have N CPUs that no other such step has [default: share them with all]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
     /// Begin each line of output with its rank
     #[arg(long)]
     prefix: bool,
@@ -61,19 +65,11 @@ fn part(node: Option<String>, launch: Launch) -> Part {
     Part { node, call: rand::random::<NonZero<u64>>().get(), launch }
 }
 
-async fn allocation(
-    client: &mut Client,
-    target: Target,
-) -> Result<(JobId, u32, Vec<Share>), crate::client::ClientError> {
-    let pick =
-        |reply| if let Reply::Allocation(job, index, shares) = reply { Some((job, index, shares)) } else { None };
-    client.ask(&Request::Allocation(target), pick).await
-}
-
 impl Attach {
     pub async fn execute(self, place: &Place) -> Done {
         let mut client = place.client()?;
-        let (job, index, _) = allocation(&mut client, self.target).await?;
+        let allocation = client.ask(&Request::Allocation(self.target), pick!(Allocation)).await?;
+        let (job, index) = (allocation.key.job, allocation.index);
         let has_terminal =
             self.pty || (io::stdin().is_terminal() && (self.words.is_empty() || io::stdout().is_terminal()));
         let command = self.words.into_iter().map(Into::into).collect();
@@ -81,7 +77,7 @@ impl Attach {
             self.node,
             Launch { command, terminal: has_terminal.then(keyboard::terminal), ..Launch::default() },
         )];
-        Console { endpoint: client.endpoint().clone(), job, index, parts, prefix: false, patience: None, tries: TRIES }
+        Console { endpoint: client.endpoint().clone(), job, index, parts, manner: Manner::default(), tries: TRIES }
             .attend()
             .await?
             .into()
@@ -89,7 +85,7 @@ impl Attach {
 }
 
 /// With no parts yet. Whatever else the environment says, it goes through the task's own node, and never gives the server up.
-fn own_console() -> Result<Console, Failure> {
+pub fn own_console() -> Result<Console, Failure> {
     let number = |name| std::env::var(name).ok()?.parse::<u64>().ok();
     match (std::env::var_os("DUNLIN_SOCKET"), number("DUNLIN_JOB_ID"), number("DUNLIN_TASK_ID")) {
         (Some(socket), Some(job), Some(index)) => Ok(Console {
@@ -97,8 +93,7 @@ fn own_console() -> Result<Console, Failure> {
             job: JobId(job),
             index: index as u32,
             parts: Vec::new(),
-            prefix: false,
-            patience: None,
+            manner: Manner::default(),
             tries: u32::MAX,
         }),
         _ => {
@@ -107,44 +102,88 @@ fn own_console() -> Result<Console, Failure> {
     }
 }
 
-fn as_this_process() -> Launch {
+pub fn as_this_process() -> Launch {
     let (environment, scratch) =
         (Some(Environment::of(std::env::vars_os())), std::env::var_os("DUNLIN_SCRATCH").map(Into::into));
     Launch { environment, scratch, habits: Some(crate::exec::process::habits()), ..Launch::default() }
 }
 
+impl Console {
+    /// Of its task. The client holds whatever is claimed with it.
+    pub async fn allocation(&self) -> Result<(Client, Box<Allocation>), Failure> {
+        let (request, mut client) =
+            (Request::Allocation(format!("{}.{}", self.job, self.index).parse()?), Client::new(self.endpoint.clone()));
+        let allocation =
+            client.persist(self.tries, async |client| client.ask(&request, pick!(Allocation)).await).await?;
+        Ok((client, allocation))
+    }
+
+    /// Waits for room. Gives the step's number, and its parts.
+    pub async fn claim(
+        &self,
+        client: &mut Client,
+        allocation: &Allocation,
+        need: StepNeed,
+    ) -> Result<(u32, Vec<StepPart>), Failure> {
+        let request = Request::Step(allocation.key, need);
+        let pick = |reply| if let Reply::Step(number, parts) = reply { Some((number, parts)) } else { None };
+        Ok(client.persist(self.tries, async |client| client.ask(&request, pick).await).await?)
+    }
+}
+
+pub fn parts_of(shares: &[Share], placed: Vec<StepPart>, launch: &Launch) -> Vec<Part> {
+    let counts: Vec<u32> = placed.iter().map(|part| part.ranks).collect();
+    let (total, space, mapping) =
+        (counts.iter().sum(), format!("dunlin_{:x}", rand::random::<u64>()), mapping(&counts));
+    let mut next = 0;
+    let parts = placed.into_iter().map(|StepPart { place, ranks: count, gpus, .. }| {
+        let (first, space, mapping) = (next, space.clone(), mapping.clone());
+        next += count;
+        let ranks = Some(Ranks { first, count, total, space, mapping, counters: Vec::new(), gpus, gpus_per_rank: 0 });
+        part(Some(shares[place].node.clone()), Launch { ranks, ..launch.clone() })
+    });
+    parts.collect()
+}
+
 impl Exec {
     pub async fn execute(self) -> Done {
         let console = own_console()?;
-        let target: Target = format!("{}.{}", console.job, console.index).parse()?;
-        let mut client = Client::new(console.endpoint.clone());
-        let (.., shares) =
-            client.persist(console.tries, async |client| allocation(client, target.clone()).await).await?;
-        drop(client);
-        let counts = spread(&shares, self.ranks, self.per_node)?;
+        let (mut client, allocation) = console.allocation().await?;
+        let counts = spread(&allocation.shares, self.ranks, self.per_node, self.cpus.unwrap_or(1))?;
+        let (placed, _claim) = match self.cpus {
+            Some(cpus_per_rank) => {
+                let (ranks, nodes) = (counts.iter().sum(), counts.len() as u32);
+                let need =
+                    StepNeed { ranks, nodes, most_per_node: self.per_node, cpus_per_rank, ..StepNeed::default() };
+                (console.claim(&mut client, &allocation, need).await?.1, Some(client))
+            }
+            None => {
+                drop(client);
+                (
+                    counts
+                        .into_iter()
+                        .enumerate()
+                        .map(|(place, ranks)| StepPart { place, ranks, cpus: 0, gpus: Vec::new() })
+                        .collect(),
+                    None,
+                )
+            }
+        };
         let launch = Launch {
             command: self.words.into_iter().map(Into::into).collect(),
             folder: std::env::current_dir().ok().map(Into::into),
             ..as_this_process()
         };
-        let (total, space, mapping) =
-            (counts.iter().sum(), format!("dunlin_{:x}", rand::random::<u64>()), mapping(&counts));
-        let mut next = 0;
-        let parts = shares.into_iter().zip(counts).map(|(share, count)| {
-            let first = next;
-            next += count;
-            let ranks = Some(Ranks { first, count, total, space: space.clone(), mapping: mapping.clone() });
-            part(Some(share.node), Launch { ranks, ..launch.clone() })
-        });
-        Console { parts: parts.collect(), prefix: self.prefix, patience: self.wait, ..console }.attend().await?.into()
+        let manner = Manner { prefix: self.prefix.then_some(0), patience: self.wait, ..Manner::default() };
+        Console { parts: parts_of(&allocation.shares, placed, &launch), manner, ..console }.attend().await?.into()
     }
 }
 
 /// How many ranks each of the first nodes gets.
-fn spread(shares: &[Share], total: Option<u32>, per_node: Option<u32>) -> Result<Vec<u32>, Failure> {
+fn spread(shares: &[Share], total: Option<u32>, per_node: Option<u32>, cpus: u32) -> Result<Vec<u32>, Failure> {
     let nodes = shares.len() as u32;
     let mut counts: Vec<u32> = match (total, per_node) {
-        (None, None) => shares.iter().map(|share| share.resources.cpus as u32).collect(),
+        (None, None) => shares.iter().map(|share| (share.resources.cpus as u32 / cpus).max(1)).collect(),
         (None, Some(each)) => vec![each; shares.len()],
         (Some(total), None) => (0..nodes).map(|at| total / nodes + u32::from(at < total % nodes)).collect(),
         (Some(total), Some(each)) if total.div_ceil(each) > nodes => {

@@ -77,7 +77,7 @@ impl Script {
             PREFIXES.iter().find_map(|&(prefix, scheduler)| {
                 let (word, options) = comment.trim_ascii_start().split_at_checked(prefix.len())?;
                 // A line that is plainly ours is read whatever follows, so that a mistake in it gets a message.
-                let is_ours = scheduler == Scheduler::Dunlin && !spaced && word == prefix.as_bytes();
+                let is_ours = matches!(prefix, "DUNLIN" | "SBATCH") && !spaced && word == prefix.as_bytes();
                 let has_options =
                     word.eq_ignore_ascii_case(prefix.as_bytes()) && options.trim_ascii_start().starts_with(b"-");
                 let counts = is_ours || (has_options && (!spaced || scheduler == Scheduler::Dunlin));

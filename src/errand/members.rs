@@ -27,6 +27,7 @@ use crate::model::spec::{Stream, TASK_VARIABLES};
 use rustix::termios::{InputModes, OptionalActions, SpecialCodeIndex, tcgetattr, tcsetattr};
 
 const READ_BYTES: usize = 64 << 10;
+const GPU_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
 /// A launch, as it reads on this node.
 pub struct Recipe {
@@ -108,6 +109,10 @@ impl Recipe {
         let (mut command, rank) = (self.command(), ranks.map_or(0, |ranks| ranks.first) + place as u32);
         command.process_group(0).stdin(if rank == 0 { Stdio::piped() } else { Stdio::null() });
         let pmi = ranks.map(|ranks| offer_pmi(&mut command, ranks, rank)).transpose()?;
+        if let Some(ranks) = ranks {
+            command.envs(ranks.counters.iter().map(|(name, first)| (name, (*first as usize + place).to_string())));
+            command.envs(own_gpus(ranks, place).map(|names| (GPU_VARIABLE, names)));
+        }
         let each = ranks.map_or(0, |ranks| cpus.len() / ranks.count as usize);
         let mut child =
             on_cpus(&cpus[place * each..][..each], || command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn())?;
@@ -118,6 +123,16 @@ impl Recipe {
         let pmi = pmi.map(|(ours, _)| carry_requests(ours, place, outlets));
         Ok(Started { pid: Pid::from_child(&child), input: child.stdin.take().map(OwnedFd::from), pmi })
     }
+}
+
+/// None for a rank that has all of the task's.
+fn own_gpus(ranks: &Ranks, place: usize) -> Option<String> {
+    let own = match ranks.gpus_per_rank as usize {
+        0 => Some(&ranks.gpus[..]).filter(|gpus| !gpus.is_empty())?,
+        each => ranks.gpus.chunks(each).nth(place)?,
+    };
+    let all = std::env::var(GPU_VARIABLE).ok()?;
+    Some(own.iter().filter_map(|at| all.split(',').nth(*at as usize)).collect::<Vec<_>>().join(","))
 }
 
 fn replace(mut text: &[u8], old: &[u8], new: &[u8]) -> OsString {

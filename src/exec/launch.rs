@@ -1,6 +1,6 @@
 //! Turns a job and a task into a started process, or into the reason why there is none.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,7 +19,9 @@ use crate::messages::codec;
 use crate::messages::errand::{TASK_ERRAND, TaskOrder, Work};
 use crate::messages::runner::{Assignment, Hooks, Login, RunnerSetup, TaskStart};
 use crate::messages::tunnel::MAIN_CALL;
+use crate::model::guise::Occasion;
 use crate::model::outcome::Reason;
+use crate::model::resources::{Resources, Share};
 use crate::model::spec::{Input, JobDefinition, Program, Sink, variable_name};
 use crate::model::sweep::{Sweep, placeholders};
 use crate::model::text::OsText;
@@ -30,6 +32,7 @@ use std::os::unix::fs::FileExt;
 /// For a task that has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
+const OWN_PROGRAM: &CStr = c"/proc/self/exe";
 const PER_TASK: [&str; 4] = ["DUNLIN_TASK_ID", "DUNLIN_ATTEMPT", "DUNLIN_CPUS", "CUDA_VISIBLE_DEVICES"];
 
 /// All that the tasks of one job have in common, worked out once.
@@ -67,7 +70,7 @@ pub struct Prepared<'a> {
     pub task: &'a TaskStart,
     pub premises: Option<Premises>,
     own_invocation: Option<Invocation>,
-    variables: [CString; 4],
+    variables: Vec<CString>,
     null: BorrowedFd<'a>,
 }
 
@@ -92,7 +95,22 @@ impl Launcher {
             format!("cannot make a scratch folder in {} on {}: {error}", self.setup.scratch.display(), self.setup.node)
         })?;
         let own_invocation = (row.is_some() || premises.is_some()).then(|| self.invocation(row, premises.as_ref()));
-        Ok(Prepared { launcher: self, task, premises, own_invocation, variables: self.task_variables(task), null })
+        let mut variables = Vec::from(self.task_variables(task));
+        if spec.guise.is_some() {
+            let own = || (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+            let (uid, gid) = self.login.as_ref().map_or_else(own, |login| (login.uid, login.gid));
+            let all = BTreeMap::from_iter(self.with_occasion(task, |occasion| occasion.command_variables(uid, gid)));
+            variables.extend(all.into_iter().map(|(name, value)| c_string(format!("{name}={value}"))));
+        }
+        Ok(Prepared { launcher: self, task, premises, own_invocation, variables, null })
+    }
+
+    fn with_occasion<T>(&self, task: &TaskStart, use_it: impl FnOnce(Occasion) -> T) -> T {
+        let resources = Resources { cpus: task.cpu_count, mem: task.mem };
+        let own = [Share { node: self.setup.node.clone(), resources, gpus: task.gpus.clone() }];
+        let (JobDefinition { id, owner, spec, .. }, shares) =
+            (&*self.job, if task.allocation.is_empty() { &own } else { &task.allocation[..] });
+        use_it(Occasion { job: *id, owner, spec, index: task.index, attempt: task.attempt, shares })
     }
 
     fn invocation(&self, row: Option<(&Sweep, &OsText)>, premises: Option<&Premises>) -> Invocation {
@@ -126,7 +144,8 @@ impl Launcher {
         entries.reverse();
 
         let path = entries.iter().find_map(|entry| entry.strip_prefix(b"PATH=")).unwrap_or(DEFAULT_PATH);
-        let programs = candidates(argv[0].as_bytes(), path);
+        let is_own_program = spec.guise.as_ref().is_some_and(|guise| guise.is_own_program);
+        let programs = if is_own_program { vec![OWN_PROGRAM.into()] } else { candidates(argv[0].as_bytes(), path) };
         let env = entries.into_iter().map(c_string).collect();
         Invocation { programs, argv, env, cwd: c_string(&own_folder.as_ref().unwrap_or(&spec.cwd).0) }
     }
@@ -162,13 +181,17 @@ impl Launcher {
 
     fn file(&self, pattern: &OsText, task: &TaskStart, stream: usize) -> Outlet<'static> {
         let spec = &self.job.spec;
-        let is_own = spec.is_lone_task()
-            || spec.sweep.as_ref().is_some_and(|sweep| sweep.own_files[stream])
-            || placeholders(&pattern.0).iter().any(|name| name == "task");
-        let OsText(path) = spec.fill_path(pattern, self.job.id, task.index, task.attempt, task.row.as_ref());
+        let (OsText(path), is_own) = match &spec.guise {
+            Some(_) => self.with_occasion(task, |occasion| occasion.path(&pattern.0, None)),
+            None => (
+                spec.fill_path(pattern, self.job.id, task.index, task.attempt, task.row.as_ref()),
+                spec.sweep.as_ref().is_some_and(|sweep| sweep.own_files[stream])
+                    || placeholders(&pattern.0).iter().any(|name| name == "task"),
+            ),
+        };
         let folders = (1..path.len()).filter(|end| path[*end] == b'/').map(|end| c_string(&path[..end])).collect();
         // A file that tasks share is never emptied: one would wipe out what the others wrote.
-        Outlet::File { path: c_string(path), folders, truncate: is_own }
+        Outlet::File { path: c_string(path), folders, truncate: (is_own || spec.is_lone_task()) && !spec.appends }
     }
 
     fn explain(&self, plan: &Plan, stage: Stage, error: &io::Error) -> String {
@@ -276,7 +299,7 @@ impl Prepared<'_> {
             Ok(order) => order,
             Err(error) => return Err(explain(&plan, (Stage::Process, error))),
         };
-        let (programs, argv) = ([c"/proc/self/exe".into()], ["dunlin", TASK_ERRAND].map(c_string));
+        let (programs, argv) = ([OWN_PROGRAM.into()], ["dunlin", TASK_ERRAND].map(c_string));
         let plan = Plan { programs: &programs, argv: &argv, cwd: c"/", stdin: order.as_fd(), ..plan };
         spawn(&plan).map_err(|failure| explain(&plan, failure))
     }

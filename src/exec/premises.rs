@@ -83,7 +83,13 @@ impl Premises {
             premises.point("TMPDIR", "tmp");
         }
         if spec.nodes.is_some() {
-            premises.prepare_mpi(task, login, setup.cgroup.as_ref().is_some_and(|node| node.cpuset.is_some()))?;
+            let cpus_per_rank = spec.guise.as_ref().and_then(|guise| guise.cpus_per_rank).unwrap_or(1).max(1);
+            premises.prepare_mpi(
+                task,
+                cpus_per_rank.into(),
+                login,
+                setup.cgroup.as_ref().is_some_and(|node| node.cpuset.is_some()),
+            )?;
         }
         Ok(Some(premises))
     }
@@ -98,10 +104,18 @@ impl Premises {
     }
 
     /// `mpirun` starts its helpers through what it takes for `rsh`. Open MPI 5 reads the names with PRTE.
-    fn prepare_mpi(&mut self, task: &TaskStart, login: Option<&Login>, has_cpuset: bool) -> io::Result<()> {
+    fn prepare_mpi(
+        &mut self,
+        task: &TaskStart,
+        cpus_per_rank: u64,
+        login: Option<&Login>,
+        has_cpuset: bool,
+    ) -> io::Result<()> {
         for (name, separator) in [("nodes", None), ("hydra-hosts", Some(":")), ("ompi-hosts", Some(" slots="))] {
             let lines = task.allocation.iter().map(|share| match separator {
-                Some(separator) => format!("{}{separator}{}\n", share.node, share.resources.cpus),
+                Some(separator) => {
+                    format!("{}{separator}{}\n", share.node, (share.resources.cpus / cpus_per_rank).max(1))
+                }
                 None => format!("{}\n", share.node),
             });
             fs::write(self.folder.join(name), lines.collect::<String>())?;

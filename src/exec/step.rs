@@ -16,8 +16,9 @@ use super::process::{Reaped, reap, send_signal, since_boot};
 use super::runner::AgentSocket;
 use super::tree;
 use super::visits::Visits;
-use crate::messages::runner::{FromRunner, STUCK_AFTER, StopCause, TaskSignal, ToRunner, output_charge};
+use crate::messages::runner::{FromRunner, STUCK_AFTER, StopCause, ToRunner, output_charge};
 use crate::model::outcome::{Outcome, Reason, Usage};
+use crate::model::signal::{Reach, TaskSignal, Warning};
 use crate::model::spec::{Input, Stream};
 use crate::model::time::Timestamp;
 
@@ -39,6 +40,12 @@ pub struct Step<'a> {
     pid: Pid,
     /// That process is then an errand, and the command its child.
     has_terminal: bool,
+    /// That process only stands for the task.
+    follows: bool,
+    /// The command counts as a step.
+    is_step: bool,
+    /// Until it has been given.
+    warning: Option<Warning>,
     visits: Visits<'a>,
     started_at: Timestamp,
     pipes: [Option<Pipe>; 2],
@@ -99,6 +106,10 @@ impl<'a> Step<'a> {
             cgroup,
             pid: launched.pid,
             has_terminal: spec.input == Input::Terminal,
+            follows: prepared.task.follows,
+            is_step: spec.guise.as_ref().is_some_and(|guise| guise.is_step),
+            // One that is due at once would find no handler in place.
+            warning: spec.warning.filter(|warning| Some(warning.lead_ms) < spec.time_limit_ms),
             visits: Visits::new(prepared, launched.input),
             started_at,
             pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],
@@ -159,13 +170,28 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn signal(&self, TaskSignal { number, command_only }: TaskSignal) {
+    fn signal(&self, TaskSignal { number, reach }: TaskSignal) {
         // SIGCONT must not wake what has no lease.
-        if self.status.is_none() && !matches!(self.stage, Stage::Frozen { .. }) {
-            for command in if self.has_terminal { tree::children(self.pid) } else { vec![self.pid] } {
-                send_signal(command.as_raw_pid() * if command_only { 1 } else { -1 }, number);
-            }
+        if self.status.is_some() || matches!(self.stage, Stage::Frozen { .. }) {
+            return;
         }
+        let commands = match (self.follows, self.has_terminal) {
+            (true, _) => Vec::new(),
+            (false, true) => tree::children(self.pid),
+            (false, false) => vec![self.pid],
+        };
+        if reach != Reach::Steps || self.is_step {
+            commands.iter().for_each(|command| {
+                send_signal(command.as_raw_pid() * if reach == Reach::Command { 1 } else { -1 }, number)
+            });
+        }
+        if matches!(reach, Reach::Steps | Reach::All) {
+            self.visits.ranks().for_each(|rank| send_signal(-rank.as_raw_pid(), number));
+        }
+    }
+
+    fn warn_at(&self) -> Option<Duration> {
+        Some(self.time_limit_at?.saturating_sub(Duration::from_millis(self.warning?.lead_ms)))
     }
 
     /// Waits for a deadline or for input, and takes the input. Returns whether a child has ended.
@@ -228,7 +254,7 @@ impl<'a> Step<'a> {
 
     fn next_deadline(&self) -> Option<Duration> {
         let (stage, lease) = match self.stage {
-            Stage::Running => (self.time_limit_at, self.lease_end),
+            Stage::Running => (self.warn_at().or(self.time_limit_at), self.lease_end),
             Stage::Frozen { .. } => (None, None),
             Stage::Lingering { until } | Stage::Terminating { until } => (Some(until), self.lease_end),
             Stage::Killing { again_at, .. } => (Some(again_at), None),
@@ -246,6 +272,9 @@ impl<'a> Step<'a> {
             if self.was_killed_for_memory() {
                 self.stop(StopCause::OutOfMemory, now);
             }
+        }
+        if self.stage == Stage::Running && passed(self.warn_at()) {
+            self.warning.take().inspect(|warning| self.signal(warning.signal));
         }
         match self.stage {
             Stage::Running if passed(self.time_limit_at) => self.stop(StopCause::TimeLimit, now),

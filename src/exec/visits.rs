@@ -17,11 +17,12 @@ pub struct Visits<'a> {
     /// Kept open until the feeder has got to the end, so that input which is cut off never looks whole.
     input: Option<OwnedFd>,
     feeder: Option<Pid>,
+    steps: HashSet<Pid>,
 }
 
 impl<'a> Visits<'a> {
     pub fn new(prepared: &'a Prepared<'a>, input: Option<OwnedFd>) -> Self {
-        Self { prepared, answered: HashSet::new(), input, feeder: None }
+        Self { prepared, answered: HashSet::new(), input, feeder: None, steps: HashSet::new() }
     }
 
     /// A call that fails here comes again.
@@ -32,7 +33,7 @@ impl<'a> Visits<'a> {
         let started = match (purpose, &self.input) {
             (Purpose::Step, _) => {
                 let work = Work::Step { call, command: Vec::new(), cpus: self.prepared.task.cpus.clone() };
-                self.prepared.send_errand(work, cgroups, None).ok()
+                self.prepared.send_errand(work, cgroups, None).ok().inspect(|errand| _ = self.steps.insert(*errand))
             }
             (Purpose::Input { .. }, Some(input)) if self.feeder.is_none() => {
                 self.feeder = self.prepared.send_errand(Work::Feed { call }, cgroups, Some(input.as_fd())).ok();
@@ -45,9 +46,15 @@ impl<'a> Visits<'a> {
 
     /// For each process that ends. Returns whether the task's input has been cut off.
     pub fn note_end(&mut self, pid: Pid, status: ExitStatus) -> bool {
+        self.steps.remove(&pid);
         let was_feeder = self.feeder.take_if(|feeder| *feeder == pid).is_some();
         self.input.take_if(|_| was_feeder && status.success());
         was_feeder && !status.success()
+    }
+
+    /// Each leads a process group.
+    pub fn ranks(&self) -> impl Iterator<Item = Pid> {
+        self.steps.iter().flat_map(|errand| super::tree::children(*errand))
     }
 
     /// Once the command has ended.

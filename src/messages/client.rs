@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::findings::Diagnosis;
 use super::hello::{Secret, TokenKind};
 use super::monitoring::{EventStart, EventView, History, NodeLoad, Profile, Site, Span, Timeline};
-use super::runner::TaskSignal;
+use super::roll::{Entry, RollQuery, Survey};
 use super::tunnel::{Rendezvous, Summons};
 use super::views::{
     Consumption, JobView, LimitView, NodeTask, NodeView, PartitionView, ShareView, StatusView, TaskView, TokenView,
@@ -19,12 +19,15 @@ use super::why::Why;
 use crate::model::array::Array;
 use crate::model::dependency::After;
 use crate::model::edit::Edit;
+use crate::model::guise::Occasion;
 use crate::model::ids::{AttemptKey, Digest, JobId};
 use crate::model::node::{Avoided, NodeState, Window};
 use crate::model::policy::Limits;
 use crate::model::resources::Share;
+use crate::model::signal::TaskSignal;
 use crate::model::spec::{Environment, JobSpec, Stream};
 use crate::model::state::{Counts, State};
+use crate::model::steps::{StepNeed, StepPart};
 use crate::model::target::{Action, Selection, Selector, Target};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
@@ -66,6 +69,12 @@ pub enum Request {
     Meet(Rendezvous, Option<Summons>),
     /// Of one task that has been placed.
     Allocation(Target),
+    /// Answered once there is room, which is then the caller's until this connection ends.
+    Step(AttemptKey, StepNeed),
+    Roll(RollQuery),
+    Survey {
+        with_members: bool,
+    },
     Signal(Vec<Target>, TaskSignal),
     Add(Target, Addition),
     Close(Vec<Target>),
@@ -163,14 +172,14 @@ impl Request {
             Submit { .. } | SubmitMany { .. } | Rows { .. } => "submit",
             Flow { .. } => "flow",
             StageIn | Staged(..) | StageOut(_) | Results(_) => "staging",
-            Meet(..) | Allocation(_) => "attach or exec",
+            Meet(..) | Allocation(_) | Step(..) => "attach or exec",
             Signal(..) => "signal",
             Add(..) | Close(_) => "add or close",
             Control(Action::Cancel, _) => "cancel",
-            Control(..) => "hold or release",
+            Control(..) => "hold, release or requeue",
             Retry(..) => "retry",
             Watch(_) | AwaitNotice(_) | AwaitIdle(_) => "wait",
-            Jobs(_) | JobPage(_) => "jobs",
+            Jobs(_) | JobPage(_) | Roll(_) => "jobs",
             Events { .. } => "events",
             Metrics => "metrics",
             Profile | LogIn | LogOut => "web",
@@ -180,7 +189,7 @@ impl Request {
             Nodes(_) | NodeTasks(_) | NodePage(_) | NodeMap => "nodes",
             Edit(..) => "edit",
             Why(_) => "why",
-            Shares | Usage { .. } | Limits | Partitions => "policy listings",
+            Shares | Usage { .. } | Limits | Partitions | Survey { .. } => "policy listings",
             ChangeNodes(..) | Token { .. } | Tokens | Revoke(_) | Cap(..) | Reload | Backup(_) => "administration",
             Status | History(_) => "status",
             Doctor(_) => "doctor",
@@ -205,6 +214,7 @@ impl Request {
                 | Self::Flow { .. }
                 | Self::Backup(_)
                 | Self::Meet(..)
+                | Self::Step(..)
         )
     }
 }
@@ -214,7 +224,11 @@ pub enum Reply {
     Done,
     Refused(Ground, String),
     Ready,
-    Allocation(JobId, u32, Vec<Share>),
+    Allocation(Box<Allocation>),
+    /// Its number within the attempt, and its parts.
+    Step(u32, Vec<StepPart>),
+    Roll(Vec<Entry>),
+    Survey(Survey),
     /// How many tasks.
     Signalled(u64),
     Added(JobId, Array),
@@ -313,6 +327,25 @@ impl From<JobSpec> for Submission {
             after: Vec::new(),
             rows: Vec::new(),
         }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Allocation {
+    pub key: AttemptKey,
+    pub index: u32,
+    pub attempt: u32,
+    pub owner: String,
+    /// Its outline.
+    pub spec: JobSpec,
+    /// The lead first.
+    pub shares: Vec<Share>,
+}
+
+impl Allocation {
+    pub fn occasion(&self) -> Occasion<'_> {
+        let Self { key, index, attempt, owner, spec, shares } = self;
+        Occasion { job: key.job, owner, spec, index: *index, attempt: *attempt, shares }
     }
 }
 

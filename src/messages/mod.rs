@@ -10,6 +10,7 @@ pub mod findings;
 pub mod hello;
 pub mod monitoring;
 pub mod node;
+pub mod roll;
 pub mod runner;
 pub mod shard;
 pub mod tunnel;

@@ -7,11 +7,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::hello::Secret;
-use super::runner::{Call, StopCause, TaskSignal};
+use super::runner::{Call, StopCause};
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
 use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
 use crate::model::resources::Share;
+use crate::model::signal::TaskSignal;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;

@@ -10,6 +10,7 @@ use super::tunnel::Purpose;
 use crate::model::ids::AttemptKey;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::resources::Share;
+use crate::model::signal::TaskSignal;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
@@ -51,13 +52,6 @@ pub enum ToRunner {
 pub struct Call {
     pub id: u64,
     pub purpose: Purpose,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TaskSignal {
-    pub number: i32,
-    /// Rather than its whole process group.
-    pub command_only: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -202,18 +196,5 @@ impl StopCause {
             Self::Disowned => (Reason::NodeLost, Some("its node was lost".into())),
         };
         Outcome { reason: Some(reason), error: error.or(outcome.error), interrupted: self == Self::Shutdown, ..outcome }
-    }
-}
-
-impl TaskSignal {
-    pub fn named(word: &str) -> Option<i32> {
-        let name = word.to_uppercase();
-        let signal = format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name)).parse::<nix::sys::signal::Signal>();
-        signal.ok().map(|signal| signal as i32)
-    }
-
-    /// By its name, or in digits.
-    pub fn number_of(word: &str) -> Option<i32> {
-        Self::named(word).or(word.parse().ok().filter(|number| (1..=libc::SIGRTMAX()).contains(number)))
     }
 }

@@ -110,6 +110,12 @@ pub struct Ranks {
     /// The same on all nodes: the name of the program's key-value space, and its `PMI_process_mapping`.
     pub space: String,
     pub mapping: String,
+    /// Further variables that count the ranks, each with its value for this node's first.
+    pub counters: Vec<(String, u32)>,
+    /// By their places among the task's. Empty is all.
+    pub gpus: Vec<u32>,
+    /// With none, the ranks share them.
+    pub gpus_per_rank: u32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -280,7 +280,7 @@ pub struct LimitView {
     pub capped: bool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct PartitionView {
     pub name: String,
     pub default: bool,

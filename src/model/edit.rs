@@ -1,6 +1,6 @@
 //! What `edit` changes of a job.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,9 @@ pub struct Edit {
     /// On top of the job's own.
     pub env: Vec<OsText>,
     pub command: Option<Command>,
+    pub name: Option<String>,
+    /// For a job with a guise.
+    pub notes: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,12 +43,14 @@ pub struct Command {
 impl Edit {
     /// Whether it changes what each task gets, and not merely when.
     pub fn changes_tasks(&self) -> bool {
-        *self != Self { priority: self.priority, max_running: self.max_running, ..Self::default() }
+        let (name, notes) = (self.name.clone(), self.notes.clone());
+        *self != Self { priority: self.priority, max_running: self.max_running, name, notes, ..Self::default() }
     }
 
     /// Whether it chooses what runs, which only the job's owner may.
     pub fn changes_code(&self) -> bool {
-        self.command.is_some() || !self.env.is_empty()
+        // A name can be part of an output file's.
+        self.command.is_some() || !self.env.is_empty() || self.name.is_some() || !self.notes.is_empty()
     }
 
     pub fn apply(&self, spec: &mut JobSpec) {
@@ -55,6 +60,8 @@ impl Edit {
             spec.row_mem = self.mem_is_floor.then(|| Arc::new(rows.at_least(mem)));
             spec.resources.mem = spec.row_mem.as_ref().map_or(mem, |rows| rows.largest());
         }
+        self.name.iter().for_each(|name| spec.name.clone_from(name));
+        spec.guise.iter_mut().for_each(|guise| guise.notes.extend(self.notes.clone()));
         spec.gpus = self.gpus.unwrap_or(spec.gpus);
         spec.counted.extend(self.counted.clone());
         spec.counted.retain(|_, count| *count > 0);

@@ -2,17 +2,52 @@
 
 use super::{Invalid, invalid, limits, whole_number};
 
-pub fn expand(list: &str) -> Result<Vec<String>, Invalid> {
+/// What lies between the commas that are not in brackets.
+pub fn patterns(list: &str) -> impl Iterator<Item = &str> {
     let mut inside = false;
-    let patterns = list.split(|c| {
+    list.split(move |c| {
         inside = c == '[' || (inside && c != ']');
         c == ',' && !inside
-    });
+    })
+}
+
+pub fn expand(list: &str) -> Result<Vec<String>, Invalid> {
     let mut names = Vec::new();
-    for pattern in patterns {
+    for pattern in patterns(list) {
         names.extend(expand_pattern(pattern.trim(), limits::NODES_PER_LIST - names.len())?);
     }
     Ok(names)
+}
+
+/// The inverse, in the order given.
+pub fn compress(names: &[impl AsRef<str>]) -> String {
+    let numbered: Vec<(&str, &str)> = names.iter().map(|name| split_number(name.as_ref())).collect();
+    let is_alike = |one: &(&str, &str), next: &(&str, &str)| one.0 == next.0 && !one.1.is_empty() && !next.1.is_empty();
+    let follows = |one: &(&str, &str), next: &(&str, &str)| {
+        one.1.parse::<u32>().is_ok_and(|number| format!("{:01$}", number + 1, one.1.len()) == next.1)
+    };
+    let range = |run: &[(&str, &str)]| {
+        if let [first, .., last] = run { format!("{}-{}", first.1, last.1) } else { run[0].1.into() }
+    };
+    let pattern = |alike: &[(&str, &str)]| match alike {
+        [(stem, digits)] => format!("{stem}{digits}"),
+        _ => format!("{}[{}]", alike[0].0, alike.chunk_by(follows).map(range).collect::<Vec<_>>().join(",")),
+    };
+    numbered.chunk_by(is_alike).map(pattern).collect::<Vec<_>>().join(",")
+}
+
+/// So that n2 comes before n10.
+pub fn sort(names: &mut [impl AsRef<str>]) {
+    names.sort_by(|one, other| natural(one.as_ref()).cmp(&natural(other.as_ref())));
+}
+
+pub fn natural(name: &str) -> (&str, usize, &str) {
+    let (stem, digits) = split_number(name);
+    (stem, digits.len(), digits)
+}
+
+fn split_number(name: &str) -> (&str, &str) {
+    name.split_at(name.len() - name.bytes().rev().take(9).take_while(u8::is_ascii_digit).count())
 }
 
 fn expand_pattern(pattern: &str, limit: usize) -> Result<Vec<String>, Invalid> {
@@ -42,6 +77,13 @@ fn expand_pattern(pattern: &str, limit: usize) -> Result<Vec<String>, Invalid> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn compressing_is_undone_by_expanding() {
+        for list in ["a,n[08-10,3],b7", "n[8-11,011]", "7,n,n1", "r1n[1-2],r2n1"] {
+            assert_eq!(compress(&expand(list).unwrap()), list);
+        }
+    }
 
     #[test]
     fn brackets_expand_and_keep_their_padding() {

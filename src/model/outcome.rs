@@ -17,6 +17,7 @@ named_enum!(
         Cancelled = "cancelled",
         Dependency = "dependency",
         Preempted = "preempted",
+        Requeued = "requeued",
         OutputLimit = "output-limit",
         Input = "input",
         Staging = "staging",

@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::array::Array;
 use super::dependency::Dependency;
+use super::guise::Guise;
 use super::ids::{JobId, Position};
 use super::memory::{Growth, RowMemory};
 use super::need::{Counted, Gpus, Need};
 use super::node::validate_word;
 use super::policy::Liable;
 use super::resources::Resources;
+use super::signal::Warning;
 use super::staging::{Origin, StagedIn};
 use super::state::{Counts, State};
 use super::sweep::{Sweep, fill};
@@ -103,6 +105,11 @@ pub struct JobSpec {
     pub on_end: Option<OnEnd>,
     /// Where that runs, and where results go. The server sets it.
     pub origin: Option<Origin>,
+    /// Output files are not emptied first.
+    #[serde(default)]
+    pub appends: bool,
+    pub warning: Option<Warning>,
+    pub guise: Option<Box<Guise>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -217,6 +224,86 @@ impl JobSpec {
             stage_out: Vec::new(),
             on_end: None,
             origin: None,
+            appends: false,
+            warning: None,
+            guise: None,
+        }
+    }
+
+    /// Without what is bulky.
+    pub fn outline(&self) -> Self {
+        let program = match &self.program {
+            Program::Script { file_name, .. } => {
+                Program::Script { file_name: file_name.clone(), text: OsText::default() }
+            }
+            command => command.clone(),
+        };
+        let (args, env, sweep, row_mem, stage_in, stage_out, on_end) = Default::default();
+        let (name, source, cwd, array) = (self.name.clone(), self.source.clone(), self.cwd.clone(), self.array.clone());
+        let (stdout, stderr, counted, require) =
+            (self.stdout.clone(), self.stderr.clone(), self.counted.clone(), self.require.clone());
+        let (partition, account, after, guise) =
+            (self.partition.clone(), self.account.clone(), self.after.clone(), self.guise.clone());
+        Self {
+            program,
+            args,
+            env,
+            sweep,
+            row_mem,
+            stage_in,
+            stage_out,
+            on_end,
+            name,
+            source,
+            cwd,
+            array,
+            stdout,
+            stderr,
+            counted,
+            require,
+            partition,
+            account,
+            after,
+            guise,
+            origin: None,
+            ..*self
+        }
+    }
+
+    /// What every user may know of it.
+    pub fn public_part(self) -> Self {
+        let Self {
+            name,
+            array,
+            max_running,
+            resources,
+            time_limit_ms,
+            gpus,
+            exclusive,
+            partition,
+            account,
+            priority,
+            nodes,
+            intake,
+            ..
+        } = self;
+        let guise = self.guise.map(|guise| Box::new(Guise { notes: Default::default(), ..*guise }));
+        Self {
+            name,
+            array,
+            max_running,
+            resources,
+            time_limit_ms,
+            gpus,
+            exclusive,
+            partition,
+            account,
+            priority,
+            nodes,
+            intake,
+            guise,
+            cwd: OsText::default(),
+            ..Self::command("")
         }
     }
 
@@ -327,11 +414,15 @@ impl JobSpec {
                 invalid!("'{file_name}' is not a plain file name");
             }
         }
-        if bytes > limits::SUBMIT_BYTES {
+        let notes = self.guise.iter().flat_map(|guise| &guise.notes);
+        if let Some((name, _)) = notes.clone().find(|(_, text)| text.len() > limits::ROW_BYTES || text.contains('\0')) {
+            invalid!("--{name} may have {} KiB at most, and no NUL byte", limits::ROW_BYTES >> 10);
+        }
+        if bytes + notes.map(|(name, text)| name.len() + text.len()).sum::<usize>() > limits::SUBMIT_BYTES {
             invalid!("script, arguments and environment may total {} MiB at most", limits::SUBMIT_BYTES >> 20);
         }
-        if self.name.len() > limits::NAME_BYTES {
-            invalid!("a job's name may have {} bytes at most", limits::NAME_BYTES);
+        if self.name.len() > limits::NAME_BYTES || self.name.contains('\0') {
+            invalid!("a job's name may have {} bytes at most, and no NUL", limits::NAME_BYTES);
         }
         if self.resources.cpus == 0 || self.max_running == Some(0) || self.time_limit_ms == Some(0) {
             invalid!("--cpus, --max-running and --time must be above zero");

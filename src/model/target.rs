@@ -1,4 +1,4 @@
-//! How users name jobs and tasks: `7`, `last`, `3-9`, `7.42`, `7.1-100`, `pipeline`, `pipeline/align.3`.
+//! How users name jobs and tasks: `7`, `last`, `3-9`, `7.42`, `7.1-100`, `7_42`, `pipeline`, `pipeline/align.3`.
 
 use std::ops::Range;
 use std::str::FromStr;
@@ -10,6 +10,14 @@ use super::dependency::{validate_flow_name, validate_step_name};
 use super::ids::{JobId, Position};
 use super::state::State;
 use super::{Invalid, invalid, whole_number};
+
+/// Above every job's id, and every index.
+const TASK_NUMBERS: u64 = 10_000_000_000;
+
+/// One number for a task of an array: its job's id, and then its index in ten digits.
+pub fn task_number(job: JobId, index: u32) -> u64 {
+    job.0.saturating_mul(TASK_NUMBERS).saturating_add(index.into())
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
@@ -53,6 +61,15 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (jobs, tasks) = text.trim().split_once('.').map_or((text.trim(), None), |(jobs, rest)| (jobs, Some(rest)));
+        if let (Some(number @ TASK_NUMBERS..), None) = (whole_number::<u64>(jobs), tasks) {
+            return Ok(Self {
+                tasks: Some((number % TASK_NUMBERS).to_string().parse()?),
+                ..JobId(number / TASK_NUMBERS).into()
+            });
+        }
+        if let Some((job, tasks)) = text.trim().split_once('_').filter(|(job, _)| whole_number::<u64>(job).is_some()) {
+            return format!("{job}.{}", tasks.trim_matches(['[', ']']).split('%').next().unwrap_or_default()).parse();
+        }
         let (first, last) = jobs.split_once('-').unwrap_or((jobs, jobs));
         let (flow, step) = jobs.split_once('/').map_or((jobs, None), |(flow, step)| (flow, Some(step)));
         let jobs = match [first, last].map(whole_number::<i64>) {
@@ -125,6 +142,8 @@ pub enum Action {
     Hold,
     Release,
     Retry,
+    /// Ends running tasks, which then wait again at no cost in retries.
+    Requeue,
     /// Retries only what was cancelled because of a dependency. A retry does this to all that depends on its job.
     Revive,
 }

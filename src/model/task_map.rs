@@ -41,8 +41,14 @@ pub struct Placement {
 
 named_enum!(
     /// What a user asked for, which takes effect once the node has given the task up.
-    Order { Hold = "hold", Cancel = "cancel" }
+    Order { Hold = "hold", Cancel = "cancel", Requeue = "requeue", RequeueHeld = "requeue-held" }
 );
+
+impl Placement {
+    pub fn is_requeued(self) -> bool {
+        matches!(self.order, Some(Order::Requeue | Order::RequeueHeld))
+    }
+}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tries {

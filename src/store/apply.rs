@@ -159,12 +159,20 @@ fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
     execute(db, sql, (id, job.revision, Json(spec)))?;
     // Its output moves with it to another partition.
     usage::add_to_output_total(db, id, 0, -1)?;
-    let sql =
-        "UPDATE job_records SET revision = ?, cpus = ?, mem = ?, gpus = ?, partition = ?, priority = ? WHERE id = ?";
+    let sql = "UPDATE job_records SET revision = ?, cpus = ?, mem = ?, gpus = ?, partition = ?, priority = ?, name = ? WHERE id = ?";
     execute(
         db,
         sql,
-        (job.revision, spec.resources.cpus, spec.resources.mem, spec.gpus.0, &spec.partition, spec.priority, id),
+        (
+            job.revision,
+            spec.resources.cpus,
+            spec.resources.mem,
+            spec.gpus.0,
+            &spec.partition,
+            spec.priority,
+            &spec.name,
+            id,
+        ),
     )?;
     usage::add_to_output_total(db, id, 0, 1)
 }

@@ -10,11 +10,13 @@ use super::columns::{Json, state_filter};
 use super::{Reader, Result};
 use crate::messages::batch::StoredJob;
 use crate::messages::client::{JobFilter, JobQuery};
+use crate::messages::roll::RollQuery;
 use crate::messages::views::JobView;
 use crate::model::dependency::Endings;
 use crate::model::ids::{JobId, Position};
 use crate::model::spec::{Environment, JobDefinition, JobSpec};
 use crate::model::state::{Counts, State};
+use crate::model::target::Jobs;
 use crate::model::task_map::TaskMap;
 use crate::model::text::OsText;
 
@@ -119,6 +121,36 @@ impl Reader {
             (last, looked_at) = (Some(id), looked_at + 1);
         }
         Ok((page, None))
+    }
+
+    /// In order.
+    pub fn roll(&self, query: &RollQuery, viewer: Option<&str>) -> Result<Vec<JobId>> {
+        let among = |names: &'_ [String]| (!names.is_empty()).then(|| Json(names.to_vec()));
+        let read = |scope: &str, first: JobId, last: JobId| {
+            let sql = format!(
+                "SELECT id FROM job_records {scope} AND (finished_at IS NULL OR finished_at >= ?3 AND user = coalesce(?4, user))
+                 AND (?5 IS NULL OR user IN (SELECT value FROM json_each(?5))) AND (?6 IS NULL OR name IN (SELECT value FROM json_each(?6)))"
+            );
+            self.all(&sql, (first, last, query.ended_since, viewer, among(&query.users), among(&query.names)), |row| {
+                row.get::<_, JobId>(0)
+            })
+        };
+        let mut ids = Vec::new();
+        for target in &query.targets {
+            if let Jobs::Ids(first, last) = target.jobs {
+                ids.extend(read("WHERE id BETWEEN ?1 AND ?2", first, last)?);
+            }
+        }
+        for end in ["IS NULL", ">= ?3"].into_iter().filter(|_| query.targets.is_empty()) {
+            ids.extend(read(
+                &format!("INDEXED BY jobs_by_end WHERE finished_at {end} AND ?1 = ?2"),
+                JobId(0),
+                JobId(0),
+            )?);
+        }
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(ids)
     }
 
     pub fn job_ids_between(

@@ -96,7 +96,7 @@ impl Reader {
         Ok(None)
     }
 
-    fn task_views(&self, job: JobId, array: &Array, run: &Run) -> Result<Vec<TaskView>> {
+    pub fn task_views(&self, job: JobId, array: &Array, run: &Run) -> Result<Vec<TaskView>> {
         let state = run.standing.state();
         let sql = "SELECT task_index, node, attempt, exit_code, signal, reason, error, started_at, finished_at,
                        cpu_micros / 1e6, peak_mem

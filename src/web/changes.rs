@@ -10,8 +10,8 @@ use crate::client::options::edit::{EditOptions, FixOptions};
 use crate::client::options::keys;
 use crate::client::pick;
 use crate::messages::client::{Controlled, Request};
-use crate::messages::runner::TaskSignal;
 use crate::model::Invalid;
+use crate::model::signal::{Reach, TaskSignal};
 use crate::model::state::State;
 use crate::model::target::{Action, Selector, Target};
 use crate::model::units::parse_duration;
@@ -21,6 +21,11 @@ object_of!(Fix, fields::FIX);
 
 pub fn route(router: &mut Router) {
     let controls = [
+        (
+            Action::Requeue,
+            ["jobs/{job}/requeue", "requeue", "End running tasks, and queue them again"],
+            ["requeue_many", "Requeue the jobs selected"],
+        ),
         (
             Action::Cancel,
             ["jobs/{job}/cancel", "cancel", "Cancel jobs or tasks"],
@@ -139,15 +144,14 @@ async fn edit(call: &mut Call, Changes(table): Changes) -> Handled<Json<JobsChan
 struct Signal {
     /// As in "USR1", "SIGTERM" or "10".
     signal: String,
-    /// Only to the command itself, not to its whole process group.
     #[serde(default)]
-    command_only: bool,
+    to: Reach,
 }
 
-async fn signal(call: &mut Call, Signal { signal, command_only }: Signal) -> Handled<Json<TasksChanged>> {
+async fn signal(call: &mut Call, Signal { signal, to }: Signal) -> Handled<Json<TasksChanged>> {
     let number =
         TaskSignal::number_of(&signal).ok_or_else(|| Problem::invalid(format!("there is no signal {signal:?}")))?;
-    let request = Request::Signal(vec![call.target()?], TaskSignal { number, command_only });
+    let request = Request::Signal(vec![call.target()?], TaskSignal { number, reach: to });
     Ok(Json(TasksChanged { tasks: call.client.ask(&request, pick!(Signalled)).await?, warnings: call.take_warnings() }))
 }
 

@@ -90,7 +90,7 @@ fn jobs_and_nodes_are_changed() {
     cluster.submit(&["--array", "1-4"], "trap 'echo got it' USR1; echo ready; while :; do sleep 0.02; done");
     let mut output = api.lines("jobs/1.1/logs?follow=true");
     assert_eq!(output.next().unwrap(), "ready");
-    assert_eq!(api.post("jobs/1/signal", json!({"signal": "USR1", "command_only": true}))["tasks"], 1);
+    assert_eq!(api.post("jobs/1/signal", json!({"signal": "USR1", "to": "command"}))["tasks"], 1);
     assert_eq!(output.next().unwrap(), "got it");
     assert_eq!(api.get("jobs/1/wait?timeout=1ms")["finished"], false);
     assert_eq!(api.post("jobs/1.3-4/hold", json!({}))["tasks"], 2);

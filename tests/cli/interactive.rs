@@ -186,7 +186,7 @@ fn a_signal_reaches_the_tasks_named() {
     let code = "trap 'echo $DUNLIN_TASK_ID >> caught' USR1; sleep 1000 & echo $! >> pids; wait; wait; exec sleep 1000";
     cluster.submit(&["--array", "1-3"], code);
     let children = cluster.pids("pids", 2);
-    cluster.ok(&["signal", "--command-only", "usr1", "1.2"]);
+    cluster.ok(&["signal", "--to=command", "usr1", "1.2"]);
     until("it is caught", || cluster.read("caught") == "2\n");
     assert!(children.iter().all(|pid| process_state(*pid).is_some()));
     cluster.call(&["signal", "1.3", "TERM"]).fails(1, &["running"]);

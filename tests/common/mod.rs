@@ -211,6 +211,12 @@ impl Cluster {
         cluster
     }
 
+    /// Puts another scheduler's commands first on the path of every program.
+    pub fn speaking(self, system: &str) -> Self {
+        self.ok(&["shims", system, "shims"]);
+        self
+    }
+
     pub fn await_nodes_up(&self, count: u64) {
         until("all nodes are up", || self.json(&["status"])["nodes"]["states"]["up"] == count);
     }
@@ -295,7 +301,8 @@ impl Cluster {
 
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        let path = format!("{}:/usr/bin:/bin:/usr/sbin", self.binary.parent().unwrap().display());
+        let (shims, own) = (self.path("shims"), self.binary.parent().unwrap());
+        let path = format!("{}:{}:/usr/bin:/bin:/usr/sbin", shims.display(), own.display());
         command.env_clear().env("PATH", path).env("HOME", self.root.path()).env("DUNLIN_DIR", &self.dir);
         command.env("DUNLIN_RUN_DIR", self.path("run"));
         command.current_dir(self.root.path()).stdin(Stdio::null());

@@ -9,9 +9,10 @@ use super::{Exchange, Failure, Served, ToSession, refuse};
 use crate::actors::attendance;
 use crate::actors::watches::Interest;
 use crate::messages::client::Reply;
-use crate::messages::runner::TaskSignal;
 use crate::messages::tunnel::{Leg, Rendezvous, Summons};
-use crate::model::ids::JobId;
+use crate::model::ids::{AttemptKey, JobId};
+use crate::model::signal::TaskSignal;
+use crate::model::steps::{Room, StepNeed};
 use crate::model::target::Target;
 use crate::sched::queue::Summoned;
 
@@ -85,9 +86,37 @@ impl Exchange {
             _ => refuse!("name one task, as in {job}.{}", array.index_at(0)),
         };
         match self.change(move |queue| queue.allocation(job, index)).await? {
-            Some(shares) if !shares.is_empty() => self.reply(Reply::Allocation(job, index, shares)),
+            Some(allocation) if !allocation.shares.is_empty() => self.reply(Reply::Allocation(Box::new(allocation))),
             _ => refuse!("task {job}.{index} is not running"),
         }
+    }
+
+    pub(super) async fn step(&mut self, key: AttemptKey, need: StepNeed) -> Served {
+        self.own_job(key.job, "run commands in it").await?;
+        self.step = None;
+        let known = self.cluster.steps.due_for_review();
+        let asking = self.change(move |queue| {
+            let ended =
+                known.map(|known| Vec::from_iter(known.into_iter().filter(|key| queue.attempt(*key).is_none())));
+            (queue.shares_of(key), ended)
+        });
+        let (shares, ended) = asking.await?;
+        ended.inspect(|ended| self.cluster.steps.forget(ended));
+        let Some(shares) = shares else { refuse!("the task has ended") };
+        let Some(parts) = need.place(&shares.iter().map(Room::from).collect::<Vec<_>>()) else {
+            refuse!("the step asks for more nodes, CPUs or GPUs than its task has");
+        };
+        let book = self.cluster.steps.book(key, &shares);
+        let claim = match need.overlaps {
+            true => book.overlap(parts),
+            false => tokio::select! {
+                claim = book.claim(&need) => claim,
+                () = self.connection.interrupted() => return Err(Failure::Connection),
+            },
+        };
+        self.reply(Reply::Step(claim.number, claim.parts.clone()))?;
+        self.step = Some(claim);
+        Ok(())
     }
 
     pub(super) async fn signal(&mut self, targets: Vec<Target>, signal: TaskSignal) -> Served {

@@ -130,16 +130,15 @@ impl Exchange {
     }
 
     /// Adds why they wait, and takes out what is not for this caller.
-    pub(super) async fn prepare_jobs(&self, page: &mut [JobView]) {
-        let by = self.requester();
+    pub(super) async fn prepare_jobs(&self, page: impl IntoIterator<Item = &mut JobView>) {
+        let (by, mut waiting) = (self.requester(), Vec::from_iter(page));
         // Its causes can name paths and commands.
-        page.iter_mut()
+        waiting
+            .iter_mut()
             .filter(|job| by.confined_to().is_some_and(|own| own != job.user))
             .for_each(|job| job.avoids.clear());
-        let mut waiting: Vec<&mut JobView> = page
-            .iter_mut()
-            .filter(|job| job.tasks.waiting + job.tasks.held > 0 || matches!(job.state, State::Waiting | State::Held))
-            .collect();
+        waiting
+            .retain(|job| job.tasks.waiting + job.tasks.held > 0 || matches!(job.state, State::Waiting | State::Held));
         let ids: Vec<JobId> = waiting.iter().map(|job| job.id).collect();
         if !ids.is_empty() {
             let reasons = self.cluster.queue.peek(move |queue| queue.wait_reasons(&ids)).await;
@@ -152,7 +151,7 @@ impl Exchange {
             let job = selection.job;
             let reading = self.read(move |store| Ok((store.job(job)?.zip(store.spec(job)?), store.consumption(job)?)));
             if let (Some((mut view, spec)), used) = reading.await? {
-                self.prepare_jobs(std::slice::from_mut(&mut view)).await;
+                self.prepare_jobs([&mut view]).await;
                 if spec.on_end.is_some() || !spec.stage_out.is_empty() {
                     self.mention_what_is_left(job).await?;
                 }

@@ -12,6 +12,7 @@ mod listings;
 mod pages;
 mod resolve;
 mod retry;
+mod roll;
 mod sql;
 mod staging;
 mod status;
@@ -63,6 +64,7 @@ pub struct Exchange {
     staged: HashMap<Digest, Pin>,
     /// The job that ends with this connection.
     leashed: Option<JobId>,
+    step: Option<super::steps::Claim>,
     _place: Place,
 }
 
@@ -122,6 +124,7 @@ impl Session {
             upload: None,
             staged: HashMap::new(),
             leashed: None,
+            step: None,
             _place: place,
         };
         mailbox.send_when(Box::new(exchange).next_request());
@@ -204,6 +207,9 @@ impl Exchange {
             Request::Results(targets) => self.send_results(targets).await,
             Request::Meet(rendezvous, summons) => self.meet(rendezvous, summons).await,
             Request::Allocation(target) => self.allocation(target).await,
+            Request::Step(key, need) => self.step(key, need).await,
+            Request::Roll(query) => self.roll(query).await,
+            Request::Survey { with_members } => self.survey(with_members).await,
             Request::Signal(targets, signal) => self.signal(targets, signal).await,
             Request::Add(target, addition) => self.add_tasks(target, addition).await,
             Request::Close(targets) => self.close_jobs(targets).await,
@@ -263,7 +269,7 @@ impl Exchange {
         let is_direct = self.caller.trust == Trust::Direct;
         match request {
             Jobs(_) | Nodes(_) | NodeTasks(_) | AwaitIdle(_) | Status | Ping(_) => {}
-            Shares | Usage { .. } | Limits | Partitions => {}
+            Shares | Usage { .. } | Limits | Partitions | Roll(_) | Survey { .. } => {}
             JobPage(_) | NodePage(_) | NodeMap | History(_) | Events { .. } | Metrics | Profile | LogIn | LogOut => {}
             _ if self.caller.person.name == MONITOR => {
                 refuse!(Forbidden: "a monitor's token shows only what every user sees")
@@ -276,7 +282,7 @@ impl Exchange {
             StageIn | Staged(..) | StageOut(_) | Results(_) | Meet(..) | Allocation(_) | Signal(..) | Add(..)
             | Close(_) => {}
             Watch(_) | AwaitNotice(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
-            SubmitMany { .. } | TaskPage { .. } | Timeline(_) => {}
+            SubmitMany { .. } | TaskPage { .. } | Timeline(_) | Step(..) => {}
             Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {
                 refuse!(Forbidden: "tokens and backups are not handled through a node; run this on the server's host")
             }

@@ -128,7 +128,7 @@ fn positions(store: &Reader, job: JobId, wanted: &Array) -> Served<Vec<Range<Pos
     Ok(spans)
 }
 
-fn merged(mut spans: Vec<Range<Position>>) -> Vec<Range<Position>> {
+pub fn merged(mut spans: Vec<Range<Position>>) -> Vec<Range<Position>> {
     spans.sort_by_key(|span| span.start);
     spans.dedup_by(|next, kept| {
         let touches = next.start <= kept.end;

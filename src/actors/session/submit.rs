@@ -1,6 +1,6 @@
 //! Submits of jobs and flows: checked, made at most once, and answered only when they are on disk.
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 
 use super::changes::check_requirement;
 use super::resolve::{Only, array_of, resolve};
@@ -23,7 +23,10 @@ impl Exchange {
             self.reply(Reply::Note(note.into()))?;
         }
         let leashed = submission.leashed;
+        // The first try may still be on its way to the disk, in another session.
+        let turn = self.cluster.turns.take(submission.key.as_ref().ok_or(nonce)).await;
         let submitted = self.submit_once(submission, nonce, repeated).await?;
+        drop(turn);
         self.staged.clear();
         self.leash(leashed.then_some(submitted.job));
         self.reply(Reply::Submitted(submitted))
@@ -33,9 +36,20 @@ impl Exchange {
         if submissions.len() > limits::JOBS_AT_ONCE {
             refuse!("one request may have {} jobs at most", limits::JOBS_AT_ONCE);
         }
-        let each = submissions.into_iter().zip(0..).map(async |(mut submission, number)| {
-            Upload::attach_to(None, &mut submission.spec)?;
-            self.admit(&mut submission.spec, &submission.environment, false).await?;
+        let cluster = self.cluster.clone();
+        let (_turn, mut admitted) = (cluster.batch_turns.take(nonce).await, Vec::new());
+        for mut submission in submissions {
+            let admitting = async {
+                Upload::attach_to(None, &mut submission.spec)?;
+                self.admit(&mut submission.spec, &submission.environment, false).await
+            };
+            admitted.push(admitting.await.map(|_| submission));
+        }
+        // Those that need no look at the store reach the Queue at their first poll, and so in order.
+        let each = admitted.into_iter().zip(0..).map(async |(submission, number)| {
+            let submission = submission?;
+            let _turn =
+                OptionFuture::from(submission.key.as_ref().map(|key| cluster.turns.take(Ok::<_, i64>(key)))).await;
             self.submit_once(submission, nonce.wrapping_add(number), repeated).await
         });
         for result in join_all(each).await {
@@ -78,8 +92,6 @@ impl Exchange {
     }
 
     async fn submit_once(&self, mut submission: Submission, nonce: i64, repeated: bool) -> Served<Submitted> {
-        // The first try may still be on its way to the disk, in another session.
-        let _turn = self.cluster.turns.take(submission.key.as_ref().ok_or(nonce)).await;
         if let Some(job) = self.made_by_first_try(nonce, repeated).await? {
             return Ok(Submitted { job, misfit: None });
         }

@@ -25,6 +25,9 @@ pub struct EditOptions {
     /// Its place among your jobs, the highest first. From an admin, above zero goes before other users' jobs
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
+    /// Another name
+    #[arg(long)]
+    name: Option<String>,
     /// Run at most N of its tasks at once, or none for no limit
     #[arg(long, value_name = "N", value_parser = or_none(str::parse::<NonZeroU32>))]
     max_running: Option<OrNone<NonZeroU32>>,
@@ -66,6 +69,7 @@ impl EditOptions {
             partition: self.partition,
             time_limit_ms: self.time.map(|OrNone(time)| time.map(|time| time.as_millis() as u64)),
             priority: self.priority,
+            name: self.name,
             max_running: self.max_running.map(|OrNone(most)| most.map(u32::from)),
             ..Edit::default()
         };

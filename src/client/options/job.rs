@@ -17,6 +17,7 @@ use crate::model::dependency::After;
 use crate::model::memory::Growth;
 use crate::model::need::Gpus;
 use crate::model::requirement::Requirement;
+use crate::model::signal::Warning;
 use crate::model::target::Target;
 use crate::model::time::Timestamp;
 use crate::model::units::{parse_duration, parse_size};
@@ -66,6 +67,9 @@ pub struct JobOptions {
     /// Time limit for each task, as in 90s, 1h30m or 2d
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     pub time: Option<Duration>,
+    /// Send a signal this long before that limit, as in USR1@90s; command:, steps: or all: before it says to whom
+    #[arg(long, value_name = "SIGNAL@DURATION")]
+    pub warn: Option<Warning>,
     /// GPUs for each task; 0.5 shares one
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     pub gpus: Option<Gpus>,
@@ -102,6 +106,9 @@ pub struct JobOptions {
     /// The same for stderr
     #[arg(long, value_name = "PATH")]
     pub stderr: Option<PathBuf>,
+    /// Add to those files, instead of emptying them first
+    #[arg(long)]
+    pub append: bool,
     /// Copy this file or folder to a scratch folder on the node, and run there
     #[arg(long, value_name = "PATH")]
     pub stage_in: Vec<PathBuf>,
@@ -195,6 +202,8 @@ impl JobOptions {
             cpus: self.cpus.or(weaker.cpus),
             mem: self.mem.or(weaker.mem),
             time: self.time.or(weaker.time),
+            warn: self.warn.or(weaker.warn),
+            append: self.append || weaker.append,
             gpus: self.gpus.or(weaker.gpus),
             resources: [weaker.resources, self.resources].concat(),
             require: self.require.or(weaker.require),

@@ -46,11 +46,20 @@ impl Work {
         Ok(Self { script: Some(Script::clean(text.as_bytes(), &path)?), path, source: None, args })
     }
 
+    /// One that a program has written, and that needs no cleaning.
+    pub fn made_script(text: Vec<u8>) -> Self {
+        Self { path: "script".into(), script: Some(Script { text }), source: None, args: Vec::new() }
+    }
+
+    pub fn default_name(&self) -> String {
+        self.file_name().to_string().chars().take(100).collect()
+    }
+
     fn file_name(&self) -> OsText {
         self.path.file_name().unwrap_or(self.path.as_os_str()).into()
     }
 
-    fn into_parts(self) -> (Program, Option<OsText>, Vec<OsText>) {
+    pub fn into_parts(self) -> (Program, Option<OsText>, Vec<OsText>) {
         let file_name = self.file_name();
         let script = self.script.map(|script| Program::Script { file_name, text: OsText(script.text) });
         (script.unwrap_or(Program::Command(self.path.into())), self.source, self.args)
@@ -111,7 +120,7 @@ impl JobOptions {
             self.ignore_directives |= weakest.ignore_directives;
             self = self.with_script(&work.path, script, desk)?;
         }
-        let default_name = work.file_name().to_string().chars().take(100).collect();
+        let default_name = work.default_name();
         let (program, source, args) = work.into_parts();
         let all = self.over(weakest);
         if !desk.has_files && (all.each_line.is_some() || all.each_row.is_some() || !all.stage_in.is_empty()) {
@@ -179,6 +188,9 @@ impl JobOptions {
                 .map(|code| desk.folder(None).map(|folder| OnEnd { code: code.into(), folder }))
                 .transpose()?,
             origin: None,
+            appends: options.append,
+            warning: options.warn,
+            guise: None,
         };
         staging::keep_output_files(&mut spec);
         Ok((spec, all))

@@ -7,6 +7,7 @@ use super::Queue;
 use super::suspicion::Reputation;
 use crate::messages::batch::Change;
 use crate::messages::client::NodeAction;
+use crate::messages::roll::{Extent, Survey};
 use crate::messages::shard::ToShard;
 use crate::messages::views::{LimitView, PartitionView, ShareView};
 use crate::model::ids::NodeId;
@@ -133,6 +134,27 @@ impl Queue {
 
     pub fn limits(&self) -> Vec<LimitView> {
         self.quotas.views()
+    }
+
+    /// Without the accounts.
+    pub fn survey(&self, with_members: bool) -> Survey {
+        let extent = |partition: Option<&String>| {
+            let members =
+                self.members.values().filter(|member| !member.record.removed && member.record.spec.capacity.cpus > 0);
+            let members = members.filter(|member| partition.is_none_or(|name| member.partitions.contains(name)));
+            members.map(|member| &member.record.spec).fold(Extent::default(), |mut most, node| {
+                (most.cpus, most.mem, most.gpus) =
+                    (most.cpus.max(node.capacity.cpus), most.mem.max(node.capacity.mem), most.gpus.max(node.gpus));
+                most.members.extend(with_members.then(|| node.name.clone()));
+                most
+            })
+        };
+        let partitions = self
+            .partitions()
+            .into_iter()
+            .map(|view| (extent(Some(&view.name)), view))
+            .map(|(extent, view)| (view, extent));
+        Survey { partitions: partitions.collect(), whole: extent(None), ..Survey::default() }
     }
 
     pub fn partitions(&self) -> Vec<PartitionView> {

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::Queue;
+use crate::messages::client::Allocation;
 use crate::messages::hello::Secret;
 use crate::messages::node::Command;
-use crate::messages::runner::{Call, TaskSignal};
+use crate::messages::runner::Call;
 use crate::messages::tunnel::{MAIN_CALL, Purpose, Summons};
 use crate::model::ids::{AttemptKey, JobId, NodeId, Position};
 use crate::model::resources::Share;
+use crate::model::signal::TaskSignal;
 use crate::model::spec::{Input, JobSpec};
 use crate::model::state::State;
 use crate::model::target::Selection;
@@ -38,9 +40,25 @@ impl Queue {
     }
 
     /// None unless the task has been placed.
-    pub fn allocation(&self, id: JobId, index: u32) -> Option<Vec<Share>> {
-        let (_, placed) = self.placement(id, index)?;
-        Some(self.nodes_of(id, placed).into_iter().map(|node| self.share(id, node, placed.fence)).collect())
+    pub fn allocation(&self, id: JobId, index: u32) -> Option<Allocation> {
+        let (position, placed) = self.placement(id, index)?;
+        let (key, definition) = (AttemptKey { job: id, position, fence: placed.fence }, &self.jobs[&id].definition);
+        let shares = self.shares_of(key)?;
+        Some(Allocation {
+            key,
+            index,
+            attempt: self.attempt(key)?,
+            owner: definition.owner.clone(),
+            spec: definition.spec.outline(),
+            shares,
+        })
+    }
+
+    /// None if the task has been taken from the attempt.
+    pub fn shares_of(&self, key: AttemptKey) -> Option<Vec<Share>> {
+        let placed =
+            self.jobs.get(&key.job)?.tasks.get(key.position)?.placement().filter(|placed| placed.fence == key.fence)?;
+        Some(self.nodes_of(key.job, placed).into_iter().map(|node| self.share(key.job, node, key.fence)).collect())
     }
 
     /// The attempt's number, unless the task has been taken from it.
@@ -82,14 +100,17 @@ impl Queue {
     /// Returns how many tasks it was sent to: those that run on a node that is in contact.
     pub fn signal(&mut self, selection: &Selection, signal: TaskSignal) -> u64 {
         let Some(job) = self.jobs.get(&selection.job) else { return 0 };
-        let mut by_node: BTreeMap<NodeId, Vec<_>> = BTreeMap::new();
+        let (mut by_node, mut count) = (BTreeMap::<NodeId, Vec<std::ops::Range<Position>>>::new(), 0);
         for (node, run) in job.tasks.placed().filter(|(node, _)| self.members[node].admitted) {
             // One that has just started may not be known to.
             let may_run = run.standing.state() == State::Running || job.holding(node).prefetched() == 0;
-            let positions = run.span.filter(|position| may_run && selection.contains(*position));
-            positions.for_each(|position| by_node.entry(node).or_default().push(position..position + 1));
+            let nodes = run.standing.placement().map(|placed| self.nodes_of(selection.job, placed)).unwrap_or_default();
+            for position in run.span.filter(|position| may_run && selection.contains(*position)) {
+                count += 1;
+                nodes.iter().for_each(|node| by_node.entry(*node).or_default().push(position..position + 1));
+            }
         }
-        let count = by_node.values().map(|spans| spans.len() as u64).sum();
+        by_node.values_mut().for_each(|spans| spans.sort_by_key(|span| span.start));
         by_node
             .into_iter()
             .for_each(|(node, spans)| self.command(node, Command::Signal { job: selection.job, spans, signal }));

@@ -1,4 +1,4 @@
-//! Cancel, hold, release and retry. Each costs by the runs that it touches, not by the tasks in them.
+//! Cancel, hold, release, retry and requeue. Each costs by the runs that it touches, not by the tasks in them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -60,6 +60,9 @@ impl Queue {
                 "job {id} had its input from `dunlin run`, which cannot be sent again; run it anew"
             ));
         }
+        if action == Action::Requeue && (!job.definition.spec.rerun || job.definition.spec.has_spent_input()) {
+            return refuse(format!("job {id} is interactive, or was submitted never to run again"));
+        }
         let selected = selection.spans().iter().flat_map(|span| job.tasks.within(span.clone()));
         let runs: Vec<Run> = match action.stops_work() {
             true => selected.rev().take(RUNS_PER_CALL).collect(),
@@ -88,7 +91,9 @@ impl Queue {
         for (run, standing) in moves {
             *match standing.phase {
                 Phase::Abandoned => &mut done.abandoned,
-                _ if action != Action::Cancel && run.standing.state() == State::Running => &mut done.running,
+                _ if !matches!(action, Action::Cancel | Action::Requeue) && run.standing.state() == State::Running => {
+                    &mut done.running
+                }
                 _ => &mut done.tasks,
             } += u64::from(run.count());
             if standing.phase == Phase::Abandoned && run.standing.phase == Phase::Abandoned {
@@ -98,7 +103,9 @@ impl Queue {
             if run.standing.state().is_final() != standing.state().is_final() {
                 self.tell_dependants(id, &run.span);
             }
-            if let Some(placed) = standing.placement().filter(|placed| placed.order.is_some()) {
+            if let Some(placed) = standing.placement().filter(|_| action == Action::Requeue) {
+                self.stop_tasks(id, placed.node, run.span.collect(), StopCause::Preemption);
+            } else if let Some(placed) = standing.placement().filter(|placed| placed.order.is_some()) {
                 let followers = self.jobs[&id].crews.get(&placed.fence).into_iter().flat_map(Crew::followers);
                 followers
                     .chain([placed.node])
@@ -110,7 +117,7 @@ impl Queue {
         let admin_hold = match action {
             Action::Hold => job.admin_hold || by.name != job.definition.owner,
             Action::Release | Action::Retry | Action::Revive => job.admin_hold && job.tasks.counts().held > 0,
-            Action::Cancel => job.admin_hold,
+            Action::Cancel | Action::Requeue => job.admin_hold,
         };
         if std::mem::replace(&mut job.admin_hold, admin_hold) != admin_hold {
             // The hold now covers what the owner had held too.
@@ -134,7 +141,11 @@ impl Queue {
         self.changed_jobs.insert(id);
         self.count_queued(id);
         // Or its owner could run it ahead of everyone for ever.
-        if action.queues_again() && done.tasks > 0 && !by.is_admin && self.jobs[&id].definition.spec.lift > 0 {
+        if (action.queues_again() || action == Action::Requeue)
+            && done.tasks > 0
+            && !by.is_admin
+            && self.jobs[&id].definition.spec.lift > 0
+        {
             let _ = self.revise(id, JobSpec { lift: 0, ..self.jobs[&id].definition.spec.clone() }, false);
         }
         // No client is there to feed it.
@@ -173,6 +184,14 @@ fn after(action: Action, standing: Standing) -> Option<Standing> {
         (Action::Hold, Phase::Placed(placed @ Placement { order: None, .. })) => ordered(placed, Some(Order::Hold)),
         (Action::Release, Phase::Held) => Phase::Waiting,
         (Action::Release, Phase::Placed(placed @ Placement { order: Some(Order::Hold), .. })) => ordered(placed, None),
+        (_, Phase::Placed(placed @ Placement { started: true, .. })) => {
+            let order = match (action, placed.order) {
+                (Action::Requeue, None) | (Action::Release, Some(Order::RequeueHeld)) => Order::Requeue,
+                (Action::Requeue, Some(Order::Hold)) | (Action::Hold, Some(Order::Requeue)) => Order::RequeueHeld,
+                _ => return None,
+            };
+            ordered(placed, Some(order))
+        }
         (Action::Retry, Phase::Failed | Phase::Cancelled) | (Action::Retry | Action::Revive, Phase::Abandoned) => {
             let tries = Tries { attempts: standing.tries.attempts, ..Tries::default() };
             return Some(Standing { phase: Phase::Waiting, tries });

@@ -192,6 +192,9 @@ impl Queue {
         placed: Placement,
         outcome: Outcome,
     ) {
+        // However it ends: a task that has asked for this may well exit before it is told to.
+        let outcome =
+            if placed.is_requeued() { Outcome { reason: Some(Reason::Requeued), ..outcome } } else { outcome };
         standing.tries.attempts += u32::from(!placed.started);
         let job = &self.jobs[&id];
         let (spec, is_gang) = (&job.definition.spec, job.is_gang());
@@ -204,7 +207,7 @@ impl Queue {
             && spec.retry_mem.is_some()
             && self.could_have_memory(job, spec.memory_of(position, standing.tries.enlargements + 1));
         let is_victim = match outcome.reason {
-            Some(Reason::Preempted) => true,
+            Some(Reason::Preempted | Reason::Requeued) => true,
             Some(Reason::Launch) if outcome.interrupted => true,
             // Nobody can tell which of its nodes is to blame.
             _ if is_gang || gets_more_memory => false,
@@ -254,7 +257,7 @@ impl Queue {
     pub(super) fn unplace(&mut self, id: JobId, span: Range<Position>, standing: Standing, next: Phase) {
         let Some(placed) = standing.placement() else { return };
         let standing = match (next, placed.order) {
-            (Phase::Waiting, Some(Order::Hold)) => standing.with(Phase::Held),
+            (Phase::Waiting, Some(Order::Hold | Order::RequeueHeld)) => standing.with(Phase::Held),
             (Phase::Waiting, Some(Order::Cancel)) => standing.with(Phase::Cancelled),
             // Nothing follows success, and without their tries such tasks merge into one run.
             (Phase::Succeeded, _) => Standing::fresh(next),
@@ -310,6 +313,11 @@ impl Queue {
             if !spans.is_empty() {
                 self.command(node, Command::Stop { job: id, spans, cause: StopCause::Cancel });
             }
+            let requeued = self.jobs[&id]
+                .tasks
+                .placed_on(node)
+                .filter(|run| run.standing.placement().is_some_and(Placement::is_requeued));
+            self.stop_tasks(id, node, requeued.flat_map(|run| run.span).collect(), StopCause::Preemption);
         }
         self.admit(node);
         jobs.into_iter().for_each(|id| self.settle(id));

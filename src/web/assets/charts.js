@@ -57,7 +57,7 @@ export function timeChart(label, history, series, format, { ceiling = 0, dots = 
   return h('.chart', h('.plot', h('span.top', format(top)), canvas(label, hover(describe), series.map(draw))), axis([`${duration(slots * step)} ago`, 'now']));
 }
 
-const outcome = attempt => (!attempt.finished_at ? 'running' : !attempt.reason ? 'succeeded' : ['cancelled', 'preempted'].includes(attempt.reason) ? 'cancelled' : 'failed');
+const outcome = attempt => (!attempt.finished_at ? 'running' : !attempt.reason ? 'succeeded' : ['cancelled', 'preempted', 'requeued'].includes(attempt.reason) ? 'cancelled' : 'failed');
 const runTime = attempt => (attempt.finished_at ? instant(attempt.finished_at) : Date.now() / 1000) - instant(attempt.started_at);
 
 /** A row for each task. */

@@ -1,0 +1,135 @@
+//! Jobs with their tasks, for other schedulers' listings. Tasks that have not started cost by their runs.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use super::{Exchange, Served};
+use crate::messages::client::Reply;
+use crate::messages::roll::{Entry, RollQuery};
+use crate::model::array::Part;
+use crate::model::ids::{JobId, Position};
+use crate::model::spec::JobSpec;
+use crate::model::state::State;
+use crate::model::target::Jobs;
+use crate::store::{PAGE_ROWS, Reader};
+
+const UNFINISHED: &[State] = &[State::Waiting, State::Held, State::Running];
+
+struct Roll {
+    query: RollQuery,
+    viewer: Option<String>,
+    /// None until they have been looked up.
+    jobs: Option<VecDeque<JobId>>,
+    /// Of the first job, once it has been begun: what is left, and what has been found unstarted.
+    spans: Option<VecDeque<Range<Position>>>,
+    unstarted: BTreeMap<State, Vec<Part>>,
+}
+
+impl Roll {
+    fn wanted_spans(&self, id: JobId, spec: &JobSpec) -> Served<VecDeque<Range<Position>>> {
+        let own = self
+            .query
+            .targets
+            .iter()
+            .filter(|target| matches!(target.jobs, Jobs::Ids(first, last) if (first..=last).contains(&id)));
+        let parts: Option<Vec<_>> = own.map(|target| target.tasks.as_ref()).collect();
+        let Some(parts) = parts.filter(|parts| !parts.is_empty()) else { return Ok([spec.array.all()].into()) };
+        let spans = parts.into_iter().map(|wanted| spec.array.select(wanted)).collect::<Result<Vec<_>, _>>()?;
+        Ok(super::resolve::merged(spans.concat()).into())
+    }
+
+    fn next_page(&mut self, store: &Reader) -> Served<Vec<Entry>> {
+        let mut jobs =
+            self.jobs.take().map_or_else(|| store.roll(&self.query, self.viewer.as_deref()).map(Into::into), Ok)?;
+        let (mut page, mut rows) = (Vec::new(), 0);
+        while let Some(&id) = jobs.front().filter(|_| rows < PAGE_ROWS) {
+            if let Some((job, spec)) = store.job(id)?.zip(store.spec(id)?) {
+                let is_own = self.viewer.as_ref().is_none_or(|viewer| *viewer == job.user);
+                let spec = if is_own { spec.outline() } else { spec.public_part() };
+                let mut entry = Entry { job, spec, tasks: Vec::new(), unstarted: Vec::new() };
+                rows += 1 + self.add_tasks(store, &mut entry, is_own)?;
+                page.push(entry);
+            } else {
+                (self.spans, self.unstarted) = Default::default();
+            }
+            jobs.pop_front_if(|_| self.spans.is_none());
+        }
+        self.jobs = Some(jobs);
+        Ok(page)
+    }
+
+    /// Up to a page of them. Returns how many rows that took.
+    fn add_tasks(&mut self, store: &Reader, entry: &mut Entry, is_own: bool) -> Served<usize> {
+        let (id, array, counts) = (entry.job.id, &entry.spec.array, entry.job.tasks);
+        let mut spans = self.spans.take().map_or_else(|| self.wanted_spans(id, &entry.spec), Ok)?;
+        let (states, mut rows) = (if is_own && self.query.ended_since.is_some() { &[] } else { UNFINISHED }, 0);
+        let mut note = |state, span| self.unstarted.entry(state).or_default().extend(array.parts_of(span));
+        if let Some(state) = [State::Waiting, State::Held].into_iter().find(|state| counts.of(*state) == counts.total) {
+            spans.drain(..).for_each(|span| note(state, span));
+        }
+        while let Some(span) = spans.front_mut().filter(|_| rows < PAGE_ROWS) {
+            let runs = store.runs(id, span.clone(), states, PAGE_ROWS)?;
+            let is_all = runs.len() < PAGE_ROWS;
+            for run in runs {
+                let state = run.standing.state();
+                if matches!(state, State::Waiting | State::Held)
+                    || (state == State::Cancelled && run.standing.tries.attempts == 0)
+                {
+                    (span.start, rows) = (run.span.end, rows + 1);
+                    note(state, run.span);
+                } else {
+                    let part = run.clipped(&(0..run.span.start.saturating_add(PAGE_ROWS as u32)));
+                    entry.tasks.extend(store.task_views(id, array, &part)?);
+                    (span.start, rows) = (part.span.end, rows + part.span.len());
+                }
+                if rows >= PAGE_ROWS {
+                    break;
+                }
+            }
+            spans.pop_front_if(|_| is_all && rows < PAGE_ROWS);
+        }
+        for task in entry.tasks.iter_mut().filter(|_| entry.spec.width() > 1) {
+            task.nodes = store.nodes_of(id, task.index)?;
+        }
+        if !spans.is_empty() {
+            self.spans = Some(spans);
+            return Ok(rows);
+        }
+        let text = |mut parts: Vec<Part>| {
+            parts.dedup_by(|next, kept| kept.absorb(*next));
+            parts.iter().map(Part::to_string).collect::<Vec<_>>().join(",")
+        };
+        entry.unstarted =
+            std::mem::take(&mut self.unstarted).into_iter().map(|(state, parts)| (state, text(parts))).collect();
+        Ok(rows)
+    }
+}
+
+impl Exchange {
+    pub(super) async fn roll(&mut self, query: RollQuery) -> Served {
+        let viewer = self.requester().confined_to().map(String::from);
+        let mut roll = Roll { query, viewer, jobs: None, spans: None, unstarted: BTreeMap::new() };
+        loop {
+            let mut page;
+            (page, roll) = self.read(move |store| Ok((roll.next_page(store)?, roll))).await?;
+            self.prepare_jobs(page.iter_mut().map(|entry| &mut entry.job)).await;
+            self.reply(Reply::Roll(page))?;
+            if roll.jobs.as_ref().is_some_and(VecDeque::is_empty) {
+                return Ok(());
+            }
+            self.connection.flush().await?;
+        }
+    }
+
+    pub(super) async fn survey(&mut self, with_members: bool) -> Served {
+        let mut survey =
+            self.cluster.queue.look(move |queue| queue.survey(with_members)).await.ok_or(super::Failure::Connection)?;
+        let (policy, person) = (self.cluster.policy(), &self.caller.person);
+        let chosen = policy.users.get(&person.name).and_then(|user| user.account.as_ref());
+        let own =
+            policy.accounts.iter().filter(|(name, account)| account.users.include(person) && Some(*name) != chosen);
+        survey.own_accounts = chosen.into_iter().chain(own.map(|(name, _)| name)).cloned().collect();
+        survey.accounts = policy.accounts.keys().cloned().collect();
+        self.reply(Reply::Survey(survey))
+    }
+}

@@ -1,0 +1,158 @@
+//! `sbatch`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use super::{job_grammar, quiet_client, read_options, request, rows};
+use crate::cli::Place;
+use crate::cli::error::{Done, Failure};
+use crate::cli::output::print_line;
+use crate::cli::shims::getopt::{Grammar, Options};
+use crate::client::options::spec::Work;
+use crate::client::script::{Directive, Scheduler, Script};
+use crate::client::{Client, ClientError};
+use crate::messages::client::{Watch, Watched};
+use crate::messages::roll::RollQuery;
+use crate::model::guise::CLUSTER_NAME;
+use crate::model::ids::JobId;
+use crate::model::spec::{JobSpec, Sink};
+use crate::model::time::Timestamp;
+use crate::model::{Invalid, invalid};
+
+const GRAMMAR: Grammar = job_grammar('b');
+
+pub async fn main(place: Place, words: Vec<OsString>) -> Done {
+    let (given, operands) = read_options(GRAMMAR, words)?;
+    let given = GRAMMAR.read_variables("SBATCH_")?.under(given);
+    let (work, name) = read_work(&given, operands).map_err(|cause| Failure::Refused(cause.0))?;
+    let options = directives(&work, &given)?.under(given);
+    if options.text("input").is_some_and(|path| path != "/dev/null" && path != "none") {
+        return Err(Failure::Usage("--input is not supported by dunlin's sbatch; redirect stdin in the script".into()));
+    }
+    let mut client = quiet_client(&place)?;
+    let mut submission = request::submission(&options, work, name, &mut client).await?;
+    take_array_and_files(&options, &mut submission.spec)?;
+    let job = match client.submit(submission).await {
+        Ok(submitted) => submitted.job,
+        Err(error) => return Err(Failure::Refused(format!("Batch job submission failed: {error}"))),
+    };
+    match (options.has("parsable"), options.has("clusters")) {
+        (true, true) => print_line(format!("{job};{CLUSTER_NAME}"))?,
+        (true, false) => print_line(job)?,
+        _ if options.has("quiet") => {}
+        (false, true) => print_line(format!("Submitted batch job {job} on cluster {CLUSTER_NAME}"))?,
+        (false, false) => print_line(format!("Submitted batch job {job}"))?,
+    }
+    if options.has("wait") { wait(&mut client, job).await } else { Ok(()) }
+}
+
+/// With the job's name, unless that is the script's.
+fn read_work(options: &Options, operands: Vec<OsString>) -> Result<(Work, Option<&'static str>), Invalid> {
+    let (work, name) = match (options.raw("wrap"), operands.first()) {
+        (Some(_), Some(_)) => invalid!("Script arguments not permitted with --wrap option"),
+        (Some(code), None) => {
+            (Work::made_script([b"#!/bin/sh\n", code.as_encoded_bytes(), b"\n"].concat()), Some("wrap"))
+        }
+        (None, None) => (Work::script_file(["/dev/stdin"])?, Some("sbatch")),
+        (None, Some(path)) if !Path::new(path).exists() => invalid!("Unable to open file {}", path.display()),
+        (None, Some(_)) => (Work::script_file(operands)?, None),
+    };
+    match work.script.as_ref().map(|script| &script.text[..]) {
+        Some([b'#', b'!', ..]) => Ok((work, name)),
+        Some([]) => invalid!("Batch script is empty!"),
+        _ => invalid!(
+            "This does not look like a batch script. The first line must start with #! followed by the path to an interpreter."
+        ),
+    }
+}
+
+fn directives(work: &Work, given: &Options) -> Result<Options, Invalid> {
+    let (mut options, path) = (Options::default(), work.path.display());
+    let all: Vec<Directive> = work
+        .script
+        .iter()
+        .filter(|_| !given.has("wrap"))
+        .flat_map(Script::directives)
+        .filter(|one| one.effective)
+        .collect();
+    for Directive { line, options: text, .. } in all.iter().filter(|one| one.scheduler == Scheduler::Other("Slurm")) {
+        let parsed = split(text).and_then(|words| match GRAMMAR.parse(words)? {
+            (options, operands) if operands.is_empty() && !options.has("wrap") => Ok(options),
+            (_, operands) => invalid!(
+                "Invalid directive found in batch script: {}",
+                operands.first().map_or("--wrap".into(), |word| word.to_string_lossy())
+            ),
+        });
+        options = options.under(parsed.map_err(|cause| Invalid(format!("{path}:{line}: {cause}")))?);
+    }
+    // Slurm would obey these.
+    let is_obeyed = |one: &&Directive| matches!(one.scheduler, Scheduler::Other("PBS" | "LSF"));
+    if let Some(Directive { line, .. }) =
+        all.iter().find(is_obeyed).filter(|_| !options.has("ignore-pbs") && !given.has("ignore-pbs"))
+    {
+        invalid!("{path}:{line}: #PBS and #BSUB lines are not supported by dunlin's sbatch; pass --ignore-pbs");
+    }
+    Ok(options)
+}
+
+/// As a shell would, but a `#` begins a comment even within a word.
+fn split(text: &[u8]) -> Result<Vec<OsString>, Invalid> {
+    let (mut quote, mut is_escaped) = (None, false);
+    let comment = text.iter().position(|byte| {
+        let is_plain = !std::mem::replace(&mut is_escaped, false);
+        match (*byte, quote) {
+            (b'\\', _) if is_plain => is_escaped = true,
+            (b'"' | b'\'', None) if is_plain => quote = Some(*byte),
+            (byte, Some(open)) if is_plain && byte == open => quote = None,
+            _ => {}
+        }
+        is_plain && quote.is_none() && *byte == b'#'
+    });
+    let words = shlex::bytes::split(&text[..comment.unwrap_or(text.len())])
+        .ok_or_else(|| Invalid("a quote is not closed".into()))?;
+    Ok(words.into_iter().map(OsString::from_vec).collect())
+}
+
+fn take_array_and_files(options: &Options, spec: &mut JobSpec) -> Done {
+    if let Some(text) = options.text("array") {
+        let invalid =
+            || Failure::Refused(format!("Batch job submission failed: Invalid job array specification: {text}"));
+        let (indices, most) = text.split_once('%').unwrap_or((&text, "0"));
+        spec.array = indices.trim_matches(['[', ']']).parse().map_err(|_| invalid())?;
+        spec.max_running = Some(most.trim_end_matches(']').parse().map_err(|_| invalid())?).filter(|most| *most > 0);
+        spec.guise.iter_mut().for_each(|guise| guise.is_array = true);
+    }
+    let sink = |name| {
+        options
+            .raw(name)
+            .filter(|path| !path.is_empty())
+            .map(|path| if path == "none" || path == "/dev/null" { Sink::Discard } else { Sink::File(path.into()) })
+    };
+    spec.stdout =
+        sink("output").unwrap_or(Sink::File(if spec.is_array() { "slurm-%A_%a.out" } else { "slurm-%j.out" }.into()));
+    spec.stderr = sink("error").unwrap_or(spec.stdout.clone());
+    Ok(())
+}
+
+/// Exits with the highest code of its tasks, or with 1 for one that ended in another way.
+async fn wait(client: &mut Client, job: JobId) -> Done {
+    let (watch, mut has_failed) =
+        (Watch { watched: Watched::Named(vec![job.into()]), progress: false, output: None, leashed: false }, false);
+    let note = |reply| {
+        has_failed |= matches!(reply, Ok(crate::messages::client::Reply::Unsuccessful(_)));
+        Ok::<_, ClientError>(())
+    };
+    client.watch(watch, note).await?;
+    if !has_failed {
+        return Ok(());
+    }
+    let (query, mut highest) =
+        (RollQuery { targets: vec![job.into()], ended_since: Some(Timestamp(0)), ..RollQuery::default() }, 1);
+    let note = |row: rows::Row| {
+        highest = highest.max(row.task().and_then(|task| task.exit_code).unwrap_or(0));
+        Ok(())
+    };
+    rows::each(client, query, note).await?;
+    Err(Failure::Exit(highest as u8))
+}

@@ -1,0 +1,58 @@
+//! What other schedulers' listings are made from: jobs with what they ask for, and their tasks.
+
+use serde::{Deserialize, Serialize};
+
+use super::views::{JobView, PartitionView, TaskView};
+use crate::model::guise::SOLE_PARTITION;
+use crate::model::spec::JobSpec;
+use crate::model::state::State;
+use crate::model::target::Target;
+use crate::model::time::Timestamp;
+
+/// An empty list rules nothing out. A job that does not exist, or is not the caller's to see, is left out.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct RollQuery {
+    pub targets: Vec<Target>,
+    pub users: Vec<String>,
+    pub names: Vec<String>,
+    /// Without it, only unfinished jobs and tasks.
+    pub ended_since: Option<Timestamp>,
+}
+
+/// A job with many tasks has several, one after another.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub job: JobView,
+    /// Its outline, or of another user's job its public part.
+    pub spec: JobSpec,
+    /// Those that run, or have run to an end.
+    pub tasks: Vec<TaskView>,
+    /// The indices of the others, in `--array` syntax.
+    pub unstarted: Vec<(State, String)>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub partitions: Vec<(PartitionView, Extent)>,
+    pub whole: Extent,
+    pub accounts: Vec<String>,
+    /// Those that the caller may charge, the default first.
+    pub own_accounts: Vec<String>,
+}
+
+impl Survey {
+    /// Whether a job that names no partition has none, and no real one is called as that is shown.
+    pub fn lacks_default(&self) -> bool {
+        self.partitions.iter().all(|(view, _)| !view.default && view.name != SOLE_PARTITION)
+    }
+}
+
+/// Of some nodes: the most that any one has.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Extent {
+    pub cpus: u64,
+    pub mem: u64,
+    pub gpus: u32,
+    /// Only if they were asked for.
+    pub members: Vec<String>,
+}

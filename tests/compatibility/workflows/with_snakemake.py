@@ -1,0 +1,40 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from checks import states, until
+
+Path("Snakefile").write_text("""
+rule total:
+    input: expand("square{n}", n=[2, 3, 4])
+    output: "total"
+    resources: mem_mb=600, runtime=5, slurm_account="lab"
+    shell: "awk '{{sum += $1}} END {{print sum}}' {input} > {output}"
+rule square:
+    output: "square{n}"
+    threads: 2
+    shell: "echo $(({wildcards.n} * {wildcards.n})) > {output}"
+rule broken:
+    output: "never"
+    shell: "exit 3"
+rule endless:
+    output: "late"
+    shell: "touch began; sleep 1000"
+""")
+EXECUTORS = {
+    "slurm": ["slurm", "--slurm-init-seconds-before-status-checks=1"],
+}
+command = ["snakemake", "--jobs=4", "--seconds-between-status-checks=1", "--executor", *EXECUTORS[sys.argv[1]]]
+
+subprocess.run(command, check=True)
+assert Path("total").read_text() == "29\n"
+until(lambda: states() == ["succeeded"] * 4)
+
+assert subprocess.run([*command, "--", "broken"], check=False).returncode == 1
+until(lambda: states()[4:] == ["failed"])
+
+with subprocess.Popen([*command, "--", "endless"]) as interrupted:
+    until(Path("began").exists)
+    interrupted.send_signal(signal.SIGINT)
+until(lambda: states()[5:] == ["cancelled"])
