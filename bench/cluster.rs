@@ -220,7 +220,19 @@ impl Cluster {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = command(&self.binary);
+        self.program(&self.binary, arguments)
+    }
+
+    pub fn speak(&self, system: &str) {
+        timed(self.command(&["shims", system]).arg(self.path("shims")));
+    }
+
+    pub fn shim(&self, name: &str) -> Command {
+        self.program(&self.path("shims").join(name), &[])
+    }
+
+    fn program(&self, program: &Path, arguments: &[&str]) -> Command {
+        let mut command = command(program);
         let variable = if self.system == System::Dunlin { "DUNLIN_DIR" } else { "HQ_SERVER_DIR" };
         command.env(variable, self.path("cluster")).env("DUNLIN_RUN_DIR", self.path("run")).args(arguments);
         command

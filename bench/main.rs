@@ -18,6 +18,7 @@ mod report;
 mod shared;
 mod simulated;
 mod slurm;
+mod slurm_commands;
 mod staging;
 mod sweeps;
 #[expect(dead_code, reason = "only the simulation has several users")]
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
         shared::WORKLOADS,
         mixed::WORKLOADS,
         http::WORKLOADS,
+        slurm_commands::WORKLOADS,
         chaos::WORKLOADS,
     ]
     .concat();

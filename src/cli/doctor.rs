@@ -80,7 +80,9 @@ fn own_version(servers: &str) -> Vec<Finding> {
 fn from_outside(endpoint: &Endpoint, cause: String) -> Option<Finding> {
     let (seen, advice) = match endpoint {
         Endpoint::Folder(folder) if folder.holds_cluster() => in_folder(folder),
-        Endpoint::Folder(_) => (Vec::new(), "start one with `dunlin up`, or name its folder with DUNLIN_DIR".into()),
+        Endpoint::Folder(_) => {
+            (Vec::new(), "if you have a cluster in another folder, name that with DUNLIN_DIR".into())
+        }
         _ => (Vec::new(), "run `dunlin doctor` on the server's host, and check the network in between".into()),
     };
     Finding::of(Trouble::ServerDown, "the server does not answer", [cause].into_iter().chain(seen), advice)

@@ -34,11 +34,9 @@ impl Reader {
     /// The cursor after which up to `count` events are left for this viewer.
     pub fn cursor_before_latest(&self, count: u32, viewer: Option<&str>) -> Result<u64> {
         let kept = self.event_cursors()?;
-        let floor = kept.end().saturating_sub(SCANNED).max(*kept.start());
-        let sql = "SELECT id FROM events WHERE id > ? AND (job IS NULL OR subject = coalesce(?, subject))
-                   ORDER BY id DESC LIMIT 1 OFFSET ?";
-        let from_end = (count > 0).then(|| self.first(sql, (floor, viewer, count), |row| row.get(0))).transpose()?;
-        Ok(from_end.map_or(*kept.end(), |found| found.unwrap_or(floor)))
+        let sql = "SELECT id FROM events WHERE job IS NULL OR subject = coalesce(?, subject) ORDER BY id DESC LIMIT 1 OFFSET ?";
+        let from_end = (count > 0).then(|| self.first(sql, (viewer, count), |row| row.get(0))).transpose()?;
+        Ok(from_end.map_or(*kept.end(), |found| found.unwrap_or(*kept.start())))
     }
 
     /// Moves `after` on, up to `newest`. With a `viewer`, other users' jobs are left out.

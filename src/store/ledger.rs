@@ -184,7 +184,7 @@ impl Ledger {
 
 /// An array goes back and forth between waiting and running, and that is no news.
 fn job_events(old: &Standing, new: &Standing) -> impl Iterator<Item = EventKind> {
-    let (was_held, is_held) = (old.state == State::Held, new.state == State::Held);
+    let (was_held, is_held) = (old.counts.held > 0, new.counts.held > 0);
     let end = match new.state {
         State::Succeeded => EventKind::Succeeded,
         State::Failed => EventKind::Failed,
@@ -192,7 +192,7 @@ fn job_events(old: &Standing, new: &Standing) -> impl Iterator<Item = EventKind>
     };
     let events = [
         (EventKind::Retried, old.finished_at.is_some() && new.finished_at.is_none()),
-        (EventKind::Released, was_held && !is_held && new.state != State::Cancelled),
+        (EventKind::Released, was_held && !is_held && new.counts.cancelled == old.counts.cancelled),
         (EventKind::Started, old.started_at.is_none() && new.started_at.is_some()),
         (EventKind::Held, is_held && !was_held),
         (end, new.finished_at.is_some() && new.finished_at != old.finished_at),

@@ -24,14 +24,18 @@ use crate::net::folder::Folder;
 use crate::net::token::Token;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+const SMALL_BODY_BYTES: u64 = 1 << 20;
+
+/// Each connection holds a clone of its user's, and locks it while it has a large body.
+type Seat = Arc<tokio::sync::Mutex<()>>;
 
 pub struct Shared {
     pub cluster: Arc<Cluster>,
     folder: Folder,
     pub port: u16,
     pub is_secure: bool,
-    /// Each connection holds a clone of its user's.
-    seats: Mutex<HashMap<Option<String>, Arc<()>>>,
+    /// By user, or for a monitor by its secret.
+    seats: Mutex<HashMap<String, Seat>>,
     most_seats: usize,
 }
 
@@ -44,8 +48,9 @@ impl Shared {
         request.app_data::<web::Data<Self>>().expect("the app is built with it")
     }
 
-    fn seat(&self, profile: &Profile) -> Result<Arc<()>, Problem> {
-        let seat = locked(&self.seats).entry(profile.user.clone()).or_default().clone();
+    fn seat(&self, profile: &Profile, secret: Secret) -> Result<Seat, Problem> {
+        let seat =
+            locked(&self.seats).entry(profile.user.clone().unwrap_or_else(|| secret.encode())).or_default().clone();
         if !profile.admin && Arc::strong_count(&seat) > self.most_seats + 1 {
             let message = format!("you have {} connections open, which is the limit", self.most_seats);
             return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, message));
@@ -118,7 +123,7 @@ pub struct Call {
     /// What the path has in braces.
     pub subject: String,
     pub last_event: Option<String>,
-    _seat: Arc<()>,
+    seat: Seat,
 }
 
 /// Never a cookie: a browser would send that on behalf of any page, and to any port of the host.
@@ -148,10 +153,10 @@ impl Call {
     async fn connect(shared: &Shared, secret: Secret) -> Handled<Self> {
         let mut client = Client::new(Endpoint::Web(shared.folder.clone(), secret));
         let profile = client.ask(&Request::Profile, pick!(Profile)).await?;
-        let (seat, notes) = (shared.seat(&profile)?, Rc::<RefCell<Vec<String>>>::default());
+        let (seat, notes) = (shared.seat(&profile, secret)?, Rc::<RefCell<Vec<String>>>::default());
         let sink = notes.clone();
         client.on_note = Box::new(move |note| sink.borrow_mut().push(note));
-        Ok(Self { client, profile, secret, notes, subject: String::new(), last_event: None, _seat: seat })
+        Ok(Self { client, profile, secret, notes, subject: String::new(), last_event: None, seat })
     }
 
     /// For the connection's next request.
@@ -166,6 +171,18 @@ impl Call {
         let mut taken = std::mem::replace(&mut self.client, fresh);
         std::mem::swap(&mut taken.on_note, &mut self.client.on_note);
         taken
+    }
+
+    pub fn is_monitor(&self) -> bool {
+        self.profile.user.is_none()
+    }
+
+    /// So that one user's connections cannot fill the server's memory.
+    pub async fn turn_for(&self, request: &HttpRequest) -> Option<tokio::sync::OwnedMutexGuard<()>> {
+        let stated =
+            request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+        let is_large = request.headers().contains_key(header::TRANSFER_ENCODING) || stated > Some(SMALL_BODY_BYTES);
+        if is_large { Some(self.seat.clone().lock_owned().await) } else { None }
     }
 
     pub fn target(&self) -> Handled<Target> {

@@ -74,7 +74,7 @@ struct NodesChanged {
 
 async fn change(call: &mut Call, action: NodeAction) -> Handled<Json<NodesChanged>> {
     let names = hostlist::expand(&call.subject)?;
-    let nodes = names.len();
+    let nodes = names.iter().collect::<std::collections::HashSet<_>>().len();
     call.client.tell(&Request::ChangeNodes(action, names)).await?;
     Ok(Json(NodesChanged { nodes }))
 }

@@ -140,14 +140,10 @@ async fn serve(operations: Rc<Vec<Operation>>, request: HttpRequest, body: web::
         Some(_) if !request.query_string().is_empty() => {
             Err(Problem::invalid("a POST takes its options in the body, as JSON"))
         }
-        Some(operation) => match body.to_bytes_limited(BODY_BYTES).await {
-            Ok(Ok(body)) => (operation.handler)(&mut call, &body).await,
-            Ok(Err(error)) => Err(Problem::invalid(error.to_string())),
-            Err(_) => Err(Problem::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("a body may have {} MiB at most", BODY_BYTES >> 20),
-            )),
-        },
+        Some(operation) if call.is_monitor() && operation.name != "logout" => {
+            Err(Problem::new(StatusCode::FORBIDDEN, "a monitor's token can change nothing"))
+        }
+        Some(operation) => post(operation, &mut call, &request, body).await,
         None if operations.is_empty() => {
             Err(Problem::new(StatusCode::NOT_FOUND, format!("no such path; {PREFIX}/openapi.json lists them")))
         }
@@ -155,6 +151,19 @@ async fn serve(operations: Rc<Vec<Operation>>, request: HttpRequest, body: web::
     };
     call.keep(&request);
     answer
+}
+
+async fn post(
+    operation: &Operation,
+    call: &mut Call,
+    request: &HttpRequest,
+    body: web::Payload,
+) -> Handled<HttpResponse> {
+    let _turn = call.turn_for(request).await;
+    let too_large =
+        |_| Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body may have {} MiB at most", BODY_BYTES >> 20));
+    let body = body.to_bytes_limited(BODY_BYTES).await.map_err(too_large)?;
+    (operation.handler)(call, &body.map_err(|error| Problem::invalid(error.to_string()))?).await
 }
 
 fn wrong_method(operations: &[Operation]) -> HttpResponse {

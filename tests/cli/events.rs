@@ -71,3 +71,15 @@ fn a_cursor_that_is_no_longer_kept_is_refused() {
     cluster.api().refuses(410, "events/stream?after=999", Value::Null, "those after 1000");
     assert_eq!(cluster.json(&["events", "--after", "1000"])[0]["node"], "b");
 }
+
+#[test]
+fn holding_the_rest_of_a_running_array_is_an_event_and_a_long_tail_is_whole() {
+    let cluster = Cluster::with_cpus(1);
+    let job = cluster.submit(&["--array", "1-3"], UNTIL_GO);
+    cluster.await_count(&job, "running", 1);
+    cluster.shell("dunlin hold 1; dunlin release 1; touch go; dunlin wait 1").ok();
+    assert_eq!(story(&cluster, json!(1)), "submitted started held released succeeded");
+    let (api, jobs) = (cluster.api(), vec![json!({"command": "true", "hold": true, "cwd": "/"}); 1000]);
+    (0..6).for_each(|_| drop(api.post("batches", json!({"jobs": jobs}))));
+    assert_eq!(cluster.json(&["events", "--tail", "11000"]).as_array().unwrap().len(), 11_000);
+}

@@ -83,10 +83,13 @@ fn a_monitors_token_shows_only_what_every_user_sees() {
         ("jobs/1/logs", Value::Null),
         ("doctor", Value::Null),
         ("jobs/2/cancel", json!({})),
-        ("jobs", json!({"command": "true", "cwd": "/"})),
+        ("jobs", json!({"command": "true"})),
     ] {
         monitor.refuses(403, path, body, "monitor");
     }
+    let (display, _) = Api::log_in(cluster.ok(&["web", "--display"]).trim());
+    assert_eq!(display.get("me")["user"], Value::Null);
+    display.post("logout", json!({}));
     Process::start(cluster.agent_command("n2", &[]).env("DUNLIN_TOKEN", token.trim()))
         .finish()
         .fails(1, &["node's token"]);

@@ -59,7 +59,8 @@ fn answers(place: &Cluster, system: &str, setup: &str, cases: &[(Option<&str>, &
     let prelude = in_project(&format!("tests/compatibility/{system}/prelude.sh"));
     let answer = |(number, (_, code)): (usize, &(Option<&str>, &str))| {
         let (prelude, folder) = (prelude.display(), format!("case{number}"));
-        let whole = format!("{setup}\n. {prelude}; mkdir {folder}; cd {folder}\n( ({code}\n); echo exit $?) | mask; tidy");
+        let whole =
+            format!("{setup}\n. {prelude}; mkdir {folder}; cd {folder}\n( ({code}\n); echo exit $?) | mask; tidy");
         let ended = place.shell(&whole);
         assert_eq!(ended.code, 0, "{code}: {}", ended.stderr);
         String::from_utf8(ended.stdout).unwrap()

@@ -10,7 +10,13 @@ fn run(system: &str, program: &str, argument: &str) {
     let tools = std::env::var_os("PATH").unwrap();
     let tools = std::env::split_paths(&tools).find(|folder| folder.join("snakemake").exists()).expect("snakemake");
     let code = format!("PATH={}:$PATH exec timeout 240 python {} {argument}", tools.display(), program.display());
-    let ended = cluster.program("bash").args(["-c", &code]).env("USER", own_name()).env("PYTHONDONTWRITEBYTECODE", "1").output().unwrap();
+    let ended = cluster
+        .program("bash")
+        .args(["-c", &code])
+        .env("USER", own_name())
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .output()
+        .unwrap();
     let [stdout, stderr] = [&ended.stdout, &ended.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(ended.status.success(), "{stdout}\n{stderr}\n{}", cluster.ok(&["jobs", "--all"]));
     until("nothing is left running", || cluster.json(&["jobs"]) == json!([]));

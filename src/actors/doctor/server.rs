@@ -101,7 +101,11 @@ fn slow_commits(view: &ActorView, vitals: &Vitals) -> Option<Finding> {
     let advice = "put the cluster's folder on a local SSD, and keep other heavy writers and programs that open store.db away from it";
     Finding::of(
         Trouble::SlowCommits,
-        "commits are slow, and every submit and start waits for one",
+        if median >= SLOW_COMMITS.0 {
+            "commits are slow, and every submit and start waits for one"
+        } else {
+            "a commit stalled in the last minute, and every submit and start waited for it"
+        },
         (view.name == "store" && is_slow).then_some(evidence),
         advice,
     )

@@ -31,7 +31,11 @@ impl Exchange {
             NodeAction::Reserve(Some(user)) => self.check_user(user).await?,
             _ => {}
         }
-        Ok(self.change(move |queue| queue.change_nodes(&action, &names)).await??)
+        let change = move |queue: &mut Queue| match queue.unknown_node(&names) {
+            Some(name) => refuse!(Missing: "there is no node named {name}"),
+            None => Ok(queue.change_nodes(&action, &names)?),
+        };
+        self.change(change).await?
     }
 
     /// The server's host need not know the cluster's users, so an unknown one is only remarked on.

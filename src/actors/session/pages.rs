@@ -57,6 +57,7 @@ impl Exchange {
     }
 
     pub(super) async fn timeline(&mut self, target: Target) -> Served {
+        Target::require_whole(std::slice::from_ref(&target), "a timeline")?;
         let job = self.one_job(target).await?.job;
         let timeline = self.read(move |store| Ok(store.timeline(job, &array_of(store, job)?)?)).await?;
         self.reply(Reply::Timeline(timeline))

@@ -242,6 +242,13 @@ fn describe_job(job: &JobDetail, why: &Why) -> Vec<Line<'static>> {
     lines
 }
 
+fn without_colours(line: &str) -> String {
+    let mut pieces = line.split("\x1b[");
+    let first = pieces.next();
+    let after_code = pieces.map(|piece| piece.split_once(|c| ('@'..='~').contains(&c)).map_or("", |(_, text)| text));
+    first.into_iter().chain(after_code).collect()
+}
+
 /// Long lines are folded, and of one that was written over, as a progress bar does, the last state is shown.
 fn draw_output(frame: &mut Frame, area: Rect, text: &str, below: &mut usize) {
     let mut lines = Vec::new();
@@ -250,7 +257,7 @@ fn draw_output(frame: &mut Frame, area: Rect, text: &str, below: &mut usize) {
     {
         let mut column = usize::MAX / 2;
         lines.extend(line.is_empty().then(String::new));
-        for letter in printable(&line).chars() {
+        for letter in printable(&without_colours(&line)).chars() {
             let width = unicode_width::UnicodeWidthChar::width(letter).unwrap_or(0);
             column += width;
             if column > usize::from(area.width) {

@@ -61,6 +61,7 @@ pub fn no_work() -> Invalid {
 pub fn take_work(table: &mut Table, desk: &Desk) -> Result<Option<Work>, Invalid> {
     Ok(Some(match (table.remove("command"), table.remove("script")) {
         (None, None) => return Ok(None),
+        (Some(_), None) if table.contains_key("args") => invalid!("args goes with script; make them part of command"),
         (Some(Value::String(code)), None) => Work::command(["/bin/sh", "-c", &code])?,
         (Some(command), None) => Work::command(words("command", command)?)?,
         (None, Some(script)) if desk.has_files => Work::script_file(words("script", script)?)?,

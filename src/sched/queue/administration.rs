@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Queue;
+use super::member::Member;
 use super::suspicion::Reputation;
 use crate::messages::batch::Change;
 use crate::messages::client::NodeAction;
@@ -59,12 +60,19 @@ impl Queue {
         self.worth_offering = true;
     }
 
+    fn member_named(&self, name: &str) -> Option<&Member> {
+        self.by_name.get(name).map(|id| &self.members[id]).filter(|member| !member.record.removed)
+    }
+
+    pub fn unknown_node<'a>(&self, names: &'a [String]) -> Option<&'a String> {
+        names.iter().find(|name| self.member_named(name).is_none())
+    }
+
     /// All or nothing. The error names the node at fault.
     pub fn change_nodes(&mut self, action: &NodeAction, names: &[String]) -> Result<(), Invalid> {
         let mut nodes = BTreeSet::new();
         for name in names {
-            let member = self.by_name.get(name).map(|id| &self.members[id]).filter(|member| !member.record.removed);
-            let Some(member) = member else { invalid!("there is no node named {name}") };
+            let Some(member) = self.member_named(name) else { invalid!("there is no node named {name}") };
             if *action == NodeAction::Remove && member.link.is_some() {
                 invalid!("{name} is connected; stop its agent first, or use `dunlin drain {name}`");
             }

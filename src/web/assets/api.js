@@ -1,5 +1,6 @@
 // The HTTP API, with the key of this browser's login.
 
+const PATIENCE = 20_000;
 const root = document.documentElement;
 if (root.dataset.key) {
   localStorage.setItem('key', root.dataset.key);
@@ -17,7 +18,7 @@ export class Refusal extends Error {
 async function send(path, query, options) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== '');
   const headers = { authorization: `Bearer ${localStorage.getItem('key')}` };
-  const response = await fetch(`/api/v1/${path}${given.length ? '?' : ''}${new URLSearchParams(given)}`, { headers, ...options });
+  const response = await fetch(`/api/v1/${path}${given.length ? '?' : ''}${new URLSearchParams(given)}`, { headers, signal: AbortSignal.timeout(PATIENCE), ...options });
   if (!response.ok) throw new Refusal(response.status, (await response.json()).error);
   return response;
 }

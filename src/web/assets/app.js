@@ -1,6 +1,6 @@
 // Chooses the page, keeps it fresh, and takes the keys.
 //
-// A page is a function of its controls and its subject. It gives {title, load, view}, and perhaps every, keys, shown and leave.
+// A page is a function of its controls and its subject. It gives {title, load, view}, and perhaps every, keys, shown and pause.
 
 import { get, post, Refusal } from './api.js';
 import { ask, code, empty, facts, h, morph } from './dom.js';
@@ -56,7 +56,7 @@ async function refresh() {
 function route() {
   const [section = '', subject] = location.hash.split('/').slice(1);
   const make = (Object.hasOwn(PAGES, section) && PAGES[section][subject ? 1 : 0]) || overview;
-  page?.leave?.();
+  page?.pause?.();
   page = make(refresh, subject);
   document.title = `${page.title} · dunlin`;
   for (const tab of tabs) tab.ariaCurrent = tab.hash === `#/${section}` ? 'page' : null;
@@ -101,7 +101,7 @@ addEventListener('keydown', event => {
   act?.();
 });
 addEventListener('hashchange', route);
-addEventListener('visibilitychange', () => document.hidden || refresh());
+addEventListener('visibilitychange', () => (document.hidden ? page.pause?.() : refresh()));
 byId('theme').onclick = flipTheme;
 byId('help').onclick = showKeys;
 byId('logout').onclick = async () => {

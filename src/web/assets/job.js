@@ -9,7 +9,7 @@ import { withCode } from './overview.js';
 const OUTPUT_KEPT = 200_000;
 const TASK_FILTERS = [['', 'All'], ['running', 'Running'], ['failed', 'Failed']];
 const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
-const WRITTEN_OVER = /^[^\n]*\r(?=[^\r\n])/gm;
+const lastState = line => line.split('\r').findLast(Boolean) ?? '';
 
 function waitCard({ summary, nodes, ruled_out, ahead, jobs_ahead, estimated_start, advice }) {
   return card('why', 'Why it waits', null, h('p.lead', withCode(sentence(summary))), facts([
@@ -57,7 +57,7 @@ function watchOutput(pane, path, stderr) {
   const take = piece => {
     const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 30;
     text = (text + piece).slice(-OUTPUT_KEPT);
-    pane.textContent = text.replace(TERMINAL_CODES, '').replace(WRITTEN_OVER, '');
+    pane.textContent = text.replace(TERMINAL_CODES, '').split('\n').map(lastState).join('\n');
     if (isAtEnd) pane.scrollTop = pane.scrollHeight;
   };
   follow(path, { stderr, tail_bytes: OUTPUT_KEPT, follow: true }, stop.signal, take).catch(() => stop.abort());
@@ -127,14 +127,15 @@ export default function job(refresh, id) {
     },
     shown({ job, task }) {
       const pane = document.querySelector('.output pre');
-      if (!task) return;
+      if (!task || document.hidden) return;
       // A retry is another stream, and so is one that was cut off.
       const name = [task.index, task.started_at, wanted.stderr].join();
       if (output?.name === name && output.pane === pane && !output.stop.signal.aborted) return;
       output?.stop.abort();
       output = task.started_at ? { name, pane, stop: watchOutput(pane, `jobs/${job.id}.${task.index}/logs`, wanted.stderr) } : pane.replaceChildren();
     },
-    leave: () => output?.stop.abort(),
+    // A browser allows a site few connections, and each stream holds one.
+    pause: () => output?.stop.abort(),
   };
   return page;
 }
