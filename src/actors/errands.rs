@@ -1,17 +1,17 @@
 //! What the server has done as a job's owner on the host that the job came from: its `--on-end` command, and the delivery of
-//! its results.
+//! its results. Its logs and the transfer of its inputs go the same way.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::net::UnixStream;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::cluster::Cluster;
-use super::locked;
+use super::{locked, scribe};
 use crate::exec::{home, users};
 use crate::messages::batch::Change;
 use crate::messages::errand::{Consignment, HomeOrder};
@@ -27,25 +27,41 @@ use crate::store::{self, StoreError};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(15);
-const RETRY_AFTER: Duration = Duration::from_secs(5);
+const TRANSFERS_AT_ONCE_PER_USER: usize = 8;
+pub const RETRY_AFTER: Duration = Duration::from_secs(5);
 const NOTICES_AT_ONCE_PER_USER: usize = 4;
 
 #[derive(Default)]
 pub struct Errands {
     /// By ticket.
     expected: Mutex<HashMap<Digest, oneshot::Sender<Connection>>>,
-    notifying: Mutex<HashSet<JobId>>,
+    homes: Mutex<HashMap<(Origin, String), Arc<Home>>>,
+    /// Also those whose logs are being kept.
+    pub notifying: Mutex<HashSet<JobId>>,
     /// Of those, the ones whose host does not answer. They must not hold up their owner's others.
     stalled: AtomicUsize,
 }
 
+/// One user on one host.
+pub struct Home {
+    pub sending: Arc<Semaphore>,
+    /// The errand that writes their logs, and when it was last used.
+    pub scribe: tokio::sync::Mutex<Option<(Connection, Instant)>>,
+}
+
 impl Errands {
+    pub fn at_home(&self, origin: &Origin, user: &str) -> Arc<Home> {
+        let fresh =
+            || Arc::new(Home { sending: Arc::new(Semaphore::new(TRANSFERS_AT_ONCE_PER_USER)), scribe: None.into() });
+        locked(&self.homes).entry((origin.clone(), user.into())).or_insert_with(fresh).clone()
+    }
+
     pub fn arrive(&self, ticket: Secret, connection: Connection) {
         locked(&self.expected).remove(&ticket.digest()).map(|waiter| waiter.send(connection));
     }
 }
 
-async fn start(cluster: &Cluster, origin: &Origin, user: &str) -> io::Result<Connection> {
+pub async fn start(cluster: &Cluster, origin: &Origin, user: &str) -> io::Result<Connection> {
     let Origin::LoginNode(node) = origin else {
         let socket = home::start_errand(Some(user).filter(|user| cluster.settings.shared && *user != users::ROOT))?;
         return Ok(Connection::new(Stream::Unix(UnixStream::from_std(socket)?)));
@@ -61,7 +77,7 @@ async fn start(cluster: &Cluster, origin: &Origin, user: &str) -> io::Result<Con
     connection.ok_or_else(|| io::Error::other(format!("{node} does not answer")))
 }
 
-async fn verdict(errand: &mut Connection) -> io::Result<Result<(), String>> {
+pub async fn verdict(errand: &mut Connection) -> io::Result<Result<(), String>> {
     errand.receive().await?.ok_or_else(|| io::Error::other("the errand ended without a word"))
 }
 
@@ -101,6 +117,9 @@ pub async fn hand_over(
 }
 
 pub async fn notify_for_ever(cluster: Arc<Cluster>) {
+    for job in cluster.queue.look(|queue| queue.jobs_with_logs()).await.unwrap_or_default() {
+        scribe::keep(&cluster, job, None);
+    }
     loop {
         // Taken first, or a command that ends during the read would be run again.
         let busy = locked(&cluster.errands.notifying).clone();
@@ -108,8 +127,9 @@ pub async fn notify_for_ever(cluster: Arc<Cluster>) {
         match cluster.readers.read(move |store| store.due_notices(each)).await {
             Ok(due) => {
                 for (job, ended) in due.into_iter().filter(|(job, _)| !busy.contains(job)) {
-                    locked(&cluster.errands.notifying).insert(job);
-                    actix_rt::spawn(notify_and_record(cluster.clone(), job, ended));
+                    if locked(&cluster.errands.notifying).insert(job) {
+                        actix_rt::spawn(notify_and_record(cluster.clone(), job, ended));
+                    }
                 }
             }
             Err(error) => tracing::warn!(%error, "cannot read which --on-end commands are due"),
@@ -119,6 +139,10 @@ pub async fn notify_for_ever(cluster: Arc<Cluster>) {
 }
 
 async fn notify_and_record(cluster: Arc<Cluster>, job: JobId, ended: Timestamp) {
+    let spec = cluster.readers.read(move |store| store.spec(job)).await;
+    if spec.is_ok_and(|spec| spec.is_some_and(|spec| spec.has_logs())) {
+        return scribe::follow(cluster, job, None).await;
+    }
     match notify(&cluster, job, ended).await {
         Ok(result) => {
             cluster.queue.change(move |queue| queue.record(vec![Change::Notice(job, ended, Some(result))])).await;

@@ -21,6 +21,7 @@ pub mod pulse;
 pub mod queue;
 pub mod readers;
 pub mod roster;
+mod scribe;
 pub mod session;
 pub mod steps;
 pub mod store;

@@ -162,13 +162,13 @@ impl NodeActor {
         }
         while let Some(dispatch) = dispatches.pop_front() {
             if let (Command::Grant(grant), Some(job)) = (&dispatch.command, dispatch.job.clone())
-                && let Some(sweep) = job.spec.sweep.as_ref().map(|sweep| sweep.stored.id)
+                && job.spec.sweep.is_some()
                 && !grant.runs.is_empty()
             {
                 let (cluster, runs) = (self.cluster.clone(), grant.runs.clone());
                 this.mailbox.send_when(async move {
                     let reading = cluster.readers.read(move |store| {
-                        let rows = runs.into_iter().map(|run| store.rows(sweep, &job.spec.array, run.span));
+                        let rows = runs.into_iter().map(|run| store.rows(&job.spec, run.span));
                         Ok(rows.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
                     });
                     ToNode::Rows(dispatch, reading.await)

@@ -22,6 +22,7 @@ use crate::net::endpoint::Endpoint;
 pub const TRIES: u32 = 3000;
 /// Between SIGTERM and SIGKILL, for ranks that are left after another has failed.
 const GRACE: Duration = Duration::from_secs(2);
+const TERM_GRACE: Duration = Duration::from_secs(10);
 const PIECES_AHEAD: u32 = 8;
 const KEYS_AHEAD: u32 = 1024;
 /// As in ssh: Enter, a tilde and a dot.
@@ -63,6 +64,8 @@ pub struct Manner {
     pub obituary: Option<fn(u32, &str, &RankEnd) -> u8>,
     /// With that, the other ranks go on, unless they speak PMI and so would wait for the one that failed.
     pub spares_others: bool,
+    /// Ranks that outlast a SIGTERM to this process are killed, as late as a cancel would.
+    pub kills_on_term: bool,
 }
 
 enum News {
@@ -273,7 +276,8 @@ impl Company {
     fn pass_on(&mut self, signal: i32) {
         self.was_interrupted |= signal == libc::SIGINT;
         if signal == libc::SIGTERM {
-            (self.is_terminating, self.deadline) = (true, None);
+            (self.is_terminating, self.deadline) =
+                (true, self.manner.kills_on_term.then(|| Instant::now() + TERM_GRACE));
         }
         self.tell(&ToStep::Signal(signal));
     }
@@ -365,6 +369,9 @@ impl Company {
 
     fn press(&mut self) {
         self.deadline = None;
+        if self.is_terminating && self.manner.kills_on_term {
+            return self.tell(&ToStep::Signal(libc::SIGKILL));
+        }
         match self.running.first_key_value().filter(|_| self.failed.is_none()).map(|(rank, node)| (*rank, node.clone()))
         {
             Some((rank, node)) => {

@@ -10,7 +10,7 @@ use clap::Args;
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{plural, print_json, print_line, printable};
-use crate::client::{ClientError, pick};
+use crate::client::{Client, ClientError, pick};
 use crate::messages::client::Request;
 use crate::messages::findings::{Diagnosis, Finding, Trouble, VERSION};
 use crate::model::hostlist;
@@ -38,19 +38,7 @@ impl Doctor {
     pub async fn execute(self, place: &Place) -> Done {
         let mut client = place.client()?;
         let nodes = self.nodes.iter().map(|list| hostlist::expand(list)).collect::<Result<Vec<_>, _>>()?.concat();
-        let answer = tokio::time::timeout(PATIENCE, client.ask(&Request::Doctor(nodes), pick!(Diagnosis))).await;
-        let silent = |_| {
-            Err(ClientError::Unreachable(format!(
-                "no answer from the cluster {} within {PATIENCE:?}",
-                client.endpoint()
-            )))
-        };
-        let (mut findings, nodes_up) = match answer.unwrap_or_else(silent) {
-            Ok(Diagnosis { version, nodes_up, findings }) => ([findings, own_version(&version)].concat(), nodes_up),
-            Err(ClientError::Unreachable(cause)) => (Vec::from_iter(from_outside(client.endpoint(), cause)), 0),
-            Err(refused) => return Err(refused.into()),
-        };
-        findings.sort_by_key(|finding| finding.kind);
+        let (findings, nodes_up) = examine(&mut client, nodes).await?;
         if self.json {
             print_json(&findings)?;
         } else if findings.is_empty() {
@@ -62,7 +50,22 @@ impl Doctor {
     }
 }
 
-fn describe(Finding { summary, evidence, advice, .. }: &Finding) -> String {
+/// The worst first, and how many nodes are up.
+pub async fn examine(client: &mut Client, nodes: Vec<String>) -> Result<(Vec<Finding>, u64), Failure> {
+    let answer = tokio::time::timeout(PATIENCE, client.ask(&Request::Doctor(nodes), pick!(Diagnosis))).await;
+    let silent = |_| {
+        Err(ClientError::Unreachable(format!("no answer from the cluster {} within {PATIENCE:?}", client.endpoint())))
+    };
+    let (mut findings, nodes_up) = match answer.unwrap_or_else(silent) {
+        Ok(Diagnosis { version, nodes_up, findings }) => ([findings, own_version(&version)].concat(), nodes_up),
+        Err(ClientError::Unreachable(cause)) => (Vec::from_iter(from_outside(client.endpoint(), cause)), 0),
+        Err(refused) => return Err(refused.into()),
+    };
+    findings.sort_by_key(|finding| finding.kind);
+    Ok((findings, nodes_up))
+}
+
+pub fn describe(Finding { summary, evidence, advice, .. }: &Finding) -> String {
     let evidence: String = evidence.iter().map(|line| format!("  - {}\n", printable(line))).collect();
     format!("{}\n{evidence}  what to do: {}", printable(summary), printable(advice))
 }

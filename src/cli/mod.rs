@@ -198,7 +198,7 @@ pub fn main() -> u8 {
         return block_on(steps::remote_shell()).map_or_else(error::Failure::report, |()| 0);
     }
     if let Some(shim) = shims::named(Path::new(&name)) {
-        return shim.run(Place(named_folder));
+        return shims::run(shim, Place(named_folder));
     }
     let cli = Cli::parse();
     let place = Place(cli.dir.or(named_folder));

@@ -75,11 +75,12 @@ pub fn choose_input(
     Submission { spec, leashed, .. }: &mut Submission,
     has_terminal: bool,
 ) -> Result<Option<Vec<u8>>, Failure> {
-    let first = (*leashed && !has_terminal).then(keyboard::peek).flatten().transpose();
+    let is_fed = *leashed && spec.stdin.is_none();
+    let first = (is_fed && !has_terminal).then(keyboard::peek).flatten().transpose();
     let first = first.map_err(|error| Failure::Usage(format!("cannot read stdin: {error}")))?;
     spec.input = match first.as_deref() {
         _ if has_terminal => Input::Terminal,
-        _ if !*leashed => Input::Nothing,
+        _ if !is_fed => Input::Nothing,
         Some([]) => Input::Nothing,
         Some(_) => Input::Taken,
         None => Input::Open,
@@ -287,7 +288,7 @@ async fn unless_interrupted<T>(work: impl Future<Output = Result<T, Failure>>) -
     }
 }
 
-fn conclude(watcher: &Watcher, is_single: bool, signal: Option<i32>) -> Done {
+pub fn conclude(watcher: &Watcher, is_single: bool, signal: Option<i32>) -> Done {
     let Some(ended) = watcher.unsuccessful.values().next() else {
         if watcher.counts.failed > 0 {
             say!("note: {} failed, which --allow-failures allows", plural(watcher.counts.failed, "task"));

@@ -61,7 +61,7 @@ pub struct Exec {
     words: Vec<OsString>,
 }
 
-fn part(node: Option<String>, launch: Launch) -> Part {
+pub fn part(node: Option<String>, launch: Launch) -> Part {
     Part { node, call: rand::random::<NonZero<u64>>().get(), launch }
 }
 
@@ -139,7 +139,17 @@ pub fn parts_of(shares: &[Share], placed: Vec<StepPart>, launch: &Launch) -> Vec
     let parts = placed.into_iter().map(|StepPart { place, ranks: count, gpus, .. }| {
         let (first, space, mapping) = (next, space.clone(), mapping.clone());
         next += count;
-        let ranks = Some(Ranks { first, count, total, space, mapping, counters: Vec::new(), gpus, gpus_per_rank: 0 });
+        let ranks = Some(Ranks {
+            first,
+            count,
+            total,
+            space,
+            mapping,
+            counters: Vec::new(),
+            gpus,
+            gpus_per_rank: 0,
+            sees_no_gpus: false,
+        });
         part(Some(shares[place].node.clone()), Launch { ranks, ..launch.clone() })
     });
     parts.collect()
@@ -214,7 +224,10 @@ fn mapping(counts: &[u32]) -> String {
 
 /// `[OPTION…] NODE WORD…`, where the words are shell code.
 pub async fn remote_shell() -> Done {
-    let mut words = std::env::args_os().skip(1).skip_while(|word| word.as_encoded_bytes().starts_with(b"-"));
+    on_node(std::env::args_os().skip(1).skip_while(|word| word.as_encoded_bytes().starts_with(b"-"))).await
+}
+
+pub async fn on_node(mut words: impl Iterator<Item = OsString>) -> Done {
     let node = words.next().ok_or(Failure::Usage("name a node and a command".into()))?.to_string_lossy().into();
     let command = vec!["/bin/sh".into(), "-c".into(), words.collect::<Vec<_>>().join(" ".as_ref()).into()];
     let parts = vec![part(Some(node), Launch { command, ..as_this_process() })];

@@ -35,25 +35,25 @@ struct Packing<W: Write, F> {
     troubles: Option<Vec<io::Error>>,
 }
 
-pub fn pack(path: &Path, sink: impl Write) -> io::Result<()> {
+pub fn pack(paths: &[PathBuf], sink: impl Write) -> io::Result<()> {
     let mut packing = Packing {
         archive: Builder::new(sink),
         omits: |_: &Path, _: &Metadata| false,
         above: Vec::new(),
         troubles: None,
     };
-    packing.append(path, "0".as_ref())?;
+    paths.iter().enumerate().try_for_each(|(number, path)| packing.append(path, number.to_string().as_ref()))?;
     packing.archive.finish()
 }
 
-/// Goes on past what cannot be packed, and returns why it could not.
+/// Each item has its name in the archive. Goes on past what cannot be packed, and returns why it could not.
 pub fn salvage(
-    items: &[(usize, PathBuf)],
+    items: &[(PathBuf, PathBuf)],
     omits: impl Fn(&Path, &Metadata) -> bool,
     sink: impl Write,
 ) -> io::Result<Vec<io::Error>> {
     let mut packing = Packing { archive: Builder::new(sink), omits, above: Vec::new(), troubles: Some(Vec::new()) };
-    items.iter().try_for_each(|(number, path)| packing.append(path, number.to_string().as_ref()))?;
+    items.iter().try_for_each(|(name, path)| packing.append(path, name))?;
     packing.archive.finish().map(|()| packing.troubles.unwrap_or_default())
 }
 

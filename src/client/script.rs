@@ -67,23 +67,48 @@ impl Script {
         Ok(Self { text: if is_binary { body.to_vec() } else { with_plain_line_ends(body) } })
     }
 
-    pub fn directives(&self) -> impl Iterator<Item = Directive<'_>> {
+    /// Each with its number, and whether it stands before the first command.
+    fn lines(&self) -> impl Iterator<Item = (&[u8], usize, bool)> {
         let mut in_header = true;
-        self.text.split(|byte| *byte == b'\n').zip(1..).filter_map(move |(text, line)| {
-            let text = text.trim_ascii();
+        self.text.split(|byte| *byte == b'\n').zip(1..).map(move |(text, line)| {
+            let text = str::from_utf8(text).map_or(text.trim_ascii(), |text| text.trim().as_bytes());
             in_header &= text.is_empty() || text.starts_with(b"#");
+            (text, line, in_header)
+        })
+    }
+
+    /// For a scheduler whose users choose how their option lines begin.
+    pub fn lines_with(&self, prefix: &str) -> Vec<Directive<'_>> {
+        let directive = |(text, line, effective)| {
+            let options = <[u8]>::strip_prefix(text, prefix.as_bytes())?;
+            // `#$HOME/run` is a command that has been commented out.
+            let is_apart = !options.first().is_some_and(|next| next.is_ascii_alphanumeric() || b"({_".contains(next));
+            is_apart.then_some(Directive { line, scheduler: Scheduler::Other(""), options, effective })
+        };
+        self.lines().filter_map(directive).collect()
+    }
+
+    pub fn directives(&self) -> impl Iterator<Item = Directive<'_>> {
+        self.lines().filter_map(|(text, line, in_header)| {
             let comment = text.strip_prefix(b"#")?;
             let spaced = comment.first().is_some_and(u8::is_ascii_whitespace);
             PREFIXES.iter().find_map(|&(prefix, scheduler)| {
                 let (word, options) = comment.trim_ascii_start().split_at_checked(prefix.len())?;
                 // A line that is plainly ours is read whatever follows, so that a mistake in it gets a message.
                 let is_ours = matches!(prefix, "DUNLIN" | "SBATCH") && !spaced && word == prefix.as_bytes();
-                let has_options =
-                    word.eq_ignore_ascii_case(prefix.as_bytes()) && options.trim_ascii_start().starts_with(b"-");
+                let has_options = word.eq_ignore_ascii_case(prefix.as_bytes())
+                    && String::from_utf8_lossy(options).trim_start().starts_with(['-', '–', '—']);
                 let counts = is_ours || (has_options && (!spaced || scheduler == Scheduler::Dunlin));
                 counts.then_some(Directive { line, scheduler, options, effective: in_header && !spaced })
             })
         })
+    }
+}
+
+impl Directive<'_> {
+    /// Its options, with the no-break spaces of a web page made plain.
+    pub fn text(&self) -> Vec<u8> {
+        str::from_utf8(self.options).map_or(self.options.into(), |text| text.replace(char::is_whitespace, " ").into())
     }
 }
 

@@ -58,7 +58,7 @@ impl Client {
             let packing = parcel::send(&mut connection, move |packer| {
                 // The hash is quickest on long stretches.
                 let mut sink = BufWriter::with_capacity(BLOCK_BYTES, Hashing(packer, blake3::Hasher::new()));
-                archive::pack(&path, &mut sink)?;
+                archive::pack(&[path], &mut sink)?;
                 sink.flush().map(|()| Digest(sink.get_ref().1.finalize().into()))
             });
             let digest = packing.await?;

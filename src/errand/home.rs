@@ -12,12 +12,16 @@ use rustix::process::{Signal, getpid};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::client::{self, staging};
+use super::user_log::Scribe;
+use crate::client::{self, archive, staging};
 use crate::exec::{process, tree, users};
 use crate::messages::errand::HomeOrder;
 use crate::model::spec::Environment;
 use crate::model::text::OsText;
+use crate::model::user_log::SCRIBE_IDLE;
 use crate::net::connection::{Connection, Stream};
+use crate::net::parcel;
+use std::path::PathBuf;
 
 const NOTICE_TIME: Duration = Duration::from_secs(60);
 
@@ -37,11 +41,30 @@ async fn obey(changed_user: Result<(), String>) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     let mut server = Connection::new(Stream::Unix(UnixStream::from_std(socket)?));
     let Some(order) = server.receive().await? else { return Ok(()) };
-    let (HomeOrder::Notify { folder, umask, .. } | HomeOrder::Deliver { folder, umask }) = &order;
-    rustix::process::umask(Mode::from_bits_truncate(*umask));
-    let enter =
-        |()| std::env::set_current_dir(folder.as_os_str()).map_err(|error| format!("cannot enter {folder}: {error}"));
+    let enter = |()| match &order {
+        HomeOrder::Notify { folder, umask, .. } | HomeOrder::Deliver { folder, umask } => {
+            rustix::process::umask(Mode::from_bits_truncate(*umask));
+            std::env::set_current_dir(folder.as_os_str()).map_err(|error| format!("cannot enter {folder}: {error}"))
+        }
+        HomeOrder::Send(_) | HomeOrder::Log(_) => Ok(()),
+    };
     match (changed_user.and_then(enter), order) {
+        (Ok(()), HomeOrder::Send(paths)) => {
+            server.send(&Ok::<(), String>(())).await?;
+            let paths: Vec<PathBuf> = paths.iter().map(|path| path.as_os_str().into()).collect();
+            parcel::send(&mut server, move |packer| archive::pack(&paths, packer)).await.map_err(io::Error::other)
+        }
+        (Ok(()), HomeOrder::Log(mut page)) => {
+            let mut scribe = Scribe::new();
+            loop {
+                server.send(&scribe.write(*page)).await?;
+                let Ok(Ok(Some(HomeOrder::Log(next)))) = tokio::time::timeout(SCRIBE_IDLE, server.receive()).await
+                else {
+                    return Ok(());
+                };
+                page = next;
+            }
+        }
         (Ok(()), HomeOrder::Notify { code, environment, .. }) => {
             server.send(&notify(&code, &environment).await.map_err(|error| error.to_string())).await
         }

@@ -128,7 +128,7 @@ impl Recipe {
 /// None for a rank that has all of the task's.
 fn own_gpus(ranks: &Ranks, place: usize) -> Option<String> {
     let own = match ranks.gpus_per_rank as usize {
-        0 => Some(&ranks.gpus[..]).filter(|gpus| !gpus.is_empty())?,
+        0 => Some(&ranks.gpus[..]).filter(|gpus| !gpus.is_empty() || ranks.sees_no_gpus)?,
         each => ranks.gpus.chunks(each).nth(place)?,
     };
     let all = std::env::var(GPU_VARIABLE).ok()?;

@@ -6,6 +6,7 @@ mod members;
 mod pmi;
 mod staging;
 mod step;
+mod user_log;
 
 use std::io::{self, Read, Write};
 
@@ -52,6 +53,10 @@ async fn carry_out(TaskOrder { key, socket, folder, work }: TaskOrder) -> anyhow
         Work::StageIn { cache, ledger, items } => {
             std::env::set_current_dir(folder)?;
             staging::bring_in(Client::new(endpoint), key.job, &cache, ledger, items).await?
+        }
+        Work::Transfer { ledger, names, program } => {
+            std::env::set_current_dir(folder)?;
+            staging::transfer(Client::new(endpoint), key, &ledger, names, program).await?
         }
         Work::StageOut { items, ledger, all_required } => {
             std::env::set_current_dir(folder)?;

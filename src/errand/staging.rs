@@ -1,9 +1,10 @@
 //! A task's files, on their way into its scratch folder and out of it. That folder is the present one.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -16,7 +17,7 @@ use super::TRIES;
 use crate::client::{Client, ClientError, archive};
 use crate::messages::client::Request;
 use crate::model::ids::{AttemptKey, JobId};
-use crate::model::staging::{StagedIn, StagedOut};
+use crate::model::staging::{Haul, StagedIn, StagedOut};
 use crate::model::text::OsText;
 use crate::net::parcel::{self, BLOCK_BYTES};
 
@@ -45,6 +46,25 @@ pub async fn bring_in(
         returnable.extend(written.into_iter().filter(|_| in_place));
     }
     Ok(ledger.map_or(Ok(()), |ledger| write_ledger(&ledger, returnable))?)
+}
+
+pub async fn transfer(
+    mut client: Client,
+    key: AttemptKey,
+    ledger: &Path,
+    names: Vec<OsText>,
+    program: Option<OsText>,
+) -> anyhow::Result<()> {
+    let fetch = async |client: &mut Client| {
+        let (mut connection, targets) =
+            (client.begin(&Request::Inputs(key)).await?, Vec::from_iter(names.iter().map(here)));
+        let received = parcel::receive(&mut connection, move |unpacker| archive::unpack(unpacker, &targets)).await;
+        let written = received.map_err(|error| client.parcel_error(error))?;
+        client.finish(connection).await.map(|()| written)
+    };
+    let written = if names.is_empty() { Vec::new() } else { client.persist(TRIES, fetch).await? };
+    program.map(|name| std::fs::set_permissions(here(&name), PermissionsExt::from_mode(0o700))).transpose()?;
+    Ok(write_ledger(ledger, written)?)
 }
 
 /// Sent back unchanged, these would undo whatever their owner has done to them since the submit.
@@ -122,11 +142,25 @@ pub async fn hand_in(
     ledger: Option<PathBuf>,
     all_required: bool,
 ) -> anyhow::Result<()> {
-    let (found, missing): (Vec<_>, Vec<_>) =
-        items.iter().map(|item| here(&item.name)).enumerate().partition(|(_, path)| path.exists());
+    let (mut found, mut missing) = (Vec::new(), None);
+    for (number, item) in items.iter().enumerate() {
+        let (name, path) = (PathBuf::from(number.to_string()), here(&item.name));
+        match item.haul {
+            Haul::LooseFiles => {
+                let entries = path.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+                let is_loose = |file: &&OsString| {
+                    path.join(file).is_file() && items.iter().all(|item| item.name.as_os_str() != *file)
+                };
+                found.extend(entries.iter().filter(is_loose).map(|file| (name.join(file), path.join(file))));
+            }
+            _ if path.exists() => found.push((name, path)),
+            Haul::Required => missing = missing.or(Some(&item.name)),
+            Haul::IfThere => {}
+        }
+    }
     let mut unchanged = ledger.map(read_ledger).transpose()?.unwrap_or_default();
     // What goes into a folder of the task's own replaces nothing.
-    for item in items.iter().filter(|item| item.name != item.target) {
+    for item in items.iter().filter(|item| item.name != item.target && item.haul != Haul::LooseFiles) {
         unchanged.retain(|path, _| !path.starts_with(here(&item.name)));
     }
     let unchanged = Arc::new(unchanged);
@@ -139,8 +173,8 @@ pub async fn hand_in(
         client.finish(connection).await.map(|()| troubles)
     };
     let troubles = if found.is_empty() { Vec::new() } else { client.persist(TRIES, send).await? };
-    if let Some((at, _)) = missing.first().filter(|_| all_required) {
-        bail!("the task left no {} in its scratch folder", items[*at].name);
+    if let Some(name) = missing.filter(|_| all_required) {
+        bail!("the task left no {name} in its scratch folder");
     }
     match &troubles[..] {
         [] => Ok(()),

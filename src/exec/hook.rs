@@ -38,6 +38,7 @@ pub struct Heard {
 pub fn start_shell(command: &str, variables: &[CString], null: BorrowedFd, output: BorrowedFd) -> io::Result<Pid> {
     let argv = [SHELL.into(), c"-c".into(), CString::new(command).unwrap_or_default()];
     let plan = Plan {
+        stdin_file: None,
         programs: &argv[..1],
         argv: &argv,
         envp: variables.iter().map(CString::as_c_str).chain([PATH]).collect(),

@@ -19,12 +19,13 @@ use crate::messages::codec;
 use crate::messages::errand::{TASK_ERRAND, TaskOrder, Work};
 use crate::messages::runner::{Assignment, Hooks, Login, RunnerSetup, TaskStart};
 use crate::messages::tunnel::MAIN_CALL;
-use crate::model::guise::Occasion;
-use crate::model::outcome::Reason;
+use crate::model::guise::{Occasion, System};
+use crate::model::outcome::{Outcome, Reason};
 use crate::model::resources::{Resources, Share};
 use crate::model::spec::{Input, JobDefinition, Program, Sink, variable_name};
 use crate::model::sweep::{Sweep, placeholders};
 use crate::model::text::OsText;
+use crate::model::variant::Variant;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -69,6 +70,7 @@ pub struct Prepared<'a> {
     pub launcher: &'a Launcher,
     pub task: &'a TaskStart,
     pub premises: Option<Premises>,
+    pub variant: Option<Variant>,
     own_invocation: Option<Invocation>,
     variables: Vec<CString>,
     null: BorrowedFd<'a>,
@@ -83,7 +85,7 @@ impl Launcher {
         ];
         let (setup, invocation) = (setup.clone(), Invocation::default());
         let mut launcher = Self { job, hooks, login, setup, script, own_variables, invocation };
-        launcher.invocation = launcher.invocation(None, None);
+        launcher.invocation = launcher.invocation(None, None, None);
         launcher
     }
 
@@ -91,10 +93,13 @@ impl Launcher {
         let spec = &self.job.spec;
         let row = spec.sweep.as_ref().map(|sweep| task.row.as_ref().map(|row| (sweep, row)));
         let row = row.map(|row| row.ok_or("its row is missing from the server's store")).transpose()?;
-        let premises = Premises::prepare(&self.setup, spec, task, self.login.as_ref()).map_err(|error| {
+        let variant = spec.variant(self.job.id, task.attempt, row.map(|(_, row)| &*row.0)).map_err(|cause| cause.0)?;
+        let node_file = spec.guise.as_ref().and_then(|_| self.with_occasion(task, |occasion| occasion.node_file()));
+        let premises = Premises::prepare(&self.setup, spec, task, self.login.as_ref(), node_file).map_err(|error| {
             format!("cannot make a scratch folder in {} on {}: {error}", self.setup.scratch.display(), self.setup.node)
         })?;
-        let own_invocation = (row.is_some() || premises.is_some()).then(|| self.invocation(row, premises.as_ref()));
+        let own_invocation = (row.is_some() || premises.is_some() || variant.is_some())
+            .then(|| self.invocation(row.filter(|_| variant.is_none()), premises.as_ref(), variant.as_ref()));
         let mut variables = Vec::from(self.task_variables(task));
         if spec.guise.is_some() {
             let own = || (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
@@ -102,7 +107,7 @@ impl Launcher {
             let all = BTreeMap::from_iter(self.with_occasion(task, |occasion| occasion.command_variables(uid, gid)));
             variables.extend(all.into_iter().map(|(name, value)| c_string(format!("{name}={value}"))));
         }
-        Ok(Prepared { launcher: self, task, premises, own_invocation, variables, null })
+        Ok(Prepared { launcher: self, task, premises, variant, own_invocation, variables, null })
     }
 
     fn with_occasion<T>(&self, task: &TaskStart, use_it: impl FnOnce(Occasion) -> T) -> T {
@@ -113,20 +118,33 @@ impl Launcher {
         use_it(Occasion { job: *id, owner, spec, index: task.index, attempt: task.attempt, shares })
     }
 
-    fn invocation(&self, row: Option<(&Sweep, &OsText)>, premises: Option<&Premises>) -> Invocation {
+    fn invocation(
+        &self,
+        row: Option<(&Sweep, &OsText)>,
+        premises: Option<&Premises>,
+        variant: Option<&Variant>,
+    ) -> Invocation {
         let spec = &self.job.spec;
         let expand = |text: &[u8]| row.map_or_else(|| text.to_vec(), |(sweep, row)| sweep.expand(text, row));
         let mut argv = match &spec.program {
-            Program::Command(command) => vec![c_string(expand(&command.0))],
+            Program::Command(command) => vec![c_string(match variant {
+                Some(variant) if variant.local(&variant.program) != variant.program => {
+                    format!("./{}", variant.local(&variant.program)).into()
+                }
+                Some(variant) => variant.program.clone().into(),
+                None => expand(&command.0),
+            })],
             Program::Script { text, .. } => {
                 let script = c_string(self.script.clone().unwrap_or_default().as_os_str().as_bytes());
                 interpreter(&text.0).into_iter().chain([script]).collect()
             }
         };
         argv.extend(spec.args.iter().map(|arg| c_string(expand(&arg.0))));
+        argv.extend(variant.iter().flat_map(|variant| &variant.args).map(c_string));
 
         let own_folder = row.and_then(|(sweep, _)| sweep.cwd.as_ref()).map(|cwd| OsText(expand(&cwd.0)));
         let own_folder = own_folder.map(|cwd| OsText::from(Path::new(spec.cwd.as_os_str()).join(cwd.as_os_str())));
+        let own_folder = variant.map(|variant| (&variant.folder).into()).or(own_folder);
         let own_folder = premises.filter(|_| spec.is_staged()).map(|premises| premises.scratch().into()).or(own_folder);
         let mut set: Vec<Vec<u8>> = own_folder.iter().map(|cwd| [b"PWD=", &cwd.0[..]].concat()).collect();
         set.extend(premises.iter().flat_map(|premises| &premises.variables).map(|entry| entry.as_bytes().to_vec()));
@@ -134,6 +152,7 @@ impl Launcher {
             let (name, value) = entry.0.split_at(variable_name(&entry.0).len());
             [name, &expand(value)].concat()
         }));
+        set.extend(variant.iter().flat_map(|variant| &variant.env).map(|entry| entry.clone().into_bytes()));
         set.extend(row.into_iter().flat_map(|(sweep, row)| sweep.variables(row)));
         let set = set.iter().chain(&self.own_variables).map(Vec::as_slice);
         let mut entries: Vec<&[u8]> = self.job.environment.entries().chain(set).collect();
@@ -179,19 +198,16 @@ impl Launcher {
         Ok(ends)
     }
 
-    fn file(&self, pattern: &OsText, task: &TaskStart, stream: usize) -> Outlet<'static> {
+    /// Also says whether each task has a file of its own by it.
+    fn expand_path(&self, pattern: &OsText, task: &TaskStart) -> (OsText, bool) {
         let spec = &self.job.spec;
-        let (OsText(path), is_own) = match &spec.guise {
+        match &spec.guise {
             Some(_) => self.with_occasion(task, |occasion| occasion.path(&pattern.0, None)),
             None => (
                 spec.fill_path(pattern, self.job.id, task.index, task.attempt, task.row.as_ref()),
-                spec.sweep.as_ref().is_some_and(|sweep| sweep.own_files[stream])
-                    || placeholders(&pattern.0).iter().any(|name| name == "task"),
+                placeholders(&pattern.0).iter().any(|name| name == "task"),
             ),
-        };
-        let folders = (1..path.len()).filter(|end| path[*end] == b'/').map(|end| c_string(&path[..end])).collect();
-        // A file that tasks share is never emptied: one would wipe out what the others wrote.
-        Outlet::File { path: c_string(path), folders, truncate: (is_own || spec.is_lone_task()) && !spec.appends }
+        }
     }
 
     fn explain(&self, plan: &Plan, stage: Stage, error: &io::Error) -> String {
@@ -199,6 +215,12 @@ impl Launcher {
         match (stage, &plan.stdout, &plan.stderr) {
             (Stage::Folder, ..) => {
                 format!("cannot enter the folder {} on {node}: {error}; choose another with --cwd", cwd.display())
+            }
+            (Stage::Stdin, ..) => {
+                format!(
+                    "cannot read {} on {node}: {error}",
+                    cwd.join(as_path(plan.stdin_file.as_deref().unwrap_or_default())).display()
+                )
             }
             (Stage::Stdout, Outlet::File { path, .. }, _) | (Stage::Stderr, _, Outlet::File { path, .. }) => {
                 format!("cannot write to {} on {node}: {error}", cwd.join(as_path(path)).display())
@@ -223,6 +245,48 @@ impl Prepared<'_> {
         self.own_invocation.as_ref().unwrap_or(&self.launcher.invocation)
     }
 
+    /// Of stdin, stdout or stderr, by its descriptor.
+    fn stream_path(&self, stream: usize) -> Option<(OsText, bool)> {
+        let spec = &self.launcher.job.spec;
+        match &self.variant {
+            _ if self.task.follows => None,
+            Some(variant) => {
+                let path = Some(&variant.streams[stream]).filter(|path| !path.is_empty())?;
+                Some((variant.local(path).into(), false))
+            }
+            None => Some(
+                self.launcher
+                    .expand_path([spec.stdin.as_ref(), spec.stdout.path(), spec.stderr.path()][stream]?, self.task),
+            ),
+        }
+    }
+
+    /// For stdout or stderr, as 0 or 1.
+    fn file(&self, stream: usize, may_empty: bool) -> Option<Outlet<'static>> {
+        let (spec, (OsText(path), is_own)) = (&self.launcher.job.spec, self.stream_path(stream + 1)?);
+        let is_own = is_own || spec.is_lone_task() || spec.sweep.as_ref().is_some_and(|sweep| sweep.own_files[stream]);
+        let folders = (1..path.len()).filter(|end| path[*end] == b'/').map(|end| c_string(&path[..end])).collect();
+        // A file that tasks share is never emptied: one would wipe out what the others wrote.
+        Some(Outlet::File { path: c_string(path), folders, truncate: is_own && may_empty && !spec.appends })
+    }
+
+    /// Users of other schedulers look in a job's own file for why it was ended. None if it has none.
+    pub fn epitaph(&self, outcome: &Outcome) -> Option<impl FnOnce() -> io::Result<Pid>> {
+        let (job, node) = (&self.launcher.job, &self.launcher.setup.node);
+        job.spec.system().filter(|system| *system != System::Condor)?;
+        let cause = match outcome.reason? {
+            Reason::TimeLimit => "CANCELLED DUE TO TIME LIMIT".into(),
+            Reason::OutOfMemory => "KILLED FOR BEING OUT OF MEMORY (oom-kill)".into(),
+            Reason::Launch => format!("DID NOT START: {}", outcome.error.as_deref()?),
+            _ => return None,
+        };
+        let (stderr, text) = (self.file(1, false)?, format!("dunlin: error: *** JOB {} ON {node} {cause} ***", job.id));
+        Some(move || {
+            let (programs, argv) = ([SHELL.into()], ["sh", "-c", "printf '%s\\n' \"$0\" >&2", &text].map(c_string));
+            spawn(&Plan { programs: &programs, argv: &argv, stderr, ..self.plan(&[]) }).map_err(|(_, error)| error)
+        })
+    }
+
     fn plan<'a>(&'a self, cgroups: &'a [BorrowedFd<'a>]) -> Plan<'a> {
         let (launcher, Invocation { programs, argv, env, cwd }) = (self.launcher, self.invocation());
         let affinity = (launcher.setup.binds && !self.task.cpus.is_empty()).then(|| {
@@ -230,10 +294,18 @@ impl Prepared<'_> {
             self.task.cpus.iter().for_each(|cpu| cpus.set(*cpu));
             cpus
         });
+        let of_guise: HashSet<&[u8]> =
+            self.variables[PER_TASK.len()..].iter().map(|entry| variable_name(entry.as_bytes())).collect();
+        let is_replaced = |entry: &CString| !of_guise.is_empty() && of_guise.contains(variable_name(entry.as_bytes()));
         Plan {
             programs,
             argv,
-            envp: env.iter().chain(&self.variables).map(CString::as_c_str).collect(),
+            envp: env
+                .iter()
+                .filter(|entry| !is_replaced(entry))
+                .chain(&self.variables)
+                .map(CString::as_c_str)
+                .collect(),
             cwd,
             umask: launcher.job.spec.umask,
             lease_end: None,
@@ -241,6 +313,7 @@ impl Prepared<'_> {
             affinity,
             login: launcher.login.as_ref(),
             stdin: self.null,
+            stdin_file: None,
             stdout: Outlet::Descriptor(self.null),
             stderr: Outlet::Descriptor(self.null),
         }
@@ -256,13 +329,13 @@ impl Prepared<'_> {
             made.map_err(|errno| (Reason::Launch, format!("cannot make a pipe for the task: {errno}")))
         };
         let (input, pipes) = (pipe(is_fed)?, [pipe(*sinks[0] == Sink::Capture)?, pipe(*sinks[1] == Sink::Capture)?]);
-        let [stdout, stderr] = [0, 1].map(|stream| match (sinks[stream], &pipes[stream]) {
-            (Sink::File(pattern), _) => launcher.file(pattern, self.task, stream),
-            (_, Some((_, write_end))) => Outlet::Descriptor(write_end.as_fd()),
-            (_, None) => Outlet::Descriptor(self.null),
+        let [stdout, stderr] = [0, 1].map(|stream| match &pipes[stream] {
+            Some((_, write_end)) => Outlet::Descriptor(write_end.as_fd()),
+            None => self.file(stream, true).unwrap_or(Outlet::Descriptor(self.null)),
         });
+        let stdin_file = self.stream_path(0).map(|(path, _)| c_string(path.0));
         let stdin = input.as_ref().map_or(self.null, |(read_end, _)| read_end.as_fd());
-        let plan = Plan { lease_end, stdin, stdout, stderr, ..self.plan(cgroups) };
+        let plan = Plan { lease_end, stdin, stdin_file, stdout, stderr, ..self.plan(cgroups) };
         let explain = |plan: &Plan, (stage, error)| match stage {
             Stage::Lease => (Reason::NodeLost, "its node's lease ended before it could start".into()),
             _ => (Reason::Launch, launcher.explain(plan, stage, &error)),

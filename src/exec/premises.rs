@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use crate::messages::errand::REMOTE_SHELL;
 use crate::messages::runner::{Login, RunnerSetup, TaskStart};
+use crate::model::guise::System;
 use crate::model::spec::JobSpec;
 
 const CACHE: &str = "cache-";
@@ -54,10 +55,11 @@ impl Premises {
         spec: &JobSpec,
         task: &TaskStart,
         login: Option<&Login>,
+        node_file: Option<(&str, String)>,
     ) -> io::Result<Option<Self>> {
         let base = &setup.scratch;
         let wants_scratch = spec.scratch || spec.is_staged();
-        if !wants_scratch && spec.nodes.is_none() {
+        if !wants_scratch && spec.nodes.is_none() && node_file.is_none() {
             return Ok(None);
         }
         unless_there(make_folder(base, 0o711, None))?;
@@ -74,13 +76,22 @@ impl Premises {
             login.map(|login| chown(&premises.cache, Some(login.uid), Some(login.gid))).transpose()?;
         }
         ["scratch", "tmp"].iter().try_for_each(|name| make_folder(&premises.folder.join(name), 0o700, login))?;
-        if !spec.stage_out.is_empty() && spec.stage_in.iter().any(|item| item.in_place) {
+        if spec.transfers() || !spec.stage_out.is_empty() && spec.stage_in.iter().any(|item| item.in_place) {
             make_folder(&premises.folder.join("ledger"), 0o700, login)?;
             premises.ledger = Some(premises.folder.join("ledger/files"));
         }
         premises.point("DUNLIN_SCRATCH", "scratch");
         if wants_scratch {
             premises.point("TMPDIR", "tmp");
+        }
+        match spec.system() {
+            Some(System::GridEngine) => premises.point("TMP", "tmp"),
+            Some(System::Condor) => premises.point("_CONDOR_SCRATCH_DIR", "scratch"),
+            _ => {}
+        }
+        if let Some((variable, text)) = node_file {
+            premises.write("slots", text)?;
+            premises.point(variable, "slots");
         }
         if spec.nodes.is_some() {
             let cpus_per_rank = spec.guise.as_ref().and_then(|guise| guise.cpus_per_rank).unwrap_or(1).max(1);
@@ -96,6 +107,11 @@ impl Premises {
 
     pub fn scratch(&self) -> PathBuf {
         self.folder.join("scratch")
+    }
+
+    fn write(&self, name: &str, text: String) -> io::Result<()> {
+        fs::write(self.folder.join(name), text)?;
+        fs::set_permissions(self.folder.join(name), Permissions::from_mode(0o644))
     }
 
     fn point(&mut self, variable: &str, name: &str) {
@@ -118,8 +134,7 @@ impl Premises {
                 }
                 None => format!("{}\n", share.node),
             });
-            fs::write(self.folder.join(name), lines.collect::<String>())?;
-            fs::set_permissions(self.folder.join(name), Permissions::from_mode(0o644))?;
+            self.write(name, lines.collect())?;
         }
         let binary = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
         symlink(binary, self.folder.join(REMOTE_SHELL))?;

@@ -100,9 +100,21 @@ impl Runner<'_> {
             Err(invalid) => return Ok(Some(unstarted(Reason::Staging, invalid.0))),
         };
         let ledger = || prepared.premises.as_ref()?.ledger.clone();
-        if let Some(premises) = prepared.premises.as_ref().filter(|_| !job.spec.stage_in.is_empty()) {
-            let work =
-                Work::StageIn { cache: premises.cache.clone(), ledger: ledger(), items: job.spec.stage_in.clone() };
+        let bringing = prepared.premises.as_ref().and_then(|premises| match &prepared.variant {
+            Some(variant) => {
+                let names = variant.inputs.iter().map(|(_, name)| name.into()).collect();
+                let program =
+                    Some(variant.local(&variant.program)).filter(|name| *name != variant.program).map(Into::into);
+                Some(Work::Transfer { ledger: ledger()?, names, program })
+            }
+            None if job.spec.stage_in.is_empty() => None,
+            None => Some(Work::StageIn {
+                cache: premises.cache.clone(),
+                ledger: ledger(),
+                items: job.spec.stage_in.clone(),
+            }),
+        });
+        if let Some(work) = bringing {
             match (self.stage(prepared, work, |_| true, heard)?, heard.stop) {
                 (_, Some(cause)) => return Ok(Some(cause.before_start())),
                 (Some(error), _) => return Ok(Some(unstarted(Reason::Staging, format!("cannot stage in: {error}")))),
@@ -110,6 +122,10 @@ impl Runner<'_> {
             }
         }
         let Some(outcome) = self.run_step(prepared, heard.lease_end)? else { return Ok(None) };
+        if let Some(write) = prepared.epitaph(&outcome) {
+            let hook = Hook { heeds: |_| true, time_limit: None, child_ended: self.child_ended.as_fd() };
+            hook.run(|_| write(), &mut self.agent, heard)?;
+        }
         let was_cut_short = matches!(outcome.reason, Some(Reason::Cancelled | Reason::NodeLost | Reason::Preempted));
         if results.is_empty() || task.follows || was_cut_short || outcome.started_at.is_none() {
             return Ok(Some(outcome));

@@ -39,6 +39,8 @@ pub struct Plan<'a> {
     /// The user that it becomes before it touches any path.
     pub login: Option<&'a Login>,
     pub stdin: BorrowedFd<'a>,
+    /// In its place.
+    pub stdin_file: Option<CString>,
     pub stdout: Outlet<'a>,
     pub stderr: Outlet<'a>,
 }
@@ -64,6 +66,7 @@ pub enum Stage {
     Process,
     Lease,
     Folder,
+    Stdin,
     Stdout,
     Stderr,
     Program,
@@ -127,6 +130,10 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
     rustix::process::chdir(plan.cwd).map_err(at(Stage::Folder))?;
     redirect(&plan.stdout, |to| rustix::stdio::dup2_stdout(to)).map_err(at(Stage::Stdout))?;
     redirect(&plan.stderr, |to| rustix::stdio::dup2_stderr(to)).map_err(at(Stage::Stderr))?;
+    if let Some(path) = &plan.stdin_file {
+        let file = rustix::fs::open(path.as_c_str(), OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty());
+        file.and_then(rustix::stdio::dup2_stdin).map_err(at(Stage::Stdin))?;
+    }
     if plan.lease_end.is_some_and(|end| since_boot() >= end) {
         return Err((Stage::Lease, Errno::TIMEDOUT));
     }

@@ -30,6 +30,8 @@ const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
 /// SIGKILL is repeated, ever less often, since a process can fork between being listed and being killed.
 const KILL_INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_secs(1));
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A warning that is due at the start waits this long, or it would find no handler in place.
+const SETTLING_MS: u64 = 10_000;
 const READ_BYTES: usize = 64 << 10;
 
 /// Times are since boot.
@@ -108,8 +110,11 @@ impl<'a> Step<'a> {
             has_terminal: spec.input == Input::Terminal,
             follows: prepared.task.follows,
             is_step: spec.guise.as_ref().is_some_and(|guise| guise.is_step),
-            // One that is due at once would find no handler in place.
-            warning: spec.warning.filter(|warning| Some(warning.lead_ms) < spec.time_limit_ms),
+            warning: spec.warning.zip(spec.time_limit_ms).map(|(warning, limit)| {
+                let lead_ms =
+                    if warning.lead_ms < limit { warning.lead_ms } else { limit - SETTLING_MS.min(limit / 2) };
+                Warning { lead_ms, ..warning }
+            }),
             visits: Visits::new(prepared, launched.input),
             started_at,
             pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],

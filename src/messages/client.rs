@@ -61,6 +61,8 @@ pub enum Request {
     StageIn,
     /// After `Ready` comes the archive with this digest.
     Staged(JobId, Digest),
+    /// After `Ready` comes the archive of the inputs of the attempt's variant.
+    Inputs(AttemptKey),
     /// After `Ready` the client sends the archive of the attempt's results.
     StageOut(AttemptKey),
     /// After `Ready` come the results that the server still has, each of which the client confirms.
@@ -171,7 +173,7 @@ impl Request {
         match self {
             Submit { .. } | SubmitMany { .. } | Rows { .. } => "submit",
             Flow { .. } => "flow",
-            StageIn | Staged(..) | StageOut(_) | Results(_) => "staging",
+            StageIn | Staged(..) | Inputs(_) | StageOut(_) | Results(_) => "staging",
             Meet(..) | Allocation(_) | Step(..) => "attach or exec",
             Signal(..) => "signal",
             Add(..) | Close(_) => "add or close",
@@ -214,6 +216,7 @@ impl Request {
                 | Self::Flow { .. }
                 | Self::Backup(_)
                 | Self::Meet(..)
+                | Self::Inputs(_)
                 | Self::Step(..)
         )
     }

@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::views::{JobView, TaskView};
 use crate::model::ids::AttemptKey;
-use crate::model::spec::Environment;
+use crate::model::spec::{Environment, JobSpec};
 use crate::model::staging::{StagedIn, StagedOut};
 use crate::model::text::OsText;
+use crate::model::user_log::Logged;
 
 /// The first argument of an errand within a task, and of one on the host that a job came from.
 pub const TASK_ERRAND: &str = "__errand";
@@ -44,6 +46,13 @@ pub enum Work {
         ledger: Option<PathBuf>,
         items: Vec<StagedIn>,
     },
+    /// Fetches a variant's inputs from the host that the job came from.
+    Transfer {
+        ledger: PathBuf,
+        names: Vec<OsText>,
+        /// Which of them must be executable.
+        program: Option<OsText>,
+    },
     /// After a failure, whatever is there.
     StageOut { items: Vec<StagedOut>, ledger: Option<PathBuf>, all_required: bool },
 }
@@ -62,6 +71,20 @@ pub enum HomeOrder {
         folder: OsText,
         umask: u32,
     },
+    /// After the answer comes an archive of these.
+    Send(Vec<OsText>),
+    /// More may follow.
+    Log(Box<LogPage>),
+}
+
+/// Tasks of one job that have changed since its logs were last written.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LogPage {
+    pub job: JobView,
+    /// Its outline.
+    pub spec: JobSpec,
+    pub tasks: Vec<(Logged, TaskView)>,
+    pub is_last: bool,
 }
 
 /// Comes before the archive of a task's results.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::views::{JobView, PartitionView, TaskView};
-use crate::model::guise::SOLE_PARTITION;
+use crate::model::guise::System;
 use crate::model::spec::JobSpec;
 use crate::model::state::State;
 use crate::model::target::Target;
@@ -17,6 +17,20 @@ pub struct RollQuery {
     pub names: Vec<String>,
     /// Without it, only unfinished jobs and tasks.
     pub ended_since: Option<Timestamp>,
+    pub depth: Depth,
+    pub newest_first: bool,
+    /// Only jobs of which a task runs.
+    pub only_running: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Depth {
+    /// Without any of their tasks.
+    Jobs,
+    #[default]
+    Runs,
+    /// Each task of the caller's sweeps comes by itself, with its row.
+    Rows,
 }
 
 /// A job with many tasks has several, one after another.
@@ -35,6 +49,9 @@ pub struct Entry {
 pub struct Survey {
     pub partitions: Vec<(PartitionView, Extent)>,
     pub whole: Extent,
+    /// The names that some node has, and for resources the licences too.
+    pub labels: Vec<String>,
+    pub resources: Vec<String>,
     pub accounts: Vec<String>,
     /// Those that the caller may charge, the default first.
     pub own_accounts: Vec<String>,
@@ -42,8 +59,8 @@ pub struct Survey {
 
 impl Survey {
     /// Whether a job that names no partition has none, and no real one is called as that is shown.
-    pub fn lacks_default(&self) -> bool {
-        self.partitions.iter().all(|(view, _)| !view.default && view.name != SOLE_PARTITION)
+    pub fn lacks_default(&self, system: System) -> bool {
+        self.partitions.iter().all(|(view, _)| !view.default && view.name != system.sole_queue())
     }
 }
 
@@ -53,6 +70,8 @@ pub struct Extent {
     pub cpus: u64,
     pub mem: u64,
     pub gpus: u32,
+    /// And the least.
+    pub least_mem: u64,
     /// Only if they were asked for.
     pub members: Vec<String>,
 }

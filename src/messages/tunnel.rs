@@ -116,6 +116,7 @@ pub struct Ranks {
     pub gpus: Vec<u32>,
     /// With none, the ranks share them.
     pub gpus_per_rank: u32,
+    pub sees_no_gpus: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

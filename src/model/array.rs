@@ -94,6 +94,11 @@ impl Array {
         0..self.count()
     }
 
+    /// 1 unless it is one range.
+    pub fn step(&self) -> u32 {
+        self.parts_of(self.all()).next().filter(|part| part.end == self.last()).map_or(1, |part| part.step)
+    }
+
     pub fn last(&self) -> u32 {
         self.index_at(self.count() - 1)
     }

@@ -15,7 +15,7 @@ use super::{Invalid, invalid, limits};
 
 named_enum!(
     /// Named as its option is.
-    After { Success = "after", End = "after-any", Failure = "after-failure", Each = "after-each" }
+    After { Success = "after", End = "after-any", Failure = "after-failure", Each = "after-each", EachEnd = "after-each-end" }
 );
 
 /// A job's parents are older than it, so the order of ids is an order in which a graph can run.
@@ -48,7 +48,11 @@ impl From<State> for Fate {
 }
 
 impl After {
-    /// `fate` is the parent's, or for `Each` that of one of its tasks.
+    pub fn pairs_tasks(self) -> bool {
+        matches!(self, Self::Each | Self::EachEnd)
+    }
+
+    /// `fate` is the parent's, or where tasks are paired that of one of its tasks.
     pub fn verdict(self, fate: impl Into<Fate>) -> Verdict {
         let Fate { has_ended, has_failures } = fate.into();
         match self {
@@ -71,6 +75,7 @@ impl Dependency {
             After::End => format!("job {job} has ended"),
             After::Failure => format!("job {job} has ended without succeeding"),
             After::Each => format!("the same task of job {job} has succeeded"),
+            After::EachEnd => format!("the same task of job {job} has ended"),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Plain values: ids, job specs, resources and task sets. Nothing here does I/O.
 
 pub mod array;
+pub mod classad;
 pub mod crew;
 pub mod dependency;
 pub mod edit;
@@ -27,6 +28,8 @@ pub mod text;
 pub mod time;
 pub mod units;
 pub mod usage;
+pub mod user_log;
+pub mod variant;
 
 /// A value that a user wrote, and what is wrong with it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

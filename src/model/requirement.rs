@@ -1,4 +1,4 @@
-//! `--require`: an expression in CEL over what a node is.
+//! `--require`: an expression over what a node is, in CEL or as a ClassAd.
 //!
 //! Users write these and the server evaluates them, so only the part of CEL whose cost follows its length is let in.
 
@@ -11,7 +11,7 @@ use cel::parser::{Expression, PrattParser};
 use cel::{Context, Env, ExecutionError, Value};
 
 use super::node::NodeSpec;
-use super::{Invalid, invalid, limits};
+use super::{Invalid, classad, invalid, limits};
 
 const VARIABLES: [&str; 11] =
     ["labels", "resources", "name", "cpus", "mem", "gpus", "gpu_model", "gpu_mem", "cpu_model", "arch", "kernel"];
@@ -23,26 +23,40 @@ static STANDARD: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 #[derive(Debug, Clone)]
 pub struct Requirement {
     text: String,
-    expression: Expression,
-    variables: Vec<&'static str>,
+    test: Test,
 }
+
+#[derive(Debug, Clone)]
+enum Test {
+    /// With the variables that it uses.
+    Cel(Expression, Vec<&'static str>),
+    ClassAd(classad::Expr),
+}
+
+pub const CLASSAD_PREFIX: &str = "classad:";
 
 impl Requirement {
     /// If not, nodes that differ only in name get the same verdict.
     pub fn uses_name(&self) -> bool {
-        self.variables.contains(&"name")
+        match &self.test {
+            Test::Cel(_, variables) => variables.contains(&"name"),
+            Test::ClassAd(expression) => expression.names().iter().any(|name| name == "name" || name == "machine"),
+        }
     }
 
     /// A node that lacks a label that the expression needs does not pass.
     pub fn admits(&self, node: &NodeSpec) -> bool {
-        self.evaluate(node) == Ok(Value::Bool(true))
+        match &self.test {
+            Test::Cel(expression, variables) => evaluate(expression, variables, node) == Ok(Value::Bool(true)),
+            Test::ClassAd(expression) => classad::machine(node).holds(expression),
+        }
     }
+}
 
-    fn evaluate(&self, node: &NodeSpec) -> Result<Value, ExecutionError> {
-        let mut context = Context::with_env(STANDARD.clone());
-        self.variables.iter().for_each(|name| context.add_variable_from_value(*name, variable(name, node)));
-        context.resolve(&self.expression)
-    }
+fn evaluate(expression: &Expression, variables: &[&str], node: &NodeSpec) -> Result<Value, ExecutionError> {
+    let mut context = Context::with_env(STANDARD.clone());
+    variables.iter().for_each(|name| context.add_variable_from_value(*name, variable(name, node)));
+    context.resolve(expression)
 }
 
 fn variable(name: &str, node: &NodeSpec) -> Value {
@@ -103,6 +117,9 @@ impl FromStr for Requirement {
         if text.len() > limits::NAME_BYTES {
             invalid!("a requirement may have {} bytes at most", limits::NAME_BYTES);
         }
+        if let Some(expression) = text.strip_prefix(CLASSAD_PREFIX) {
+            return Ok(Self { text: text.into(), test: Test::ClassAd(expression.parse()?) });
+        }
         // The crate's other parser has tables that take every start of the binary 0.1 ms to relocate.
         let expression = PrattParser::new().max_recursion_depth(DEEPEST).parse(text).map_err(|errors| {
             let cause = errors.errors.first().map(|error| format!(" at column {}: {}", error.pos.1, error.msg));
@@ -113,9 +130,10 @@ impl FromStr for Requirement {
         let mut sample = NodeSpec::default();
         inspect(&expression, &mut sample, 0)?;
         let references = expression.references();
-        let variables = VARIABLES.into_iter().filter(|name| references.has_variable(name)).collect();
-        let requirement = Self { text: text.into(), expression, variables };
-        match requirement.evaluate(&sample) {
+        let variables: Vec<_> = VARIABLES.into_iter().filter(|name| references.has_variable(name)).collect();
+        let verdict = evaluate(&expression, &variables, &sample);
+        let requirement = Self { text: text.into(), test: Test::Cel(expression, variables) };
+        match verdict {
             // These depend on the node.
             Ok(Value::Bool(_))
             | Err(ExecutionError::NoSuchKey(_) | ExecutionError::FunctionError { .. })

@@ -110,6 +110,8 @@ pub struct JobSpec {
     pub appends: bool,
     pub warning: Option<Warning>,
     pub guise: Option<Box<Guise>>,
+    /// A file on the node, which expands like those of output.
+    pub stdin: Option<OsText>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -227,6 +229,7 @@ impl JobSpec {
             appends: false,
             warning: None,
             guise: None,
+            stdin: None,
         }
     }
 
@@ -266,6 +269,7 @@ impl JobSpec {
             after,
             guise,
             origin: None,
+            stdin: self.stdin.clone(),
             ..*self
         }
     }
@@ -287,7 +291,7 @@ impl JobSpec {
             intake,
             ..
         } = self;
-        let guise = self.guise.map(|guise| Box::new(Guise { notes: Default::default(), ..*guise }));
+        let guise = self.guise.map(|guise| Box::new(Guise { notes: Default::default(), variant: None, ..*guise }));
         Self {
             name,
             array,
@@ -379,6 +383,11 @@ impl JobSpec {
         !self.after.is_empty() || self.begin.is_some()
     }
 
+    /// Whether something is done for it on the host that it came from.
+    pub fn needs_origin(&self) -> bool {
+        self.on_end.is_some() || !self.stage_out.is_empty() || self.transfers() || self.has_logs()
+    }
+
     pub fn captures_output(&self) -> bool {
         self.stdout == Sink::Capture || self.stderr == Sink::Capture
     }
@@ -398,6 +407,7 @@ impl JobSpec {
             .chain(&self.env)
             .chain(paths)
             .chain([&self.cwd])
+            .chain(&self.stdin)
             .chain(&self.stage_out)
             .chain(self.on_end.iter().flat_map(|on_end| [&on_end.code, &on_end.folder]))
             .chain(self.stage_in.iter().flat_map(|one| [&one.source, &one.name]))
@@ -418,6 +428,9 @@ impl JobSpec {
         if let Some((name, _)) = notes.clone().find(|(_, text)| text.len() > limits::ROW_BYTES || text.contains('\0')) {
             invalid!("--{name} may have {} KiB at most, and no NUL byte", limits::ROW_BYTES >> 10);
         }
+        let variant = self.guise.iter().flat_map(|guise| &guise.variant);
+        bytes += variant.map(|variant| variant.0.len()).sum::<usize>();
+        self.variant(JobId(1), 1, None)?;
         if bytes + notes.map(|(name, text)| name.len() + text.len()).sum::<usize>() > limits::SUBMIT_BYTES {
             invalid!("script, arguments and environment may total {} MiB at most", limits::SUBMIT_BYTES >> 20);
         }
@@ -476,6 +489,9 @@ impl JobSpec {
         }
         if self.row_mem.as_ref().is_some_and(|rows| rows.largest() != self.resources.mem || self.is_open()) {
             invalid!("give --mem one size for a job that is --open");
+        }
+        if self.input != Input::Nothing && self.stdin.is_some() {
+            invalid!("--stdin does not go with --pty");
         }
         if self.input != Input::Nothing && !self.is_lone_task() {
             invalid!("--pty is for one task");

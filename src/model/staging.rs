@@ -29,10 +29,20 @@ pub struct StagedOut {
     pub name: OsText,
     /// In the submitter's folder.
     pub target: OsText,
+    pub haul: Haul,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Haul {
+    Required,
+    IfThere,
+    /// Of a folder, the files directly in it that are new or changed, and that no other item names.
+    LooseFiles,
 }
 
 /// A host with a daemon that can act for a job's owner.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     Server,
@@ -48,7 +58,7 @@ pub fn beneath(path: &Path) -> Option<PathBuf> {
 impl JobSpec {
     /// Its tasks then run in their scratch folders.
     pub fn is_staged(&self) -> bool {
-        !self.stage_in.is_empty() || !self.stage_out.is_empty()
+        !self.stage_in.is_empty() || !self.stage_out.is_empty() || self.transfers()
     }
 
     /// Whether tasks would overwrite each other's results under this name, so that each gets a folder for them.
@@ -65,13 +75,16 @@ impl JobSpec {
         attempt: u32,
         row: Option<&OsText>,
     ) -> Result<Vec<StagedOut>, Invalid> {
+        if let Some(variant) = self.variant(job, attempt, row.map(|row| &*row.0))? {
+            return variant.results(self.cwd.as_os_str().as_ref());
+        }
         let one = |pattern: &OsText| {
             let name = inner_path(&self.fill_path(pattern, job, index, attempt, row))?;
             if name.as_os_str().is_empty() && !placeholders(&pattern.0).is_empty() {
                 invalid!("--stage-out {pattern} is empty for task {index}");
             }
             let folder = if self.shares_result(pattern) { format!("{job}.{index}") } else { String::new() };
-            Ok(StagedOut { target: Path::new(&folder).join(&name).into(), name: name.into() })
+            Ok(StagedOut { target: Path::new(&folder).join(&name).into(), name: name.into(), haul: Haul::Required })
         };
         self.stage_out.iter().map(one).collect()
     }
@@ -89,7 +102,7 @@ impl JobSpec {
     }
 }
 
-fn inner_path(text: &OsText) -> Result<PathBuf, Invalid> {
+pub(super) fn inner_path(text: &OsText) -> Result<PathBuf, Invalid> {
     beneath(text.as_os_str().as_ref()).filter(|_| !text.0.contains(&0)).ok_or_else(|| {
         Invalid(format!(
             "'{text}' is outside the scratch folder; write a relative path without .., as in results/out.csv"

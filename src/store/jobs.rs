@@ -129,11 +129,13 @@ impl Reader {
         let read = |scope: &str, first: JobId, last: JobId| {
             let sql = format!(
                 "SELECT id FROM job_records {scope} AND (finished_at IS NULL OR finished_at >= ?3 AND user = coalesce(?4, user))
-                 AND (?5 IS NULL OR user IN (SELECT value FROM json_each(?5))) AND (?6 IS NULL OR name IN (SELECT value FROM json_each(?6)))"
+                 AND running >= ?7 AND (?5 IS NULL OR user IN (SELECT value FROM json_each(?5))) AND (?6 IS NULL OR name IN (SELECT value FROM json_each(?6)))"
             );
-            self.all(&sql, (first, last, query.ended_since, viewer, among(&query.users), among(&query.names)), |row| {
-                row.get::<_, JobId>(0)
-            })
+            self.all(
+                &sql,
+                (first, last, query.ended_since, viewer, among(&query.users), among(&query.names), query.only_running),
+                |row| row.get::<_, JobId>(0),
+            )
         };
         let mut ids = Vec::new();
         for target in &query.targets {

@@ -7,8 +7,8 @@ use rusqlite::Connection;
 use super::apply::execute;
 use super::{Reader, Result};
 use crate::messages::views::TaskView;
-use crate::model::array::Array;
 use crate::model::ids::{JobId, Position};
+use crate::model::spec::JobSpec;
 use crate::model::sweep::{Sweep, cells};
 use crate::model::text::OsText;
 
@@ -38,21 +38,29 @@ pub(super) fn delete(db: &Connection, sweep: i64) -> Result<usize> {
 
 impl Reader {
     /// Those of the tasks in `span`.
-    pub fn rows(&self, sweep: i64, array: &Array, span: Range<Position>) -> Result<Vec<(Position, OsText)>> {
+    pub fn rows(&self, spec: &JobSpec, span: Range<Position>) -> Result<Vec<(Position, OsText)>> {
+        let Some(sweep) = spec.sweep.as_ref().map(|sweep| sweep.stored.id) else { return Ok(Vec::new()) };
+        let offset = spec.row_offset();
         let mut rows = Vec::with_capacity(span.len());
-        for part in array.parts_of(span.clone()) {
+        for part in spec.array.parts_of(span.clone()) {
             let sql =
                 "SELECT cells FROM sweep_rows WHERE sweep = ?1 AND number BETWEEN ?2 AND ?3 AND (number - ?2) % ?4 = 0
                        ORDER BY number";
-            rows.extend(self.all(sql, (sweep, part.start, part.end, part.step), |row| row.get(0).map(OsText))?);
+            rows.extend(
+                self.all(sql, (sweep, part.start + offset, part.end + offset, part.step), |row| {
+                    row.get(0).map(OsText)
+                })?,
+            );
         }
         Ok(span.zip(rows).collect())
     }
 
-    pub fn add_values(&self, sweep: &Sweep, tasks: &mut [TaskView]) -> Result<()> {
+    pub fn add_values(&self, sweep: &Sweep, row_offset: u32, tasks: &mut [TaskView]) -> Result<()> {
         for task in tasks {
             let sql = "SELECT cells FROM sweep_rows WHERE sweep = ? AND number = ?";
-            let Some(row) = self.first(sql, (sweep.stored.id, task.index), |row| row.get(0).map(OsText))? else {
+            let Some(row) =
+                self.first(sql, (sweep.stored.id, task.index + row_offset), |row| row.get(0).map(OsText))?
+            else {
                 continue;
             };
             let mut cells = cells(&row).map(|cell| String::from_utf8_lossy(cell).into_owned());

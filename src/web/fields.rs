@@ -174,7 +174,16 @@ pub static JOB: LazyLock<Form> = LazyLock::new(|| {
 pub static STEP: LazyLock<Form> =
     LazyLock::new(|| Form(JOB.0.clone()).without(&["name", "key", "open", "each_line", "each_row"]));
 pub static DEFAULTS: LazyLock<Form> = LazyLock::new(|| {
-    Form(STEP.0.clone()).without(&["command", "script", "args", "after", "after_any", "after_failure", "after_each"])
+    Form(STEP.0.clone()).without(&[
+        "command",
+        "script",
+        "args",
+        "after",
+        "after_any",
+        "after_failure",
+        "after_each",
+        "after_each_end",
+    ])
 });
 pub static EDIT: LazyLock<Form> = LazyLock::new(Form::of::<EditOptions>);
 pub static FIX: LazyLock<Form> = LazyLock::new(|| {

@@ -50,6 +50,7 @@ fn a_script_as_people_save_it_gives_the_same_job() {
         format!("\u{feff}{clean}"),
         clean.replace('\n', " \t\n").replace(" -", "\t-"),
         clean.trim().into(),
+        clean.replace("saved\n#SBATCH ", "saved\u{a0}"),
     ] {
         cluster.write("job.sh", &text);
         assert_eq!(cluster.shell("sbatch -QW -o out job.sh && cat out").ok(), "saved 2\n", "{text:?}");
@@ -61,9 +62,12 @@ fn what_cannot_be_honoured_is_refused_by_name_and_submits_nothing() {
     let cluster = cluster();
     cluster.write("job.sh", "#!/bin/sh\n\n#SBATCH --reservation=mine\ntrue\n");
     cluster.shell("sbatch job.sh").fails(255, &["job.sh:3", "--reservation is not supported"]);
-    for (options, code, phrase) in
-        [("--tmp 1G", 255, "--tmp"), ("-q high", 1, "--qos=high"), ("-d after:1", 1, "after"), ("-d afterok:9", 1, "9")]
-    {
+    for (options, code, phrase) in [
+        ("--tmp 1G", 255, "--tmp"),
+        ("-q high", 255, "--qos=high"),
+        ("-d after:1", 1, "after"),
+        ("-d afterok:9", 1, "9"),
+    ] {
         cluster.shell(&format!("sbatch {options} --wrap true")).fails(code, &[phrase]);
     }
     assert_eq!(cluster.json(&["jobs", "--all"]), json!([]));
@@ -99,4 +103,36 @@ fn a_huge_array_is_one_line_and_other_programs_are_not_replaced() {
     assert_eq!(cluster.shell("sbatch -QH -a 1-900000000 --wrap true; squeue -h -o %i").ok(), "1_[1-900000000]\n");
     cluster.shell("mkdir bin; touch bin/srun; dunlin shims slurm bin").fails(1, &["srun is there already"]);
     assert!(!cluster.path("bin/sbatch").exists());
+}
+
+#[test]
+fn a_blank_filter_cancels_nothing_and_a_name_that_no_node_has_is_refused() {
+    let cluster = cluster();
+    cluster.shell("sbatch -H --wrap true").ok();
+    for filter in ["-n ' '", "-n ,", "-u ,", "-p ''", "-t ,", "-w ,"] {
+        cluster.shell(&format!("scancel {filter}")).fails(1, &["No job identification"]);
+    }
+    ["-w typo", "--gres typo:1", "-C typo", "-L typo"]
+        .iter()
+        .for_each(|option| drop(cluster.shell(&format!("sbatch {option} --wrap true")).fails(1, &["unknown", "typo"])));
+    assert_eq!(cluster.shell("squeue -h -o %i").ok(), "1\n");
+    cluster.shell("sbatch -c 99 --wrap true").fails(0, &["no node can ever fit"]);
+}
+
+#[test]
+fn a_job_gets_all_memory_its_own_variables_its_input_and_word_of_its_end() {
+    let cluster = Cluster::configured("[partitions.main]\ndefault = true\ndefault_mem = \"200M\"\n").speaking("slurm");
+    cluster.add_node("n1", &["--cpus", "4", "--mem", "8G", "--gpus", "2"]);
+    let code = "echo text > in; SLURM_TMPDIR=/x SLURM_NTASKS=9 sbatch -QW --mem 0 -i in -o out --wrap 'cat; echo $SLURM_MEM_PER_NODE $SLURM_TMPDIR $SLURM_NTASKS'; cat out";
+    assert_eq!(cluster.shell(code).ok(), "text\n8192 /x\n");
+    let steps = "SLURM_NTASKS=1 srun printenv CUDA_VISIBLE_DEVICES; srun -n1 --gres=none printenv CUDA_VISIBLE_DEVICES; srun -L x true";
+    assert_eq!(
+        cluster
+            .shell(&format!("salloc -Q -n4 --ntasks-per-gpu=2 sh -c '{steps}'"))
+            .fails(255, &["--licenses for a step"])
+            .stdout,
+        b"0,1\n\n"
+    );
+    cluster.shell("printf '#!/bin/lacking\\n' | sbatch -W -o out").fails(1, &[]);
+    assert!(cluster.read("out").contains("DID NOT START: cannot run /bin/lacking"));
 }

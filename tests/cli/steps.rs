@@ -54,3 +54,15 @@ fn requeue_runs_a_task_again_at_no_cost_and_its_file_can_be_appended_to() {
         json!([{"reason": "requeued"}, {"reason": null}])
     );
 }
+
+#[test]
+fn a_warning_that_is_due_at_once_still_comes_and_stdin_can_be_a_file() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.write("in0", "saved\n");
+    let code = "trap 'cat; exit' USR2; while :; do sleep 0.02; done";
+    assert_eq!(
+        cluster.run(&["--time", "6s", "--warn", "command:USR2@1m", "--stdin", "in{task}"], code).ok(),
+        "saved\n"
+    );
+    cluster.run(&["--stdin", "lacking"], "true").fails(1, &["cannot read", "lacking"]);
+}

@@ -107,3 +107,10 @@ fn slurm_answers_the_same() {
     ];
     compare("slurm", &Peer::start("slurm", &settings), &dunlin("slurm", &["node1", "node2"], "4"), 60);
 }
+
+#[test]
+#[ignore = "needs root and Grid Engine"]
+fn gridengine_answers_the_same() {
+    let peer = Peer::start("gridengine", &[("SGE_PEER_FIRST_ID", &FIRST_ID.to_string())]);
+    compare("gridengine", &peer, &dunlin("gridengine", &[&dunlin::exec::hardware::host_name()], "8"), 50);
+}

@@ -1,4 +1,4 @@
-//! Unmodified workflow tools. Each program checks its own results, a failing job and a cancel.
+//! Unmodified workflow tools, each of which checks its results, a failing job and a cancel; and HTCondor's own library.
 
 use std::path::Path;
 
@@ -37,4 +37,14 @@ workflows! {
     submitit_on_slurm: "slurm", "with_submitit.py", "";
     dask_on_slurm: "slurm", "with_dask.py", "SLURMCluster";
     parsl_on_slurm: "slurm", "with_parsl.py", "SlurmProvider";
+    dask_on_gridengine: "gridengine", "with_dask.py", "SGECluster";
+    dask_on_torque: "torque", "with_dask.py", "PBSCluster";
+    dask_on_pbspro: "pbspro", "with_dask.py", "PBSCluster";
+    dask_on_condor: "condor", "with_dask.py", "HTCondorCluster";
+    parsl_on_gridengine: "gridengine", "with_parsl.py", "GridEngineProvider";
+    parsl_on_torque: "torque", "with_parsl.py", "TorqueProvider";
+    parsl_on_condor: "condor", "with_parsl.py", "CondorProvider";
+    snakemake_on_gridengine: "gridengine", "with_snakemake.py", "gridengine";
+    snakemake_on_torque: "torque", "with_snakemake.py", "torque";
+    htcondors_bindings_agree: "condor", "with_bindings.py", "";
 }

@@ -151,6 +151,7 @@ impl Disk {
             let is_met = match dependency.kind {
                 After::Success => parent.counts.succeeded == parent.counts.total,
                 After::Each => parent.state_of(key.position) == State::Succeeded,
+                After::EachEnd => parent.state_of(key.position).is_final(),
                 After::End | After::Failure => parent.may_have_ended,
             };
             assert!(is_met, "{key:?} starts ahead of {dependency:?}");

@@ -151,7 +151,7 @@ impl World {
             }
             for (&job, parent) in self.disk.jobs.iter().rev().take(4) {
                 let kind = After::ALL[rng.random_range(0..After::ALL.len())];
-                let pairs = kind != After::Each || parent.definition.spec.array.count() >= spec.array.count();
+                let pairs = !kind.pairs_tasks() || parent.definition.spec.array.count() >= spec.array.count();
                 spec.after.extend((pairs && rng.random_bool(0.15)).then_some(Dependency { job, kind }));
             }
             spec.begin = rng.random_bool(0.1).then(|| timestamp(self.now + 10 * STEP));

@@ -20,7 +20,7 @@ pub(super) struct Walk {
     jobs: VecDeque<Selection>,
     job: JobId,
     array: Array,
-    sweep: Option<Sweep>,
+    sweep: Option<(Sweep, u32)>,
     has_several_nodes: bool,
     spans: VecDeque<Range<Position>>,
     unpruned: Unpruned,
@@ -56,7 +56,9 @@ impl Walk {
             } else if let Some(selection) = self.jobs.pop_front() {
                 let spec = spec_of(store, selection.job)?;
                 self.has_several_nodes = spec.width() > 1;
-                (self.job, self.array, self.sweep) = (selection.job, spec.array, spec.sweep);
+                let row_offset = spec.row_offset();
+                (self.job, self.array, self.sweep) =
+                    (selection.job, spec.array, spec.sweep.map(|sweep| (sweep, row_offset)));
                 self.spans = selection.positions.unwrap_or_else(|| vec![self.array.all()]).into();
             } else {
                 return Ok(None);
@@ -70,7 +72,7 @@ impl Walk {
         else {
             return Ok(None);
         };
-        self.sweep.iter().try_for_each(|sweep| store.add_values(sweep, &mut page))?;
+        self.sweep.iter().try_for_each(|(sweep, row_offset)| store.add_values(sweep, *row_offset, &mut page))?;
         for task in page.iter_mut().filter(|task| self.has_several_nodes && task.node.is_some()) {
             task.nodes = store.nodes_of(task.job, task.index)?;
         }
@@ -152,7 +154,7 @@ impl Exchange {
             let reading = self.read(move |store| Ok((store.job(job)?.zip(store.spec(job)?), store.consumption(job)?)));
             if let (Some((mut view, spec)), used) = reading.await? {
                 self.prepare_jobs([&mut view]).await;
-                if spec.on_end.is_some() || !spec.stage_out.is_empty() {
+                if spec.needs_origin() {
                     self.mention_what_is_left(job).await?;
                 }
                 self.connection.send(&Reply::Job(Box::new(view), Box::new(spec), used)).await?;
@@ -163,10 +165,17 @@ impl Exchange {
 
     pub(super) async fn mention_what_is_left(&mut self, job: JobId) -> Served {
         let staged = self.cluster.settings.store.staged();
-        let reading =
-            self.read(move |store| Ok((store.notice_failure(job)?, staged.results(job).map_err(StoreError::from)?)));
-        let (failure, results) = reading.await?;
-        let failure = failure.map(|failure| format!("the --on-end command of job {job} failed: {failure}"));
+        let reading = self.read(move |store| {
+            let failure = store.notice_failure(job)?;
+            let has_logs = failure.is_some() && store.spec(job)?.is_some_and(|spec| spec.has_logs());
+            Ok((
+                failure,
+                if has_logs { "log" } else { "--on-end command" },
+                staged.results(job).map_err(StoreError::from)?,
+            ))
+        });
+        let (failure, deed, results) = reading.await?;
+        let failure = failure.map(|failure| format!("the {deed} of job {job} failed: {failure}"));
         let results =
             (!results.is_empty()).then(|| format!("results of job {job} wait on the server for `dunlin fetch {job}`"));
         failure.into_iter().chain(results).try_for_each(|note| self.reply(Reply::Note(note)))

@@ -203,6 +203,7 @@ impl Exchange {
             Request::Rows { first, rows } => self.take_rows(first, rows).await,
             Request::StageIn => self.stage_in().await,
             Request::Staged(job, digest) => self.send_staged(job, digest).await,
+            Request::Inputs(key) => self.send_inputs(key).await,
             Request::StageOut(key) => self.stage_out(key).await,
             Request::Results(targets) => self.send_results(targets).await,
             Request::Meet(rendezvous, summons) => self.meet(rendezvous, summons).await,
@@ -279,8 +280,8 @@ impl Exchange {
                 self.caller.person.name
             ),
             Submit { .. } | Flow { .. } | Rows { .. } | Control(..) | Retry(..) | Edit(..) | Prune { .. } => {}
-            StageIn | Staged(..) | StageOut(_) | Results(_) | Meet(..) | Allocation(_) | Signal(..) | Add(..)
-            | Close(_) => {}
+            StageIn | Staged(..) | Inputs(_) | StageOut(_) | Results(_) | Meet(..) | Allocation(_) | Signal(..)
+            | Add(..) | Close(_) => {}
             Watch(_) | AwaitNotice(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
             SubmitMany { .. } | TaskPage { .. } | Timeline(_) | Step(..) => {}
             Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {

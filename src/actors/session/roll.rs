@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{Exchange, Served};
 use crate::messages::client::Reply;
-use crate::messages::roll::{Entry, RollQuery};
+use crate::messages::roll::{Depth, Entry, RollQuery};
 use crate::model::array::Part;
 use crate::model::ids::{JobId, Position};
 use crate::model::spec::JobSpec;
@@ -39,15 +39,25 @@ impl Roll {
     }
 
     fn next_page(&mut self, store: &Reader) -> Served<Vec<Entry>> {
-        let mut jobs =
-            self.jobs.take().map_or_else(|| store.roll(&self.query, self.viewer.as_deref()).map(Into::into), Ok)?;
+        let mut jobs = match self.jobs.take() {
+            Some(jobs) => jobs,
+            None => {
+                let ids = store.roll(&self.query, self.viewer.as_deref())?;
+                if self.query.newest_first { ids.into_iter().rev().collect() } else { ids.into() }
+            }
+        };
         let (mut page, mut rows) = (Vec::new(), 0);
         while let Some(&id) = jobs.front().filter(|_| rows < PAGE_ROWS) {
             if let Some((job, spec)) = store.job(id)?.zip(store.spec(id)?) {
                 let is_own = self.viewer.as_ref().is_none_or(|viewer| *viewer == job.user);
+                let sweep = spec.sweep.clone().filter(|_| is_own && self.query.depth == Depth::Rows);
                 let spec = if is_own { spec.outline() } else { spec.public_part() };
                 let mut entry = Entry { job, spec, tasks: Vec::new(), unstarted: Vec::new() };
-                rows += 1 + self.add_tasks(store, &mut entry, is_own)?;
+                if self.query.depth != Depth::Jobs {
+                    rows += self.add_tasks(store, &mut entry, is_own, sweep.is_some())?;
+                }
+                sweep.map(|sweep| store.add_values(&sweep, entry.spec.row_offset(), &mut entry.tasks)).transpose()?;
+                rows += 1;
                 page.push(entry);
             } else {
                 (self.spans, self.unstarted) = Default::default();
@@ -59,12 +69,14 @@ impl Roll {
     }
 
     /// Up to a page of them. Returns how many rows that took.
-    fn add_tasks(&mut self, store: &Reader, entry: &mut Entry, is_own: bool) -> Served<usize> {
+    fn add_tasks(&mut self, store: &Reader, entry: &mut Entry, is_own: bool, lists_each: bool) -> Served<usize> {
         let (id, array, counts) = (entry.job.id, &entry.spec.array, entry.job.tasks);
         let mut spans = self.spans.take().map_or_else(|| self.wanted_spans(id, &entry.spec), Ok)?;
         let (states, mut rows) = (if is_own && self.query.ended_since.is_some() { &[] } else { UNFINISHED }, 0);
         let mut note = |state, span| self.unstarted.entry(state).or_default().extend(array.parts_of(span));
-        if let Some(state) = [State::Waiting, State::Held].into_iter().find(|state| counts.of(*state) == counts.total) {
+        if let Some(state) =
+            [State::Waiting, State::Held].into_iter().find(|state| counts.of(*state) == counts.total && !lists_each)
+        {
             spans.drain(..).for_each(|span| note(state, span));
         }
         while let Some(span) = spans.front_mut().filter(|_| rows < PAGE_ROWS) {
@@ -72,9 +84,8 @@ impl Roll {
             let is_all = runs.len() < PAGE_ROWS;
             for run in runs {
                 let state = run.standing.state();
-                if matches!(state, State::Waiting | State::Held)
-                    || (state == State::Cancelled && run.standing.tries.attempts == 0)
-                {
+                let never_ran = state == State::Cancelled && run.standing.tries.attempts == 0;
+                if !lists_each && (never_ran || matches!(state, State::Waiting | State::Held)) {
                     (span.start, rows) = (run.span.end, rows + 1);
                     note(state, run.span);
                 } else {

@@ -9,7 +9,7 @@ use super::resolve::spec_of;
 use super::{Exchange, Failure, Served, refuse};
 use crate::actors::errands;
 use crate::messages::client::Reply;
-use crate::messages::errand::Consignment;
+use crate::messages::errand::{Consignment, HomeOrder};
 use crate::model::ids::{AttemptKey, Digest, JobId};
 use crate::model::policy::{Measure, Scope};
 use crate::model::spec::JobSpec;
@@ -55,19 +55,13 @@ impl Exchange {
 
     /// Answers only once the results are on the server's disk, and in the submitter's folder if the server can get there.
     pub(super) async fn stage_out(&mut self, key: AttemptKey) -> Served {
-        let (job, position) = (key.job, key.position);
+        let job = key.job;
         self.own_job(job, "hand in its results").await?;
-        let attempt = self.current_attempt(key).await?;
-        let reading = self.read(move |store| {
-            let spec = spec_of(store, job)?;
-            let rows =
-                spec.sweep.as_ref().map(|sweep| store.rows(sweep.stored.id, &spec.array, position..position + 1));
-            let (index, row) = (spec.array.index_at(position), rows.transpose()?.and_then(|mut rows| rows.pop()));
-            // Never from the node, which must not choose where files are written.
-            let results = spec.results(job, index, attempt, row.as_ref().map(|(_, row)| row))?;
-            Ok((spec, index, results.into_iter().map(|result| result.target).collect::<Vec<OsText>>()))
-        });
-        let (spec, index, targets) = reading.await?;
+        let (spec, attempt, row) = self.task_of(key).await?;
+        let index = spec.array.index_at(key.position);
+        // Never from the node, which must not choose where files are written.
+        let results = spec.results(job, index, attempt, row.as_ref())?;
+        let targets: Vec<OsText> = results.into_iter().map(|result| result.target).collect();
         let mut first_line = serde_json::to_vec(&targets).map_err(io::Error::from)?;
         first_line.push(b'\n');
         let file = self.receive_file(first_line).await?;
@@ -78,6 +72,37 @@ impl Exchange {
             Ok(()) => Ok(()),
             Err(error) => refuse!("{error}; the server keeps the results for `dunlin fetch {job}`"),
         }
+    }
+
+    /// Straight from the submitter's host. While that is away, hanging up makes the task ask again.
+    pub(super) async fn send_inputs(&mut self, key: AttemptKey) -> Served {
+        self.own_job(key.job, "read its files").await?;
+        let (spec, attempt, row) = self.task_of(key).await?;
+        let (variant, user) =
+            (spec.variant(key.job, attempt, row.as_ref().map(|row| &*row.0))?, &self.caller.person.name);
+        let Some((variant, origin)) = variant.zip(spec.origin) else { refuse!("job {} transfers no files", key.job) };
+        let _turn = self.cluster.errands.at_home(&origin, user).sending.clone().acquire_owned().await;
+        let mut errand = errands::start(&self.cluster, &origin, user).await?;
+        errand.send(&HomeOrder::Send(variant.inputs.into_iter().map(|(source, _)| source.into()).collect())).await?;
+        errands::verdict(&mut errand).await?.map_err(Failure::invalid)?;
+        let (from_errand, mut to_node) = io::pipe()?;
+        self.connection.send(&Reply::Ready).await?;
+        let (received, sent) = tokio::join!(
+            parcel::receive(&mut errand, move |unpacker| unpacker.drain(|block| to_node.write_all(block))),
+            parcel::send(&mut self.connection, move |packer| packer.pour(from_errand).map(drop)),
+        );
+        Ok(received.and(sent)?)
+    }
+
+    /// With the number of its attempt, and its row.
+    async fn task_of(&self, key: AttemptKey) -> Served<(JobSpec, u32, Option<OsText>)> {
+        let attempt = self.current_attempt(key).await?;
+        self.read(move |store| {
+            let spec = spec_of(store, key.job)?;
+            let row = store.rows(&spec, key.position..key.position + 1)?.pop().map(|(_, row)| row);
+            Ok((spec, attempt, row))
+        })
+        .await
     }
 
     async fn current_attempt(&self, key: AttemptKey) -> Served<u32> {

@@ -6,6 +6,7 @@ use super::changes::check_requirement;
 use super::resolve::{Only, array_of, resolve};
 use super::upload::Upload;
 use super::{Exchange, Failure, Served, refuse};
+use crate::actors::scribe;
 use crate::messages::client::{Flow, Reply, Submission, Submitted};
 use crate::model::dependency::{
     After, Dependency, Endings, check_counterparts, validate_flow_name, validate_step_name,
@@ -22,11 +23,14 @@ impl Exchange {
         if let Some(note) = self.admit(&mut submission.spec, &submission.environment, submission.stays).await? {
             self.reply(Reply::Note(note.into()))?;
         }
-        let leashed = submission.leashed;
+        let (leashed, has_logs) = (submission.leashed, submission.spec.has_logs());
         // The first try may still be on its way to the disk, in another session.
         let turn = self.cluster.turns.take(submission.key.as_ref().ok_or(nonce)).await;
         let submitted = self.submit_once(submission, nonce, repeated).await?;
         drop(turn);
+        if has_logs {
+            scribe::begin(&self.cluster, submitted.job).await;
+        }
         self.staged.clear();
         self.leash(leashed.then_some(submitted.job));
         self.reply(Reply::Submitted(submitted))
@@ -74,7 +78,13 @@ impl Exchange {
         check_requirement(spec.require.clone()).await?;
         spec.after.clear();
         self.check_staged(spec)?;
-        spec.origin = self.caller.origin.clone().filter(|_| spec.on_end.is_some() || !spec.stage_out.is_empty());
+        spec.origin = self.caller.origin.clone().filter(|_| spec.needs_origin());
+        if spec.origin.is_none() && (spec.transfers() || spec.has_logs()) {
+            refuse!("a log and file transfer need the job to be submitted on a login node or the server's host");
+        }
+        if spec.has_logs() && spec.on_end.is_some() {
+            refuse!("a job has either a log or --on-end");
+        }
         if spec.on_end.is_some() && spec.origin.is_none() && self.caller.person.name != self.cluster.settings.owner {
             refuse!(
                 "--on-end runs where the job was submitted, which must be a login node or the server's host; from here, use --after-any"
@@ -180,10 +190,10 @@ impl Exchange {
                 let parents = resolve(store, &by, &[target], &Only::default())?;
                 check_parent_count(all.len() + parents.len())?;
                 for job in parents.into_iter().map(|parent| parent.job) {
-                    if kind == After::Each && is_open {
+                    if kind.pairs_tasks() && is_open {
                         refuse!("a job with --after-each cannot be --open, since new tasks would have no counterparts");
                     }
-                    if kind == After::Each {
+                    if kind.pairs_tasks() {
                         check_counterparts(&array, &array_of(store, job)?, &format!("job {job}"))?;
                     }
                     all.push(Dependency { job, kind });
@@ -213,7 +223,7 @@ impl Exchange {
                 check_parent_count(flow.steps[at].after.len())?;
                 for &(kind, parent) in &flow.steps[at].after {
                     let Some(parent) = flow.steps[..at].get(parent) else { refuse!("it depends on a later step") };
-                    if kind == After::Each {
+                    if kind.pairs_tasks() {
                         check_counterparts(&flow.steps[at].spec.array, &parent.spec.array, &parent.spec.name)?;
                     }
                 }

@@ -25,9 +25,10 @@ impl Drop for Upload {
 
 impl Upload {
     pub(super) fn attach_to(upload: Option<&Self>, spec: &mut JobSpec) -> Served {
+        let numbers = [spec.array.index_at(0), spec.array.last()].map(|index| index.saturating_add(spec.row_offset()));
         let Some(sweep) = &mut spec.sweep else { return Ok(()) };
         sweep.stored = upload.map(|upload| upload.stored).unwrap_or_default();
-        if spec.array.index_at(0) == 0 || spec.array.index_at(spec.array.count() - 1) > sweep.stored.count {
+        if numbers[0] == 0 || numbers[1] > sweep.stored.count {
             refuse!("the sweep has tasks for which no row was sent");
         }
         Ok(())

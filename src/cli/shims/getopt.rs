@@ -1,9 +1,10 @@
-//! Options as `getopt_long` reads them, from a table in which each is honoured, has no effect, or is refused.
+//! Options as `getopt_long` reads them, or as whole words after one dash, from a table in which each is honoured, has no effect, or is refused.
 //!
 //! A line of a table is `NAME LETTER FATE [COMMANDS [VARIABLE]]`. A name ends in `=` if it takes a value, and in `?` if it
-//! may. A fate is `yes`, `idle`, `no`, or the option that this is another name for. `-` is no letter, or every command.
+//! may. Among words, `==` takes two values, and `*` all up to the next option. A fate is `yes`, `idle`, `no`, or the option that this is another name for. `-` is no letter, or every command.
 
 use std::ffi::{OsStr, OsString};
+use std::iter::Peekable;
 use std::os::unix::ffi::OsStrExt;
 use std::str::FromStr;
 
@@ -16,12 +17,28 @@ pub struct Grammar {
     pub command: char,
     /// Otherwise the first operand ends the options.
     pub permutes: bool,
+    pub style: Style,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Style {
+    #[default]
+    Gnu,
+    Words,
+    /// The first in the table that begins so counts.
+    ShortenedWords,
+}
+
+impl Style {
+    fn spell(self, name: &str) -> String {
+        format!("{}{name}", if self == Self::Gnu && name.len() > 1 { "--" } else { "-" })
+    }
 }
 
 #[derive(Clone, Copy)]
 struct Entry {
     name: &'static str,
-    /// `=`, `?` or nothing.
+    /// What its name ends in.
     takes: &'static str,
     letter: &'static str,
     fate: &'static str,
@@ -30,11 +47,35 @@ struct Entry {
 
 /// In order, so that the last of a name counts.
 #[derive(Default, Clone)]
-pub struct Options(Vec<(&'static str, OsString)>);
+pub struct Options(Vec<(&'static str, OsString)>, Style);
 
 impl Grammar {
     pub const fn of(table: &'static str) -> Self {
-        Self { table, command: '-', permutes: true }
+        Self { table, command: '-', permutes: true, style: Style::Gnu }
+    }
+
+    pub const fn in_style(self, style: Style) -> Self {
+        Self { style, ..self }
+    }
+
+    /// For one of the commands that share its table.
+    pub const fn only(self, command: char) -> Self {
+        Self { command, ..self }
+    }
+
+    /// For a command whose operands are another command.
+    pub const fn in_order(self) -> Self {
+        Self { permutes: false, ..self }
+    }
+
+    #[cfg(test)]
+    pub fn idle(self) -> impl Iterator<Item = String> {
+        let names = self
+            .table
+            .lines()
+            .filter(|line| line.contains(" idle"))
+            .filter_map(|line| line.trim().split([' ', '=', '?']).next());
+        names.map(move |name| self.style.spell(name))
     }
 
     fn entries(self) -> impl Iterator<Item = Entry> + Clone {
@@ -42,7 +83,7 @@ impl Grammar {
             let mut words = line.split_ascii_whitespace();
             let (written, letter, fate, commands) =
                 (words.next()?, words.next()?, words.next()?, words.next().unwrap_or("-"));
-            let (name, takes) = written.split_at(written.trim_end_matches(['=', '?']).len());
+            let (name, takes) = written.split_at(written.trim_end_matches(['=', '?', '*']).len());
             (commands == "-" || commands.contains(self.command)).then(|| Entry {
                 name,
                 takes,
@@ -70,14 +111,20 @@ impl Grammar {
 
     /// Also gives the operands.
     pub fn parse(self, words: impl IntoIterator<Item = OsString>) -> Result<(Options, Vec<OsString>), Invalid> {
-        let (mut words, mut options, mut operands) = (words.into_iter(), Options::default(), Vec::new());
+        let (mut words, mut options, mut operands) =
+            (words.into_iter().peekable(), Options(Vec::new(), self.style), Vec::new());
         while let Some(word) = words.next() {
+            if self.style != Style::Gnu && is_option(&word) && word != "--" {
+                let (entry, value) = self.take_word(&word.to_string_lossy(), &mut words)?;
+                options.add(entry, value)?;
+                continue;
+            }
             let mut take = |entry: Entry, attached: Option<&[u8]>| {
                 let value = match (entry.takes, attached) {
                     ("", Some(_)) => invalid!("option '--{}' doesn't allow an argument", entry.name),
-                    ("=", None) => words
-                        .next()
-                        .ok_or_else(|| Invalid(format!("option '--{}' requires an argument", entry.name)))?,
+                    ("=", None) => words.next().ok_or_else(|| {
+                        Invalid(format!("option '{}' requires an argument", self.style.spell(entry.name)))
+                    })?,
                     (_, attached) => OsStr::from_bytes(attached.unwrap_or_default()).into(),
                 };
                 options.add(entry, value)
@@ -111,6 +158,30 @@ impl Grammar {
         Ok((options, operands.into_iter().chain(words).collect()))
     }
 
+    /// Several values have a NUL between them. Before those of a `*` comes what followed a colon in the word.
+    fn take_word(
+        self,
+        word: &str,
+        words: &mut Peekable<impl Iterator<Item = OsString>>,
+    ) -> Result<(Entry, OsString), Invalid> {
+        let (name, flags) = word.trim_start_matches('-').split_once(':').unwrap_or((word.trim_start_matches('-'), ""));
+        let begins = |entry: &Entry| self.style == Style::ShortenedWords && entry.name.starts_with(name);
+        let entry = self.entries().find(|entry| entry.name == name).or_else(|| self.entries().find(begins));
+        let Some(entry) = entry.filter(|entry| flags.is_empty() || entry.takes == "*") else {
+            invalid!("invalid option argument {word:?}")
+        };
+        let mut operands = std::iter::from_fn(|| words.next_if(|word| !is_option(word)));
+        let values: Vec<OsString> = match entry.takes {
+            "?" => operands.next().into_iter().collect(),
+            "*" => [flags.into()].into_iter().chain(operands).collect(),
+            takes => match Vec::from_iter(words.take(takes.len())) {
+                values if values.len() < takes.len() => invalid!("-{} option must have argument", entry.name),
+                values => values,
+            },
+        };
+        Ok((entry, values.join(OsStr::new("\0"))))
+    }
+
     /// Those that the environment sets, in variables whose names begin so.
     pub fn read_variables(self, prefix: &str) -> Result<Options, Invalid> {
         let mut options = Options::default();
@@ -129,13 +200,26 @@ impl Grammar {
     pub fn help(self) -> String {
         let list = |wanted: &[&str]| {
             let written = |entry: Entry| {
-                let letter = if entry.letter == "-" { String::new() } else { format!("-{}, ", entry.letter) };
-                format!("  {letter:4}--{}{}\n", entry.name, entry.takes.replace('=', "=VALUE").replace('?', "[=VALUE]"))
+                let has_letter = entry.letter != "-" && entry.letter != entry.name;
+                let (letter, name) = (
+                    if has_letter { format!("-{}, ", entry.letter) } else { String::new() },
+                    self.style.spell(entry.name),
+                );
+                let value = match (entry.takes, name.starts_with("--")) {
+                    ("=", true) => "=VALUE".into(),
+                    ("?", true) => "[=VALUE]".into(),
+                    (takes, _) => takes.replace('=', " VALUE").replace('?', " [VALUE]").replace('*', " VALUE..."),
+                };
+                format!("  {letter:4}{name}{value}\n")
             };
             self.entries().filter(|entry| wanted.contains(&entry.fate)).map(written).collect::<String>()
         };
         format!("Options:\n{}\nAccepted, with no effect:\n{}", list(&["yes"]), list(&["idle"]))
     }
+}
+
+fn is_option(word: &OsString) -> bool {
+    matches!(word.as_bytes(), [b'-', _, ..])
 }
 
 impl Entry {
@@ -147,7 +231,7 @@ impl Entry {
 impl Options {
     fn add(&mut self, entry: Entry, value: OsString) -> Result<(), Invalid> {
         if entry.fate == "no" {
-            invalid!("--{} is not supported by dunlin", entry.name);
+            invalid!("{} is not supported by dunlin", self.1.spell(entry.name));
         }
         self.0.push((entry.meaning(), value));
         Ok(())
@@ -156,7 +240,7 @@ impl Options {
     /// With those that win over these.
     pub fn under(mut self, stronger: Self) -> Self {
         self.0.extend(stronger.0);
-        self
+        Self(self.0, stronger.1)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -177,15 +261,39 @@ impl Options {
         self.0.iter().map(|(name, _)| *name).rfind(|name| names.contains(name))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.0.iter().map(|(name, value)| (*name, value.to_string_lossy().into()))
+    }
+
+    /// Of every time that it was given.
+    pub fn all(&self, name: &str) -> impl Iterator<Item = String> {
+        self.iter().filter(move |(own, _)| *own == name).map(|(_, value)| value)
+    }
+
+    /// Without those before the last of this name.
+    pub fn after_last(mut self, name: &str) -> Self {
+        self.0.drain(..self.0.iter().rposition(|(own, _)| *own == name).unwrap_or(0));
+        self
+    }
+
+    /// `y` or `n`.
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, Invalid> {
+        self.read(name, |text| match &*text.to_lowercase() {
+            "y" | "yes" | "true" => Some(true),
+            "n" | "no" | "false" => Some(false),
+            _ => None,
+        })
+    }
+
     /// The words between commas, of every time that it was given.
     pub fn list(&self, name: &str) -> Vec<String> {
-        let values = self.0.iter().filter(|(own, _)| *own == name);
-        values.flat_map(|(_, value)| split_list(&value.to_string_lossy())).collect()
+        self.all(name).flat_map(|value| split_list(&value)).collect()
     }
 
     pub fn read<T>(&self, name: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>, Invalid> {
-        let parse =
-            |text: String| parse(text.trim()).ok_or_else(|| Invalid(format!("Invalid --{name} specification: {text}")));
+        let parse = |text: String| {
+            parse(text.trim()).ok_or_else(|| Invalid(format!("Invalid {} specification: {text}", self.1.spell(name))))
+        };
         self.text(name).map(parse).transpose()
     }
 

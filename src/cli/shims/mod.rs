@@ -1,33 +1,33 @@
 //! Other schedulers' commands. The one binary serves them under their names, and they only translate.
 
 mod columns;
+mod condor;
 mod getopt;
+mod gridengine;
+mod links;
+mod nodes;
+mod pbs;
+mod rows;
 mod slurm;
+mod submit;
+mod text;
+mod waiting;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, bail};
-use clap::{Args, ValueEnum};
 use futures_util::future::LocalBoxFuture;
 
+use self::getopt::{Grammar, Options};
+pub use self::links::Shims;
 use super::Place;
 use super::error::{Done, Failure};
-use super::output::say;
-
-#[derive(Args)]
-pub struct Shims {
-    /// Whose commands
-    system: System,
-    /// The folder, to be put first on PATH
-    #[arg(value_name = "DIR")]
-    folder: PathBuf,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum System {
-    Slurm,
-}
+use super::output::{print_line, say};
+use crate::client::{Client, pick};
+use crate::exec::users;
+use crate::messages::client::Request;
+use crate::messages::roll::Survey;
+use crate::net::unix::own_uid;
 
 pub struct Shim {
     name: &'static str,
@@ -36,49 +36,106 @@ pub struct Shim {
     main: fn(Place, Vec<OsString>) -> LocalBoxFuture<'static, Done>,
 }
 
-pub fn named(program: &Path) -> Option<&'static Shim> {
-    slurm::COMMANDS.iter().find(|shim| program.ends_with(shim.name))
+macro_rules! commands {
+    ($($name:literal, $code:literal: $main:expr;)+) => {
+        &[$($crate::cli::shims::Shim { name: $name, usage_code: $code, main: |place, words| Box::pin($main(place, words)) }),+]
+    };
 }
+use commands;
 
-impl Shim {
-    /// Returns the exit code.
-    pub fn run(&self, place: Place) -> u8 {
-        let (code, message) = match super::block_on((self.main)(place, std::env::args_os().skip(1).collect())) {
-            Ok(()) | Err(Failure::ClosedPipe) => return 0,
-            Err(Failure::Exit(code)) => return code,
-            Err(Failure::Usage(message)) => (self.usage_code, message),
-            Err(Failure::Refused(message) | Failure::Unreachable(message) | Failure::TimedOut(message)) => (1, message),
-        };
-        say!("{}: error: {message}", self.name);
-        code
-    }
-}
+/// Each under the name that `dunlin shims` takes.
+static SYSTEMS: [(&str, &[Shim]); 5] = [
+    ("slurm", slurm::COMMANDS),
+    ("condor", condor::COMMANDS),
+    ("gridengine", gridengine::COMMANDS),
+    ("torque", pbs::TORQUE),
+    ("pbspro", pbs::PRO),
+];
 
-impl Shims {
-    pub fn execute(self) -> Done {
-        let (System::Slurm, binary) = (self.system, std::env::current_exe()?);
-        let links: Vec<PathBuf> = slurm::COMMANDS.iter().map(|shim| self.folder.join(shim.name)).collect();
-        link(&binary, &self.folder, &links)?;
-        let folder = std::path::absolute(&self.folder)?;
-        say!(
-            "made {} commands; to use them: export PATH={}:$PATH",
-            links.len(),
-            shlex::try_quote(&folder.to_string_lossy()).unwrap_or_default()
-        );
-        Ok(())
+/// Where several systems have a command of this name, the link that it was called through says which is meant.
+pub fn named(program: &Path) -> Option<Result<&'static Shim, &'static str>> {
+    let all = SYSTEMS.iter().flat_map(|(system, shims)| shims.iter().map(move |shim| (*system, shim)));
+    match Vec::from_iter(all.filter(|(_, shim)| program.ends_with(shim.name)))[..] {
+        [] => None,
+        [(_, shim)] => Some(Ok(shim)),
+        ref several => {
+            let meant = links::own_system();
+            let shim = several.iter().find(|(system, _)| Some(*system) == meant.as_deref()).map(|(_, shim)| *shim);
+            Some(shim.ok_or("several schedulers have a command of this name; make it with `dunlin shims`"))
+        }
     }
 }
 
-/// Only links to a dunlin are replaced, so the real commands come to no harm.
-fn link(binary: &Path, folder: &Path, links: &[PathBuf]) -> anyhow::Result<()> {
-    let is_ours = |link: &Path| link.read_link().is_ok_and(|target| target.file_name() == binary.file_name());
-    if let Some(other) = links.iter().find(|link| link.symlink_metadata().is_ok() && !is_ours(link)) {
-        bail!("{} is there already, and is not dunlin's; choose another folder", other.display());
+/// Returns the exit code.
+pub fn run(shim: Result<&Shim, &str>, place: Place) -> u8 {
+    let shim = match shim {
+        Ok(shim) => shim,
+        Err(cause) => return Failure::Usage(cause.into()).report(),
+    };
+    let (code, message) = match super::block_on((shim.main)(place, std::env::args_os().skip(1).collect())) {
+        Ok(()) | Err(Failure::ClosedPipe) => return 0,
+        Err(Failure::Exit(code)) => return code,
+        Err(Failure::Usage(message)) => (shim.usage_code, message),
+        Err(Failure::Refused(message) | Failure::Unreachable(message) | Failure::TimedOut(message)) => (1, message),
+    };
+    say!("{}: error: {message}", shim.name);
+    code
+}
+
+/// It answers the options for help and for the version itself.
+fn read_options(grammar: Grammar, words: Vec<OsString>, version: &str) -> Result<(Options, Vec<OsString>), Failure> {
+    let (options, operands) = grammar.parse(words)?;
+    match options.last_of(&["help", "version"]) {
+        Some("help") => {
+            let help = grammar.help();
+            print_line(format!("This is dunlin, in place of a command whose manual applies.\n\n{}", help.trim_end()))?
+        }
+        Some(_) => print_line(version)?,
+        None => return Ok((options, operands)),
     }
-    std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
-    for link in links.iter().filter(|link| link.read_link().ok().as_deref() != Some(binary)) {
-        let _ = std::fs::remove_file(link);
-        std::os::unix::fs::symlink(binary, link).with_context(|| format!("cannot make {}", link.display()))?;
+    Err(Failure::Exit(0))
+}
+
+fn as_text(words: &[OsString]) -> Vec<String> {
+    words.iter().map(|word| word.to_string_lossy().into()).collect()
+}
+
+/// Programs read these commands' stderr too, so the server's remarks are left out.
+fn quiet_client(place: &Place) -> Result<Client, Failure> {
+    Ok(Client::new(place.client()?.endpoint().clone()))
+}
+
+async fn survey(client: &mut Client, with_members: bool) -> Result<Survey, Failure> {
+    Ok(client.ask(&Request::Survey { with_members }, pick!(Survey)).await?)
+}
+
+fn own_name() -> String {
+    users::name_of(own_uid()).unwrap_or_default()
+}
+
+/// For the messages that a command gives without its name.
+fn bare_error(code: u8, message: &str) -> Failure {
+    message.lines().for_each(|line| say!("{line}"));
+    Failure::Exit(code)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_manual_lists_every_option_that_has_no_effect() {
+        let systems = [
+            ("slurm", slurm::GRAMMARS),
+            ("condor", condor::GRAMMARS),
+            ("gridengine", gridengine::GRAMMARS),
+            ("pbs", pbs::GRAMMARS),
+        ];
+        for (system, grammars) in systems {
+            let manual = std::fs::read_to_string(format!("{}/docs/{system}.md", env!("CARGO_MANIFEST_DIR"))).unwrap();
+            let idle = grammars.iter().flat_map(|grammar| grammar.idle());
+            let missing = Vec::from_iter(idle.filter(|option| !manual.contains(&format!("`{option}`"))));
+            assert_eq!(missing, [""; 0], "{system}");
+        }
     }
-    Ok(())
 }

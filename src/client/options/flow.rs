@@ -82,7 +82,7 @@ fn options(table: Table) -> Result<JobOptions, Invalid> {
 }
 
 /// Otherwise in the file's order.
-fn parents_first(steps: Vec<Step>) -> Result<Vec<Step>, Invalid> {
+pub fn parents_first(steps: Vec<Step>) -> Result<Vec<Step>, Invalid> {
     let mut children = vec![Vec::new(); steps.len()];
     for (child, step) in steps.iter().enumerate() {
         step.after.iter().for_each(|(_, parent)| children[*parent].push(child));

@@ -100,6 +100,9 @@ pub struct JobOptions {
     /// Set a variable, on top of the present environment
     #[arg(long, value_name = "K=V")]
     pub env: Vec<OsString>,
+    /// Read stdin from this file on the node; it expands as --stdout does
+    #[arg(long, value_name = "PATH")]
+    pub stdin: Option<PathBuf>,
     /// Write stdout to this file on the node instead of capturing it; {job}, {task} and {attempt} expand; none discards
     #[arg(long, value_name = "PATH")]
     pub stdout: Option<PathBuf>,
@@ -139,6 +142,9 @@ pub struct JobOptions {
     /// Start each task once the task of the same index has succeeded in these jobs
     #[arg(long, value_name = "JOB,...", value_delimiter = ',')]
     pub after_each: Vec<Target>,
+    /// The same, once that task has ended in any way
+    #[arg(long, value_name = "JOB", value_delimiter = ',')]
+    pub after_each_end: Vec<Target>,
     /// Start no sooner than this, as in 2027-03-01T08:00, 08:00 or +2h
     #[arg(long, value_name = "TIME", value_parser = parse_moment)]
     pub begin: Option<Timestamp>,
@@ -214,6 +220,7 @@ impl JobOptions {
             preemptible: self.preemptible || weaker.preemptible,
             cwd: self.cwd.or(weaker.cwd),
             env: [weaker.env, self.env].concat(),
+            stdin: self.stdin.or(weaker.stdin),
             stdout: self.stdout.or(weaker.stdout),
             stderr: self.stderr.or(weaker.stderr),
             retries: self.retries.or(weaker.retries),
@@ -222,6 +229,7 @@ impl JobOptions {
             after_any: [weaker.after_any, self.after_any].concat(),
             after_failure: [weaker.after_failure, self.after_failure].concat(),
             after_each: [weaker.after_each, self.after_each].concat(),
+            after_each_end: [weaker.after_each_end, self.after_each_end].concat(),
             begin: self.begin.or(weaker.begin),
             hold: self.hold || weaker.hold,
             key: self.key.or(weaker.key),
@@ -235,6 +243,7 @@ impl JobOptions {
             (After::End, &self.after_any),
             (After::Failure, &self.after_failure),
             (After::Each, &self.after_each),
+            (After::EachEnd, &self.after_each_end),
         ];
         written.into_iter().flat_map(|(kind, jobs)| jobs.iter().map(move |jobs| (kind, jobs.clone()))).collect()
     }

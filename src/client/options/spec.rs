@@ -90,10 +90,11 @@ impl JobOptions {
         let (own, foreign): (Vec<_>, Vec<_>) =
             script.directives().partition(|found| found.scheduler == Scheduler::Dunlin);
         let mut written = Self::default();
-        for Directive { line, options, effective, .. } in own {
+        for directive @ Directive { line, effective, .. } in own {
             if effective {
-                written =
-                    parse_line(options).map_err(|error| Invalid(format!("{path}:{line}: {error}")))?.over(written);
+                written = parse_line(&directive.text())
+                    .map_err(|error| Invalid(format!("{path}:{line}: {error}")))?
+                    .over(written);
             } else {
                 desk.note(format!(
                     "warning: {path}:{line} is ignored: an option line begins with #DUNLIN, before the first command"
@@ -191,6 +192,7 @@ impl JobOptions {
             appends: options.append,
             warning: options.warn,
             guise: None,
+            stdin: options.stdin.map(Into::into),
         };
         staging::keep_output_files(&mut spec);
         Ok((spec, all))

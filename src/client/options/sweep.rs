@@ -27,7 +27,7 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     let cwd = options.cwd.as_ref().map(OsText::from);
     let mem = if let Some(Memory::Pattern(pattern)) = &options.mem { Some(pattern) } else { None };
     let (files, mem) = ([&spec.stdout, &spec.stderr].map(Sink::path), mem.map(OsText::from));
-    let paths = || cwd.iter().chain(files.into_iter().flatten()).chain(&spec.stage_out);
+    let paths = || cwd.iter().chain(files.into_iter().flatten()).chain(&spec.stage_out).chain(&spec.stdin);
     let templates = || spec.command_line().chain(&spec.env).chain(paths()).chain(&mem);
     let script = if let Program::Script { text, .. } = &spec.program { Some(text) } else { None };
     let variables: Vec<String> =

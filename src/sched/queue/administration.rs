@@ -11,7 +11,7 @@ use crate::messages::client::NodeAction;
 use crate::messages::roll::{Extent, Survey};
 use crate::messages::shard::ToShard;
 use crate::messages::views::{LimitView, PartitionView, ShareView};
-use crate::model::ids::NodeId;
+use crate::model::ids::{JobId, NodeId};
 use crate::model::policy::{Liable, Limits, Policy};
 use crate::model::{Invalid, invalid};
 
@@ -145,12 +145,17 @@ impl Queue {
     }
 
     /// Without the accounts.
+    pub fn jobs_with_logs(&self) -> Vec<JobId> {
+        self.jobs.iter().filter(|(_, job)| job.definition.spec.has_logs()).map(|(id, _)| *id).collect()
+    }
+
     pub fn survey(&self, with_members: bool) -> Survey {
         let extent = |partition: Option<&String>| {
             let members =
                 self.members.values().filter(|member| !member.record.removed && member.record.spec.capacity.cpus > 0);
             let members = members.filter(|member| partition.is_none_or(|name| member.partitions.contains(name)));
             members.map(|member| &member.record.spec).fold(Extent::default(), |mut most, node| {
+                most.least_mem = if most.cpus == 0 { node.capacity.mem } else { most.least_mem.min(node.capacity.mem) };
                 (most.cpus, most.mem, most.gpus) =
                     (most.cpus.max(node.capacity.cpus), most.mem.max(node.capacity.mem), most.gpus.max(node.gpus));
                 most.members.extend(with_members.then(|| node.name.clone()));
@@ -162,7 +167,17 @@ impl Queue {
             .into_iter()
             .map(|view| (extent(Some(&view.name)), view))
             .map(|(extent, view)| (view, extent));
-        Survey { partitions: partitions.collect(), whole: extent(None), ..Survey::default() }
+        let nodes = || self.members.values().filter(|member| !member.record.removed).map(|member| &member.record.spec);
+        let distinct = |names: BTreeSet<&String>| names.into_iter().cloned().collect();
+        Survey {
+            partitions: partitions.collect(),
+            whole: extent(None),
+            labels: distinct(nodes().flat_map(|node| node.labels.keys()).collect()),
+            resources: distinct(
+                nodes().flat_map(|node| node.resources.keys()).chain(self.policy.licences.keys()).collect(),
+            ),
+            ..Survey::default()
+        }
     }
 
     pub fn partitions(&self) -> Vec<PartitionView> {

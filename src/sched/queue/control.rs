@@ -71,9 +71,9 @@ impl Queue {
         let rest = runs.get(RUNS_PER_CALL - 1).map(|last| {
             selection.within(if action.stops_work() { 0..last.span.start } else { last.span.end..Position::MAX })
         });
-        let mut moves: Vec<(Run, Standing)> = Vec::new();
+        let (mut moves, names_one) = (Vec::<(Run, Standing)>::new(), matches!(&runs[..], [run] if run.count() == 1));
         for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
-            match after(action, run.standing) {
+            match after(action, run.standing, names_one) {
                 Some(new) if new.phase == Phase::Waiting => moves
                     .extend(self.phases_if_queued(job, run).into_iter().map(|(part, phase)| (part, new.with(phase)))),
                 new => moves.extend(new.map(|new| (run, new))),
@@ -175,7 +175,7 @@ impl Queue {
 }
 
 /// None if the action does not apply.
-fn after(action: Action, standing: Standing) -> Option<Standing> {
+fn after(action: Action, standing: Standing, names_one: bool) -> Option<Standing> {
     let ordered = |placed, order| Phase::Placed(Placement { order, ..placed });
     let phase = match (action, standing.phase) {
         (Action::Cancel, Phase::Blocked | Phase::Waiting | Phase::Held) => Phase::Cancelled,
@@ -184,7 +184,8 @@ fn after(action: Action, standing: Standing) -> Option<Standing> {
         (Action::Hold, Phase::Placed(placed @ Placement { order: None, .. })) => ordered(placed, Some(Order::Hold)),
         (Action::Release, Phase::Held) => Phase::Waiting,
         (Action::Release, Phase::Placed(placed @ Placement { order: Some(Order::Hold), .. })) => ordered(placed, None),
-        (_, Phase::Placed(placed @ Placement { started: true, .. })) => {
+        // A task may ask for its own requeue before its start has been reported.
+        (_, Phase::Placed(placed)) if placed.started || names_one => {
             let order = match (action, placed.order) {
                 (Action::Requeue, None) | (Action::Release, Some(Order::RequeueHeld)) => Order::Requeue,
                 (Action::Requeue, Some(Order::Hold)) | (Action::Hold, Some(Order::Requeue)) => Order::RequeueHeld,

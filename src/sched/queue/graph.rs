@@ -52,7 +52,7 @@ enum News {
 pub struct Conditions {
     pending: BTreeSet<Dependency>,
     impossible: BTreeSet<Dependency>,
-    task_by_task: Vec<JobId>,
+    task_by_task: Vec<Dependency>,
     has_pruned_parent: bool,
 }
 
@@ -88,7 +88,7 @@ impl Queue {
                 ..Parent::default()
             });
             match kind {
-                After::Each => parent.task_by_task.insert(id),
+                After::Each | After::EachEnd => parent.task_by_task.insert(id),
                 _ => parent.of_whole.insert((id, kind)),
             };
         }
@@ -175,11 +175,12 @@ impl Queue {
         // Nobody can tell how a pruned job ended, but a task that has run has met its conditions.
         let is_in_doubt = job.conditions.has_pruned_parent && run.standing.tries.attempts == 0;
         let mut parts = vec![(run.span, if is_in_doubt { Verdict::Impossible } else { self.verdict_on_whole(job) })];
-        for (their_array, theirs) in job.conditions.task_by_task.iter().filter_map(|id| self.tasks_of_parent(*id)) {
+        for &Dependency { job: parent, kind } in &job.conditions.task_by_task {
+            let Some((their_array, theirs)) = self.tasks_of_parent(parent) else { continue };
             let refine = |(span, so_far): (Range<Position>, Verdict)| {
                 theirs.within(same_indices(array, &span, their_array)).map(move |theirs| {
                     let own = same_indices(their_array, &theirs.span, array);
-                    (own, so_far.max(After::Each.verdict(theirs.standing.state())))
+                    (own, so_far.max(kind.verdict(theirs.standing.state())))
                 })
             };
             parts = parts.into_iter().flat_map(refine).filter(|(span, _)| !span.is_empty()).collect();
@@ -222,7 +223,7 @@ impl Queue {
         conditions.impossible.remove(&dependency);
         match verdict {
             None => conditions.has_pruned_parent = true,
-            _ if dependency.kind == After::Each => conditions.task_by_task.push(dependency.job),
+            _ if dependency.kind.pairs_tasks() => conditions.task_by_task.push(dependency),
             Some(Verdict::Met) => {}
             Some(Verdict::Pending) => _ = conditions.pending.insert(dependency),
             Some(Verdict::Impossible) => _ = conditions.impossible.insert(dependency),
@@ -242,10 +243,9 @@ impl Queue {
 
     /// In words, with a hint.
     pub(super) fn describe_dependencies(&self, job: &Job) -> (String, Option<String>) {
-        let is_unfinished = |id: &&JobId| self.jobs.contains_key(id);
+        let is_unfinished = |dependency: &&Dependency| self.jobs.contains_key(&dependency.job);
         let each = job.conditions.task_by_task.iter().filter(is_unfinished);
-        let mut unmet =
-            job.conditions.pending.iter().copied().chain(each.map(|job| Dependency { job: *job, kind: After::Each }));
+        let mut unmet = job.conditions.pending.iter().chain(each);
         let Some(first) = unmet.next() else { return ("what it depends on has just ended".into(), None) };
         let more = Some(unmet.count()).filter(|more| *more > 0).map(|more| format!(", and it depends on {more} more"));
         let summary = format!("it runs once {}{}", first.describe(), more.unwrap_or_default());

@@ -279,7 +279,11 @@ impl Queue {
             if std::mem::take(&mut job.has_new_intake) || changes.len() > before {
                 let (spec, started_at) = (&job.definition.spec, job.started_at);
                 changes.push(Change::Progress { job: id, state: spec.state(counts), counts, started_at, finished_at });
-                changes.extend(finished_at.and(spec.on_end.as_ref()).map(|_| Change::Notice(id, now, None)));
+                changes.extend(
+                    finished_at
+                        .filter(|_| spec.on_end.is_some() || spec.has_logs())
+                        .map(|_| Change::Notice(id, now, None)),
+                );
             }
             let captured = job.output_bytes - std::mem::replace(&mut job.stored_output_bytes, job.output_bytes);
             changes.extend((captured > 0).then_some(Change::Captured(id, captured)));

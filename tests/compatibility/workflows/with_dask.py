@@ -14,6 +14,9 @@ options = {
     "worker_extra_args": ["--host", "127.0.0.1"],
 }
 
+if kind is dask_jobqueue.HTCondorCluster:
+    options["disk"] = "1GB"
+
 with kind(**options) as cluster, Client(cluster) as client:
     cluster.scale(jobs=2)
     client.wait_for_workers(2, timeout=90)

@@ -9,6 +9,9 @@ from parsl.jobs.states import JobState
 
 OPTIONS = {
     "SlurmProvider": {"launcher": launchers.SrunLauncher()},
+    "GridEngineProvider": {},
+    "TorqueProvider": {"launcher": launchers.SingleNodeLauncher()},
+    "CondorProvider": {},
 }
 provider = getattr(providers, sys.argv[1])(
     init_blocks=1, max_blocks=1, worker_init=f"export PATH={os.environ['PATH']}", **OPTIONS[sys.argv[1]]

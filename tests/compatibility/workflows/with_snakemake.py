@@ -22,8 +22,16 @@ rule endless:
     output: "late"
     shell: "touch began; sleep 1000"
 """)
+
+
+def generic(submit):
+    return ["cluster-generic", "--cluster-generic-submit-cmd", submit, "--cluster-generic-cancel-cmd", "qdel"]
+
+
 EXECUTORS = {
     "slurm": ["slurm", "--slurm-init-seconds-before-status-checks=1"],
+    "gridengine": generic("qsub -terse -cwd -V -pe smp {threads}"),
+    "torque": generic("qsub -V -l nodes=1:ppn={threads}"),
 }
 command = ["snakemake", "--jobs=4", "--seconds-between-status-checks=1", "--executor", *EXECUTORS[sys.argv[1]]]
 

@@ -221,7 +221,7 @@ impl Runners {
         };
         let prolog_time = if hooks.prolog.is_some() { HOOK_TIME } else { Duration::ZERO };
         // Staging in takes as long as it takes.
-        let limit = spec.time_limit().filter(|_| spec.stage_in.is_empty());
+        let limit = spec.time_limit().filter(|_| spec.stage_in.is_empty() && !spec.transfers());
         let abort = limit.map(|limit| (since_boot() + prolog_time + limit, StopCause::TimeLimit));
         let is_known =
             |known: &Assignment| Arc::ptr_eq(&known.job, &job) && known.login == login && known.hooks == *hooks;

@@ -7,6 +7,7 @@ use super::{ledger_format, own_name, quiet_client, read_options, survey, users_n
 use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::stdout;
+use crate::cli::shims::as_text;
 use crate::cli::shims::columns::{Field, field};
 use crate::cli::shims::getopt::{Grammar, Options, split_list};
 use crate::client::{Client, pick};
@@ -120,7 +121,7 @@ fn print(rows: &[Association], items: &[String], widths: &str, options: &Options
 
 pub async fn sacctmgr(place: Place, words: Vec<OsString>) -> Done {
     let (options, operands) = read_options(SACCTMGR, words)?;
-    let words: Vec<String> = operands.iter().map(|word| word.to_string_lossy().into()).collect();
+    let words = as_text(&operands);
     let is = |word: &str, whole: &str| word.len() > 1 && whole.starts_with(&word.to_lowercase());
     let subjects = ["users", "accounts", "associations", "clusters", "qos"];
     let subject = words

@@ -19,31 +19,17 @@ mod values;
 
 use std::ffi::OsString;
 
-use futures_util::FutureExt;
-
-use super::Shim;
 use super::getopt::{Grammar, Options};
-use crate::cli::Place;
+use super::{Shim, commands, own_name, quiet_client, survey};
 use crate::cli::error::Failure;
-use crate::cli::output::{print_line, say};
-use crate::client::{Client, pick};
 use crate::exec::users;
-use crate::messages::client::Request;
-use crate::messages::roll::Survey;
 use crate::model::guise::CLUSTER_NAME;
 use crate::model::{Invalid, invalid};
-use crate::net::unix::own_uid;
 
 /// The Slurm whose behaviour is followed. Programs read this to choose their options.
 const VERSION: &str = "22.05.8";
 
-macro_rules! commands {
-    ($($name:literal, $code:literal: $main:path;)+) => {
-        [$(Shim { name: $name, usage_code: $code, main: |place, words| $main(place, words).boxed_local() }),+]
-    };
-}
-
-pub static COMMANDS: [Shim; 10] = commands! {
+pub const COMMANDS: &[Shim] = commands! {
     "sbatch", 255: sbatch::main;
     "srun", 255: srun::main;
     "salloc", 255: salloc::main;
@@ -57,21 +43,12 @@ pub static COMMANDS: [Shim; 10] = commands! {
 };
 
 const fn job_grammar(command: char) -> Grammar {
-    Grammar { table: include_str!("job-options.txt"), command, permutes: false }
+    Grammar::of(include_str!("job-options.txt")).only(command).in_order()
 }
 
-/// It answers `--help` and `--version` itself.
 fn read_options(grammar: Grammar, words: Vec<OsString>) -> Result<(Options, Vec<OsString>), Failure> {
-    let (options, operands) = grammar.parse(words)?;
-    match options.last_of(&["help", "version"]) {
-        Some("help") => print_line(format!(
-            "This is dunlin, in place of Slurm's command, whose manual applies.\n\n{}",
-            grammar.help().trim_end()
-        ))?,
-        Some(_) => print_line(format!("slurm {VERSION}"))?,
-        None => return Ok(check_cluster(&options).map(|()| (options, operands))?),
-    }
-    Err(Failure::Exit(0))
+    let (options, operands) = super::read_options(grammar, words, &format!("slurm {VERSION}"))?;
+    Ok(check_cluster(&options).map(|()| (options, operands))?)
 }
 
 fn check_cluster(options: &Options) -> Result<(), Invalid> {
@@ -81,49 +58,24 @@ fn check_cluster(options: &Options) -> Result<(), Invalid> {
     }
 }
 
-/// Programs read these commands' stderr too, so the server's remarks are left out.
-fn quiet_client(place: &Place) -> Result<Client, Failure> {
-    Ok(Client::new(place.client()?.endpoint().clone()))
-}
-
-async fn survey(client: &mut Client, with_members: bool) -> Result<Survey, Failure> {
-    Ok(client.ask(&Request::Survey { with_members }, pick!(Survey)).await?)
-}
-
-fn own_name() -> String {
-    users::name_of(own_uid()).unwrap_or_default()
-}
-
 /// By name or by uid.
 fn users_named(options: &Options) -> Vec<String> {
     let name = |word: String| word.parse().ok().and_then(|uid| users::name_of(uid).ok()).unwrap_or(word);
     options.list("user").into_iter().map(name).chain(options.has("me").then(own_name)).collect()
 }
 
-/// For the messages that Slurm gives without the command's name.
-fn bare_error(message: &str) -> Failure {
-    say!("{message}");
-    Failure::Exit(1)
+fn unknown_job() -> Failure {
+    super::bare_error(1, "slurm_load_jobs error: Invalid job id specified")
 }
 
 #[cfg(test)]
-mod tests {
-    #[test]
-    fn the_manual_lists_every_option_that_has_no_effect() {
-        let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/slurm.md")).unwrap();
-        let tables = [
-            super::job_grammar('b'),
-            super::squeue::GRAMMAR,
-            super::sacct::GRAMMAR,
-            super::sinfo::GRAMMAR,
-            super::scancel::GRAMMAR,
-            super::scontrol::GRAMMAR,
-            super::accounts::SACCTMGR,
-            super::accounts::SSHARE,
-        ];
-        for line in tables.iter().flat_map(|grammar| grammar.table.lines()).filter(|line| line.contains(" idle")) {
-            let name = line.trim().split([' ', '=', '?']).next().unwrap();
-            assert!(manual.contains(&format!("`--{name}`")), "{name}");
-        }
-    }
-}
+pub const GRAMMARS: &[Grammar] = &[
+    job_grammar('b'),
+    squeue::GRAMMAR,
+    sacct::GRAMMAR,
+    sinfo::GRAMMAR,
+    scancel::GRAMMAR,
+    scontrol::GRAMMAR,
+    accounts::SACCTMGR,
+    accounts::SSHARE,
+];

@@ -27,7 +27,7 @@ pub struct Counts {
     pub gpus_per_node: Option<u32>,
     pub gpus_per_rank: Option<u32>,
     gpu_kind: Option<String>,
-    counted: Counted,
+    pub counted: Counted,
 }
 
 /// `[KIND:]COUNT`.
@@ -65,6 +65,9 @@ impl Counts {
         };
         (counts.gpus, counts.gpus_per_node, counts.gpus_per_rank) =
             (gpus("gpus")?, gpus("gpus-per-node")?, gpus("gpus-per-task")?);
+        let for_ranks =
+            counts.ranks.zip(options.count::<u32>("ntasks-per-gpu")?).map(|(ranks, each)| ranks.div_ceil(each));
+        counts.gpus = counts.gpus.or(for_ranks.filter(|_| counts.gpus_per_node.is_none() && !options.has("gres")));
         let lists =
             ["gres", "licenses"].map(|name| options.text(name).filter(|list| !list.eq_ignore_ascii_case("none")));
         lists.iter().flatten().flat_map(|list| list.split(',')).try_for_each(|item| counts.add_resource(item))?;
@@ -75,6 +78,9 @@ impl Counts {
     fn add_resource(&mut self, item: &str) -> Result<(), Invalid> {
         let (name, rest) = item.trim_start_matches("gres:").split_once(':').unwrap_or((item, "1"));
         match (name, kind_and_count(rest).unwrap_or((Some(rest.into()), 1))) {
+            ("gpu", _) if self.gpus_per_node.is_some() => {
+                invalid!("--gres with GPUs that are asked for twice is not supported by dunlin")
+            }
             ("gpu", (kind, count)) => {
                 (self.gpu_kind, self.gpus_per_node) = (kind.or(self.gpu_kind.take()), Some(count))
             }
@@ -141,8 +147,10 @@ impl Counts {
         guise.notes.extend(given.filter(|_| kind != "mem").map(|bytes| (kind.into(), (bytes >> 20).to_string())));
         spec.resources = Resources { cpus, mem: if mem < LEAST_MEMORY { 0 } else { mem } };
         spec.gpus = Gpus(gpus.saturating_mul(WHOLE_GPU.into()).try_into().unwrap_or(u32::MAX));
-        // Zero is all of a node's memory.
-        spec.exclusive |= given == Some(0);
+        // Zero is all of a node's memory, and here all that each has.
+        if given == Some(0) {
+            (spec.exclusive, spec.resources.mem) = (true, largest.least_mem);
+        }
         spec.nodes = (nodes > 1 || ranks > Some(1)).then_some(nodes);
         (guise.ranks, guise.cpus_per_rank, guise.gpus_per_rank) = (ranks, self.cpus_per_rank, self.gpus_per_rank);
         let kind = self.gpu_kind.map(|kind| {

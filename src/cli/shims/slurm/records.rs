@@ -2,9 +2,10 @@
 
 use super::VERSION;
 use super::rows::Row;
-use super::sinfo::{Group, features, gres, state_name};
+use super::sinfo::{features, gres, state_name};
 use super::squeue::MIN_JOB_AGE;
 use super::values::{long_span, moment, or_null, size};
+use crate::cli::shims::nodes::Group;
 use crate::messages::views::NodeView;
 use crate::model::guise::CLUSTER_NAME;
 use crate::model::limits::TASKS_PER_JOB;

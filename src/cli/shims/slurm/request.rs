@@ -2,24 +2,24 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::need::{self, Counts, MEMORY_OPTIONS};
 use super::{own_name, survey, values};
 use crate::cli::error::Failure;
 use crate::cli::job_args::desk;
 use crate::cli::shims::getopt::Options;
+use crate::cli::shims::submit;
+use crate::cli::shims::text::split_quoted;
 use crate::client::options::spec::Work;
 use crate::client::{Client, pick};
-use crate::exec::hardware;
 use crate::messages::client::{Request, Submission};
 use crate::messages::roll::{RollQuery, Survey};
 use crate::model::dependency::After;
-use crate::model::guise::{Guise, SOLE_PARTITION};
+use crate::model::guise::System;
 use crate::model::need::WHOLE_GPU;
-use crate::model::spec::{Environment, JobSpec};
+use crate::model::spec::JobSpec;
 use crate::model::target::Target;
-use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
 
 const NOTED: [&str; 12] = [
@@ -47,9 +47,9 @@ const CHOICES: [(&str, &[&str]); 6] = [
 ];
 const DEPENDENCIES: [(&str, After); 4] =
     [("afterok", After::Success), ("afterany", After::End), ("afternotok", After::Failure), ("aftercorr", After::Each)];
-/// Settings of the user's own, unlike the other variables with Slurm's prefix, which describe the job that the caller runs in.
-const SETTINGS: [&str; 4] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV", "SLURM_KILL_BAD_EXIT"];
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// After `SLURM_`, how those variables begin that describe the job or the step that the caller runs in.
+const JOB_VARIABLES: &str =
+    "JOB STEP ARRAY_ NODE NNODES NTASKS NPROCS TASK CPUS_ GPUS MEM_PER_ PROCID LOCALID GTIDS SUBMIT_ RESTART_ CLUSTER_";
 
 pub fn check_choices(options: &Options) -> Result<(), Invalid> {
     for (name, allowed) in CHOICES {
@@ -61,45 +61,16 @@ pub fn check_choices(options: &Options) -> Result<(), Invalid> {
 }
 
 pub fn describes_a_job(name: &OsStr) -> bool {
-    (name.as_bytes().starts_with(b"SLURM_") || name == "SLURMD_NODENAME")
-        && !SETTINGS.iter().any(|setting| name == *setting)
+    let begins = |rest: &[u8]| JOB_VARIABLES.split(' ').any(|start| rest.starts_with(start.as_bytes()));
+    name == "SLURMD_NODENAME" || name.as_bytes().strip_prefix(b"SLURM_").is_some_and(begins)
 }
 
-/// What `--export` leaves of this process's variables. Even with none, a job can find the commands that made it.
+/// What `--export` leaves of this process's variables.
 pub fn exported(list: Option<&OsStr>) -> Vec<(OsString, OsString)> {
-    let mut is_quoted = false;
-    let items = list.map_or(&b"ALL"[..], OsStr::as_bytes).split(|byte| {
-        is_quoted ^= b"'\"".contains(byte);
-        *byte == b',' && !is_quoted
-    });
-    let (mut all, mut named) = (false, Vec::new());
-    for item in items.filter(|item| !item.eq_ignore_ascii_case(b"none") && !item.eq_ignore_ascii_case(b"nil")) {
-        let mut halves = item.splitn(2, |byte| *byte == b'=');
-        match (OsStr::from_bytes(halves.next().unwrap_or_default()), halves.next()) {
-            (name, None) if name.eq_ignore_ascii_case("all") => all = true,
-            (name, None) => named.extend(std::env::var_os(name).map(|value| (name.to_owned(), value))),
-            (name, Some([b'\'', value @ .., b'\''] | [b'"', value @ .., b'"'] | value)) => {
-                named.push((name.into(), OsStr::from_bytes(value).into()))
-            }
-        }
-    }
-    let is_basic = |name: &OsString| ["HOME", "USER", "LOGNAME", "SHELL", "TERM"].iter().any(|basic| name == basic);
-    let mut variables: Vec<_> = std::env::vars_os().filter(|(name, _)| all || is_basic(name)).collect();
-    if !all {
-        let path = own_folder().into_iter().chain(std::env::split_paths(SYSTEM_PATH));
-        variables.push(("PATH".into(), std::env::join_paths(path).unwrap_or(SYSTEM_PATH.into())));
-    }
-    variables.retain(|(name, _)| named.iter().all(|(own, _)| own != name));
-    variables.into_iter().chain(named).collect()
-}
-
-/// The one with the commands.
-fn own_folder() -> Option<PathBuf> {
-    let called = PathBuf::from(std::env::args_os().next()?);
-    match called.parent().filter(|folder| !folder.as_os_str().is_empty()) {
-        Some(folder) => std::path::absolute(folder).ok(),
-        None => std::env::split_paths(&std::env::var_os("PATH")?).find(|folder| folder.join(&called).exists()),
-    }
+    let is = |item: &[u8], word: &str| item.eq_ignore_ascii_case(word.as_bytes());
+    let items = Vec::from_iter(split_quoted(list.map_or(b"ALL", OsStr::as_bytes)));
+    let named = items.iter().copied().filter(|item| !["all", "none", "nil"].iter().any(|word| is(item, word)));
+    submit::variables(items.iter().any(|item| is(item, "all")), named)
 }
 
 pub async fn submission(
@@ -109,15 +80,13 @@ pub async fn submission(
     client: &mut Client,
 ) -> Result<Submission, Failure> {
     check_choices(options)?;
-    let (desk, name) = (desk(), options.text("job-name").or(default_name.map(Into::into)));
-    let (name, (program, source, args)) = (name.unwrap_or_else(|| work.default_name()), work.into_parts());
+    if options.has("time") && options.text("time").is_none() {
+        return Err(Failure::Usage("Invalid --time specification: it is empty".into()));
+    }
+    let mut plain = submit::job(System::Slurm, work, options.text("job-name").or(default_name.map(Into::into)));
+    let (desk, mut guise) = (desk(), plain.guise.take().unwrap_or_default());
     let mut spec = JobSpec {
-        name,
-        program,
-        source,
-        args,
         cwd: desk.folder(options.raw("chdir").map(Path::new))?,
-        umask: desk.umask,
         time_limit_ms: options.read("time", values::parse_limit)?.flatten(),
         warning: options.read("signal", values::parse_warning)?,
         begin: options.read("begin", |text| values::parse_moment(text, true))?,
@@ -129,29 +98,26 @@ pub async fn submission(
         appends: options.text("open-mode").is_some_and(|mode| mode.eq_ignore_ascii_case("append")),
         partition: options.text("partition"),
         account: options.text("account"),
-        ..JobSpec::command("")
+        ..plain
     };
-    let notes = NOTED.iter().filter_map(|name| Some((name.to_string(), options.text(name)?)));
-    let mut guise = Guise { notes: notes.collect(), ..Guise::default() };
-    guise.notes.extend([
-        ("submit-dir".into(), desk.folder(None).unwrap_or_default().to_string()),
-        ("submit-host".into(), hardware::host_name()),
-    ]);
+    guise.notes.extend(NOTED.iter().filter_map(|name| Some((name.to_string(), options.text(name)?))));
     let counts = Counts::read(options)?;
-    let needs_survey = counts.needs_extent()
-        || options.last_of(&MEMORY_OPTIONS).is_some()
-        || spec.partition.is_some()
-        || spec.account.is_some();
-    let survey = if needs_survey { survey(client, false).await? } else { Survey::default() };
-    take_partition_and_account(&survey, &mut spec, &mut guise)?;
-    let partition = survey
-        .partitions
-        .iter()
-        .find(|(view, _)| spec.partition.as_ref().map_or(view.default, |name| *name == view.name));
-    let largest = partition.map_or(&survey.whole, |(_, extent)| extent);
+    let names_things = ["partition", "account", "gres", "licenses", "constraint", "nodelist"];
+    let needs_survey =
+        counts.needs_extent() || options.last_of(&[&MEMORY_OPTIONS[..], &names_things].concat()).is_some();
+    let survey = if needs_survey { survey(client, !counts.listed.is_empty()).await? } else { Survey::default() };
+    let largest = submit::settle_queue(&survey, &mut spec, &mut guise)?;
+    submit::check_known(&survey, "node", &counts.listed, &survey.whole.members)?;
     let mut tests = counts.apply(options, largest, &mut spec, &mut guise)?;
-    tests.extend(options.text("constraint").map(|text| need::features(&text)).transpose()?);
-    spec.require = (!tests.is_empty()).then(|| tests.join(" && "));
+    submit::check_known(&survey, "resource", spec.counted.keys(), &survey.resources)?;
+    if let Some(text) = options.text("constraint") {
+        tests.push(need::features(&text)?);
+        let names = Vec::from_iter(
+            text.split(['&', ',']).map(|name| name.trim().into()).filter(|_| !text.contains(['|', '('])),
+        );
+        submit::check_known(&survey, "feature", &names, &survey.labels)?;
+    }
+    spec.require = submit::all_of(tests);
     if largest.cpus > 0 && spec.resources.mem > largest.mem {
         return Err(Failure::Refused("Memory specification can not be satisfied: no node has that much".into()));
     }
@@ -160,32 +126,18 @@ pub async fn submission(
             "Invalid generic resource (gres) specification: no node has that many GPUs".into(),
         ));
     }
-    spec.guise = Some(Box::new(guise));
-    let variables = exported(options.raw("export")).into_iter().filter(|(name, _)| !describes_a_job(name));
-    let variables = variables.map(|(name, value)| {
-        if name == "PWD" && options.has("chdir") {
-            (name.into(), spec.cwd.clone())
-        } else {
-            (name.into(), OsText::from(value))
-        }
-    });
-    let (environment, after) = (Environment::inherit(variables), dependencies(options, &spec.name, client).await?);
+    spec.guise = Some(guise);
+    let mut variables = exported(options.raw("export"));
+    variables.retain(|(name, _)| !describes_a_job(name));
+    variables.extend(
+        options
+            .raw("export")
+            .filter(|list| list.eq_ignore_ascii_case("none"))
+            .map(|none| ("SLURM_EXPORT_ENV".into(), none.into())),
+    );
+    let environment = submit::environment(variables, options.has("chdir").then_some(&spec.cwd));
+    let after = dependencies(options, &spec.name, client).await?;
     Ok(Submission { environment, after, hold: options.has("hold"), ..spec.into() })
-}
-
-/// A cluster without accounts takes any, as Slurm does.
-fn take_partition_and_account(survey: &Survey, spec: &mut JobSpec, guise: &mut Guise) -> Result<(), Failure> {
-    spec.partition.take_if(|name| survey.lacks_default() && name == SOLE_PARTITION);
-    guise.notes.extend(spec.account.take_if(|_| survey.accounts.is_empty()).map(|name| ("account".into(), name)));
-    match &spec.partition {
-        Some(names) if names.contains(',') => {
-            Err(Failure::Usage("--partition with several is not supported by dunlin; name one".into()))
-        }
-        Some(name) if survey.partitions.iter().all(|(view, _)| view.name != *name) => {
-            Err(Failure::Refused(format!("invalid partition specified: {name}")))
-        }
-        _ => Ok(()),
-    }
 }
 
 async fn dependencies(options: &Options, name: &str, client: &mut Client) -> Result<Vec<(After, Target)>, Failure> {

@@ -1,41 +1,14 @@
-//! Jobs as Slurm lists them: a row for each task that has started, and one for those of an array that have not.
-
-use std::io;
-use std::path::Path;
-use std::rc::Rc;
+//! Jobs in Slurm's words.
 
 use super::values::size;
-use crate::cli::error::Done;
 use crate::cli::shims::getopt::Options;
-use crate::client::Client;
-use crate::messages::client::{Reply, Request};
-use crate::messages::roll::{Entry, RollQuery};
-use crate::messages::views::{JobView, TaskView};
+pub use crate::cli::shims::rows::{Row, each};
 use crate::messages::why::WaitReason;
-use crate::model::array::Array;
-use crate::model::guise::{Guise, Occasion, SOLE_PARTITION};
+use crate::model::guise::System;
 use crate::model::outcome::Reason;
-use crate::model::resources::Share;
-use crate::model::spec::{JobSpec, Sink};
 use crate::model::state::State;
 use crate::model::target::{Jobs, Target};
-use crate::model::time::Timestamp;
 use crate::model::{Invalid, hostlist};
-
-#[derive(Clone)]
-pub struct Row {
-    head: Rc<(JobView, JobSpec)>,
-    part: Part,
-    /// It is the row of the batch script's own step.
-    pub is_batch: bool,
-}
-
-#[derive(Clone)]
-enum Part {
-    Task(Box<TaskView>),
-    /// With their indices.
-    Several(State, String),
-}
 
 /// `12`, `12_3`, `12_[1-4]` or a task's number.
 pub fn parse_id(text: &str) -> Option<Target> {
@@ -45,19 +18,6 @@ pub fn parse_id(text: &str) -> Option<Target> {
 
 pub fn parse_ids(words: &[String]) -> Result<Vec<Target>, Invalid> {
     words.iter().map(|word| parse_id(word).ok_or_else(|| Invalid(format!("Invalid job id {word}")))).collect()
-}
-
-pub async fn each(client: &mut Client, query: RollQuery, mut take: impl FnMut(Row) -> io::Result<()>) -> Done {
-    let take_page = |reply| {
-        for Entry { job, spec, tasks, unstarted } in if let Reply::Roll(page) = reply { page } else { Vec::new() } {
-            let (head, unstarted) =
-                (Rc::new((job, spec)), unstarted.into_iter().map(|(state, indices)| Part::Several(state, indices)));
-            let parts = tasks.into_iter().map(|task| Part::Task(Box::new(task))).chain(unstarted);
-            parts.map(|part| Row { head: head.clone(), part, is_batch: false }).try_for_each(&mut take)?;
-        }
-        Ok(())
-    };
-    client.call(&Request::Roll(query), take_page).await
 }
 
 /// The conditions that the listings and `scancel` have in common, and that the server does not apply.
@@ -94,61 +54,10 @@ impl Filter {
 }
 
 impl Row {
-    pub fn job(&self) -> &JobView {
-        &self.head.0
-    }
-
-    pub fn spec(&self) -> &JobSpec {
-        &self.head.1
-    }
-
-    pub fn guise(&self) -> Option<&Guise> {
-        self.spec().guise.as_deref()
-    }
-
-    pub fn task(&self) -> Option<&TaskView> {
-        if let Part::Task(task) = &self.part { Some(task) } else { None }
-    }
-
-    pub fn into_batch_step(self) -> Self {
-        Self { is_batch: true, ..self }
-    }
-
-    /// The whole array as one.
-    pub fn summary(&self) -> Self {
-        Self { part: Part::Several(self.job().state, String::new()), ..self.clone() }
-    }
-
-    /// One for each of its tasks.
-    pub fn expanded(&self) -> impl Iterator<Item = Self> {
-        let array = self.indices().parse().unwrap_or_else(|_| Array::single());
-        array.all().map(move |at| match self.part {
-            Part::Task(_) => self.clone(),
-            Part::Several(state, _) => {
-                Self { head: self.head.clone(), part: Part::Several(state, array.index_at(at).to_string()), ..*self }
-            }
-        })
-    }
-
-    pub fn indices(&self) -> String {
-        match &self.part {
-            Part::Task(task) => task.index.to_string(),
-            Part::Several(_, indices) => indices.clone(),
-        }
-    }
-
-    pub fn index(&self) -> Option<u32> {
-        self.indices().parse().ok()
-    }
-
     /// With the array's throttle, if they are several.
     pub fn index_text(&self) -> String {
         let throttle = self.spec().max_running.filter(|_| self.index().is_none());
         self.indices() + &throttle.map(|most| format!("%{most}")).unwrap_or_default()
-    }
-
-    pub fn target(&self) -> Target {
-        Target { tasks: self.indices().parse().ok(), ..self.job().id.into() }
     }
 
     pub fn id(&self) -> String {
@@ -159,20 +68,8 @@ impl Row {
         }
     }
 
-    fn occasion<'a>(&'a self, shares: &'a [Share]) -> Occasion<'a> {
-        let (job, index) = (self.job(), self.index().unwrap_or(0));
-        Occasion { job: job.id, owner: &job.user, spec: self.spec(), index, attempt: 1, shares }
-    }
-
     pub fn number(&self) -> u64 {
         self.index().map_or(self.job().id.0, |_| self.occasion(&[]).number())
-    }
-
-    pub fn native_state(&self) -> State {
-        match &self.part {
-            Part::Task(task) => task.state,
-            Part::Several(state, _) => *state,
-        }
     }
 
     pub fn state(&self) -> &'static str {
@@ -225,57 +122,14 @@ impl Row {
         }
     }
 
-    pub fn nodes(&self) -> &[String] {
-        self.task()
-            .map_or(&[], |task| if task.nodes.is_empty() || self.is_batch { task.node.as_slice() } else { &task.nodes })
-    }
-
     pub fn node_list(&self) -> String {
         let mut nodes = self.nodes().to_vec();
         hostlist::sort(&mut nodes);
         hostlist::compress(&nodes)
     }
 
-    pub fn node_count(&self) -> u64 {
-        if self.is_batch { 1 } else { self.spec().width().into() }
-    }
-
-    pub fn cpus(&self) -> u64 {
-        self.spec().resources.cpus * self.node_count()
-    }
-
-    pub fn ranks(&self) -> u64 {
-        self.guise().and_then(|guise| guise.ranks).filter(|_| !self.is_batch).map_or(self.node_count(), u64::from)
-    }
-
     pub fn partition(&self) -> &str {
-        self.spec().partition.as_deref().unwrap_or(SOLE_PARTITION)
-    }
-
-    pub fn account(&self) -> Option<&str> {
-        self.spec().account.as_deref().or(self.spec().note("account"))
-    }
-
-    pub fn started_at(&self) -> Option<Timestamp> {
-        self.task()?.started_at
-    }
-
-    pub fn ended_at(&self) -> Option<Timestamp> {
-        let own = self.task().and_then(|task| task.finished_at);
-        own.or(self.job().finished_at).filter(|_| self.native_state().is_final())
-    }
-
-    /// Or when its limit runs out.
-    pub fn end(&self) -> Option<Timestamp> {
-        self.ended_at().or_else(|| Some(self.started_at()?.plus(self.spec().time_limit()?)))
-    }
-
-    pub fn elapsed(&self) -> u64 {
-        self.started_at().map_or(0, |start| self.ended_at().unwrap_or_else(Timestamp::now).since(start).as_secs())
-    }
-
-    pub fn limit(&self) -> Option<u64> {
-        self.spec().time_limit().map(|limit| limit.as_secs())
+        self.queue(System::Slurm)
     }
 
     pub fn restarts(&self) -> u32 {
@@ -307,47 +161,5 @@ impl Row {
     pub fn dependency(&self) -> Option<String> {
         let written = self.spec().note("dependency").filter(|_| self.job().reason == Some(WaitReason::Dependency))?;
         Some(written.split(',').map(|one| format!("{one}(unfulfilled)")).collect::<Vec<_>>().join(","))
-    }
-
-    pub fn command(&self) -> Option<String> {
-        let spec = self.spec();
-        let is_script = matches!(spec.program, crate::model::spec::Program::Script { .. });
-        if is_script {
-            spec.source.as_ref().map(ToString::to_string)
-        } else {
-            spec.command_line().next().map(ToString::to_string)
-        }
-    }
-
-    pub fn file(&self, sink: &Sink) -> String {
-        let shares = Vec::from_iter(self.nodes().first().map(|node| Share {
-            node: node.clone(),
-            resources: self.spec().resources,
-            gpus: Vec::new(),
-        }));
-        let path = match sink {
-            Sink::Capture => return String::new(),
-            Sink::Discard => "/dev/null".into(),
-            Sink::File(pattern) if self.guise().is_some() => self.occasion(&shares).path(&pattern.0, None).0,
-            Sink::File(pattern) => pattern.clone(),
-        };
-        Path::new(self.spec().cwd.as_os_str()).join(path.as_os_str()).display().to_string()
-    }
-
-    /// The uid, the gid and the group's name, as this host knows them.
-    pub fn owner(&self) -> [String; 3] {
-        thread_local!(static KNOWN: std::cell::RefCell<std::collections::HashMap<String, [String; 3]>> = Default::default());
-        let look_up = || {
-            let user = nix::unistd::User::from_name(&self.job().user).ok()??;
-            let group =
-                nix::unistd::Group::from_gid(user.gid).ok().flatten().map_or(user.gid.to_string(), |group| group.name);
-            Some([user.uid.to_string(), user.gid.to_string(), group])
-        };
-        KNOWN.with_borrow_mut(|known| {
-            known
-                .entry(self.job().user.clone())
-                .or_insert_with(|| look_up().unwrap_or(["?"; 3].map(Into::into)))
-                .clone()
-        })
     }
 }

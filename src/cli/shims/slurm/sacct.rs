@@ -260,6 +260,7 @@ fn read_query(options: &Options) -> Result<(RollQuery, Option<Timestamp>), Failu
         users,
         names: options.list("name"),
         ended_since: time("starttime")?.or(usual),
+        ..RollQuery::default()
     };
     Ok((query, time("endtime")?))
 }

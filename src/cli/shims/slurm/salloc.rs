@@ -7,11 +7,12 @@ use std::process::Command;
 
 use tokio::sync::Notify;
 
-use super::srun::Waiting;
+use super::srun::waiting;
 use super::{job_grammar, quiet_client, read_options, request};
 use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::say;
+use crate::cli::run::Host;
 use crate::cli::shims::getopt::Grammar;
 use crate::client::options::spec::Work;
 use crate::client::{Client, ClientError, pick};
@@ -38,7 +39,7 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
     submission.spec.warning.iter_mut().for_each(|warning| warning.signal.reach = Reach::Steps);
     let tell = |news: String| (!options.has("quiet")).then(|| say!("salloc: {news}"));
     let mut signals = Signals::catch([libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP])?;
-    let (mut other, waiting) = (quiet_client(&place)?, Waiting::new("salloc", &options, client.endpoint().clone())?);
+    let (mut other, waiting) = (quiet_client(&place)?, waiting("salloc", &options, client.endpoint().clone())?);
     let job = client
         .submit(submission)
         .await

@@ -1,7 +1,6 @@
 //! `sbatch`.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use super::{job_grammar, quiet_client, read_options, request, rows};
@@ -9,10 +8,10 @@ use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::print_line;
 use crate::cli::shims::getopt::{Grammar, Options};
+use crate::cli::shims::submit;
+use crate::client::Client;
 use crate::client::options::spec::Work;
 use crate::client::script::{Directive, Scheduler, Script};
-use crate::client::{Client, ClientError};
-use crate::messages::client::{Watch, Watched};
 use crate::messages::roll::RollQuery;
 use crate::model::guise::CLUSTER_NAME;
 use crate::model::ids::JobId;
@@ -27,16 +26,12 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
     let given = GRAMMAR.read_variables("SBATCH_")?.under(given);
     let (work, name) = read_work(&given, operands).map_err(|cause| Failure::Refused(cause.0))?;
     let options = directives(&work, &given)?.under(given);
-    if options.text("input").is_some_and(|path| path != "/dev/null" && path != "none") {
-        return Err(Failure::Usage("--input is not supported by dunlin's sbatch; redirect stdin in the script".into()));
-    }
     let mut client = quiet_client(&place)?;
     let mut submission = request::submission(&options, work, name, &mut client).await?;
     take_array_and_files(&options, &mut submission.spec)?;
-    let job = match client.submit(submission).await {
-        Ok(submitted) => submitted.job,
-        Err(error) => return Err(Failure::Refused(format!("Batch job submission failed: {error}"))),
-    };
+    let job = submit::send(&mut client, submission)
+        .await
+        .map_err(|error| Failure::Refused(format!("Batch job submission failed: {error}")))?;
     match (options.has("parsable"), options.has("clusters")) {
         (true, true) => print_line(format!("{job};{CLUSTER_NAME}"))?,
         (true, false) => print_line(job)?,
@@ -68,50 +63,23 @@ fn read_work(options: &Options, operands: Vec<OsString>) -> Result<(Work, Option
 }
 
 fn directives(work: &Work, given: &Options) -> Result<Options, Invalid> {
-    let (mut options, path) = (Options::default(), work.path.display());
-    let all: Vec<Directive> = work
-        .script
-        .iter()
-        .filter(|_| !given.has("wrap"))
-        .flat_map(Script::directives)
-        .filter(|one| one.effective)
-        .collect();
-    for Directive { line, options: text, .. } in all.iter().filter(|one| one.scheduler == Scheduler::Other("Slurm")) {
-        let parsed = split(text).and_then(|words| match GRAMMAR.parse(words)? {
-            (options, operands) if operands.is_empty() && !options.has("wrap") => Ok(options),
-            (_, operands) => invalid!(
-                "Invalid directive found in batch script: {}",
-                operands.first().map_or("--wrap".into(), |word| word.to_string_lossy())
-            ),
-        });
-        options = options.under(parsed.map_err(|cause| Invalid(format!("{path}:{line}: {cause}")))?);
+    let (all, path) = (
+        Vec::from_iter(work.script.iter().filter(|_| !given.has("wrap")).flat_map(Script::directives)),
+        work.path.display(),
+    );
+    let options =
+        submit::directives(GRAMMAR, &work.path, all.iter().filter(|one| one.scheduler == Scheduler::Other("Slurm")))?;
+    if options.has("wrap") {
+        invalid!("{path}: --wrap cannot stand in a script");
     }
     // Slurm would obey these.
-    let is_obeyed = |one: &&Directive| matches!(one.scheduler, Scheduler::Other("PBS" | "LSF"));
+    let is_obeyed = |one: &&Directive| one.effective && matches!(one.scheduler, Scheduler::Other("PBS" | "LSF"));
     if let Some(Directive { line, .. }) =
         all.iter().find(is_obeyed).filter(|_| !options.has("ignore-pbs") && !given.has("ignore-pbs"))
     {
         invalid!("{path}:{line}: #PBS and #BSUB lines are not supported by dunlin's sbatch; pass --ignore-pbs");
     }
     Ok(options)
-}
-
-/// As a shell would, but a `#` begins a comment even within a word.
-fn split(text: &[u8]) -> Result<Vec<OsString>, Invalid> {
-    let (mut quote, mut is_escaped) = (None, false);
-    let comment = text.iter().position(|byte| {
-        let is_plain = !std::mem::replace(&mut is_escaped, false);
-        match (*byte, quote) {
-            (b'\\', _) if is_plain => is_escaped = true,
-            (b'"' | b'\'', None) if is_plain => quote = Some(*byte),
-            (byte, Some(open)) if is_plain && byte == open => quote = None,
-            _ => {}
-        }
-        is_plain && quote.is_none() && *byte == b'#'
-    });
-    let words = shlex::bytes::split(&text[..comment.unwrap_or(text.len())])
-        .ok_or_else(|| Invalid("a quote is not closed".into()))?;
-    Ok(words.into_iter().map(OsString::from_vec).collect())
 }
 
 fn take_array_and_files(options: &Options, spec: &mut JobSpec) -> Done {
@@ -131,20 +99,14 @@ fn take_array_and_files(options: &Options, spec: &mut JobSpec) -> Done {
     };
     spec.stdout =
         sink("output").unwrap_or(Sink::File(if spec.is_array() { "slurm-%A_%a.out" } else { "slurm-%j.out" }.into()));
+    spec.stdin = sink("input").as_ref().and_then(Sink::path).cloned();
     spec.stderr = sink("error").unwrap_or(spec.stdout.clone());
     Ok(())
 }
 
 /// Exits with the highest code of its tasks, or with 1 for one that ended in another way.
 async fn wait(client: &mut Client, job: JobId) -> Done {
-    let (watch, mut has_failed) =
-        (Watch { watched: Watched::Named(vec![job.into()]), progress: false, output: None, leashed: false }, false);
-    let note = |reply| {
-        has_failed |= matches!(reply, Ok(crate::messages::client::Reply::Unsuccessful(_)));
-        Ok::<_, ClientError>(())
-    };
-    client.watch(watch, note).await?;
-    if !has_failed {
+    if submit::succeeds(client, job).await? {
         return Ok(());
     }
     let (query, mut highest) =

@@ -81,7 +81,7 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
 /// A job that is unknown, or has ended, is no error.
 async fn select(client: &mut Client, ids: &[String], options: &Options) -> Result<Vec<Target>, Failure> {
     // An empty variable in `scancel -u "$WHO"` must not come to mean everyone.
-    let is_filter = |name: &&str| options.text(name).is_some() || (*name == "me" && options.has(name));
+    let is_filter = |name: &&str| !options.list(name).is_empty() || (*name == "me" && options.has(name));
     if ids.is_empty() && !FILTERS.iter().any(is_filter)
         || FILTERS.iter().any(|name| options.has(name) && !is_filter(name))
     {
@@ -91,7 +91,7 @@ async fn select(client: &mut Client, ids: &[String], options: &Options) -> Resul
         targets: rows::parse_ids(ids)?,
         users: users_named(options),
         names: options.list("name"),
-        ended_since: None,
+        ..RollQuery::default()
     };
     if ids.is_empty() && query.users.is_empty() {
         query.users.extend(

@@ -5,17 +5,18 @@ use std::io::Write;
 
 use super::squeue::MIN_JOB_AGE;
 use super::values::{parse_limit, parse_memory};
-use super::{VERSION, bare_error, quiet_client, read_options, records, rows, sinfo};
+use super::{VERSION, quiet_client, read_options, records, rows, unknown_job};
 use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::{print_line, printable, stdout};
 use crate::cli::shims::getopt::{Grammar, split_list};
+use crate::cli::shims::{as_text, nodes};
 use crate::client::{Client, ClientError, pick};
 use crate::daemon::Signals;
 use crate::messages::client::{Ground, NodeAction, Request};
 use crate::messages::roll::RollQuery;
 use crate::model::edit::Edit;
-use crate::model::guise::CLUSTER_NAME;
+use crate::model::guise::{CLUSTER_NAME, System};
 use crate::model::hostlist;
 use crate::model::target::{Action, Selector, Target};
 use crate::model::time::Timestamp;
@@ -53,7 +54,7 @@ fn keyword<const N: usize>(word: &str, known: [&'static str; N]) -> Result<&'sta
 
 pub async fn main(place: Place, words: Vec<OsString>) -> Done {
     let (options, operands) = read_options(GRAMMAR, words)?;
-    let words: Vec<String> = operands.iter().map(|word| word.to_string_lossy().into()).collect();
+    let words = as_text(&operands);
     let (verb, rest) = words.split_first().map_or(("", &[][..]), |(verb, rest)| (verb, rest));
     let (verb, mut client) = (keyword(verb, VERBS)?, quiet_client(&place)?);
     match verb {
@@ -97,7 +98,7 @@ async fn control(client: &mut Client, verb: &str, words: &[String]) -> Done {
     let actions: &[Action] = match verb {
         "release" => &[Action::Release],
         "requeue" => &[Action::Retry, Action::Requeue],
-        "requeuehold" => &[Action::Hold, Action::Requeue],
+        "requeuehold" => &[Action::Hold, Action::Requeue, Action::Retry, Action::Hold],
         _ => &[Action::Hold],
     };
     // A job that requeues itself is sent SIGTERM at once, and must still get an answer.
@@ -178,14 +179,16 @@ async fn show(client: &mut Client, words: &[String], one_line: bool) -> Done {
             rows::each(client, RollQuery { targets, ended_since: Some(since), ..RollQuery::default() }, write_job)
                 .await?;
             match (count, name) {
-                (0, Some(_)) => return Err(bare_error("slurm_load_jobs error: Invalid job id specified")),
+                (0, Some(_)) => return Err(unknown_job()),
                 (0, None) => print_line("No jobs in the system")?,
                 _ => {}
             }
         }
         "nodes" => {
-            let (groups, names) =
-                (sinfo::partitions(client).await?, name.map(hostlist::expand).transpose()?.unwrap_or_default());
+            let (groups, names) = (
+                nodes::partitions(client, System::Slurm).await?,
+                name.map(hostlist::expand).transpose()?.unwrap_or_default(),
+            );
             let mut partitions = std::collections::HashMap::<&str, Vec<&str>>::new();
             groups.iter().for_each(|group| {
                 group
@@ -202,7 +205,7 @@ async fn show(client: &mut Client, words: &[String], one_line: bool) -> Done {
             })?;
         }
         "partitions" => {
-            let mut groups = sinfo::partitions(client).await?;
+            let mut groups = nodes::partitions(client, System::Slurm).await?;
             groups.retain(|group| name.is_none_or(|name| name == group.partition.name));
             groups.first().ok_or_else(|| missing("Partition", name.unwrap_or_default()))?;
             groups.iter().try_for_each(|group| write(records::partition(group)))?;

@@ -3,19 +3,17 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::Write;
-use std::rc::Rc;
 
 use super::values::{date_line, moment, or_null, short_span};
-use super::{VERSION, quiet_client, read_options, survey};
+use super::{VERSION, quiet_client, read_options};
 use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::stdout;
 use crate::cli::shims::columns::{self, Field, Layout, field};
 use crate::cli::shims::getopt::{Grammar, Options};
-use crate::client::{Client, pick};
-use crate::messages::client::Request;
-use crate::messages::views::{NodeView, PartitionView};
-use crate::model::guise::{CLUSTER_NAME, SOLE_PARTITION};
+use crate::cli::shims::nodes::{Group, partitions};
+use crate::messages::views::NodeView;
+use crate::model::guise::{CLUSTER_NAME, System};
 use crate::model::hostlist;
 use crate::model::node::NodeState;
 
@@ -62,13 +60,6 @@ const STATES: [(&str, &str, &str); 6] = [
 ];
 /// The fields that sum up a group of nodes. The others divide nodes into groups.
 const SUMS: &str = "ACDFN";
-
-#[derive(Clone)]
-pub struct Group {
-    pub partition: Rc<PartitionView>,
-    /// In order.
-    pub nodes: Vec<Rc<NodeView>>,
-}
 
 fn state(node: &NodeView) -> usize {
     match node.state {
@@ -178,25 +169,6 @@ static FIELDS: &[Field<Group>] = &[
     field("", "GresUsed", "GRES_USED", |group| group.each(|node| format!("gpu:{}", node.gpus_used))),
 ];
 
-/// Each partition with its nodes. Without a default one, a job that names none may run anywhere, which shows as one too.
-pub async fn partitions(client: &mut Client) -> Result<Vec<Group>, Failure> {
-    let (survey, nodes) =
-        (survey(client, true).await?, client.page(&Request::Nodes(Vec::new()), pick!(Nodes)).await?.items);
-    let nodes: HashMap<String, Rc<NodeView>> =
-        nodes.into_iter().map(|node| (node.name.clone(), Rc::new(node))).collect();
-    let whole = survey.lacks_default().then(|| {
-        (PartitionView { name: SOLE_PARTITION.into(), default: true, ..PartitionView::default() }, survey.whole)
-    });
-    let group = |(partition, mut extent): (PartitionView, crate::messages::roll::Extent)| {
-        hostlist::sort(&mut extent.members);
-        Group {
-            partition: Rc::new(partition),
-            nodes: extent.members.iter().filter_map(|name| nodes.get(name).cloned()).collect(),
-        }
-    };
-    Ok(whole.into_iter().chain(survey.partitions).map(group).collect())
-}
-
 fn layout(options: &Options) -> Result<Layout<Group>, Failure> {
     let usual = match (options.has("list-reasons"), options.has("Node"), options.has("long")) {
         _ if options.has("summarize") => "%#9P %.5a %.10l %.16F %N",
@@ -249,7 +221,7 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
         .collect();
     let shows_partitions = !options.has("Node") && divides.iter().any(|field| field.title == "PARTITION");
     let (mut groups, mut places) = (Vec::<Group>::new(), HashMap::new());
-    for Group { partition, mut nodes } in partitions(&mut quiet_client(&place)?).await? {
+    for Group { partition, mut nodes } in partitions(&mut quiet_client(&place)?, System::Slurm).await? {
         if !wanted.is_empty() && !wanted.contains(&partition.name) {
             continue;
         }

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use super::rows::{self, Filter, Row};
 use super::values::{date_line, moment, or_null, short_span, short_state};
-use super::{bare_error, quiet_client, read_options, users_named};
+use super::{quiet_client, read_options, unknown_job, users_named};
 use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::stdout;
 use crate::cli::shims::columns::{self, Field, Layout, field};
 use crate::cli::shims::getopt::{Grammar, Options, split_list};
+use crate::cli::shims::rows::all;
 use crate::client::Client;
-use crate::messages::roll::RollQuery;
+use crate::messages::roll::{Depth, RollQuery};
 use crate::model::guise::CLUSTER_NAME;
 use crate::model::time::Timestamp;
 
@@ -167,7 +168,7 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
         targets: rows::parse_ids(&ids)?,
         users: users_named(&options),
         names: options.list("name"),
-        ended_since: None,
+        ..RollQuery::default()
     };
     let (mut client, pause) = (quiet_client(&place)?, options.count::<u64>("iterate")?);
     loop {
@@ -201,10 +202,19 @@ async fn list(client: &mut Client, mut query: RollQuery, options: &Options) -> D
     rows::each(client, query.clone(), keep).await?;
     if rows.is_empty()
         && query.targets.len() == 1
-        && !is_known(client, RollQuery { targets: query.targets, ended_since: Some(recently), ..RollQuery::default() })
-            .await?
+        && all(
+            client,
+            RollQuery {
+                targets: query.targets,
+                ended_since: Some(recently),
+                depth: Depth::Jobs,
+                ..RollQuery::default()
+            },
+        )
+        .await?
+        .is_empty()
     {
-        return Err(bare_error("slurm_load_jobs error: Invalid job id specified"));
+        return Err(unknown_job());
     }
     rows.sort_by(|one, other| order(one).cmp(&order(other)));
     columns::sort(&mut rows, &options.list("sort"), FIELDS)?;
@@ -232,13 +242,4 @@ fn order(row: &Row) -> (&str, &'static str, bool, std::cmp::Reverse<i32>) {
         row.native_state() == crate::model::state::State::Held,
         std::cmp::Reverse(row.spec().priority),
     )
-}
-
-async fn is_known(client: &mut Client, query: RollQuery) -> Result<bool, Failure> {
-    let mut is_known = false;
-    let note = |_| {
-        is_known = true;
-        Ok(())
-    };
-    rows::each(client, query, note).await.map(|()| is_known)
 }

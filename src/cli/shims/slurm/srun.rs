@@ -1,7 +1,6 @@
 //! `srun`: inside an allocation a step, and otherwise a job that is one.
 
 use std::ffi::OsString;
-use std::time::Duration;
 
 use super::{job_grammar, quiet_client, read_options, request, rows, step};
 use crate::cli::Place;
@@ -11,6 +10,7 @@ use crate::cli::output::say;
 use crate::cli::progress::{Watcher, ending};
 use crate::cli::run::{self, Host};
 use crate::cli::shims::getopt::{Grammar, Options};
+use crate::cli::shims::waiting::Waiting;
 use crate::cli::steps::own_console;
 use crate::client::options::spec::Work;
 use crate::client::{Client, pick};
@@ -19,15 +19,19 @@ use crate::messages::tunnel::RankEnd;
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::Program;
-use crate::model::state::State;
 use crate::model::text::OsText;
 use crate::net::endpoint::Endpoint;
 
 const GRAMMAR: Grammar = job_grammar('r');
+/// Those that a step reads. The others describe its job.
+const STEP_VARIABLES: Grammar = Grammar::of(
+    "label              -  yes  -  LABELIO
+     overlap            -  yes  -  OVERLAP
+     wait=              -  yes  -  WAIT
+     kill-on-bad-exit=  -  yes  -  KILL_BAD_EXIT",
+);
 /// Those that a job of its own passes on to its step. With any of them, even one rank needs a step.
 const STEP_OPTIONS: [&str; 5] = ["label", "output", "error", "kill-on-bad-exit", "wait"];
-const SILENT_WAIT: Duration = Duration::from_secs(1);
-const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub async fn main(place: Place, words: Vec<OsString>) -> Done {
     let (options, command) = read_options(GRAMMAR, words)?;
@@ -36,16 +40,18 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
     }
     request::check_choices(&options)?;
     redirect_input(&options)?;
-    let outer = std::env::var("SLURM_JOB_ID").or_else(|_| std::env::var("SLURM_JOBID")).ok();
-    match (options.text("jobid"), own_console(), outer) {
-        (None, Ok(console), _) => step::run(console, &options, command).await,
-        (Some(id), ..) | (None, _, Some(id)) => {
-            step::run(console_of(&id, quiet_client(&place)?).await?, &options, command).await
-        }
-        (None, Err(_), None) => {
-            run_as_job(GRAMMAR.read_variables("SLURM_")?.under(options), command, quiet_client(&place)?).await
-        }
+    if command.iter().any(|word| word == ":") {
+        return Err(Failure::Usage("a heterogeneous job, with `:`, is not supported by dunlin".into()));
     }
+    let outer = std::env::var("SLURM_JOB_ID").or_else(|_| std::env::var("SLURM_JOBID")).ok();
+    let console = match (options.text("jobid"), outer, own_console()) {
+        (None, None, _) => {
+            return run_as_job(GRAMMAR.read_variables("SLURM_")?.under(options), command, quiet_client(&place)?).await;
+        }
+        (None, Some(_), Ok(console)) => console,
+        (Some(id), ..) | (None, Some(id), Err(_)) => console_of(&id, quiet_client(&place)?).await?,
+    };
+    step::run(console, &STEP_VARIABLES.read_variables("SLURM_")?.under(options), command).await
 }
 
 /// Only the first rank gets any.
@@ -85,6 +91,9 @@ async fn console_of(id: &str, mut client: Client) -> Result<Console, Failure> {
 async fn run_as_job(options: Options, command: Vec<OsString>, mut client: Client) -> Done {
     let mut submission = request::submission(&options, Work::command(command.clone())?, None, &mut client).await?;
     let (spec, has_terminal) = (&mut submission.spec, options.has("pty"));
+    if let Some(name) = options.last_of(&STEP_OPTIONS).filter(|_| has_terminal) {
+        return Err(Failure::Usage(format!("--{name} with --pty is not supported by dunlin")));
+    }
     let is_direct = has_terminal || (spec.nodes.is_none() && options.last_of(&STEP_OPTIONS).is_none());
     if !is_direct {
         let words =
@@ -98,56 +107,12 @@ async fn run_as_job(options: Options, command: Vec<OsString>, mut client: Client
     // Its output has been shown, and Slurm never runs such a job again.
     (spec.rerun, submission.stays, submission.leashed) = (false, true, true);
     let first_input = run::choose_input(&mut submission, has_terminal)?;
-    let host = Waiting::new("srun", &options, client.endpoint().clone())?;
+    let host = waiting("srun", &options, client.endpoint().clone())?;
     run::run_on(client, submission, first_input, Srun { waiting: host, is_direct }).await
 }
 
-/// Says that a job has to wait, and gives it up after `--immediate`.
-pub struct Waiting {
-    command: &'static str,
-    endpoint: Endpoint,
-    is_quiet: bool,
-    patience: Option<Duration>,
-}
-
-impl Waiting {
-    pub fn new(command: &'static str, options: &Options, endpoint: Endpoint) -> Result<Self, Failure> {
-        let seconds =
-            options.read("immediate", |text| text.parse::<u32>().ok())?.or(options.has("immediate").then_some(1));
-        Ok(Self {
-            command,
-            endpoint,
-            is_quiet: options.has("quiet"),
-            patience: seconds.map(|seconds| Duration::from_secs(seconds.into())),
-        })
-    }
-
-    pub async fn oversee(&self, job: JobId) -> Failure {
-        let (began, mut client, mut has_waited) =
-            (std::time::Instant::now(), Client::new(self.endpoint.clone()), false);
-        let tell = |news: &str| (!self.is_quiet).then(|| say!("{}: job {job} {news}", self.command));
-        tokio::time::sleep(SILENT_WAIT).await;
-        let state = async |client: &mut Client| client.job_detail(job.into()).await.map(|job| job.view.state).ok();
-        loop {
-            match state(&mut client).await {
-                Some(State::Waiting | State::Held)
-                    if self.patience.is_some_and(|patience| began.elapsed() >= patience) =>
-                {
-                    return Failure::Refused("Unable to allocate resources: Requested nodes are busy".into());
-                }
-                Some(State::Waiting | State::Held) if !std::mem::replace(&mut has_waited, true) => {
-                    _ = tell("queued and waiting for resources")
-                }
-                Some(State::Waiting | State::Held) | None => {}
-                Some(state) => {
-                    (has_waited && state == State::Running).then(|| tell("has been allocated resources"));
-                    drop(client);
-                    return std::future::pending().await;
-                }
-            }
-            tokio::time::sleep(CHECK_INTERVAL.max(began.elapsed() / 20).min(10 * SILENT_WAIT)).await;
-        }
-    }
+pub fn waiting(command: &'static str, options: &Options, endpoint: Endpoint) -> Result<Waiting, Failure> {
+    Ok(Waiting { command, endpoint, is_quiet: options.has("quiet"), patience: step::patience(options)? })
 }
 
 struct Srun {

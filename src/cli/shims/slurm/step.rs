@@ -18,12 +18,14 @@ use crate::cli::steps::{as_this_process, parts_of};
 use crate::exec::process;
 use crate::messages::client::Allocation;
 use crate::messages::tunnel::{Launch, RankEnd};
-use crate::model::guise::{Guise, Seat, step_variables};
+use crate::model::guise::slurm::step_variables;
+use crate::model::guise::{Guise, Seat};
 use crate::model::limits::RANKS;
 use crate::model::spec::{Environment, Stream};
 use crate::model::steps::{Room, StepNeed, StepPart};
 use crate::model::{Invalid, invalid};
 
+const JOB_OPTIONS: [&str; 5] = ["signal", "licenses", "dependency", "hold", "begin"];
 const SIGNALS: [(i32, &str); 6] = [
     (libc::SIGHUP, "Hangup"),
     (libc::SIGINT, "Interrupt"),
@@ -32,6 +34,12 @@ const SIGNALS: [(i32, &str); 6] = [
     (libc::SIGSEGV, "Segmentation fault"),
     (libc::SIGTERM, "Terminated"),
 ];
+
+/// By `--immediate`.
+pub fn patience(options: &Options) -> Result<Option<Duration>, Invalid> {
+    let seconds = options.read("immediate", |text| text.parse::<u32>().ok())?.or(options.has("immediate").then_some(1));
+    Ok(seconds.map(|seconds| Duration::from_secs(seconds.max(1).into())))
+}
 
 /// Returns the exit code that Slurm gives.
 pub fn obituary(rank: u32, node: &str, end: &RankEnd) -> u8 {
@@ -55,6 +63,14 @@ fn need(options: &Options, allocation: &Allocation) -> Result<StepNeed, Invalid>
     let Some(mut required) = counts.listed.iter().map(place_of).collect::<Option<Vec<usize>>>() else {
         invalid!("--nodelist names a node that is not the job's");
     };
+    if let Some(name) = counts
+        .counted
+        .iter()
+        .find(|(name, count)| allocation.spec.counted.get(*name) < Some(count))
+        .map(|(name, _)| name)
+    {
+        invalid!("Invalid generic resource (gres) specification: the job does not have that much of {name}");
+    }
     let mut excluded: Vec<usize> = counts.excluded.iter().filter_map(place_of).collect();
     let first = options.read("relative", |text| text.parse().ok().filter(|first| *first < all as usize))?;
     excluded.extend(0..first.unwrap_or(0));
@@ -64,7 +80,14 @@ fn need(options: &Options, allocation: &Allocation) -> Result<StepNeed, Invalid>
         excluded.extend((0..all as usize).filter(|place| !required.contains(place)));
         required.clear();
     }
-    let inherited = job.ranks.map(|ranks| if nodes == all { ranks } else { ranks.div_ceil(all).saturating_mul(nodes) });
+    let is_own_job = std::env::var("SLURM_JOB_ID").is_ok_and(|id| id == allocation.occasion().number().to_string());
+    let exported = std::env::var("SLURM_NTASKS")
+        .ok()
+        .and_then(|text| text.parse::<u32>().ok())
+        .filter(|ranks| is_own_job && *ranks > 0);
+    let inherited = exported
+        .or(job.ranks)
+        .map(|ranks| if nodes == all { ranks } else { ranks.div_ceil(all).saturating_mul(nodes) });
     let ranks =
         counts.ranks.or(counts.ranks_per_node.map(|each| each.saturating_mul(nodes))).or(inherited).unwrap_or(nodes);
     if ranks > RANKS {
@@ -83,9 +106,7 @@ fn need(options: &Options, allocation: &Allocation) -> Result<StepNeed, Invalid>
         required,
         excluded,
         // One inside another would wait for what that holds.
-        overlaps: options.has("overlap")
-            || std::env::var_os("DUNLIN_RANK").is_some()
-            || std::env::var_os("SLURM_OVERLAP").is_some(),
+        overlaps: options.has("overlap") || std::env::var_os("DUNLIN_RANK").is_some(),
     };
     let cpus_per_rank =
         job.cpus_per_rank.filter(|_| own_cpus.is_none() && need.cpus_per_rank > 0).unwrap_or(need.cpus_per_rank);
@@ -101,16 +122,20 @@ fn need(options: &Options, allocation: &Allocation) -> Result<StepNeed, Invalid>
 
 pub async fn run(console: Console, options: &Options, command: Vec<OsString>) -> Done {
     let limit = options.read("time", values::parse_limit)?.flatten().map(Duration::from_millis);
-    let patience = options.read("wait", |text| text.parse::<u32>().ok())?.filter(|seconds| *seconds > 0);
-    if options.has("signal") {
-        return Err(Failure::Usage("--signal for a step is not supported by dunlin; give it to the job".into()));
+    let after_first = options.read("wait", |text| text.parse::<u32>().ok())?.filter(|seconds| *seconds > 0);
+    if let Some(name) = options.last_of(&JOB_OPTIONS) {
+        return Err(Failure::Usage(format!("--{name} for a step is not supported by dunlin; give it to the job")));
     }
     let (mut client, allocation) = console.allocation().await?;
     let refused =
         |cause| Failure::Refused(format!("Unable to create step for job {}: {cause}", allocation.occasion().number()));
     let need = need(options, &allocation).map_err(refused)?;
     let (gpus_per_rank, ranks) = (need.gpus_per_rank, need.ranks);
-    let (number, placed) = console.claim(&mut client, &allocation, need).await?;
+    let claiming = tokio::time::timeout(
+        patience(options)?.unwrap_or(Duration::MAX),
+        console.claim(&mut client, &allocation, need),
+    );
+    let (number, placed) = claiming.await.map_err(|_| refused(Invalid("Requested nodes are busy".into())))??;
     let folder = std::path::absolute(options.raw("chdir").unwrap_or(".".as_ref()))?;
     let launch = Launch {
         command: command.into_iter().map(Into::into).collect(),
@@ -119,14 +144,12 @@ pub async fn run(console: Console, options: &Options, command: Vec<OsString>) ->
     };
     let mut parts = parts_of(&allocation.shares, placed.clone(), &launch);
     describe(&mut parts, &placed, number, gpus_per_rank, options, &allocation);
-    let kills = options
-        .text("kill-on-bad-exit")
-        .or(options.has("kill-on-bad-exit").then(|| "1".into()))
-        .or(std::env::var("SLURM_KILL_BAD_EXIT").ok());
+    let kills = options.text("kill-on-bad-exit").or(options.has("kill-on-bad-exit").then(|| "1".into()));
     let manner = Manner {
         prefix: options.has("label").then(|| (ranks - 1).to_string().len()),
         diversion: files(options, &allocation, number, &placed, &folder)?,
-        patience: patience.map(|seconds| Duration::from_secs(seconds.into())),
+        kills_on_term: true,
+        patience: after_first.map(|seconds| Duration::from_secs(seconds.into())),
         time_limit: limit,
         obituary: Some(obituary),
         spares_others: kills.is_none_or(|value| value == "0"),
@@ -149,9 +172,11 @@ fn describe(
     let export = options.raw("export").map(Into::into).or_else(|| std::env::var_os("SLURM_EXPORT_ENV"));
     let mut common = BTreeMap::from_iter(request::exported(export.as_deref()));
     let cpus = options.text("cpus-per-task").map(|cpus| ("SLURM_CPUS_PER_TASK", cpus));
+    let wants_no_gpus = options.text("gres").is_some_and(|gres| gres.eq_ignore_ascii_case("none") || gres == "gpu:0");
+    let chosen = [cpus, options.text("job-name").map(|name| ("SLURM_JOB_NAME", name))].into_iter().flatten();
     let named = |(name, value): (&str, String)| (OsString::from(name), OsString::from(value));
     common.extend(
-        occasion.job_variables().into_iter().chain(step_variables(number, &nodes, &counts)).chain(cpus).map(named),
+        occasion.job_variables().into_iter().chain(step_variables(number, &nodes, &counts)).chain(chosen).map(named),
     );
     for ((part, placed), node_number) in parts.iter_mut().zip(placed).zip(0u32..) {
         let Some(ranks) = &mut part.launch.ranks else { continue };
@@ -160,6 +185,14 @@ fn describe(
         let own = [("SLURM_NODEID", node_number.to_string()), ("SLURM_GTIDS", own_ranks)];
         let mut variables = common.clone();
         variables.extend(occasion.node_variables(placed.place).into_iter().chain(own).map(named));
+        if wants_no_gpus || !placed.gpus.is_empty() {
+            let devices = placed.gpus.iter().filter_map(|at| allocation.shares[placed.place].gpus.get(*at as usize));
+            let devices = Vec::from_iter(devices.map(u32::to_string));
+            variables.extend(
+                [("SLURM_GPUS_ON_NODE", devices.len().to_string()), ("SLURM_STEP_GPUS", devices.join(","))].map(named),
+            );
+        }
+        ranks.sees_no_gpus = wants_no_gpus;
         (ranks.counters, ranks.gpus_per_rank) =
             (vec![("SLURM_PROCID".into(), ranks.first), ("SLURM_LOCALID".into(), 0)], gpus_per_rank);
         if options.has("pty") {

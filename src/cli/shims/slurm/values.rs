@@ -4,14 +4,12 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use jiff::civil::{Date, DateTime, Time};
-use jiff::tz::TimeZone;
 
+use crate::cli::shims::text::{ZONE, local};
 use crate::model::signal::{Reach, TaskSignal, Warning};
 use crate::model::time::Timestamp;
 use crate::model::units::parse_size;
 use crate::model::{Invalid, invalid};
-
-static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
 
 /// Each with its short form.
 const STATES: &str = "PENDING PD RUNNING R SUSPENDED S COMPLETING CG COMPLETED CD CANCELLED CA FAILED F TIMEOUT TO NODE_FAIL NF \
@@ -125,12 +123,6 @@ fn parse_date(text: &str, today: Date) -> Option<Date> {
             ["%Y-%m-%d", "%m/%d/%y", "%m.%d.%y", "%m%d%y"].iter().find_map(|form| Date::strptime(form, text).ok())
         }),
     }
-}
-
-pub fn local(time: Timestamp, format: &str) -> String {
-    let mut text = String::new();
-    let time = jiff::fmt::strtime::BrokenDownTime::from(&time.to_jiff().to_zoned_datetime(ZONE.clone()));
-    time.format(format, &mut text).map_or_else(|_| format.into(), |()| text)
 }
 
 /// As `SLURM_TIME_FORMAT` says, if that is a format for `strftime`.

@@ -1,0 +1,125 @@
+//! Keeps a job's logs abreast of the store. A log is its own cursor: where it is in doubt, the errand reads what it says.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+
+use super::cluster::Cluster;
+use super::errands::{self, RETRY_AFTER};
+use super::locked;
+use super::watches::Interest;
+use crate::messages::batch::Change;
+use crate::messages::errand::{HomeOrder, LogPage};
+use crate::model::ids::{JobId, Position};
+use crate::model::staging::Origin;
+use crate::model::user_log::{Logged, SCRIBE_IDLE};
+use crate::store::{self, Reader};
+
+const PAGE_TASKS: usize = 2000;
+/// A submit waits this long at most for its events, which a reader of the log expects to find.
+const FIRST_PATIENCE: Duration = Duration::from_secs(20);
+/// So that a busy job's changes are taken together, and cost a bounded part of a core.
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// Each stretch ends at its position, and begins where the one before has ended.
+type Account = Vec<(Position, Logged)>;
+
+pub async fn begin(cluster: &Arc<Cluster>, job: JobId) {
+    let (written, first_events) = oneshot::channel();
+    keep(cluster, job, Some(written));
+    let _ = tokio::time::timeout(FIRST_PATIENCE, first_events).await;
+}
+
+/// `fresh` is for a job that has only now been submitted, and is dropped once the logs say so.
+pub fn keep(cluster: &Arc<Cluster>, job: JobId, fresh: Option<oneshot::Sender<()>>) {
+    if locked(&cluster.errands.notifying).insert(job) {
+        actix_rt::spawn(follow(cluster.clone(), job, fresh));
+    }
+}
+
+pub async fn follow(cluster: Arc<Cluster>, job: JobId, mut fresh: Option<oneshot::Sender<()>>) {
+    let subscription = cluster.watches.subscribe(vec![job], Interest { progress: true, output: false });
+    let mut account = vec![(Position::MAX, if fresh.is_some() { Logged::Nothing } else { Logged::Unknown })];
+    loop {
+        let old = std::mem::replace(&mut account, vec![(Position::MAX, Logged::Unknown)]);
+        let (page, origin, new) = match cluster.readers.read(move |store| next_page(store, job, &old)).await {
+            Ok(Some(found)) => found,
+            Ok(None) => break,
+            Err(error) => {
+                tracing::warn!(%job, %error, "cannot read what to log");
+                tokio::time::sleep(RETRY_AFTER).await;
+                continue;
+            }
+        };
+        let (ended, is_full, is_last) = (page.job.finished_at, page.tasks.len() >= PAGE_TASKS, page.is_last);
+        let written = write(&cluster, &origin, page).await;
+        fresh.take_if(|_| !matches!(written, Ok(Ok(()))) || new.iter().all(|(_, logged)| *logged != Logged::Nothing));
+        match (written, ended) {
+            (Ok(result), Some(ended)) if is_last || result.is_err() => {
+                cluster.queue.change(move |queue| queue.record(vec![Change::Notice(job, ended, Some(result))])).await;
+                break;
+            }
+            (Ok(Ok(())), _) if is_full => account = new,
+            (Ok(Ok(())), _) => {
+                account = new;
+                tokio::join!(subscription.woken(), tokio::time::sleep(PAUSE));
+            }
+            (failure, _) => {
+                tracing::debug!(%job, ?failure, "cannot write a job's log yet");
+                tokio::time::sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+    locked(&cluster.errands.notifying).remove(&job);
+    cluster.watches.notices.notify_one();
+}
+
+/// Also gives the account as it will be once that page is written. None if the job is gone.
+fn next_page(store: &Reader, id: JobId, old: &Account) -> store::Result<Option<(LogPage, Origin, Account)>> {
+    let Some((job, spec)) = store.job(id)?.zip(store.spec(id)?) else { return Ok(None) };
+    let (mut tasks, mut new, mut at) = (Vec::new(), Account::new(), 0);
+    let mut note = |span: Range<Position>, logged| match new.last_mut() {
+        _ if span.is_empty() => {}
+        Some((end, last)) if *last == logged => *end = span.end,
+        _ => new.push((span.end, logged)),
+    };
+    for run in store.runs(id, spec.array.all(), &[], u32::MAX as usize)? {
+        let (now, mut start) = (Logged::As(run.standing.state(), run.standing.tries.attempts), run.span.start);
+        while start < run.span.end {
+            at += old[at..].partition_point(|(end, _)| *end <= start);
+            let (end, before) = (old[at].0.min(run.span.end), old[at].1);
+            let until = if before == now { start } else { end.min(start + (PAGE_TASKS - tasks.len()) as u32) };
+            if until > start {
+                let views = store.task_views(id, &spec.array, &run.clipped(&(start..until)))?;
+                let (before, mut views): (Vec<_>, Vec<_>) = views.into_iter().map(|view| (before, view)).unzip();
+                spec.sweep.iter().try_for_each(|sweep| store.add_values(sweep, spec.row_offset(), &mut views))?;
+                tasks.extend(before.into_iter().zip(views));
+            }
+            note(start..until, now);
+            note(until..end, before);
+            start = end;
+        }
+    }
+    let (is_last, origin) = (job.finished_at.is_some() && tasks.len() < PAGE_TASKS, spec.origin.clone());
+    Ok(origin.map(|origin| (LogPage { job, spec: spec.outline(), tasks, is_last }, origin, new)))
+}
+
+/// The outer error is one after which nobody knows what was written.
+async fn write(cluster: &Cluster, origin: &Origin, page: LogPage) -> io::Result<Result<(), String>> {
+    if page.tasks.is_empty() {
+        return Ok(Ok(()));
+    }
+    let home = cluster.errands.at_home(origin, &page.job.user);
+    let mut scribe = home.scribe.lock().await;
+    let mut errand = match scribe.take().filter(|(_, used)| used.elapsed() < SCRIBE_IDLE / 2) {
+        Some((errand, _)) => errand,
+        None => errands::start(cluster, origin, &page.job.user).await?,
+    };
+    errand.send(&HomeOrder::Log(Box::new(page))).await?;
+    let verdict = errands::verdict(&mut errand).await?;
+    *scribe = verdict.is_ok().then(|| (errand, Instant::now()));
+    Ok(verdict)
+}

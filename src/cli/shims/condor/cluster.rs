@@ -1,0 +1,288 @@
+//! The tasks of a submit file, gathered into one job.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::description::{Lines, Reader};
+use super::items::Queue;
+use super::macros::{Macros, truth};
+use super::{files, request};
+use crate::cli::error::Failure;
+use crate::cli::output::say;
+use crate::cli::shims::submit;
+use crate::cli::shims::text::matches_pattern;
+use crate::client::options::spec::Work;
+use crate::messages::client::Submission;
+use crate::messages::roll::Survey;
+use crate::model::guise::System;
+use crate::model::ids::Digest;
+use crate::model::limits::{ROW_BYTES, SWEEP_ROWS, TASKS_PER_JOB};
+use crate::model::spec::{JobSpec, Program, Sink};
+use crate::model::sweep::{StoredRows, Sweep};
+use crate::model::text::OsText;
+use crate::model::variant::{JOB_MARK, RETRY_MARK, Variant};
+use crate::model::{Invalid, invalid};
+
+const THREAD_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"];
+
+pub struct Cluster {
+    /// The folder that it is submitted from.
+    here: String,
+    /// Whether its files must be there now. In a graph, an earlier job may make them.
+    checks_files: bool,
+    /// From the first task on.
+    submission: Option<Submission>,
+    common: Vec<Option<String>>,
+    /// Stretches of tasks that are alike.
+    rows: Vec<(OsText, u32)>,
+    pub count: u32,
+    programs: HashSet<String>,
+    checked: HashSet<String>,
+    logs: HashSet<String>,
+    /// For stdout and stderr, unless two tasks share one.
+    files: [Option<HashSet<String>>; 2],
+    /// The folder that all results come back beneath.
+    base: Option<PathBuf>,
+}
+
+/// What is given beside the file.
+#[derive(Default)]
+pub struct Extras {
+    pub prepended: Vec<String>,
+    pub appended: Vec<String>,
+    /// In place of a `queue` statement.
+    pub queue: Option<String>,
+    /// Macros that need not be used.
+    pub provided: Vec<(String, String)>,
+    pub is_in_graph: bool,
+}
+
+fn is_known(path: &str) -> bool {
+    !path.contains(JOB_MARK) && !path.contains(RETRY_MARK)
+}
+
+impl Cluster {
+    /// Paths start at this process's folder.
+    pub fn read(lines: Lines, name: &str, extras: Extras) -> Result<Self, Invalid> {
+        let here = crate::cli::job_args::desk().folder(None)?.to_string();
+        let (submission, common, rows, count, programs, checked, logs, base) = Default::default();
+        let (files, checks_files) = ([(); 2].map(|()| Some(HashSet::new())), !extras.is_in_graph);
+        let mut cluster =
+            Self { here, checks_files, submission, common, rows, count, programs, checked, logs, files, base };
+        let (origin, mut queues) = (std::rc::Rc::<str>::from("command line"), 0);
+        let mut on_queue = |macros: &mut Macros, queue| {
+            queues += 1;
+            cluster.add(macros, &queue)
+        };
+        let appended = extras.appended.into_iter().map(|line| (origin.clone(), line)).collect();
+        let mut reader = Reader { macros: Macros::new(), appended, on_queue: &mut on_queue, includes: 0 };
+        reader.macros.provide("SUBMIT_FILE", name, false);
+        extras.provided.iter().for_each(|(name, text)| reader.macros.provide(name, text, false));
+        extras.prepended.iter().try_for_each(|line| reader.assign(&origin, line))?;
+        reader.read(lines, 0)?;
+        extras
+            .queue
+            .as_ref()
+            .map(|text| reader.statement(&origin, &format!("queue {text}"), &mut Lines::of(b"", "")?, 0))
+            .transpose()?;
+        let macros = reader.macros;
+        match queues {
+            0 => invalid!("{name} has no queue statement"),
+            2.. if extras.queue.is_some() => invalid!("-queue does not go with a file that has a queue statement"),
+            _ => {}
+        }
+        for (origin, name) in macros.unused().filter(|_| cluster.count > 0 && checks_files) {
+            say!("WARNING: {origin}: {name} was unused. Is it a typo?");
+        }
+        Ok(cluster)
+    }
+
+    fn add(&mut self, macros: &mut Macros, queue: &Queue) -> Result<(), Invalid> {
+        let total = u64::from(self.count) + u64::from(queue.count) * queue.items.len() as u64;
+        if total > TASKS_PER_JOB {
+            invalid!("a cluster may have {TASKS_PER_JOB} jobs at most");
+        }
+        let steps = queue.items.iter().flat_map(|item| (0..queue.count).map(move |step| (item, step)));
+        for ((place, item), step) in steps.take((total - u64::from(self.count)) as usize) {
+            queue.names.iter().zip(queue.values(item)).for_each(|(name, value)| macros.provide(name, value, true));
+            let numbers = [
+                ("Process", self.count as usize),
+                ("ProcId", self.count as usize),
+                ("Step", step as usize),
+                ("Row", *place),
+                ("ItemIndex", *place),
+            ];
+            numbers.into_iter().for_each(|(name, number)| macros.provide(name, &number.to_string(), true));
+            macros.has_varied.set(false);
+            // What has no effect may vary as it likes.
+            if step == 0 && queue.items.first().is_some_and(|(first, _)| first == place) {
+                request::check_commands(macros)?;
+                macros.has_varied.set(false);
+            }
+            let variant = self.describe(macros)?;
+            let alike = if macros.has_varied.get() { 1 } else { total as u32 - self.count };
+            self.note(&variant, alike)?;
+            if alike > 1 {
+                break;
+            } else if total > SWEEP_ROWS as u64 {
+                invalid!("a cluster whose jobs differ may have {SWEEP_ROWS} at most");
+            }
+        }
+        queue.names.iter().for_each(|name| macros.provide(name, "", false));
+        Ok(())
+    }
+
+    fn describe(&mut self, macros: &Macros) -> Result<Variant, Invalid> {
+        let transfers = files::transfers(macros)?;
+        let (variant, common) =
+            (files::variant(macros, &self.here, transfers)?, request::COMMON.map(|names| macros.get(names)));
+        let (ad, common) = (request::own_ad(macros, &variant)?, common.into_iter().collect::<Result<Vec<_>, _>>()?);
+        let Submission { spec, .. } = match &mut self.submission {
+            Some(submission) => submission,
+            None => {
+                let mut spec =
+                    submit::job(System::Condor, Work::command([variant.program.replace(JOB_MARK, "")])?, None);
+                let mut guise = spec.guise.take().unwrap_or_default();
+                request::apply_common(macros, &ad, &mut spec, &mut guise.notes)?;
+                (guise.transfers, guise.variant) = (transfers, Some(variant.to_row()));
+                (spec.guise, spec.cwd, spec.stdout, spec.stderr) =
+                    (Some(guise), (&self.here).into(), Sink::Discard, Sink::Discard);
+                self.common.clone_from(&common);
+                let (environment, hold) =
+                    (submit::environment(inherited(macros)?, None), macros.flag("hold")?.unwrap_or(false));
+                self.submission.insert(Submission { environment, hold, ..spec.into() })
+            }
+        };
+        let differing =
+            request::COMMON.iter().zip(common.iter().zip(&self.common)).find(|(_, (own, first))| own != first);
+        if let Some(names) =
+            differing.map(|(names, _)| *names).or((transfers != spec.transfers()).then_some("should_transfer_files"))
+        {
+            return Err(macros
+                .blame(names, "a value that differs within a cluster is not supported by dunlin; submit them apart"));
+        }
+        request::cover(macros, &ad, spec)?;
+        let program = (macros.flag("transfer_executable")? != Some(false)).then_some((&variant.program, "executable"));
+        let inputs = variant.inputs.iter().map(|(source, _)| (source, "transfer_input_files"));
+        let paths =
+            program.into_iter().chain([(&variant.folder, "initial_dir"), (&variant.streams[0], "input")]).chain(inputs);
+        let is_due =
+            |path: &String| self.checks_files && !path.is_empty() && is_known(path) && !self.checked.contains(path);
+        if let Some((path, names)) = paths.into_iter().find(|(path, _)| is_due(path) && !Path::new(path).exists()) {
+            return Err(macros.blame(names, format!("{path} does not exist")));
+        }
+        self.checked.extend([variant.program.clone(), variant.folder.clone()]);
+        Ok(variant)
+    }
+
+    fn note(&mut self, variant: &Variant, alike: u32) -> Result<(), Invalid> {
+        let row = variant.to_row();
+        match self.rows.last_mut().filter(|(last, _)| *last == row) {
+            Some((_, count)) => *count += alike,
+            None => self.rows.push((row, alike)),
+        }
+        self.count += alike;
+        self.programs.insert(variant.program.clone());
+        self.logs.extend(variant.logs.iter().cloned());
+        for (files, path) in self.files.iter_mut().zip(&variant.streams[1..]) {
+            files.take_if(|files| alike > 1 || !files.insert(path.clone()));
+        }
+        for folder in variant.outputs.iter().flat_map(|(_, target, _)| Path::new(target).parent()) {
+            let folder = PathBuf::from_iter(folder.iter().take_while(|part| is_known(&part.to_string_lossy())));
+            let base = self.base.take().unwrap_or_else(|| self.here.clone().into());
+            self.base =
+                Some(base.iter().zip(&folder).take_while(|(one, other)| one == other).map(|(part, _)| part).collect());
+        }
+        if self.rows.len() > 1 && self.rows.iter().rev().take(2).any(|(row, _)| row.0.len() > ROW_BYTES) {
+            invalid!(
+                "where jobs differ, the arguments, environment and paths of each may total {} KiB",
+                ROW_BYTES >> 10
+            );
+        }
+        Ok(())
+    }
+
+    pub fn names_an_account(&self) -> bool {
+        self.submission.as_ref().is_some_and(|submission| submission.spec.account.is_some())
+    }
+
+    /// None if it queues nothing. This makes its logs, so that one which cannot be written is found out now.
+    pub fn into_submission(self, survey: &Survey) -> Result<Option<Submission>, Failure> {
+        let Some(mut submission) = self.submission else { return Ok(None) };
+        let spec = &mut submission.spec;
+        let mut guise = spec.guise.take().unwrap_or_default();
+        submit::settle_queue(survey, spec, &mut guise)?;
+        (guise.is_array, guise.has_logs) = (self.count > 1, !self.logs.is_empty());
+        (spec.guise, spec.array) = (Some(guise), format!("0-{}", self.count - 1).parse()?);
+        self.base.into_iter().for_each(|base| spec.cwd = base.into());
+        if let [program] = Vec::from_iter(self.programs.iter())[..] {
+            copy_script(spec, program)?;
+        }
+        let set = Vec::from_iter(submission.environment.pairs().map(|(name, _)| name.to_owned()));
+        let unset = THREAD_VARIABLES.into_iter().filter(|name| !set.contains(&name.into()));
+        spec.env.extend(unset.map(|name| format!("{name}={}", spec.resources.cpus).into()));
+        if self.rows.len() > 1 {
+            if self.count as usize > SWEEP_ROWS {
+                return Err(Failure::Refused(format!("a cluster whose jobs differ may have {SWEEP_ROWS} at most")));
+            }
+            submission.rows =
+                self.rows.into_iter().flat_map(|(row, count)| std::iter::repeat_n(row, count as usize)).collect();
+            let own_files = self.files.map(|files| files.is_some());
+            spec.sweep = Some(Sweep {
+                columns: Vec::new(),
+                digest: Digest::default(),
+                cwd: None,
+                own_files,
+                own_results: Vec::new(),
+                stored: StoredRows::default(),
+            });
+        }
+        spec.validate(&submission.environment)?;
+        for path in self.logs.iter().filter(|path| is_known(path)) {
+            let made = std::fs::File::options().create(true).append(true).open(path);
+            made.map_err(|error| Failure::Refused(format!("cannot write to the log {path}: {error}")))?;
+        }
+        Ok(Some(submission))
+    }
+}
+
+/// A script that is not executable, or has CRLF, is copied now like any job's.
+fn copy_script(spec: &mut JobSpec, program: &str) -> Result<(), Invalid> {
+    let mut start = [0; 5];
+    let read = std::fs::File::open(program).and_then(|mut file| file.read(&mut start));
+    let is_script = read.is_ok() && start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).starts_with(b"#!");
+    let needs_mending = |text: &[u8]| {
+        let mode = Path::new(program)
+            .metadata()
+            .map_or(0, |found| std::os::unix::fs::PermissionsExt::mode(&found.permissions()));
+        mode & 0o100 == 0 || std::fs::read(program).is_ok_and(|saved| saved != text)
+    };
+    if is_script {
+        let (script, source, _) = Work::script_file([program])?.into_parts();
+        // Otherwise it runs where it lies, and finds what lies beside it.
+        if matches!(&script, Program::Script { text, .. } if needs_mending(&text.0)) {
+            (spec.program, spec.source) = (script, source);
+        }
+    }
+    Ok(())
+}
+
+/// By `getenv`, which is true, false, or patterns of names.
+fn inherited(macros: &Macros) -> Result<Vec<(OsString, OsString)>, Invalid> {
+    let text = macros.get("getenv")?.unwrap_or("false".into());
+    if let Ok(all) = truth(&text) {
+        return Ok(submit::variables(all, []));
+    }
+    let (left_out, taken): (Vec<&str>, Vec<&str>) =
+        text.split([',', ';', ' ']).filter(|word| !word.is_empty()).partition(|word| word.starts_with('!'));
+    let fits = |patterns: &[&str], name: &str| {
+        patterns
+            .iter()
+            .any(|pattern| matches_pattern(&pattern.trim_start_matches('!').to_lowercase(), &name.to_lowercase()))
+    };
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let names = Vec::from_iter(names.filter(|name| (taken.is_empty() || fits(&taken, name)) && !fits(&left_out, name)));
+    Ok(submit::variables(false, names.iter().map(String::as_bytes)))
+}

@@ -1,0 +1,247 @@
+//! What the commands that submit have in common.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use super::getopt::{Grammar, Options};
+use super::links;
+use crate::cli::error::Failure;
+use crate::cli::job_args::desk;
+use crate::cli::output::say;
+use crate::client::options::spec::Work;
+use crate::client::script::Directive;
+use crate::client::{Client, ClientError, pick};
+use crate::exec::hardware;
+use crate::messages::client::{Reply, Request, Submission, Submitted, Watch, Watched};
+use crate::messages::roll::{Extent, Survey};
+use crate::model::guise::{Guise, System};
+use crate::model::ids::JobId;
+use crate::model::spec::{Environment, JobSpec, Sink};
+use crate::model::text::OsText;
+use crate::model::{Invalid, invalid};
+
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// With every option at its default.
+pub fn job(system: System, work: Work, name: Option<String>) -> JobSpec {
+    let (desk, name, (program, source, args)) =
+        (desk(), name.unwrap_or_else(|| work.default_name()), work.into_parts());
+    let notes =
+        [("submit-dir", desk.folder(None).unwrap_or_default().to_string()), ("submit-host", hardware::host_name())];
+    let guise = Guise { system, notes: notes.map(|(name, text)| (name.into(), text)).into(), ..Guise::default() };
+    JobSpec { name, program, source, args, umask: desk.umask, guise: Some(guise.into()), ..JobSpec::command("") }
+}
+
+/// From the first operand, or from stdin.
+pub fn script(operands: Vec<OsString>) -> Result<(Work, Option<String>), Invalid> {
+    match operands.first() {
+        None => Ok((Work::script_file(["/dev/stdin"])?, Some("STDIN".into()))),
+        Some(path) if !Path::new(path).exists() => {
+            invalid!("cannot open the script {}: there is no such file", path.display())
+        }
+        Some(_) => Ok((Work::script_file(operands)?, None)),
+    }
+}
+
+pub fn login_shell() -> String {
+    std::env::var("SHELL").ok().filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into())
+}
+
+/// A shell that is chosen goes before the script's own `#!` line, and without either the user's serves.
+pub fn choose_shell(work: &mut Work, chosen: Option<String>) {
+    let Some(text) = work.script.as_mut().map(|script| &mut script.text) else { return };
+    let own =
+        text.starts_with(b"#!").then(|| text.iter().position(|byte| *byte == b'\n').map_or(text.len(), |end| end + 1));
+    if let Some(shell) = chosen.or(own.is_none().then(login_shell)) {
+        text.splice(..own.unwrap_or(0), format!("#!{shell}\n").into_bytes());
+    }
+}
+
+/// A later line wins over an earlier one.
+pub fn directives<'a>(
+    grammar: Grammar,
+    path: &Path,
+    lines: impl Iterator<Item = &'a Directive<'a>>,
+) -> Result<Options, Invalid> {
+    let mut options = Options::default();
+    for directive @ Directive { line, effective, .. } in lines {
+        if !effective {
+            say!("warning: {}:{line} is ignored, since it comes after the first command", path.display());
+            continue;
+        }
+        let parsed = split(&directive.text()).and_then(|words| match grammar.parse(words)? {
+            (options, operands) if operands.is_empty() => Ok(options),
+            (_, operands) => invalid!("invalid directive: {} is no option", operands[0].display()),
+        });
+        options = options.under(parsed.map_err(|cause| Invalid(format!("{}:{line}: {cause}", path.display())))?);
+    }
+    Ok(options)
+}
+
+/// The lines that begin with this, anywhere in the script. Only those before its first command are marked effective.
+pub fn lines_with<'a>(work: &'a Work, prefix: &str) -> Vec<Directive<'a>> {
+    work.script.iter().filter(|_| !prefix.is_empty()).flat_map(|script| script.lines_with(prefix)).collect()
+}
+
+/// As a shell would, but a `#` begins a comment even within a word.
+pub fn split(text: &[u8]) -> Result<Vec<OsString>, Invalid> {
+    let (mut quote, mut is_escaped) = (None, false);
+    let comment = text.iter().position(|byte| {
+        let is_plain = !std::mem::replace(&mut is_escaped, false);
+        match (*byte, quote) {
+            (b'\\', _) if is_plain => is_escaped = true,
+            (b'"' | b'\'', None) if is_plain => quote = Some(*byte),
+            (byte, Some(open)) if is_plain && byte == open => quote = None,
+            _ => {}
+        }
+        is_plain && quote.is_none() && *byte == b'#'
+    });
+    let words = shlex::bytes::split(&text[..comment.unwrap_or(text.len())])
+        .ok_or_else(|| Invalid("a quote is not closed".into()))?;
+    Ok(words.into_iter().map(OsString::from_vec).collect())
+}
+
+/// All of this process's, or those of a login, with which a job can find the commands that made it. Each of `named` is
+/// `NAME=VALUE`, or a name to take the value of.
+pub fn variables<'a>(all: bool, named: impl IntoIterator<Item = &'a [u8]>) -> Vec<(OsString, OsString)> {
+    let is_basic =
+        |name: &OsString| ["HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ"].iter().any(|basic| name == basic);
+    let mut variables: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| all || is_basic(name)).collect();
+    if !all {
+        let path = links::own_folder().into_iter().chain(std::env::split_paths(SYSTEM_PATH));
+        variables.insert("PATH".into(), std::env::join_paths(path).unwrap_or(SYSTEM_PATH.into()));
+    }
+    for item in named.into_iter().map(<[u8]>::trim_ascii_start).filter(|item| !item.is_empty()) {
+        let mut halves = item.splitn(2, |byte| *byte == b'=');
+        let name = OsStr::from_bytes(halves.next().unwrap_or_default());
+        let value = match halves.next() {
+            None => std::env::var_os(name),
+            Some([b'\'', value @ .., b'\''] | [b'"', value @ .., b'"'] | value) => {
+                Some(OsStr::from_bytes(value).into())
+            }
+        };
+        variables.extend(value.map(|value| (name.into(), value)));
+    }
+    variables.into_iter().collect()
+}
+
+/// How the submitter's own are handed to a job, such as `PBS_O_HOME`.
+pub fn origin_variables(prefix: &str, guise: &Guise) -> impl Iterator<Item = (OsString, OsString)> {
+    let own = ["HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ"].map(|name| (name, std::env::var_os(name)));
+    let noted = [("WORKDIR", "submit-dir"), ("HOST", "submit-host")]
+        .map(|(name, note)| (name, guise.notes.get(note).map(Into::into)));
+    own.into_iter().chain(noted).filter_map(move |(name, value)| Some((format!("{prefix}{name}").into(), value?)))
+}
+
+/// `folder` is where the job starts, unless that is here.
+pub fn environment(variables: impl IntoIterator<Item = (OsString, OsString)>, folder: Option<&OsText>) -> Environment {
+    Environment::inherit(variables.into_iter().map(|(name, value)| {
+        let value = folder.filter(|_| name == "PWD").cloned().unwrap_or(value.into());
+        (name.into(), value)
+    }))
+}
+
+/// For a path in Slurm's notation.
+pub fn literal(text: &str) -> String {
+    text.replace('%', "%%")
+}
+
+/// `[HOST:]PATH`, in which these names stand for Slurm's patterns. In a folder, the file has its usual name.
+pub fn output_file(given: &str, base: &Path, names: &[(&str, &str)], usual: &str) -> Sink {
+    let path = given.split_once(':').filter(|(host, _)| !host.contains('/')).map_or(given, |(_, path)| path);
+    let path = if path.contains("$HOME") {
+        path.replace("$HOME", &std::env::var("HOME").unwrap_or_default())
+    } else {
+        path.into()
+    };
+    let (is_folder, whole) = (path.is_empty() || path.ends_with('/') || base.join(&path).is_dir(), base.join(&path));
+    let pattern =
+        names.iter().fold(literal(&whole.to_string_lossy()), |pattern, (name, letter)| pattern.replace(name, letter));
+    match &*pattern {
+        "/dev/null" => Sink::Discard,
+        _ if is_folder => Sink::File(Path::new(&pattern).join(usual).into()),
+        _ => Sink::File(pattern.into()),
+    }
+}
+
+/// Gives what the job's nodes can be like. A cluster without accounts takes any, and only notes it.
+pub fn settle_queue<'a>(survey: &'a Survey, spec: &mut JobSpec, guise: &mut Guise) -> Result<&'a Extent, Failure> {
+    spec.partition.take_if(|name| survey.lacks_default(guise.system) && name == guise.system.sole_queue());
+    guise.notes.extend(spec.account.take_if(|_| survey.accounts.is_empty()).map(|name| ("account".into(), name)));
+    let found = survey
+        .partitions
+        .iter()
+        .find(|(view, _)| spec.partition.as_ref().map_or(view.default, |name| *name == view.name));
+    match (&spec.partition, found) {
+        (_, Some((_, extent))) => Ok(extent),
+        (None, None) => Ok(&survey.whole),
+        (Some(names), _) if names.contains(',') => {
+            Err(Failure::Usage("several partitions or queues are not supported by dunlin; name one".into()))
+        }
+        (Some(name), _) => Err(Failure::Refused(format!("invalid partition or queue specified: {name}"))),
+    }
+}
+
+/// A cluster that has no nodes yet takes any name.
+pub fn check_known<'a>(
+    survey: &Survey,
+    kind: &str,
+    names: impl IntoIterator<Item = &'a String>,
+    known: &[String],
+) -> Result<(), Failure> {
+    let unknown = names.into_iter().find(|name| survey.whole.cpus > 0 && !known.contains(name));
+    unknown.map_or(Ok(()), |name| Err(Failure::Refused(format!("unknown {kind} {name:?}"))))
+}
+
+/// `NAME=VALUE` of a resource that dunlin does not know by name: a count of one, or else a label. Gives the test for that.
+pub fn other_resource(survey: &Survey, spec: &mut JobSpec, name: &str, value: &str) -> Result<Option<String>, Failure> {
+    let name = name.to_owned();
+    if let Some(count) = value.parse::<u64>().ok().filter(|_| !survey.labels.contains(&name)) {
+        check_known(survey, "resource", [&name], &survey.resources)?;
+        spec.counted.extend((count > 0).then_some((name, count)));
+        return Ok(None);
+    }
+    check_known(survey, "resource", [&name], &survey.labels)?;
+    Ok(Some(match &*value.to_lowercase() {
+        "" | "true" => format!("{name:?} in labels"),
+        "false" => format!("!({name:?} in labels)"),
+        _ => format!("labels[{name:?}] == {value:?}"),
+    }))
+}
+
+pub fn all_of(tests: Vec<String>) -> Option<String> {
+    (!tests.is_empty()).then(|| tests.join(" && "))
+}
+
+/// For so many equal parts, of which a node has room for these: the fewest nodes, and the most parts on each.
+pub fn spread(parts: u32, room: u64) -> (u32, u32) {
+    let nodes = parts.div_ceil(u32::try_from(room).ok().filter(|room| *room > 0).unwrap_or(parts));
+    (nodes, parts.div_ceil(nodes))
+}
+
+/// It warns of a job that could never run, unless no node has come yet.
+pub async fn send(client: &mut Client, submission: Submission) -> Result<JobId, ClientError> {
+    let Submitted { job, misfit } = client.submit(submission).await?;
+    if let Some(misfit) = misfit
+        && client
+            .ask(&Request::Survey { with_members: false }, pick!(Survey))
+            .await
+            .is_ok_and(|survey| survey.whole.cpus > 0)
+    {
+        say!("warning: {misfit}");
+    }
+    Ok(job)
+}
+
+/// Waits for its end.
+pub async fn succeeds(client: &mut Client, job: JobId) -> Result<bool, ClientError> {
+    let (watch, mut has_failed) =
+        (Watch { watched: Watched::Named(vec![job.into()]), progress: false, output: None, leashed: false }, false);
+    let note = |reply| {
+        has_failed |= matches!(reply, Ok(Reply::Unsuccessful(_)));
+        Ok::<_, ClientError>(())
+    };
+    client.watch(watch, note).await.map(|()| !has_failed)
+}
