@@ -8,6 +8,7 @@ mod api;
 mod bulk;
 mod chaos;
 mod cluster;
+mod complaints;
 mod crowds;
 mod everyday;
 mod graphs;
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
         mixed::WORKLOADS,
         http::WORKLOADS,
         slurm_commands::WORKLOADS,
+        complaints::WORKLOADS,
         chaos::WORKLOADS,
     ]
     .concat();

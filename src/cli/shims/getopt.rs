@@ -70,12 +70,8 @@ impl Grammar {
 
     #[cfg(test)]
     pub fn idle(self) -> impl Iterator<Item = String> {
-        let names = self
-            .table
-            .lines()
-            .filter(|line| line.contains(" idle"))
-            .filter_map(|line| line.trim().split([' ', '=', '?']).next());
-        names.map(move |name| self.style.spell(name))
+        let idle = self.table.lines().filter(|line| line.split_ascii_whitespace().nth(2) == Some("idle"));
+        idle.filter_map(move |line| Some(self.style.spell(line.trim().split([' ', '=', '?', '*']).next()?)))
     }
 
     fn entries(self) -> impl Iterator<Item = Entry> + Clone {

@@ -65,10 +65,11 @@ pub fn call(name: &str, arguments: &[Value]) -> Option<Value> {
         ("min" | "max" | "sum", [List(items)]) => {
             let mut numbers = items.iter().filter(|item| **item != Undefined).cloned();
             let Some(first) = numbers.next() else { return Some(if name == "sum" { Int(0) } else { Undefined }) };
-            numbers.try_fold(first.number().map(|_| first.clone())?, |kept, next| match name {
+            let result = numbers.try_fold(first.number().map(|_| first.clone())?, |kept, next| match name {
                 "sum" => arithmetic("+", &kept, &next),
                 _ => Some(if compare(&next, &kept)?.is_lt() == (name == "min") { next } else { kept }),
-            })?
+            })?;
+            if items.iter().any(|item| matches!(item, Real(_))) { Real(result.number()?) } else { result }
         }
         ("size", [Text(text)]) => Int(text.len() as i64),
         ("size", [List(items)]) => Int(items.len() as i64),

@@ -73,13 +73,9 @@ impl<'a> Parser<'a> {
         self.descend()?;
         let mut whole = self.chain(0)?;
         if self.take("?") {
-            whole = if self.take(":") {
-                Expr::Call(FALLBACK.into(), vec![whole, self.expression()?])
-            } else {
-                let yes = self.expression()?;
-                self.expect(":")?;
-                Expr::Call(CHOICE.into(), vec![whole, yes, self.expression()?])
-            };
+            let yes = self.expression()?;
+            self.expect(":")?;
+            whole = Expr::Call(CHOICE.into(), vec![whole, yes, self.expression()?]);
         }
         self.depth -= 1;
         Ok(whole)
@@ -120,6 +116,11 @@ impl<'a> Parser<'a> {
             self.descend()?;
             whole = Expr::Call(SUBSCRIPT.into(), vec![whole, self.expression()?]);
             self.expect("]")?;
+        }
+        // It binds as tightly as a subscript.
+        if self.take("?:") {
+            self.descend()?;
+            whole = Expr::Call(FALLBACK.into(), vec![whole, self.unary()?]);
         }
         self.depth = depth;
         Ok(whole)

@@ -8,7 +8,7 @@ idle() { await prints "" qstat -u '*'; }
 # These submit, and set J.
 submit() { J=$(qsub -terse -cwd "$@" | cut -d. -f1); }
 held() { submit -h "$@" -b y true; }
-sleeper() { submit "$@" -b y sleep 100 && await eval "qstat -s r | grep -q '^ *$J '"; }
+sleeper() { submit "$@" -b y sleep 100 && await eval "qstat -s r | grep -q '^ *$J .* r '"; }
 finished() { submit "$@" && idle; }
 shown() { finished -j y -o out "$@" && cat out; }
 script() { printf '%s\n' '#!/bin/bash' "$@" > job.sh; }

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import subprocess
-from pathlib import Path
 
 os.environ["CONDOR_CONFIG"] = "/dev/null"
 import classad2
@@ -13,7 +12,7 @@ from checks import until
 
 
 def run(*words, text=None):
-    return subprocess.run(words, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(words, input=text, capture_output=True, text=True, check=True).stdout
 
 
 def story(proc):
@@ -74,8 +73,9 @@ def expression(rng, depth):
     if rng.random() < 0.35:
         first, *rest = rng.choice(CALLS.split()).split("X")
         return first + "".join(f"({expression(rng, depth - 1)}){piece}" for piece in rest)
-    text = f"{expression(rng, depth - 1)} {rng.choice(OPERATORS)} {expression(rng, depth - 1)}"
-    return f"({text})" if rng.random() < 0.6 or "?:" in text else text
+    left, operator, right = expression(rng, depth - 1), rng.choice(OPERATORS), expression(rng, depth - 1)
+    text = f"{left} {operator} ({right})" if operator == "?:" else f"{left} {operator} {right}"
+    return f"({text})" if rng.random() < 0.6 else text
 
 
 def check_expressions():
