@@ -143,10 +143,14 @@ fn qrsh(report: &mut Report) {
         median(&times(100, || line(&cluster, "qrsh true")))
     };
     let (idle, loaded) = (cluster_with(0), cluster_with(400));
-    let real = GridEngine::start().map(|cell| median(&times(10, || cell.line("qrsh true"))));
+    let real = GridEngine::start().map(|cell| {
+        timed(&mut cell.line("qsub -o /dev/null -j y -pe smp 3 -b y sleep 1000"));
+        times(400, || cell.line("qsub -t 1-1000 -pe smp 2 -b y true"));
+        median(&times(20, || cell.line("qrsh true")))
+    });
     let workload = "`qrsh true` with 100 nodes and 400 waiting arrays, median ms";
     report.row(workload, loaded, ("idle", Some(idle)), Goal::AtMost(2.0));
-    report.row(workload, loaded, ("Grid Engine, idle on one host", real), Goal::AtMost(0.01));
+    report.row(workload, loaded, ("Grid Engine, on one host", real), Goal::AtMost(0.01));
 }
 
 fn polling(report: &mut Report) {

@@ -84,7 +84,7 @@ fn commands(report: &mut Report) {
             }
             compare(submit, queue, 20, 0.5);
             std::thread::sleep(std::time::Duration::from_secs(8));
-            for line in ["squeue", "squeue -j 70", "sacct -E now+2days", "sacct -j 70"] {
+            for line in ["squeue", "squeue --name empty.sh -t running", "sacct -E now+2days", "sacct -j 1"] {
                 compare(line, queue, 10, 0.5);
             }
         }

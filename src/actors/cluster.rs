@@ -8,6 +8,7 @@ use tokio::sync::{Mutex, Semaphore, watch};
 
 use super::admission::Admission;
 use super::attendance::Attendance;
+use super::briefs::Briefs;
 use super::caller::Names;
 use super::depot::Depot;
 use super::errands::Errands;
@@ -78,6 +79,7 @@ pub struct Cluster {
     pub attendance: Attendance,
     pub depot: Depot,
     pub errands: Errands,
+    pub briefs: Briefs,
     pub roster: Roster,
     pub logins: Logins,
     /// None while HTTP is off.

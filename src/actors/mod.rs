@@ -4,6 +4,7 @@ pub mod activity;
 pub mod admission;
 pub mod agent;
 pub mod attendance;
+mod briefs;
 pub mod caller;
 pub mod cluster;
 pub mod depot;

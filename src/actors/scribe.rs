@@ -16,6 +16,7 @@ use crate::messages::errand::{HomeOrder, LogPage};
 use crate::model::ids::{JobId, Position};
 use crate::model::staging::Origin;
 use crate::model::user_log::{Logged, SCRIBE_IDLE};
+use crate::net::connection::Connection;
 use crate::store::{self, Reader};
 
 const PAGE_TASKS: usize = 2000;
@@ -43,9 +44,17 @@ pub fn keep(cluster: &Arc<Cluster>, job: JobId, fresh: Option<oneshot::Sender<()
 pub async fn follow(cluster: Arc<Cluster>, job: JobId, mut fresh: Option<oneshot::Sender<()>>) {
     let subscription = cluster.watches.subscribe(vec![job], Interest { progress: true, output: false });
     let mut account = vec![(Position::MAX, if fresh.is_some() { Logged::Nothing } else { Logged::Unknown })];
-    loop {
-        let old = std::mem::replace(&mut account, vec![(Position::MAX, Logged::Unknown)]);
-        let (page, origin, new) = match cluster.readers.read(move |store| next_page(store, job, &old)).await {
+    let reading = cluster
+        .readers
+        .read(move |store| store::Result::Ok(store.owner(job)?.zip(store.spec(job)?.and_then(|spec| spec.origin))));
+    let whose =
+        reading.await.inspect_err(|error| tracing::warn!(%job, %error, "cannot read whose log to keep")).ok().flatten();
+    while let Some((user, origin)) = &whose {
+        // One page at a time for each user, or a mass cancel would take every reader and core.
+        let home = cluster.errands.at_home(origin, user);
+        let (mut scribe, old) =
+            (home.scribe.lock().await, std::mem::replace(&mut account, vec![(Position::MAX, Logged::Unknown)]));
+        let (page, new) = match cluster.readers.read(move |store| next_page(store, job, &old)).await {
             Ok(Some(found)) => found,
             Ok(None) => break,
             Err(error) => {
@@ -55,7 +64,8 @@ pub async fn follow(cluster: Arc<Cluster>, job: JobId, mut fresh: Option<oneshot
             }
         };
         let (ended, is_full, is_last) = (page.job.finished_at, page.tasks.len() >= PAGE_TASKS, page.is_last);
-        let written = write(&cluster, &origin, page).await;
+        let written = write(&cluster, origin, &mut scribe, page).await;
+        drop(scribe);
         fresh.take_if(|_| !matches!(written, Ok(Ok(()))) || new.iter().all(|(_, logged)| *logged != Logged::Nothing));
         match (written, ended) {
             (Ok(result), Some(ended)) if is_last || result.is_err() => {
@@ -78,7 +88,7 @@ pub async fn follow(cluster: Arc<Cluster>, job: JobId, mut fresh: Option<oneshot
 }
 
 /// Also gives the account as it will be once that page is written. None if the job is gone.
-fn next_page(store: &Reader, id: JobId, old: &Account) -> store::Result<Option<(LogPage, Origin, Account)>> {
+fn next_page(store: &Reader, id: JobId, old: &Account) -> store::Result<Option<(LogPage, Account)>> {
     let Some((job, spec)) = store.job(id)?.zip(store.spec(id)?) else { return Ok(None) };
     let (mut tasks, mut new, mut at) = (Vec::new(), Account::new(), 0);
     let mut note = |span: Range<Position>, logged| match new.last_mut() {
@@ -103,17 +113,20 @@ fn next_page(store: &Reader, id: JobId, old: &Account) -> store::Result<Option<(
             start = end;
         }
     }
-    let (is_last, origin) = (job.finished_at.is_some() && tasks.len() < PAGE_TASKS, spec.origin.clone());
-    Ok(origin.map(|origin| (LogPage { job, spec: spec.outline(), tasks, is_last }, origin, new)))
+    let is_last = job.finished_at.is_some() && tasks.len() < PAGE_TASKS;
+    Ok(Some((LogPage { job, spec: spec.outline(), tasks, is_last }, new)))
 }
 
 /// The outer error is one after which nobody knows what was written.
-async fn write(cluster: &Cluster, origin: &Origin, page: LogPage) -> io::Result<Result<(), String>> {
+async fn write(
+    cluster: &Cluster,
+    origin: &Origin,
+    scribe: &mut Option<(Connection, Instant)>,
+    page: LogPage,
+) -> io::Result<Result<(), String>> {
     if page.tasks.is_empty() {
         return Ok(Ok(()));
     }
-    let home = cluster.errands.at_home(origin, &page.job.user);
-    let mut scribe = home.scribe.lock().await;
     let mut errand = match scribe.take().filter(|(_, used)| used.elapsed() < SCRIBE_IDLE / 2) {
         Some((errand, _)) => errand,
         None => errands::start(cluster, origin, &page.job.user).await?,

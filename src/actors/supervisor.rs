@@ -131,6 +131,7 @@ impl Supervisor {
             attendance: Default::default(),
             depot: Default::default(),
             errands: Default::default(),
+            briefs: Default::default(),
             roster: Default::default(),
             logins: Default::default(),
             site: Default::default(),

@@ -55,6 +55,8 @@ async fn obey(changed_user: Result<(), String>) -> io::Result<()> {
             parcel::send(&mut server, move |packer| archive::pack(&paths, packer)).await.map_err(io::Error::other)
         }
         (Ok(()), HomeOrder::Log(mut page)) => {
+            // A flood of events gives way to what people are waiting for.
+            let _ = rustix::process::nice(5);
             let mut scribe = Scribe::new();
             loop {
                 server.send(&scribe.write(*page)).await?;

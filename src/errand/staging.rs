@@ -143,7 +143,7 @@ pub async fn hand_in(
     all_required: bool,
 ) -> anyhow::Result<()> {
     let (mut found, mut missing) = (Vec::new(), None);
-    for (number, item) in items.iter().enumerate() {
+    for (number, item) in items.iter().enumerate().filter(|(_, item)| all_required || !item.only_on_success) {
         let (name, path) = (PathBuf::from(number.to_string()), here(&item.name));
         match item.haul {
             Haul::LooseFiles => {

@@ -13,7 +13,7 @@ use crate::model::outcome::Reason;
 use crate::model::state::State;
 use crate::model::time::Timestamp;
 use crate::model::user_log::{
-    ABORTED, ATTEMPT_LINE, EXECUTING, Endings, HELD, Logged, RELEASED, SUBMITTED, TERMINATED, endings,
+    ABORTED, ATTEMPT_LINE, EXECUTING, Endings, HELD, Heading, Logged, RELEASED, SUBMITTED, TERMINATED, endings,
 };
 
 const NO_USAGE: &str = "Usr 0 00:00:00, Sys 0 00:00:00";
@@ -47,17 +47,18 @@ impl Scribe {
                         .map_err(|error| format!("cannot read {path}: {error}"))?,
                     known => *known,
                 };
+                self.read.get_mut(path).map(|read| read.remove(&(job.id.0, task.index)));
                 self.add_events(texts.entry(path.clone()).or_default(), &job, host, before, task);
             }
         }
         rustix::process::umask(rustix::fs::Mode::from_bits_truncate(spec.umask));
-        texts.iter().try_for_each(|(path, text)| {
-            self.read
-                .get_mut(path)
-                .into_iter()
-                .for_each(|read| tasks.iter().for_each(|(_, task)| _ = read.remove(&(job.id.0, task.index))));
-            append(path, text, is_last).map_err(|error| format!("cannot write to {path}: {error}"))
-        })
+        let write = |(path, text): (&String, &String)| {
+            append(path, text, is_last)
+                .err()
+                .filter(|error| !is_given_up(error))
+                .map(|error| format!("cannot write to {path}: {error}"))
+        };
+        Vec::from_iter(texts.iter().filter_map(write)).pop().map_or(Ok(()), Err)
     }
 
     /// `fresh` has the logs that were read for this page.
@@ -71,7 +72,7 @@ impl Scribe {
         let key = (job.id.0, task.index);
         if self.read.get(path).is_none_or(|read| !read.contains_key(&key)) && fresh.insert(path.into()) {
             let events = match File::open(path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => HashMap::new(),
+                Err(error) if is_given_up(&error) => HashMap::new(),
                 file => endings(BufReader::new(file?))?,
             };
             self.read.insert(path.into(), events);
@@ -156,7 +157,14 @@ fn termination(task: &TaskView) -> String {
     )
 }
 
+/// Its owner has removed or locked it, which must not hold up other logs.
+fn is_given_up(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory | io::ErrorKind::PermissionDenied)
+}
+
 fn append(path: &str, text: &str, syncs: bool) -> io::Result<()> {
+    let is_new = Heading::of(text).is_some_and(|first| first.code == SUBMITTED);
+    std::path::Path::new(path).parent().filter(|_| is_new).map(std::fs::create_dir_all).transpose()?;
     let mut file = File::options().create(true).append(true).open(path)?;
     file.write_all(text.as_bytes())?;
     if syncs && file.metadata()?.is_file() { file.sync_data() } else { Ok(()) }

@@ -28,7 +28,10 @@ pub fn memory() -> u64 {
 pub fn facts() -> Facts {
     let (system, cpus) = (rustix::system::uname(), std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
     let model = cpus.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));
+    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let first_word = |key| release.lines().find_map(|line| line.strip_prefix(key)?.trim_matches('"').split(' ').next());
     Facts {
+        os: Vec::from_iter(["NAME=", "VERSION_ID="].into_iter().filter_map(first_word)).join(" "),
         arch: system.machine().to_string_lossy().into(),
         kernel: system.release().to_string_lossy().into(),
         cpu_model: model.unwrap_or_default().into(),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::findings::Diagnosis;
 use super::hello::{Secret, TokenKind};
 use super::monitoring::{EventStart, EventView, History, NodeLoad, Profile, Site, Span, Timeline};
-use super::roll::{Entry, RollQuery, Survey};
+use super::roll::{RollPage, RollQuery, Survey};
 use super::tunnel::{Rendezvous, Summons};
 use super::views::{
     Consumption, JobView, LimitView, NodeTask, NodeView, PartitionView, ShareView, StatusView, TaskView, TokenView,
@@ -230,7 +230,7 @@ pub enum Reply {
     Allocation(Box<Allocation>),
     /// Its number within the attempt, and its parts.
     Step(u32, Vec<StepPart>),
-    Roll(Vec<Entry>),
+    Roll(RollPage),
     Survey(Survey),
     /// How many tasks.
     Signalled(u64),

@@ -1,5 +1,7 @@
 //! What other schedulers' listings are made from: jobs with what they ask for, and their tasks.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::views::{JobView, PartitionView, TaskView};
@@ -19,7 +21,9 @@ pub struct RollQuery {
     pub ended_since: Option<Timestamp>,
     pub depth: Depth,
     pub newest_first: bool,
-    /// Only jobs of which a task runs.
+    /// Of each spec only its `brief`, which is much quicker.
+    pub is_brief: bool,
+    /// Without targets, only jobs of which a task runs.
     pub only_running: bool,
 }
 
@@ -33,12 +37,19 @@ pub enum Depth {
     Rows,
 }
 
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct RollPage {
+    /// Outlines or briefs, and of other users' jobs their public parts.
+    pub specs: Vec<Arc<JobSpec>>,
+    pub entries: Vec<Entry>,
+}
+
 /// A job with many tasks has several, one after another.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub job: JobView,
-    /// Its outline, or of another user's job its public part.
-    pub spec: JobSpec,
+    /// Its place among the page's.
+    pub spec: usize,
     /// Those that run, or have run to an end.
     pub tasks: Vec<TaskView>,
     /// The indices of the others, in `--array` syntax.

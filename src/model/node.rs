@@ -38,6 +38,8 @@ pub struct NodeSpec {
 pub struct Facts {
     pub arch: String,
     pub kernel: String,
+    /// The distribution and its version, as in `Debian 12`.
+    pub os: String,
     pub cpu_model: String,
     pub gpu_model: String,
     /// Of its smallest GPU.

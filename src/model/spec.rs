@@ -274,6 +274,21 @@ impl JobSpec {
         }
     }
 
+    /// What it takes, without the names and paths that set it apart from its like.
+    pub fn brief(self) -> Self {
+        const KEPT_NOTES: [&str; 3] = ["account", "batch", "leave-in-queue"];
+        let guise = self.guise.clone().map(|mut guise| {
+            guise.notes.retain(|name, _| KEPT_NOTES.contains(&name.as_str()));
+            guise.variant.iter_mut().for_each(|variant| *variant = OsText::default());
+            guise
+        });
+        let program = match self.program {
+            Program::Script { .. } => Program::Script { file_name: OsText::default(), text: OsText::default() },
+            Program::Command(_) => Program::Command(OsText::default()),
+        };
+        Self { name: String::new(), program, guise, ..self.public_part() }
+    }
+
     /// What every user may know of it.
     pub fn public_part(self) -> Self {
         let Self {

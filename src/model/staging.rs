@@ -30,6 +30,7 @@ pub struct StagedOut {
     /// In the submitter's folder.
     pub target: OsText,
     pub haul: Haul,
+    pub only_on_success: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +85,12 @@ impl JobSpec {
                 invalid!("--stage-out {pattern} is empty for task {index}");
             }
             let folder = if self.shares_result(pattern) { format!("{job}.{index}") } else { String::new() };
-            Ok(StagedOut { target: Path::new(&folder).join(&name).into(), name: name.into(), haul: Haul::Required })
+            Ok(StagedOut {
+                target: Path::new(&folder).join(&name).into(),
+                name: name.into(),
+                haul: Haul::Required,
+                only_on_success: false,
+            })
         };
         self.stage_out.iter().map(one).collect()
     }

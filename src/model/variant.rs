@@ -35,6 +35,9 @@ pub struct Variant {
     /// Places in the scratch folder, and the paths that they come back to.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub outputs: Vec<(String, String, Haul)>,
+    /// After a failure, only its streams come back.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub only_on_success: bool,
     /// The user's own, as expressions.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub attributes: BTreeMap<String, String>,
@@ -56,10 +59,16 @@ impl Variant {
     /// `base` is the folder that they are delivered from.
     pub fn results(&self, base: &Path) -> Result<Vec<StagedOut>, Invalid> {
         let one = |(name, target, haul): &(String, String, Haul)| {
+            let only_on_success = self.only_on_success && !self.streams.contains(target);
             let target = Path::new(target)
                 .strip_prefix(base)
                 .map_err(|_| Invalid(format!("{target} is outside the job's folder")))?;
-            Ok(StagedOut { name: super::staging::inner_path(&name.into())?.into(), target: target.into(), haul: *haul })
+            Ok(StagedOut {
+                name: super::staging::inner_path(&name.into())?.into(),
+                target: target.into(),
+                haul: *haul,
+                only_on_success,
+            })
         };
         self.outputs.iter().map(one).collect()
     }

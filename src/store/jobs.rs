@@ -31,7 +31,7 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT waiting, held, running, succeeded, failed, cancelled, id, name, user, submitted_at, started_at,
-                 finished_at, avoids, prunings > 0, account, partition, priority, state FROM job_records ",
+                 finished_at, avoids, prunings > 0, account, partition, priority, state, revision FROM job_records ",
             $rest
         )
     };
@@ -51,6 +51,12 @@ macro_rules! select_definitions {
 impl Reader {
     pub fn job(&self, id: JobId) -> Result<Option<JobView>> {
         self.first(select_jobs!("WHERE id = ?"), [id], job_view)
+    }
+
+    /// Those that exist, each with the revision of its spec.
+    pub fn these_jobs(&self, ids: Vec<JobId>) -> Result<Vec<(JobView, u32)>> {
+        let sql = select_jobs!("WHERE id IN (SELECT value FROM json_each(?))");
+        self.all(sql, [Json(ids)], |row| Ok((job_view(row)?, row.get(18)?)))
     }
 
     pub fn spec(&self, id: JobId) -> Result<Option<JobSpec>> {
@@ -129,13 +135,11 @@ impl Reader {
         let read = |scope: &str, first: JobId, last: JobId| {
             let sql = format!(
                 "SELECT id FROM job_records {scope} AND (finished_at IS NULL OR finished_at >= ?3 AND user = coalesce(?4, user))
-                 AND running >= ?7 AND (?5 IS NULL OR user IN (SELECT value FROM json_each(?5))) AND (?6 IS NULL OR name IN (SELECT value FROM json_each(?6)))"
+                 AND (?5 IS NULL OR user IN (SELECT value FROM json_each(?5))) AND (?6 IS NULL OR name IN (SELECT value FROM json_each(?6)))"
             );
-            self.all(
-                &sql,
-                (first, last, query.ended_since, viewer, among(&query.users), among(&query.names), query.only_running),
-                |row| row.get::<_, JobId>(0),
-            )
+            self.all(&sql, (first, last, query.ended_since, viewer, among(&query.users), among(&query.names)), |row| {
+                row.get::<_, JobId>(0)
+            })
         };
         let mut ids = Vec::new();
         for target in &query.targets {
@@ -143,12 +147,13 @@ impl Reader {
                 ids.extend(read("WHERE id BETWEEN ?1 AND ?2", first, last)?);
             }
         }
-        for end in ["IS NULL", ">= ?3"].into_iter().filter(|_| query.targets.is_empty()) {
-            ids.extend(read(
-                &format!("INDEXED BY jobs_by_end WHERE finished_at {end} AND ?1 = ?2"),
-                JobId(0),
-                JobId(0),
-            )?);
+        let scopes: &[&str] = match query.only_running {
+            _ if !query.targets.is_empty() => &[],
+            true => &["running_jobs WHERE running > 0"],
+            false => &["jobs_by_end WHERE finished_at IS NULL", "jobs_by_end WHERE finished_at >= ?3"],
+        };
+        for scope in scopes {
+            ids.extend(read(&format!("INDEXED BY {scope} AND ?1 = ?2"), JobId(0), JobId(0))?);
         }
         ids.sort_unstable();
         ids.dedup();

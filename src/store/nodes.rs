@@ -58,7 +58,7 @@ impl Reader {
     }
 
     pub fn tasks_running_on(&self, node: NodeId) -> Result<Vec<NodeTask>> {
-        let sql = "SELECT id FROM job_records WHERE finished_at IS NULL AND running > 0
+        let sql = "SELECT id FROM job_records INDEXED BY running_jobs WHERE running > 0
             AND EXISTS (SELECT 1 FROM task_runs WHERE job = id AND node = ? AND state = 'running')";
         let (mut jobs, followed) =
             (self.all(sql, [node], |row| row.get::<_, JobId>(0))?, self.followed_by(node, None)?);

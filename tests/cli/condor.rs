@@ -24,11 +24,11 @@ fn story(cluster: &Cluster, log: &str, id: &str) -> String {
 #[test]
 fn each_form_of_queue_gives_its_tasks() {
     let cluster = cluster();
-    cluster.shell("touch a.dat b.dat; mkdir c.dat; printf '\\xef\\xbb\\xbfx, 1 2\\r\\n\\r\\ny 3\\r\\n' > list").ok();
+    cluster.shell("touch a.dat b.dat; mkdir c.dat; printf '\\xef\\xbb\\xbfx, 1 2\\r\\n\\r\\n#y 3\\r\\n' > list").ok();
     let cases = [
         ("$(Cluster).$(Process)\nqueue 2", "1.0,1.1"),
         ("$(Item) $(Step) $(ItemIndex)\nqueue 2 in (a, b)", "a 0 0,a 1 0,b 0 1,b 1 1"),
-        ("$(b)-$(a)\nqueue a,b from list", "1 2-x,3-y"),
+        ("$(b)-$(a)\nqueue a,b from list", "1 2-x,3-#y"),
         ("$(a)\nqueue a from (\n  p q\n  # no\n  r\n)", "p q,r"),
         ("$Fn(f)\nqueue f matching files *.dat", "a,b"),
         ("$(Item)\nqueue in [1::2] 0 1 2 3", "1,3"),
@@ -184,6 +184,9 @@ fn a_mistake_names_its_line_and_submits_nothing() {
         ("periodic_remove = MemoryUsage > 5\nqueue", "job.sub:2: periodic_remove"),
         ("transfer_input_files = lacking\nqueue", "lacking does not exist"),
         ("queue x from (\na", "job.sub:2: no line"),
+        ("noop_job = $(Item)\nqueue in (false, true)", "noop_job: true is not supported"),
+        ("+OnExitRemove = false\nqueue", "+OnExitRemove"),
+        ("log = job.sub/$(Cluster)\nqueue", "cannot write to the log"),
         ("include : job.sub", "without end"),
         ("", "no queue statement"),
     ];
@@ -202,11 +205,12 @@ fn a_dag_runs_in_order_with_its_variables_retries_and_scripts() {
     let cluster = cluster();
     cluster.write("step.sh", "#!/bin/sh\n[ $1 = B -a $2 = 0 ] && exit 1\ncat *.txt > all; echo $1 >> all; mv all $1.txt; [ $1 != C ] || exit 7");
     cluster.write("step.sub", "executable = step.sh\narguments = $(JOB) $(RETRY)\ntransfer_input_files = $(inputs)\nshould_transfer_files = YES\nqueue");
-    cluster.write("note.sh", "#!/bin/sh\necho \"$@\" >> notes");
+    cluster.write("note.sh", "#!/bin/sh\r\necho \"$@\" >> notes\r\n");
+    cluster.write("each.sub", "executable = /bin/true\nqueue matching *.txt");
     let dag = "job D step.sub\nJOB A step.sub\nJOB B step.sub\nJOB C step.sub\nVARS B inputs=\"A.txt\"\nVARS C inputs=\"A.txt\"\nVARS D inputs=\"B.txt, C.txt\"\n\
         PARENT A CHILD B C\nParent B C Child D\nRETRY B 2\nSCRIPT PRE A note.sh before $JOB\nSCRIPT POST C note.sh after $RETURN\n";
     cluster.write("x.dag", dag.replace('\n', "\r\n"));
-    let reply = cluster.shell("chmod +x note.sh; condor_submit_dag x.dag && condor_wait x.dag.dagman.log").ok();
+    let reply = cluster.shell("condor_submit_dag x.dag && condor_wait x.dag.dagman.log").ok();
     assert!(reply.contains("1 job(s) submitted to cluster 7."), "{reply}");
     assert_eq!([cluster.read("D.txt"), cluster.read("notes")], ["A\nB\nA\nC\nD\n", "before A\nafter 7\n"]);
     assert!(cluster.read("x.dag.dagman.log").contains("(return value 0)"));
@@ -218,6 +222,7 @@ fn a_dag_runs_in_order_with_its_variables_retries_and_scripts() {
     for (text, phrase) in [
         ("PARENT A CHILD A", "A after A"),
         ("JOB B lacking.sub", "z.dag:2: cannot read"),
+        ("JOB B each.sub\nPARENT A CHILD B", "each.sub:2: items from files"),
         ("SPLICE S x.dag", "z.dag:2: SPLICE"),
     ] {
         cluster.write("z.dag", format!("JOB A step.sub\n{text}"));
@@ -226,9 +231,24 @@ fn a_dag_runs_in_order_with_its_variables_retries_and_scripts() {
     cluster.write("z.dag", "JOB A step.sub\nVARS A hold=\"true\"");
     assert!(
         cluster
-            .shell("condor_submit_dag z.dag && condor_rm 12")
+            .shell("condor_submit_dag z.dag && ! condor_submit_dag -f z.dag && condor_rm 12")
             .ok()
             .ends_with("cluster 12 have been marked for removal\n")
     );
     until("its node has gone too", || cluster.json(&["jobs"]) == json!([]));
+}
+
+#[test]
+fn a_log_that_is_gone_holds_up_no_other_and_a_failure_can_spare_old_results() {
+    let cluster = cluster();
+    cluster.write("job.sub", format!("shell = {UNTIL_GO}\nlog = run$(Cluster).$(Process)/log\nqueue 2"));
+    cluster
+        .shell("condor_submit job.sub && rm -r run1.0 && touch go && condor_wait run1.1/log && test ! -e run1.0")
+        .ok();
+    cluster.write("result", "good");
+    finish(
+        &cluster,
+        "shell = echo partial | tee result; exit 1\noutput = out\ntransfer_output_files = result\nwhen_to_transfer_output = ON_SUCCESS\nqueue",
+    );
+    assert_eq!([cluster.read("result"), cluster.read("out")], ["good", "partial\n"]);
 }

@@ -47,3 +47,22 @@ fn mistakes_are_named_and_qping_gives_the_findings() {
     );
     assert!(cluster.shell("qstat -xml").ok().contains("<JB_name>a&lt;b</JB_name>"));
 }
+
+#[test]
+fn only_what_is_meant_is_deleted_wished_for_or_waited_for() {
+    let cluster = Cluster::with_cpus(1).speaking("gridengine");
+    cluster.write("job.sh", "#$ -e ~/err -l H_RT=60 -soft -l nice\ntrue");
+    cluster.shell("qsub -h -t 1-3 job.sh; qsub -h -l h_vmem=1G job.sh; qsub -hold_jid '1 2' job.sh").ok();
+    let job = cluster.json(&["job", "2"]);
+    assert_eq!(
+        json!([job["mem"], job["time_limit_seconds"], cluster.json(&["job", "3"])["after"].as_array().unwrap().len()]),
+        json!([1 << 30, 60.0, 2])
+    );
+    ["1 -t ''", "-u root -t 1", "1 -t 2 2 -t 1"]
+        .iter()
+        .for_each(|words| drop(cluster.shell(&format!("qdel {words}")).fails(1, &["-t"])));
+    assert_eq!(cluster.count("1", "held"), 3);
+    cluster.shell("qrls 1 2; dunlin wait 3; test -e err").ok();
+    cluster.write("job.sh", "\n#$ -l h_rt=soon\n");
+    cluster.shell("qsub job.sh").fails(1, &["job.sh:2", "soon"]);
+}

@@ -120,7 +120,8 @@ fn a_mistake_is_named_and_submits_nothing() {
         ("-l cput=5", 1, "-l cput"),
         ("-l nodes=1:ppn=1+1:ppn=2", 1, "differ"),
         ("-l nodes=n7", 1, "n7"),
-        ("-l walltime=soon", 1, "soon"),
+        ("-l walltime=soon", 1, "job.sh:2: Illegal"),
+        ("-t 1-x", 2, "job.sh:2: Invalid"),
         ("-W stagein=x", 2, "-W stagein"),
         ("-q long", 1, "long"),
     ];
@@ -131,4 +132,14 @@ fn a_mistake_is_named_and_submits_nothing() {
     assert_eq!(cluster.json(&["jobs", "--all"]), json!([]));
     cluster.shell("dunlin shims gridengine shims").fails(1, &["qsub is there already"]);
     assert_eq!(cluster.shell("mkdir bin; ln -s ../shims/qsub bin; bin/qsub --version").ok(), "Version: 6.1.3\n");
+}
+
+#[test]
+fn a_job_has_a_folder_of_its_own_and_a_slip_deletes_no_array() {
+    let cluster = two_nodes("torque");
+    cluster.write("job.sh", "#PBS -l Select=1:ncpus=1 -v COLOUR=#ff0,B=2 -o ${PBS_O_WORKDIR}/out\ntest -d \"$TMPDIR\" && echo $COLOUR $B $1 $DUNLIN_CPUS");
+    cluster.shell("qsub -l nodes=1:ppn=2,ncpus=1 -F a#b -W block=true job.sh; qsub -h -t 1-4 job.sh").ok();
+    assert_eq!(cluster.read("out"), "#ff0 2 a#b 2\n");
+    cluster.shell("qdel 2.3 || qdel 2.elsewhere || qdel -t '' 2[]").fails(2, &["illegally formed", "Invalid -t"]);
+    assert_eq!(cluster.count("2", "held"), 4);
 }

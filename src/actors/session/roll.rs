@@ -2,10 +2,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::{Exchange, Served};
+use crate::actors::briefs::Briefs;
 use crate::messages::client::Reply;
-use crate::messages::roll::{Depth, Entry, RollQuery};
+use crate::messages::roll::{Depth, Entry, RollPage, RollQuery};
 use crate::model::array::Part;
 use crate::model::ids::{JobId, Position};
 use crate::model::spec::JobSpec;
@@ -14,12 +18,16 @@ use crate::model::target::Jobs;
 use crate::store::{PAGE_ROWS, Reader};
 
 const UNFINISHED: &[State] = &[State::Waiting, State::Held, State::Running];
+/// Few enough that the client works on one page while the next is read.
+const JOBS_PER_PAGE: usize = 500;
 
 struct Roll {
     query: RollQuery,
     viewer: Option<String>,
     /// None until they have been looked up.
     jobs: Option<VecDeque<JobId>>,
+    /// How many to look up for the next page.
+    ahead: usize,
     /// Of the first job, once it has been begun: what is left, and what has been found unstarted.
     spans: Option<VecDeque<Range<Position>>>,
     unstarted: BTreeMap<State, Vec<Part>>,
@@ -38,7 +46,7 @@ impl Roll {
         Ok(super::resolve::merged(spans.concat()).into())
     }
 
-    fn next_page(&mut self, store: &Reader) -> Served<Vec<Entry>> {
+    fn next_page(&mut self, store: &Reader, briefs: &Briefs) -> Served<RollPage> {
         let mut jobs = match self.jobs.take() {
             Some(jobs) => jobs,
             None => {
@@ -46,37 +54,65 @@ impl Roll {
                 if self.query.newest_first { ids.into_iter().rev().collect() } else { ids.into() }
             }
         };
-        let (mut page, mut rows) = (Vec::new(), 0);
-        while let Some(&id) = jobs.front().filter(|_| rows < PAGE_ROWS) {
-            if let Some((job, spec)) = store.job(id)?.zip(store.spec(id)?) {
+        // Twice as many as the last page had, so that few are read in vain.
+        let ids = Vec::from_iter(jobs.iter().copied().take(self.ahead));
+        let mut views: FxHashMap<JobId, _> =
+            store.these_jobs(ids.clone())?.into_iter().map(|found| (found.0.id, found)).collect();
+        let (mut page, mut places, mut rows) = (RollPage::default(), FxHashMap::default(), 0);
+        for id in ids {
+            let found = views.remove(&id).map(|(job, revision)| {
+                let spec = if self.query.is_brief {
+                    briefs.of(store, id, revision)
+                } else {
+                    store.spec(id).map(|spec| spec.map(Arc::new))
+                };
+                spec.map(|spec| Some((job, spec?)))
+            });
+            if let Some((job, spec)) = found.transpose()?.flatten() {
                 let is_own = self.viewer.as_ref().is_none_or(|viewer| *viewer == job.user);
-                let sweep = spec.sweep.clone().filter(|_| is_own && self.query.depth == Depth::Rows);
-                let spec = if is_own { spec.outline() } else { spec.public_part() };
-                let mut entry = Entry { job, spec, tasks: Vec::new(), unstarted: Vec::new() };
+                let sweep = spec.sweep.as_ref().filter(|_| is_own && self.query.depth == Depth::Rows);
+                // The entry keeps the spec alive, so that no other comes to have its address.
+                let (place, _) = places.entry((Arc::as_ptr(&spec), is_own)).or_insert_with(|| {
+                    page.specs.push(Arc::new(if is_own { spec.outline() } else { spec.outline().public_part() }));
+                    (page.specs.len() - 1, spec.clone())
+                });
+                let mut entry = Entry { job, spec: *place, tasks: Vec::new(), unstarted: Vec::new() };
                 if self.query.depth != Depth::Jobs {
-                    rows += self.add_tasks(store, &mut entry, is_own, sweep.is_some())?;
+                    rows += self.add_tasks(store, &mut entry, &spec, is_own, sweep.is_some())?;
                 }
-                sweep.map(|sweep| store.add_values(&sweep, entry.spec.row_offset(), &mut entry.tasks)).transpose()?;
-                rows += 1;
-                page.push(entry);
+                sweep.map(|sweep| store.add_values(sweep, spec.row_offset(), &mut entry.tasks)).transpose()?;
+                page.entries.push(entry);
             } else {
                 (self.spans, self.unstarted) = Default::default();
             }
-            jobs.pop_front_if(|_| self.spans.is_none());
+            if jobs.pop_front_if(|_| self.spans.is_none()).is_none() || rows >= PAGE_ROWS {
+                break;
+            }
         }
-        self.jobs = Some(jobs);
+        (self.jobs, self.ahead) = (Some(jobs), (2 * page.entries.len()).clamp(16, JOBS_PER_PAGE));
         Ok(page)
     }
 
     /// Up to a page of them. Returns how many rows that took.
-    fn add_tasks(&mut self, store: &Reader, entry: &mut Entry, is_own: bool, lists_each: bool) -> Served<usize> {
-        let (id, array, counts) = (entry.job.id, &entry.spec.array, entry.job.tasks);
-        let mut spans = self.spans.take().map_or_else(|| self.wanted_spans(id, &entry.spec), Ok)?;
+    fn add_tasks(
+        &mut self,
+        store: &Reader,
+        entry: &mut Entry,
+        spec: &JobSpec,
+        is_own: bool,
+        lists_each: bool,
+    ) -> Served<usize> {
+        let (id, array, counts) = (entry.job.id, &spec.array, entry.job.tasks);
+        let common =
+            [State::Waiting, State::Held].into_iter().find(|state| counts.of(*state) == counts.total && !lists_each);
+        if let Some(state) = common.filter(|_| self.spans.is_none() && self.query.targets.is_empty()) {
+            entry.unstarted.push((state, array.to_string()));
+            return Ok(0);
+        }
+        let mut spans = self.spans.take().map_or_else(|| self.wanted_spans(id, spec), Ok)?;
         let (states, mut rows) = (if is_own && self.query.ended_since.is_some() { &[] } else { UNFINISHED }, 0);
         let mut note = |state, span| self.unstarted.entry(state).or_default().extend(array.parts_of(span));
-        if let Some(state) =
-            [State::Waiting, State::Held].into_iter().find(|state| counts.of(*state) == counts.total && !lists_each)
-        {
+        if let Some(state) = common {
             spans.drain(..).for_each(|span| note(state, span));
         }
         while let Some(span) = spans.front_mut().filter(|_| rows < PAGE_ROWS) {
@@ -99,7 +135,7 @@ impl Roll {
             }
             spans.pop_front_if(|_| is_all && rows < PAGE_ROWS);
         }
-        for task in entry.tasks.iter_mut().filter(|_| entry.spec.width() > 1) {
+        for task in entry.tasks.iter_mut().filter(|_| spec.width() > 1) {
             task.nodes = store.nodes_of(id, task.index)?;
         }
         if !spans.is_empty() {
@@ -119,11 +155,13 @@ impl Roll {
 impl Exchange {
     pub(super) async fn roll(&mut self, query: RollQuery) -> Served {
         let viewer = self.requester().confined_to().map(String::from);
-        let mut roll = Roll { query, viewer, jobs: None, spans: None, unstarted: BTreeMap::new() };
+        let mut roll =
+            Roll { query, viewer, jobs: None, ahead: JOBS_PER_PAGE, spans: None, unstarted: BTreeMap::new() };
         loop {
             let mut page;
-            (page, roll) = self.read(move |store| Ok((roll.next_page(store)?, roll))).await?;
-            self.prepare_jobs(page.iter_mut().map(|entry| &mut entry.job)).await;
+            let cluster = self.cluster.clone();
+            (page, roll) = self.read(move |store| Ok((roll.next_page(store, &cluster.briefs)?, roll))).await?;
+            self.prepare_jobs(page.entries.iter_mut().map(|entry| &mut entry.job)).await;
             self.reply(Reply::Roll(page))?;
             if roll.jobs.as_ref().is_some_and(VecDeque::is_empty) {
                 return Ok(());

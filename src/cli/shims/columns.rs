@@ -41,6 +41,7 @@ pub struct Layout<R: 'static> {
 }
 
 const WIDEST: usize = 4096;
+static BLANKS: [u8; WIDEST] = [b' '; WIDEST];
 
 pub fn by_letter<R>(fields: &'static [Field<R>], letter: char) -> Result<&'static Field<R>, Invalid> {
     let known = fields.iter().find(|field| field.letters.contains(letter));
@@ -106,10 +107,15 @@ impl<R> Layout<R> {
         Ok(Self { prefix: String::new(), columns, marks_cuts: false })
     }
 
+    /// Whether all its columns have one of these titles.
+    pub fn is_within(&self, titles: &str) -> bool {
+        self.columns.iter().all(|column| titles.split_ascii_whitespace().any(|title| title == column.field.title))
+    }
+
     pub fn fit<'a>(&mut self, rows: impl Iterator<Item = &'a R> + Clone) {
         for column in self.columns.iter_mut().filter(|column| column.grows) {
             let widths = rows.clone().map(|row| (column.field.read)(row).chars().count());
-            column.width = widths.fold(column.width.max(column.field.title.len()), usize::max);
+            column.width = widths.fold(column.width.max(column.field.title.len()), usize::max).min(WIDEST);
         }
     }
 
@@ -130,12 +136,22 @@ impl<R> Layout<R> {
         out.write_all(self.prefix.as_bytes())?;
         for column @ Column { width, suffix, .. } in &self.columns {
             let value = value(column);
-            match printable(&value) {
-                text if *width == 0 => write!(out, "{text}{suffix}"),
-                text if marks_cuts && text.chars().count() > *width => write!(out, "{text:.0$}+{suffix}", width - 1),
-                text if column.is_right => write!(out, "{text:>width$.width$}{suffix}"),
-                text => write!(out, "{text:<width$.width$}{suffix}"),
-            }?;
+            let text = printable(&value);
+            let (is_marked, room) = (
+                marks_cuts && *width > 0 && text.chars().nth(*width).is_some(),
+                width.saturating_sub(text.chars().count()),
+            );
+            let end = text
+                .char_indices()
+                .nth(width - usize::from(is_marked))
+                .filter(|_| *width > 0)
+                .map_or(text.len(), |(end, _)| end);
+            let (text, blanks) = (&text.as_bytes()[..end], &BLANKS[..room]);
+            let pieces = if column.is_right { [blanks, text] } else { [text, blanks] };
+            pieces
+                .into_iter()
+                .chain([if is_marked { &b"+"[..] } else { b"" }, suffix.as_bytes()])
+                .try_for_each(|piece| out.write_all(piece))?;
         }
         out.write_all(b"\n")
     }

@@ -6,8 +6,10 @@
 use std::ffi::{OsStr, OsString};
 use std::iter::Peekable;
 use std::os::unix::ffi::OsStrExt;
+use std::rc::Rc;
 use std::str::FromStr;
 
+use crate::cli::error::{Done, Failure};
 use crate::model::{Invalid, invalid};
 
 #[derive(Clone, Copy)]
@@ -47,7 +49,16 @@ struct Entry {
 
 /// In order, so that the last of a name counts.
 #[derive(Default, Clone)]
-pub struct Options(Vec<(&'static str, OsString)>, Style);
+pub struct Options(Vec<Given>, Style);
+
+#[derive(Default, Clone)]
+struct Given {
+    name: &'static str,
+    value: OsString,
+    needs_value: bool,
+    /// `FILE:LINE: `, or nothing.
+    origin: Rc<str>,
+}
 
 impl Grammar {
     pub const fn of(table: &'static str) -> Self {
@@ -229,7 +240,7 @@ impl Options {
         if entry.fate == "no" {
             invalid!("{} is not supported by dunlin", self.1.spell(entry.name));
         }
-        self.0.push((entry.meaning(), value));
+        self.0.push(Given { name: entry.meaning(), value, needs_value: entry.takes == "=", ..Given::default() });
         Ok(())
     }
 
@@ -239,12 +250,38 @@ impl Options {
         Self(self.0, stronger.1)
     }
 
+    pub fn written_at(mut self, origin: &str) -> Self {
+        let origin = Rc::<str>::from(format!("{origin}: "));
+        self.0.iter_mut().for_each(|given| given.origin = origin.clone());
+        self
+    }
+
+    /// With one more at the end.
+    pub fn and(mut self, name: &'static str) -> Self {
+        self.0.push(Given { name, ..Given::default() });
+        self
+    }
+
+    /// Tries each value that stands in a file by itself, so that a mistake is put down to its line.
+    pub fn check_each(&self, name: &str, check: impl Fn(&Self) -> Done) -> Done {
+        self.0.iter().filter(|given| given.name == name && !given.origin.is_empty()).try_for_each(|given| {
+            check(&Self(vec![given.clone()], self.1)).map_err(|failure| match failure {
+                Failure::Refused(cause) => Failure::Refused(format!("{}{cause}", given.origin)),
+                other => other,
+            })
+        })
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        self.raw(name).is_some()
+        self.last(name).is_some()
+    }
+
+    fn last(&self, name: &str) -> Option<&Given> {
+        self.0.iter().rfind(|given| given.name == name)
     }
 
     pub fn raw(&self, name: &str) -> Option<&OsStr> {
-        self.0.iter().rfind(|(own, _)| *own == name).map(|(_, value)| &**value)
+        self.last(name).map(|given| &*given.value)
     }
 
     /// An empty value counts as none.
@@ -254,11 +291,11 @@ impl Options {
 
     /// Of options that exclude each other.
     pub fn last_of(&self, names: &[&str]) -> Option<&'static str> {
-        self.0.iter().map(|(name, _)| *name).rfind(|name| names.contains(name))
+        self.0.iter().map(|given| given.name).rfind(|name| names.contains(name))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, String)> {
-        self.0.iter().map(|(name, value)| (*name, value.to_string_lossy().into()))
+        self.0.iter().map(|given| (given.name, given.value.to_string_lossy().into()))
     }
 
     /// Of every time that it was given.
@@ -268,7 +305,7 @@ impl Options {
 
     /// Without those before the last of this name.
     pub fn after_last(mut self, name: &str) -> Self {
-        self.0.drain(..self.0.iter().rposition(|(own, _)| *own == name).unwrap_or(0));
+        self.0.drain(..self.0.iter().rposition(|given| given.name == name).unwrap_or(0));
         self
     }
 
@@ -286,11 +323,14 @@ impl Options {
         self.all(name).flat_map(|value| split_list(&value)).collect()
     }
 
+    /// An empty value is a mistake here, such as a variable that was not set.
     pub fn read<T>(&self, name: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>, Invalid> {
-        let parse = |text: String| {
-            parse(text.trim()).ok_or_else(|| Invalid(format!("Invalid {} specification: {text}", self.1.spell(name))))
+        let parse = |Given { value, origin, .. }: &Given| {
+            let text = value.to_string_lossy();
+            let read = Some(text.trim()).filter(|text| !text.is_empty()).and_then(parse);
+            read.ok_or_else(|| Invalid(format!("{origin}Invalid {} specification: {text:?}", self.1.spell(name))))
         };
-        self.text(name).map(parse).transpose()
+        self.last(name).filter(|given| given.needs_value || !given.value.is_empty()).map(parse).transpose()
     }
 
     /// Above zero.
@@ -300,7 +340,7 @@ impl Options {
 
     /// As they could be given again.
     pub fn words(&self, names: &[&str]) -> impl Iterator<Item = OsString> {
-        let word = |(name, value): &(&str, OsString)| {
+        let word = |Given { name, value, .. }: &Given| {
             OsString::from_iter([
                 OsStr::new("--"),
                 name.as_ref(),
@@ -308,7 +348,7 @@ impl Options {
                 value,
             ])
         };
-        self.0.iter().filter(|(name, _)| names.contains(name)).map(word)
+        self.0.iter().filter(|given| names.contains(&given.name)).map(word)
     }
 }
 

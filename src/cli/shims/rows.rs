@@ -3,11 +3,12 @@
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::cli::error::{Done, Failure};
 use crate::client::Client;
 use crate::messages::client::{Reply, Request};
-use crate::messages::roll::{Depth, Entry, RollQuery};
+use crate::messages::roll::{Depth, Entry, RollPage, RollQuery};
 use crate::messages::views::{JobView, TaskView};
 use crate::model::array::Array;
 use crate::model::guise::{Guise, Occasion, System};
@@ -19,7 +20,7 @@ use crate::model::time::Timestamp;
 
 #[derive(Clone)]
 pub struct Row {
-    head: Rc<(JobView, JobSpec)>,
+    head: Rc<(JobView, Arc<JobSpec>)>,
     part: Part,
     /// It is the row of the batch script's own step.
     pub is_batch: bool,
@@ -36,7 +37,9 @@ enum Part {
 pub async fn each(client: &mut Client, query: RollQuery, mut take: impl FnMut(Row) -> io::Result<()>) -> Done {
     let is_summary = query.depth == Depth::Jobs;
     let take_page = |reply| {
-        for Entry { job, spec, tasks, mut unstarted } in if let Reply::Roll(page) = reply { page } else { Vec::new() } {
+        let RollPage { specs, entries } = if let Reply::Roll(page) = reply { page } else { RollPage::default() };
+        for Entry { job, spec, tasks, mut unstarted } in entries {
+            let spec = specs[spec].clone();
             unstarted.extend(is_summary.then(|| (job.state, String::new())));
             let (head, unstarted) =
                 (Rc::new((job, spec)), unstarted.into_iter().map(|(state, indices)| Part::Several(state, indices)));
@@ -128,7 +131,10 @@ impl Row {
     }
 
     pub fn index(&self) -> Option<u32> {
-        self.indices().parse().ok()
+        match &self.part {
+            Part::Task(task) => Some(task.index),
+            Part::Several(_, indices) => indices.parse().ok(),
+        }
     }
 
     pub fn target(&self) -> Target {

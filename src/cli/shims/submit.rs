@@ -75,7 +75,8 @@ pub fn directives<'a>(
             (options, operands) if operands.is_empty() => Ok(options),
             (_, operands) => invalid!("invalid directive: {} is no option", operands[0].display()),
         });
-        options = options.under(parsed.map_err(|cause| Invalid(format!("{}:{line}: {cause}", path.display())))?);
+        let origin = format!("{}:{line}", path.display());
+        options = options.under(parsed.map_err(|cause| Invalid(format!("{origin}: {cause}")))?.written_at(&origin));
     }
     Ok(options)
 }
@@ -85,22 +86,11 @@ pub fn lines_with<'a>(work: &'a Work, prefix: &str) -> Vec<Directive<'a>> {
     work.script.iter().filter(|_| !prefix.is_empty()).flat_map(|script| script.lines_with(prefix)).collect()
 }
 
-/// As a shell would, but a `#` begins a comment even within a word.
+/// As a shell would.
 pub fn split(text: &[u8]) -> Result<Vec<OsString>, Invalid> {
-    let (mut quote, mut is_escaped) = (None, false);
-    let comment = text.iter().position(|byte| {
-        let is_plain = !std::mem::replace(&mut is_escaped, false);
-        match (*byte, quote) {
-            (b'\\', _) if is_plain => is_escaped = true,
-            (b'"' | b'\'', None) if is_plain => quote = Some(*byte),
-            (byte, Some(open)) if is_plain && byte == open => quote = None,
-            _ => {}
-        }
-        is_plain && quote.is_none() && *byte == b'#'
-    });
-    let words = shlex::bytes::split(&text[..comment.unwrap_or(text.len())])
-        .ok_or_else(|| Invalid("a quote is not closed".into()))?;
-    Ok(words.into_iter().map(OsString::from_vec).collect())
+    let cause =
+        if text.ends_with(b"\\") { "an option line cannot go on after a backslash" } else { "a quote is not closed" };
+    Ok(shlex::bytes::split(text).ok_or_else(|| Invalid(cause.into()))?.into_iter().map(OsString::from_vec).collect())
 }
 
 /// All of this process's, or those of a login, with which a job can find the commands that made it. Each of `named` is
@@ -148,17 +138,25 @@ pub fn literal(text: &str) -> String {
     text.replace('%', "%%")
 }
 
+/// For `$NAME`, also in braces.
+fn with_value(text: &str, name: &str, value: &str) -> String {
+    text.replace(name, value).replace(&format!("${{{}}}", name.trim_start_matches('$')), value)
+}
+
 /// `[HOST:]PATH`, in which these names stand for Slurm's patterns. In a folder, the file has its usual name.
 pub fn output_file(given: &str, base: &Path, names: &[(&str, &str)], usual: &str) -> Sink {
     let path = given.split_once(':').filter(|(host, _)| !host.contains('/')).map_or(given, |(_, path)| path);
-    let path = if path.contains("$HOME") {
-        path.replace("$HOME", &std::env::var("HOME").unwrap_or_default())
-    } else {
-        path.into()
-    };
+    let path = path
+        .strip_prefix('~')
+        .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        .map_or(path.into(), |rest| format!("$HOME{rest}"));
+    let folders =
+        [("$HOME", std::env::var("HOME").unwrap_or_default()), ("$PBS_O_WORKDIR", base.display().to_string())];
+    let path = folders.iter().fold(path, |path, (name, folder)| with_value(&path, name, folder));
     let (is_folder, whole) = (path.is_empty() || path.ends_with('/') || base.join(&path).is_dir(), base.join(&path));
-    let pattern =
-        names.iter().fold(literal(&whole.to_string_lossy()), |pattern, (name, letter)| pattern.replace(name, letter));
+    let pattern = names
+        .iter()
+        .fold(literal(&whole.to_string_lossy()), |pattern, (name, letter)| with_value(&pattern, name, letter));
     match &*pattern {
         "/dev/null" => Sink::Discard,
         _ if is_folder => Sink::File(Path::new(&pattern).join(usual).into()),

@@ -23,15 +23,16 @@ pub fn clock(seconds: u64) -> String {
     format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
 }
 
-/// `[[HOURS:]MINUTES:]SECONDS`, in milliseconds. An empty field is zero, and the inner None is no limit.
+/// `[[[DAYS:]HOURS:]MINUTES:]SECONDS`, in milliseconds. An empty field is zero, and the inner None is no limit.
 pub fn parse_clock(text: &str) -> Option<Option<u64>> {
     if text.eq_ignore_ascii_case("infinity") {
         return Some(None);
     }
     let field = |digits: &str| format!("0{digits}").parse::<u32>().ok().map(u64::from);
     let fields: Vec<u64> = text.split('.').next()?.split(':').map(field).collect::<Option<_>>()?;
-    let seconds =
-        (fields.len() <= 3 && !text.is_empty()).then(|| fields.iter().fold(0, |sum, field| sum * 60 + field))?;
+    let units = fields.iter().rev().zip([1, 60, 3600, 86_400]);
+    let seconds: u64 =
+        (fields.len() <= 4).then(|| units.map(|(field, unit)| field * unit).sum()).filter(|_| !text.is_empty())?;
     (seconds < 100 * 366 * 86_400).then(|| Some(seconds * 1000).filter(|limit| *limit > 0))
 }
 

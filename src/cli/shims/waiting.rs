@@ -46,7 +46,9 @@ impl Host for Waiting {
                 Some(State::Waiting | State::Held)
                     if self.patience.is_some_and(|patience| began.elapsed() >= patience) =>
                 {
-                    return Failure::Refused("Unable to allocate resources: Requested nodes are busy".into());
+                    return Failure::Refused(format!(
+                        "Unable to allocate resources: job {job} has not started in time"
+                    ));
                 }
                 Some(State::Waiting | State::Held) if !std::mem::replace(&mut has_waited, true) => {
                     _ = tell("queued and waiting for resources")

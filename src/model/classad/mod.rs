@@ -94,6 +94,18 @@ pub fn machine(node: &NodeSpec) -> Ad {
     ];
     texts.into_iter().for_each(|(name, text)| ad.set(name, text));
     ad.set("HasFileTransfer", true);
+    // Disk is not accounted for, so no job lacks it.
+    ad.set("Disk", i64::MAX);
+    if let Some((name, Ok(major))) = node
+        .facts
+        .os
+        .split_once(' ')
+        .map(|(name, version)| (name, version.split('.').next().unwrap_or(version).parse::<i64>()))
+    {
+        ["OpSysName", "OpSysShortName"].into_iter().for_each(|attribute| ad.set(attribute, name));
+        ad.set("OpSysMajorVer", major);
+        ad.set("OpSysAndVer", format!("{name}{major}"));
+    }
     if node.gpus > 0 {
         for prefix in ["CUDA", "GPUs_"] {
             ad.set(&format!("{prefix}DeviceName"), node.facts.gpu_model.as_str());

@@ -22,7 +22,11 @@ impl Occasion<'_> {
         ];
         if is_pro {
             let threads = spec.note("ompthreads").map_or((cpus / slots[0].max(1)).max(1).to_string(), Into::into);
-            all.extend([("NCPUS", threads.clone()), ("OMP_NUM_THREADS", threads)]);
+            all.extend([
+                ("NCPUS", threads.clone()),
+                ("OMP_NUM_THREADS", threads),
+                ("PBS_JOBDIR", spec.cwd.to_string()),
+            ]);
         } else {
             all.extend([
                 ("PBS_VNODENUM", "0".into()),

@@ -6,3 +6,5 @@ CREATE TABLE events (
     job     INTEGER, -- NULL for a node
     subject TEXT NOT NULL -- the job's user, or the node's name
 ) STRICT;
+
+CREATE INDEX running_jobs ON job_records (id) WHERE running > 0;

@@ -61,7 +61,7 @@ impl Proc {
     pub fn batch_name(&self) -> Option<String> {
         let (spec, is_own) = (self.row.spec(), self.row.guise().is_some_and(|guise| guise.variant.is_some()));
         let noted = spec.note("batch").map(|name| name.replace(JOB_MARK, &self.row.job().id.to_string()));
-        noted.or((!is_own).then(|| spec.name.clone()))
+        noted.or((!is_own).then(|| self.row.job().name.clone()))
     }
 
     /// With None, all of its attributes. Otherwise at least those, which are in lower case.
@@ -165,5 +165,10 @@ static ATTRIBUTES: &[Attribute] = &[
     ("RequestMemory", |proc| Some((proc.row.spec().resources.mem >> 20).into())),
     ("Requirements", |proc| proc.row.spec().note("requirements").unwrap_or("true").parse().ok()),
     ("TotalSubmitProcs", |proc| Some(proc.row.job().tasks.total.into())),
+    ("TransferInput", |proc| {
+        Some(Vec::from_iter(proc.variant().inputs.iter().map(|(source, _)| source.as_str())).join(","))
+            .filter(|list| !list.is_empty())
+            .map(Into::into)
+    }),
     ("UserLog", |proc| proc.variant().logs.first().map(|path| path.as_str().into())),
 ];

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::description::{Lines, Reader};
@@ -18,8 +19,8 @@ use crate::messages::client::Submission;
 use crate::messages::roll::Survey;
 use crate::model::guise::System;
 use crate::model::ids::Digest;
-use crate::model::limits::{ROW_BYTES, SWEEP_ROWS, TASKS_PER_JOB};
-use crate::model::spec::{JobSpec, Program, Sink};
+use crate::model::limits::{ROW_BYTES, SUBMIT_BYTES, SWEEP_ROWS, TASKS_PER_JOB};
+use crate::model::spec::Sink;
 use crate::model::sweep::{StoredRows, Sweep};
 use crate::model::text::OsText;
 use crate::model::variant::{JOB_MARK, RETRY_MARK, Variant};
@@ -57,6 +58,7 @@ pub struct Extras {
     /// Macros that need not be used.
     pub provided: Vec<(String, String)>,
     pub is_in_graph: bool,
+    pub follows_others: bool,
 }
 
 fn is_known(path: &str) -> bool {
@@ -72,8 +74,13 @@ impl Cluster {
         let mut cluster =
             Self { here, checks_files, submission, common, rows, count, programs, checked, logs, files, base };
         let (origin, mut queues) = (std::rc::Rc::<str>::from("command line"), 0);
-        let mut on_queue = |macros: &mut Macros, queue| {
+        let mut on_queue = |macros: &mut Macros, queue: Queue| {
             queues += 1;
+            if queue.reads_files && extras.follows_others {
+                invalid!(
+                    "items from files or commands are not supported by dunlin after a parent or a PRE script, which could change them; list them here"
+                );
+            }
             cluster.add(macros, &queue)
         };
         let appended = extras.appended.into_iter().map(|line| (origin.clone(), line)).collect();
@@ -115,12 +122,11 @@ impl Cluster {
                 ("ItemIndex", *place),
             ];
             numbers.into_iter().for_each(|(name, number)| macros.provide(name, &number.to_string(), true));
-            macros.has_varied.set(false);
-            // What has no effect may vary as it likes.
             if step == 0 && queue.items.first().is_some_and(|(first, _)| first == place) {
-                request::check_commands(macros)?;
-                macros.has_varied.set(false);
+                request::IDLE.split_ascii_whitespace().try_for_each(|name| macros.get(name).map(drop))?;
             }
+            macros.has_varied.set(false);
+            request::check_commands(macros)?;
             let variant = self.describe(macros)?;
             let alike = if macros.has_varied.get() { 1 } else { total as u32 - self.count };
             self.note(&variant, alike)?;
@@ -208,7 +214,7 @@ impl Cluster {
         self.submission.as_ref().is_some_and(|submission| submission.spec.account.is_some())
     }
 
-    /// None if it queues nothing. This makes its logs, so that one which cannot be written is found out now.
+    /// None if it queues nothing.
     pub fn into_submission(self, survey: &Survey) -> Result<Option<Submission>, Failure> {
         let Some(mut submission) = self.submission else { return Ok(None) };
         let spec = &mut submission.spec;
@@ -217,8 +223,16 @@ impl Cluster {
         (guise.is_array, guise.has_logs) = (self.count > 1, !self.logs.is_empty());
         (spec.guise, spec.array) = (Some(guise), format!("0-{}", self.count - 1).parse()?);
         self.base.into_iter().for_each(|base| spec.cwd = base.into());
-        if let [program] = Vec::from_iter(self.programs.iter())[..] {
-            copy_script(spec, program)?;
+        for program in &self.programs {
+            match mended(program)?.map(Work::into_parts) {
+                Some((script, source, _)) if self.programs.len() == 1 => (spec.program, spec.source) = (script, source),
+                Some(_) => {
+                    return Err(Failure::Refused(format!(
+                        "{program} has CRLF or is not executable, which is mended only where all jobs run the same"
+                    )));
+                }
+                None => {}
+            }
         }
         let set = Vec::from_iter(submission.environment.pairs().map(|(name, _)| name.to_owned()));
         let unset = THREAD_VARIABLES.into_iter().filter(|name| !set.contains(&name.into()));
@@ -240,33 +254,37 @@ impl Cluster {
             });
         }
         spec.validate(&submission.environment)?;
-        for path in self.logs.iter().filter(|path| is_known(path)) {
-            let made = std::fs::File::options().create(true).append(true).open(path);
-            made.map_err(|error| Failure::Refused(format!("cannot write to the log {path}: {error}")))?;
+        for path in &self.logs {
+            check_log(path).map_err(|error| {
+                Failure::Refused(format!("cannot write to the log {}: {error}", path.replace(JOB_MARK, "$(Cluster)")))
+            })?;
         }
         Ok(Some(submission))
     }
 }
 
-/// A script that is not executable, or has CRLF, is copied now like any job's.
-fn copy_script(spec: &mut JobSpec, program: &str) -> Result<(), Invalid> {
-    let mut start = [0; 5];
-    let read = std::fs::File::open(program).and_then(|mut file| file.read(&mut start));
-    let is_script = read.is_ok() && start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).starts_with(b"#!");
-    let needs_mending = |text: &[u8]| {
-        let mode = Path::new(program)
-            .metadata()
-            .map_or(0, |found| std::os::unix::fs::PermissionsExt::mode(&found.permissions()));
-        mode & 0o100 == 0 || std::fs::read(program).is_ok_and(|saved| saved != text)
-    };
-    if is_script {
-        let (script, source, _) = Work::script_file([program])?.into_parts();
-        // Otherwise it runs where it lies, and finds what lies beside it.
-        if matches!(&script, Program::Script { text, .. } if needs_mending(&text.0)) {
-            (spec.program, spec.source) = (script, source);
-        }
+/// It is made with its first event.
+fn check_log(path: &str) -> std::io::Result<()> {
+    let there = Path::new(path).ancestors().find(|part| part.exists()).unwrap_or(Path::new("/"));
+    if there.is_dir() == (there == Path::new(path)) {
+        return Err(
+            if there.is_dir() { std::io::ErrorKind::IsADirectory } else { std::io::ErrorKind::NotADirectory }.into()
+        );
     }
-    Ok(())
+    Ok(rustix::fs::access(there, rustix::fs::Access::WRITE_OK)?)
+}
+
+/// A script that cannot run where it lies, since it is not executable or has CRLF.
+pub fn mended(program: &str) -> Result<Option<Work>, Invalid> {
+    let mut start = [0; 5];
+    let found = std::fs::File::open(program).and_then(|mut file| file.read(&mut start).and_then(|_| file.metadata()));
+    let is_script = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).starts_with(b"#!");
+    let Some(found) = found.ok().filter(|found| is_script && found.len() <= SUBMIT_BYTES as u64) else {
+        return Ok(None);
+    };
+    let work = Work::script_file([program])?;
+    let is_clean = work.script.as_ref().is_some_and(|script| script.text.len() as u64 == found.len());
+    Ok((!is_clean || found.mode() & 0o111 == 0).then_some(work))
 }
 
 /// By `getenv`, which is true, false, or patterns of names.

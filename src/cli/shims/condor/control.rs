@@ -21,6 +21,9 @@ use crate::model::time::Timestamp;
 pub async fn main(action: Action, place: Place, words: Vec<OsString>) -> Done {
     let ((options, operands), mut client) = (read_options(GRAMMAR.only('c'), words)?, quiet_client(&place)?);
     let Selection { targets, users, constraint } = Selection::read(&options, &operands)?;
+    if (constraint.is_some() || options.has("all")) && targets.len() + users.len() > 0 {
+        return Err(Failure::Usage("give either jobs and users, or -constraint, or -all".into()));
+    }
     let (verb, done) = match action {
         Action::Cancel => ("remove", "marked for removal"),
         Action::Hold => ("hold", "held"),

@@ -31,6 +31,8 @@ pub struct Node {
     pub parents: BTreeSet<usize>,
 }
 
+const LATE_MACROS: [&str; 7] =
+    ["$DAG_STATUS", "$DAGID", "$FAILED_COUNT", "$EXIT_CODES", "$SUCCESS", "$JOB_COUNT", "$NODE_COUNT"];
 /// So that a line of many parents and many children is quickly refused.
 const MOST_EDGES: usize = 1_000_000;
 
@@ -143,6 +145,9 @@ impl Graph {
                 rank.parse().map_err(|_| wrong()).and_then(|rank| self.change(name, |node| node.priority = Some(rank)))
             }
             ("DONE", [name]) => self.change(name, |node| node.is_done = true),
+            ("SCRIPT", words) if words.iter().any(|word| LATE_MACROS.iter().any(|name| is(word, name))) => {
+                invalid!("none of {} is supported by dunlin", LATE_MACROS.join(", "))
+            }
             ("SCRIPT", [when, name, command @ ..]) if !command.is_empty() && (is(when, "PRE") || is(when, "POST")) => {
                 self.change(name, |node| {
                     *(if is(when, "PRE") { &mut node.pre } else { &mut node.post }) =

@@ -1,10 +1,14 @@
 //! `condor_submit_dag`. A DAG is jobs that depend on each other, so nothing need run to drive it.
 
 use std::ffi::OsString;
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use super::cluster::{Cluster, Extras};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::cluster::{Cluster, Extras, mended};
 use super::dag::{self, Node};
 use super::description::Lines;
 use super::{grammar, read_options, words};
@@ -12,10 +16,10 @@ use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::print_line;
 use crate::cli::shims::getopt::{Grammar, Options};
-use crate::cli::shims::{as_text, quiet_client, rows, submit, survey};
+use crate::cli::shims::{as_text, own_name, quiet_client, rows, submit, survey};
 use crate::client::Client;
 use crate::messages::client::Submission;
-use crate::messages::roll::{RollQuery, Survey};
+use crate::messages::roll::{Depth, RollQuery, Survey};
 use crate::model::dependency::After;
 use crate::model::ids::JobId;
 use crate::model::limits::DEPENDENCIES;
@@ -69,7 +73,9 @@ impl Dag<'_> {
         let provided =
             own.iter().chain(macros).map(|(name, text)| (name.to_string(), text.replace('$', "$(DOLLAR)"))).collect();
         let extras = Extras { provided, is_in_graph: true, ..Extras::default() };
-        self.adopt(node, Cluster::read(Lines::of(b"queue", node)?, node, extras)?)
+        let mut submission = self.adopt(node, Cluster::read(Lines::of(b"queue", node)?, node, extras)?)?;
+        submission.spec.appends = true;
+        Ok(submission)
     }
 
     fn adopt(&self, node: &str, cluster: Cluster) -> Result<Submission, Failure> {
@@ -89,6 +95,7 @@ impl Dag<'_> {
             "$JOB" | "$NODE" => node.name.clone(),
             "$RETRY" => RETRY_MARK.into(),
             "$MAX_RETRIES" => node.retries.unwrap_or(0).to_string(),
+            "$CLUSTERID" => job.map_or(0, |job| job.0).to_string(),
             "$JOBID" => format!("{}.0", job.map_or(0, |job| job.0)),
             "$PRE_SCRIPT_RETURN" => if node.pre.is_empty() { "-1" } else { "0" }.into(),
             _ => word.clone(),
@@ -96,7 +103,9 @@ impl Dag<'_> {
         let mut words = Vec::from_iter(words.iter().map(fill));
         words[0] = std::path::absolute(&words[0])?.display().to_string();
         words.splice(..0, job.into_iter().flat_map(|job| ["condor_dagman".into(), job.to_string()]));
-        let macros = [("max_retries", node.retries.unwrap_or(0).to_string())];
+        let file = format!("{}.dagman.out", self.path);
+        let macros =
+            [("max_retries", node.retries.unwrap_or(0).to_string()), ("output", file.clone()), ("error", file)];
         let submission =
             self.command(&format!("{}.{}", node.name, if job.is_some() { "post" } else { "pre" }), &words, &macros)?;
         Ok(if job.is_some() { served_by_dunlin(submission) } else { submission })
@@ -120,13 +129,16 @@ impl Dag<'_> {
                 ("DAG_NODE_NAME", name.clone()),
                 ("dagman_log", format!("{}.nodes.log", self.path)),
             ];
-            let provided = provided.into_iter().map(|(name, text)| (name.into(), text)).collect();
+            // Using one of these is then refused.
+            let late = ["DAGManJobId", "DAG_STATUS", "FAILED_COUNT"].map(|name| (name, format!("$$({name})")));
+            let provided = provided.into_iter().chain(late).map(|(name, text)| (name.into(), text)).collect();
             let extras = Extras {
                 prepended: lines(true).collect(),
                 appended: lines(false).chain(own).collect(),
                 queue: None,
                 provided,
                 is_in_graph: true,
+                follows_others: !node.parents.is_empty() || !node.pre.is_empty(),
             };
             let lines =
                 Lines::read(node.file.as_ref()).map_err(|cause| Invalid(format!("{}: {cause}", node.origin)))?;
@@ -226,10 +238,19 @@ pub async fn submit(place: Place, words: Vec<OsString>) -> Done {
         options: &options,
         survey: survey(&mut client, false).await?,
     };
+    let unfinished =
+        rows::all(&mut client, RollQuery { users: vec![own_name()], depth: Depth::Jobs, ..RollQuery::default() })
+            .await?;
+    if let Some(row) = unfinished.iter().find(|row| row.spec().note("dag") == Some(&dag.path)) {
+        return Err(Failure::Refused(format!("{file} is still running, as cluster {}", row.job().id)));
+    }
     let (mut prepared, mut made) = (Vec::new(), Vec::new());
     for node in &nodes {
         prepared.push((node, if node.is_done { Jobs::default() } else { in_folder(&home, node, || dag.jobs(node))? }));
     }
+    ["dagman.log", "dagman.out", "nodes.log"]
+        .iter()
+        .for_each(|end| _ = std::fs::rename(format!("{file}.{end}"), format!("{file}.{end}.old")));
     match dag.send(&mut client, prepared, &mut made).await {
         Ok(job) => Ok(print_line(format!(
             "Log of the life of the DAG: {log}\n\nSubmitting job(s).\n1 job(s) submitted to cluster {job}."
@@ -256,8 +277,9 @@ pub async fn run_post_script(place: Place, words: Vec<OsString>) -> Done {
         .unwrap_or(0)
         .to_string();
     let arguments = arguments.iter().map(|word| if word.eq_ignore_ascii_case("$RETURN") { &code } else { word });
-    Err(Failure::Refused(format!(
-        "cannot run {program}: {}",
-        std::process::Command::new(program).args(arguments).exec()
-    )))
+    let mut copy = std::fs::File::from(memfd_create(c"script", MemfdFlags::empty()).map_err(std::io::Error::from)?);
+    let script =
+        mended(program)?.and_then(|work| work.script).map(|script| copy.write_all(&script.text)).transpose()?;
+    let path = script.map_or(program.clone(), |()| format!("/proc/self/fd/{}", copy.as_raw_fd()));
+    Err(Failure::Refused(format!("cannot run {program}: {}", std::process::Command::new(path).args(arguments).exec())))
 }

@@ -15,17 +15,24 @@ const MOST_INCLUDES: usize = 1000;
 /// A file's lines, less blank ones and comments, with those joined that go on after a backslash. Each has its `FILE:LINE`.
 pub struct Lines(std::vec::IntoIter<(Rc<str>, String)>);
 
+pub fn text_of(path: &Path) -> Result<Vec<u8>, Invalid> {
+    path.metadata().map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())))?;
+    Ok(Script::read(path)?.text)
+}
+
 impl Lines {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
-        let script =
-            std::fs::File::open(path).map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())));
-        Self::of(&script.and_then(|_| Script::read(path))?.text, &path.display().to_string())
+        Self::of(&text_of(path)?, &path.display().to_string())
     }
 
     pub fn of(text: &[u8], name: &str) -> Result<Self, Invalid> {
+        Self::parse(text, name, true)
+    }
+
+    pub fn parse(text: &[u8], name: &str, has_comments: bool) -> Result<Self, Invalid> {
         let (mut lines, mut goes_on) = (Vec::<(Rc<str>, String)>::new(), false);
         for (line, number) in text.split(|byte| *byte == b'\n').zip(1..) {
-            if String::from_utf8_lossy(line).trim_start().starts_with('#') {
+            if has_comments && String::from_utf8_lossy(line).trim_start().starts_with('#') {
                 continue;
             }
             let line = str::from_utf8(line)

@@ -49,7 +49,10 @@ pub fn transfers(macros: &Macros) -> Result<bool, Invalid> {
 
 /// `here` is the folder that it is submitted from.
 pub fn variant(macros: &Macros, here: &str, transfers: bool) -> Result<Variant, Invalid> {
-    let Some(program) = macros.get("executable")? else { invalid!("there is no executable") };
+    let code = macros.get("shell")?;
+    let Some(program) = code.as_ref().map(|_| "/bin/sh".into()).or(macros.get("executable")?) else {
+        invalid!("there is no executable")
+    };
     let folder = within(here, &macros.get("initial_dir iwd")?.unwrap_or_default());
     let (path, mut variant) =
         (|names| Ok::<_, Invalid>(macros.get(names)?.map(|path| within(&folder, &path))), Variant::default());
@@ -60,13 +63,16 @@ pub fn variant(macros: &Macros, here: &str, transfers: bool) -> Result<Variant, 
         [path("log user_log")?, path("dagman_log")?].into_iter().flatten().filter(|path| path != "/dev/null").collect();
     variant.logs.dedup();
     variant.args = macros.read("arguments args", words::arguments)?.unwrap_or_default();
+    code.iter().for_each(|code| variant.args = vec!["-c".into(), code.clone()]);
+    variant.only_on_success =
+        macros.get("when_to_transfer_output")?.is_some_and(|when| when.eq_ignore_ascii_case("on_success"));
     variant.env = macros.read("environment env", words::environment)?.unwrap_or_default();
     for (key, written) in macros.names_from("my.") {
         let name = written.strip_prefix('+').unwrap_or_else(|| &written["my.".len()..]);
         variant.attributes.extend(macros.read(key, |text| expression(text).map(|_| (name.into(), text.into())))?);
     }
     (variant.program, variant.folder) = (within(here, &program), folder.clone());
-    let brings_program = macros.flag("transfer_executable")?.unwrap_or(true);
+    let brings_program = macros.flag("transfer_executable")?.unwrap_or(true) && code.is_none();
     if transfers {
         add_inputs(macros, &mut variant, brings_program)?;
         add_outputs(macros, &mut variant)?;
@@ -102,6 +108,9 @@ fn add_inputs(macros: &Macros, variant: &mut Variant, brings_program: bool) -> R
 fn add_outputs(macros: &Macros, variant: &mut Variant) -> Result<(), Invalid> {
     let remap = |item: &str| match item.split_once('=') {
         Some((_, target)) if target.contains("://") => invalid!("a URL is not supported by dunlin"),
+        Some((name, folder)) if folder.trim().ends_with('/') => {
+            Ok((name.trim().to_owned(), within(&within(&variant.folder, folder.trim()), &file_name(name.trim()))))
+        }
         Some((name, target)) => Ok((name.trim().to_owned(), within(&variant.folder, target.trim()))),
         None => invalid!("write \"name = path; name = path\""),
     };
@@ -116,7 +125,6 @@ fn add_outputs(macros: &Macros, variant: &mut Variant) -> Result<(), Invalid> {
     let keeps_paths = macros.flag("preserve_relative_paths")?.unwrap_or(false);
     if named.is_none() {
         variant.outputs.push((String::new(), variant.folder.clone(), Haul::LooseFiles));
-        variant.outputs.extend(remaps.iter().map(|(name, target)| (name.clone(), target.clone(), Haul::IfThere)));
     }
     for item in list(named) {
         let own = if keeps_paths {
@@ -132,6 +140,10 @@ fn add_outputs(macros: &Macros, variant: &mut Variant) -> Result<(), Invalid> {
             .map_or_else(|| within(&variant.folder, &own), |(_, target)| target.clone());
         variant.outputs.push((item, target, Haul::Required));
     }
+    let others = Vec::from_iter(
+        remaps.into_iter().filter(|(_, target)| variant.outputs.iter().all(|(_, own, _)| own != target)),
+    );
+    variant.outputs.extend(others.into_iter().map(|(name, target)| (name, target, Haul::IfThere)));
     if let Some((name, ..)) = variant.outputs.iter().find(|(name, ..)| beneath(name.as_ref()).is_none()) {
         return Err(macros.blame(OUTPUTS, format!("{name} is outside the scratch folder")));
     }
@@ -141,7 +153,8 @@ fn add_outputs(macros: &Macros, variant: &mut Variant) -> Result<(), Invalid> {
             && macros.flag(switch)? != Some(false)
             && variant.outputs.iter().all(|(_, target, _)| target != path)
         {
-            variant.outputs.push((STREAMS[at].1.into(), path.clone(), Haul::IfThere));
+            // First, so that they arrive even if another does not.
+            variant.outputs.insert(0, (STREAMS[at].1.into(), path.clone(), Haul::IfThere));
         }
     }
     // Results are delivered to plain paths.

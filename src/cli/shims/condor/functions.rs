@@ -43,7 +43,7 @@ pub fn call(macros: &Macros, name: &str, body: &str) -> Result<String, Invalid> 
     Ok(match (name, &arguments[..]) {
         ("$", _) => match body.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).map(value_of).transpose()? {
             None | Some(Value::Undefined | Value::Error) => {
-                invalid!("$$({body}), which depends on the machine, is not supported by dunlin")
+                invalid!("$$({body}), which is not known at submit, is not supported by dunlin")
             }
             Some(value) => value.plain(),
         },

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use super::description::{Lines, first_word};
+use super::description::{Lines, first_word, text_of};
 use super::macros::{Macros, value_of};
 use crate::model::classad::Value;
 use crate::model::limits::TASKS_PER_JOB;
@@ -15,6 +15,7 @@ pub struct Queue {
     pub names: Vec<String>,
     /// Each with its place among all, before any slice.
     pub items: Vec<(usize, String)>,
+    pub reads_files: bool,
 }
 
 fn is_separator(c: char) -> bool {
@@ -53,7 +54,14 @@ impl Queue {
         names.extend(names.is_empty().then(|| "Item".into()));
         let items =
             if keyword.is_empty() { vec![(0, String::new())] } else { read_items(keyword, rest.trim(), lines)? };
-        Ok(Self { count, names, items })
+        let is_listed = rest
+            .trim()
+            .rsplit_once(']')
+            .filter(|_| rest.trim().starts_with('['))
+            .map_or(rest, |(_, after)| after)
+            .trim()
+            .starts_with('(');
+        Ok(Self { count, names, items, reads_files: keyword == "matching" || keyword == "from" && !is_listed })
     }
 
     /// A value for each name. The last takes what is left.
@@ -100,10 +108,10 @@ fn read_items(keyword: &str, mut rest: &str, lines: &mut Lines) -> Result<Vec<(u
 /// A file, `-` for stdin, or a command with a `|` after it.
 fn lines_from(source: &str) -> Result<Vec<String>, Invalid> {
     let lines = match source.strip_suffix('|').map(super::words::arguments).transpose()?.as_deref() {
-        None => Lines::read(Path::new(if source == "-" { "/dev/stdin" } else { source }))?,
+        None => Lines::parse(&text_of(Path::new(if source == "-" { "/dev/stdin" } else { source }))?, source, false)?,
         Some([program, arguments @ ..]) => {
             match Command::new(program).args(arguments).stderr(Stdio::inherit()).output() {
-                Ok(output) if output.status.success() => Lines::of(&output.stdout, program)?,
+                Ok(output) if output.status.success() => Lines::parse(&output.stdout, program, false)?,
                 Ok(output) => invalid!("{program} has failed: {}", output.status),
                 Err(error) => invalid!("cannot run {program}: {error}"),
             }

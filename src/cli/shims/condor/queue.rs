@@ -137,7 +137,9 @@ pub async fn condor_q(place: Place, words: Vec<OsString>) -> Done {
     });
     let (each_alone, mut counts, mut listed) = (printer.is_some() || table.is_some(), [0_u64; 6], 0);
     let (mut batches, mut places, mut last_job) = (Vec::<Batch>::new(), HashMap::new(), None::<JobId>);
-    let query = RollQuery { ended_since: stays_listed(&mut client, &selection).await?, ..RollQuery::default() };
+    let is_brief = !each_alone && selection.constraint.is_none();
+    let query =
+        RollQuery { ended_since: stays_listed(&mut client, &selection).await?, is_brief, ..RollQuery::default() };
     if printer.is_none() {
         writeln!(
             out,

@@ -16,29 +16,30 @@ use crate::model::{Invalid, invalid};
 /// All tasks of a cluster must agree in these.
 pub const COMMON: [&str; 13] = [
     "requirements",
-    "priority prio",
+    "priority prio my.jobprio",
     "hold",
     "getenv",
-    "accounting_group",
+    "accounting_group my.accountinggroup",
     "max_retries",
     "max_materialize",
     "concurrency_limits",
     "deferral_time",
-    "periodic_remove",
-    "allowed_execute_duration allowed_job_duration",
+    "periodic_remove my.periodicremove",
+    "allowed_execute_duration allowed_job_duration my.maxruntime",
     "leave_in_queue",
     "nice_user",
 ];
 pub const IDLE: &str = "accounting_group_user description email_attributes image_size job_lease_duration job_max_vacate_time \
-    max_idle notification notify_user rank request_disk stream_error stream_input stream_output want_graceful_removal \
-    when_to_transfer_output";
+    max_idle notification notify_user rank request_disk stream_error stream_input stream_output want_graceful_removal";
 /// Unless they have the value that changes nothing.
 const REFUSED: &str = "checkpoint_exit_code container_image cron_day_of_month cron_day_of_week cron_hour cron_minute cron_month \
     cuda_version deferral_window docker_image encrypt_execute_directory gpus_maximum_capability gpus_minimum_capability \
     gpus_minimum_memory gpus_minimum_runtime grid_resource jar_files kill_sig=sigterm log_xml machine_count=1 noop_job \
     next_job_start_delay on_exit_hold on_exit_remove=true output_destination periodic_hold periodic_release periodic_vacate \
     remote_initialdir require_gpus retry_until success_exit_code=0 transfer_plugins universe=vanilla use_oauth_services \
-    use_x509userproxy x509userproxy";
+    use_x509userproxy x509userproxy hold_kill_sig=sigterm max_transfer_input_mb max_transfer_output_mb output_directory \
+    remove_kill_sig=sigterm retry_request_memory stack_size my.onexithold my.onexitremove=true my.periodichold my.periodicrelease \
+    my.singularityimage";
 const REQUESTS: [(&str, &str); 3] =
     [("request_cpus", "RequestCpus"), ("request_memory", "RequestMemory"), ("request_gpus", "RequestGPUs")];
 /// What a limit on time can be told from.
@@ -47,7 +48,6 @@ const CLOCKS: [&str; 4] =
 const LONGEST: i64 = 1 << 32;
 
 pub fn check_commands(macros: &Macros) -> Result<(), Invalid> {
-    IDLE.split_ascii_whitespace().try_for_each(|name| macros.get(name).map(drop))?;
     for (name, harmless) in
         REFUSED.split_ascii_whitespace().map(|entry| entry.split_once('=').unwrap_or((entry, "false")))
     {
@@ -121,12 +121,17 @@ pub fn apply_common(
     let count = |names| macros.read(names, |text| amount(ad, &expression(text)?));
     let whole =
         |text: &str| ad.evaluate(&expression(text)?).number().ok_or_else(|| Invalid("this is no number".into()));
-    spec.priority = macros.read("priority prio", whole)?.unwrap_or(0.0) as i32;
+    spec.priority = macros.read("priority prio my.jobprio", whole)?.unwrap_or(0.0) as i32;
     (spec.retries, spec.max_running) = (count("max_retries")?.unwrap_or(0), count("max_materialize")?);
-    (spec.account, spec.preemptible) = (macros.get("accounting_group")?, macros.flag("nice_user")?.unwrap_or(false));
+    (spec.account, spec.preemptible) = (
+        macros.get("accounting_group my.accountinggroup")?.map(|name| name.trim_matches('"').into()),
+        macros.flag("nice_user")?.unwrap_or(false),
+    );
     spec.begin = count("deferral_time")?.map(|second| Timestamp(i64::from(second) * 1_000_000));
-    let limits =
-        [count(COMMON[10])?, macros.read("periodic_remove", |text| time_limit(ad, &expression(text)?))?.flatten()];
+    let limits = [
+        count(COMMON[10])?,
+        macros.read("periodic_remove my.periodicremove", |text| time_limit(ad, &expression(text)?))?.flatten(),
+    ];
     spec.time_limit_ms = limits.into_iter().flatten().min().map(|seconds| u64::from(seconds) * 1000);
     spec.require = macros.read("requirements", |text| requirement(ad, &expression(text)?))?;
     let licence = |item: &str| {

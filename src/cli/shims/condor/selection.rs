@@ -53,7 +53,10 @@ pub const GRAMMAR: Grammar = grammar(
      reason=         -  idle        c
      startd          -  idle        s
      wide*           -  idle        qhs
+     currentrun      -  no
+     factory         -  no
      file=           -  no
+     io              -  no
      name=           -  no
      pool=           -  no
      schedd          -  no

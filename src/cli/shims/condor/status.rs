@@ -30,12 +30,11 @@ fn ad(node: NodeView) -> Ad {
         facts,
         ..NodeSpec::default()
     });
-    let is_full = cpus_used >= cpus;
     ad.set(
         "State",
         if node.state != NodeState::Up {
             "Drained"
-        } else if is_full {
+        } else if cpus_used > 0 {
             "Claimed"
         } else {
             "Unclaimed"

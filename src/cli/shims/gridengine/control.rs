@@ -2,11 +2,13 @@
 
 use std::ffi::OsString;
 
-use super::{SYSTEM, grammar, job_grammar, jobs_named, parse_id, ranges, read_options, request, slots, users};
+use super::{
+    SYSTEM, grammar, job_grammar, jobs_named, parse_id, ranges, read_options, request, slots, users, words_in,
+};
 use crate::cli::Place;
 use crate::cli::error::{Done, Failure};
 use crate::cli::output::{print_line, printable};
-use crate::cli::shims::getopt::{Grammar, Options, split_list};
+use crate::cli::shims::getopt::{Grammar, Options};
 use crate::cli::shims::rows::{self, Row};
 use crate::cli::shims::{as_text, own_name, quiet_client, submit, survey};
 use crate::client::Client;
@@ -34,13 +36,17 @@ async fn select(
     options: &Options,
     operands: &[OsString],
 ) -> Result<(Vec<(Row, Target)>, bool), Failure> {
-    let mut words = Vec::from_iter(as_text(operands).iter().flat_map(|word| split_list(word)));
+    let mut words = words_in(as_text(operands));
+    if options.has("t") && (words.len() != 1 || options.all("t").count() > 1) {
+        return Err(Failure::Usage("-t goes with one job; for several, write each as JOB.RANGE".into()));
+    }
     // An empty variable in `qdel -u "$WHO"` must not come to mean anyone.
     if (words.is_empty() || options.has("u")) && options.list("u").is_empty() {
         return Err(Failure::Usage("name a job, or a user with -u".into()));
     }
     let (is_all, users, range) = (words.is_empty(), users(options), options.read("t", |range| range.parse().ok())?);
     words.extend(is_all.then(|| "*".into()));
+    words.iter_mut().filter(|word| *word == "all").for_each(|word| *word = "*".into());
     let (named, mut chosen, mut is_wanting) = (jobs_named(client, &words, users.clone()).await?, Vec::new(), false);
     for (word, jobs) in words.iter().zip(named) {
         let (id, word) = (parse_id(word), printable(word));
@@ -116,7 +122,13 @@ pub async fn qdel(place: Place, words: Vec<OsString>) -> Done {
         client.tell(&Request::Signal(warned, TaskSignal { number: libc::SIGUSR2, reach: Reach::Group })).await?;
         tokio::time::sleep(NOTICE).await;
     }
-    rows::control(&mut client, Action::Cancel, targets(&chosen)).await?;
+    let changed = rows::control(&mut client, Action::Cancel, targets(&chosen)).await?;
+    if changed == 0 && running.is_empty() && !chosen.is_empty() {
+        return conclude(
+            chosen.iter().map(|one| format!("denied: {} does not exist", subject(one))).collect(),
+            Some(1),
+        );
+    }
     let (me, mut lines) = (own_name(), Vec::new());
     for one @ (job, target) in &chosen {
         let own = &running[running.partition_point(|row| row.job().id < job.job().id)..];
@@ -151,7 +163,7 @@ pub async fn qrls(place: Place, words: Vec<OsString>) -> Done {
     change_hold(place, words, Action::Release).await
 }
 
-/// A list of resources takes the place of the job's own.
+/// A list of resources takes the place of the job's own, but a time limit stays unless another is given.
 async fn edit(client: &mut Client, options: &Options, row: &Row) -> Result<Edit, Failure> {
     options.text("N").as_deref().map(request::check_name).transpose()?;
     let (partition, hosts) = request::queues(options)?;
@@ -170,10 +182,12 @@ async fn edit(client: &mut Client, options: &Options, row: &Row) -> Result<Edit,
         if let Some(name) = ["s_rt", "slots", "s"].into_iter().find(|name| resources.contains_key(*name)) {
             return Err(Failure::Usage(format!("-l {name} is not supported by dunlin's qalter")));
         }
-        let tests = request::apply_resources(&resources, &survey(client, true).await?, &mut spec)?;
+        let survey = survey(client, true).await?;
+        let mut tests = request::apply_resources(&resources, &survey, &mut spec)?;
+        tests.extend(row.spec().note("hosts").map(|hosts| request::on_hosts(hosts, &survey)).transpose()?);
         edit.counted = row.spec().counted.keys().map(|name| (name.clone(), 0)).chain(spec.counted).collect();
         (edit.time_limit_ms, edit.gpus, edit.exclusive) =
-            (Some(spec.time_limit_ms), Some(spec.gpus), Some(spec.exclusive));
+            (spec.time_limit_ms.map(Some), Some(spec.gpus), Some(spec.exclusive));
         (edit.mem, edit.require) = (
             Some(spec.resources.mem.saturating_mul(slots(row).div_ceil(row.node_count()))),
             Some(submit::all_of(tests)),
@@ -186,6 +200,9 @@ async fn edit(client: &mut Client, options: &Options, row: &Row) -> Result<Edit,
 pub async fn qalter(place: Place, words: Vec<OsString>) -> Done {
     let ((options, operands), mut client) =
         (read_options(Grammar { permutes: true, ..job_grammar('a') }, words)?, quiet_client(&place)?);
+    if options.iter().next().is_none() {
+        return Err(Failure::Usage("say what to change".into()));
+    }
     let is_hold = |letters: &str| {
         letters.chars().all(|letter| "usoUSOn".contains(letter)).then(|| letters.contains(['u', 's', 'o']))
     };

@@ -11,7 +11,7 @@ mod request;
 use std::collections::HashMap;
 use std::ffi::OsString;
 
-use super::getopt::{Grammar, Options, Style};
+use super::getopt::{Grammar, Options, Style, split_list};
 use super::rows::{self, Row};
 use super::text::matches_pattern;
 use super::{Shim, commands, own_name};
@@ -63,6 +63,11 @@ fn users(options: &Options) -> Vec<String> {
         names if names.is_empty() => vec![own_name()],
         names => names.into_iter().map(|name| if name == "$user" { own_name() } else { name }).collect(),
     }
+}
+
+/// Between commas or blanks.
+fn words_in(lists: impl IntoIterator<Item = String>) -> Vec<String> {
+    lists.into_iter().flat_map(|list| split_list(&list.replace(char::is_whitespace, ","))).collect()
 }
 
 /// `12`, `12.3` or `12.1-9:2`.

@@ -135,7 +135,11 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
         return hosts::summarise(&groups, options.has("xml"));
     }
     let is_selected = selection(&options.text("s").unwrap_or("a".into()))?;
-    let mut rows = rows::all(&mut client, RollQuery { users: users(&options), ..RollQuery::default() }).await?;
+    let mut rows = rows::all(
+        &mut client,
+        RollQuery { users: users(&options), is_brief: !options.has("r"), ..RollQuery::default() },
+    )
+    .await?;
     rows.retain(|row| is_selected(row) && is_wanted(row.queue(SYSTEM), row.nodes().first()));
     let (running, pending): (Vec<Row>, Vec<Row>) = rows.into_iter().partition(is_running);
     let mut by_instance = HashMap::<String, Vec<&Row>>::new();

@@ -23,10 +23,21 @@ use crate::model::target::Action;
 use crate::model::time::Timestamp;
 
 const QSUB: Grammar = job_grammar('s');
-const PATH_NAMES: [(&str, &str); 5] =
-    [("$JOB_ID", "%A"), ("$JOB_NAME", "%x"), ("$TASK_ID", "%a"), ("$USER", "%u"), ("$HOSTNAME", "%N")];
+const PATH_NAMES: [(&str, &str); 6] = [
+    ("$JOB_ID", "%A"),
+    ("$JOB_NAME", "%x"),
+    ("$TASK_ID", "%a"),
+    ("$SGE_TASK_ID", "%a"),
+    ("$USER", "%u"),
+    ("$HOSTNAME", "%N"),
+];
 /// For `-now y`.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A `-soft` among them does not reach the options from elsewhere.
+fn directives(path: &Path, lines: &[Directive]) -> Result<Options, Invalid> {
+    Ok(submit::directives(QSUB, path, lines.iter())?.and("hard"))
+}
 
 /// Options in a file of their own.
 fn options_in(path: &Path) -> Result<Options, Invalid> {
@@ -38,7 +49,7 @@ fn options_in(path: &Path) -> Result<Options, Invalid> {
         options,
         effective: true,
     }));
-    submit::directives(QSUB, path, lines.iter())
+    directives(path, &lines)
 }
 
 /// With the options of the files that `-@` names.
@@ -80,10 +91,7 @@ pub async fn qsub(place: Place, words: Vec<OsString>) -> Done {
     let mut lines = submit::lines_with(&work, &outer.raw("C").map_or("#$".into(), |prefix| prefix.to_string_lossy()));
     // Grid Engine reads them anywhere.
     lines.iter_mut().for_each(|line| line.effective = true);
-    let options = defaults
-        .under(with_files(submit::directives(QSUB, &work.path, lines.iter())?)?)
-        .under(given)
-        .after_last("clear");
+    let options = defaults.under(with_files(directives(&work.path, &lines)?)?).under(given).after_last("clear");
     let verifies = options.text("w").unwrap_or_default();
     if options.flag("now")? == Some(true) || ["v", "p"].contains(&&*verifies) {
         return Err(Failure::Usage("-now y, -w v and -w p are not supported by dunlin's qsub".into()));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{SYSTEM, jobs_named};
+use super::{SYSTEM, jobs_named, words_in};
 use crate::cli::error::Failure;
 use crate::cli::job_args::desk;
 use crate::cli::shims::getopt::{Options, split_list};
@@ -30,13 +30,19 @@ pub const SHARED_MEMORY: [&str; 8] = ["smp", "openmp", "omp", "shm", "shared", "
 const NOTICE_MS: u64 = 60_000;
 
 /// The values of one option, but not those that are mere wishes.
-fn hard(options: &Options, wanted: &str) -> Vec<String> {
+fn hard(options: &Options, wanted: &str) -> Vec<Vec<String>> {
     let mut is_soft = false;
     let values = options.iter().filter(|(name, _)| {
         is_soft = (is_soft || *name == "soft") && *name != "hard";
         *name == wanted && !is_soft
     });
-    values.flat_map(|(_, list)| split_list(&list)).collect()
+    values.map(|(_, list)| split_list(&list)).collect()
+}
+
+fn is_builtin(name: &str) -> bool {
+    [&MEMORY[..], &UNSUPPORTED, &["h_rt", "s_rt", "slots", "gpu", "exclusive", "hostname", "arch"]]
+        .concat()
+        .contains(&name)
 }
 
 /// Those of `-l`, by name.
@@ -45,7 +51,10 @@ pub fn resources(options: &Options) -> BTreeMap<String, String> {
         item.split_once('=')
             .map_or((item.clone(), "true".into()), |(name, value)| (name.trim().into(), value.trim().into()))
     };
-    hard(options, "l").into_iter().map(pair).collect()
+    let own = |(name, value): (String, String)| {
+        (Some(name.to_lowercase()).filter(|name| is_builtin(name)).unwrap_or(name), value)
+    };
+    hard(options, "l").concat().into_iter().map(pair).map(own).collect()
 }
 
 /// A small letter is a power of 1000.
@@ -65,10 +74,11 @@ pub fn apply_resources(
 ) -> Result<Vec<String>, Failure> {
     let (mut tests, mut soft_limit) = (Vec::new(), None);
     for (name, value) in resources {
-        let wrong = |kind: &str| Failure::Refused(format!("attribute {name:?} is not a {kind} value"));
+        let wrong = |kind: &str| Failure::Refused(format!("attribute {name:?} is not a {kind} value: {value}"));
         match name.as_str() {
             "h_rt" => spec.time_limit_ms = parse_clock(value).ok_or_else(|| wrong("time"))?,
             "s_rt" => soft_limit = parse_clock(value).ok_or_else(|| wrong("time"))?,
+            _ if MEMORY.contains(&name.as_str()) && value.eq_ignore_ascii_case("infinity") => {}
             _ if MEMORY.contains(&name.as_str()) => {
                 spec.resources.mem = spec.resources.mem.max(parse_amount(value, unit).ok_or_else(|| wrong("memory"))?)
             }
@@ -103,7 +113,7 @@ fn warning(number: i32, lead_ms: u64) -> Warning {
 }
 
 /// `a|b*`, or `!(a|b*)`.
-fn on_hosts(expression: &str, survey: &Survey) -> Result<String, Failure> {
+pub fn on_hosts(expression: &str, survey: &Survey) -> Result<String, Failure> {
     let patterns =
         Vec::from_iter(expression.trim_start_matches('!').trim_matches(['(', ')']).split('|').map(str::trim));
     if patterns.iter().any(|pattern| pattern.contains(['!', '&', '(', '@'])) {
@@ -114,6 +124,8 @@ fn on_hosts(expression: &str, survey: &Survey) -> Result<String, Failure> {
     let names = Vec::from_iter(
         survey.whole.members.iter().filter(|name| patterns.iter().any(|pattern| matches_pattern(pattern, name))),
     );
+    // A cluster that has no nodes yet takes any name.
+    let names = if survey.whole.cpus == 0 { patterns } else { names.into_iter().map(String::as_str).collect() };
     match (expression.starts_with('!'), names.is_empty()) {
         (true, _) => Ok(format!("!(name in {names:?})")),
         (false, false) => Ok(format!("name in {names:?}")),
@@ -121,9 +133,9 @@ fn on_hosts(expression: &str, survey: &Survey) -> Result<String, Failure> {
     }
 }
 
-/// `QUEUE[@HOST],...`. Gives the queues, and the hosts as an expression.
+/// The last `QUEUE[@HOST],...`. Gives the queues, and the hosts as an expression.
 pub fn queues(options: &Options) -> Result<(Option<String>, Option<String>), Invalid> {
-    let (mut queues, mut hosts, items) = (Vec::new(), Vec::new(), hard(options, "q"));
+    let (mut queues, mut hosts, items) = (Vec::new(), Vec::new(), hard(options, "q").pop().unwrap_or_default());
     for (queue, host) in items.iter().map(|item| item.split_once('@').unwrap_or((item, "*"))) {
         if host.starts_with('@') {
             invalid!("-q with a group of hosts is not supported by dunlin");
@@ -154,6 +166,9 @@ pub async fn submission(
     client: &mut Client,
 ) -> Result<Submission, Failure> {
     options.text("N").as_deref().map(check_name).transpose()?;
+    options.check_each("l", |one| {
+        apply_resources(&resources(one), &Survey::default(), &mut JobSpec::command("")).map(drop)
+    })?;
     let (mut spec, resources, (partition, hosts)) =
         (submit::job(SYSTEM, work, options.text("N").or(default_name)), resources(options), queues(options)?);
     let mut guise = spec.guise.take().unwrap_or_default();
@@ -173,7 +188,7 @@ pub async fn submission(
     };
     let largest = submit::settle_queue(&survey, &mut spec, &mut guise)?;
     let mut tests = apply_resources(&resources, &survey, &mut spec)?;
-    tests.extend(hosts.map(|hosts| on_hosts(&hosts, &survey)).transpose()?);
+    tests.extend(hosts.as_ref().map(|hosts| on_hosts(hosts, &survey)).transpose()?);
     spec.require = submit::all_of(tests);
     if let Some((name, range)) = options.text("pe").as_deref().and_then(|text| text.split_once('\0')) {
         let least = range
@@ -197,7 +212,7 @@ pub async fn submission(
     }
     let listed = Vec::from_iter(resources.iter().map(|(name, value)| format!("{name}={value}"))).join(",");
     guise.notes.extend(
-        [("l", Some(listed)), ("A", options.text("A"))]
+        [("l", Some(listed)), ("A", options.text("A")), ("hosts", hosts)]
             .into_iter()
             .filter_map(|(name, text)| Some((name.into(), text?))),
     );
@@ -212,7 +227,7 @@ pub async fn submission(
     // A job that is unknown, or has ended, holds nothing up.
     for (name, kind) in [("hold_jid", After::End), ("hold_jid_ad", After::EachEnd)] {
         after.extend(
-            jobs_named(client, &options.list(name), vec![own_name()])
+            jobs_named(client, &words_in(options.all(name)), vec![own_name()])
                 .await?
                 .iter()
                 .flatten()

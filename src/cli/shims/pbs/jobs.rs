@@ -25,8 +25,11 @@ pub struct Listed {
 
 /// For each id, the part of it that is named and its job, finished or not, if there is one.
 pub async fn find(client: &mut Client, ids: &[String]) -> Result<Vec<(Target, Option<Row>)>, Failure> {
-    let parse =
-        |id: &String| parse_id(id).ok_or_else(|| Failure::Refused(format!("illegally formed job identifier: {id}")));
+    let parse = |id: &String| {
+        parse_id(id).ok_or_else(|| {
+            Failure::Refused(format!("illegally formed job identifier: {id}; write 12, 12.dunlin or 12[3]"))
+        })
+    };
     let targets = ids.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
     let query = RollQuery {
         targets: targets.clone(),

@@ -56,9 +56,11 @@ fn read_options(grammar: Grammar, system: System, words: Vec<OsString>) -> Resul
     super::read_options(dialect(grammar, system), words, &format!("{label} {}", version(system)))
 }
 
-/// `12`, `12.server`, `12[].server` or `12[3].server`.
+/// `12`, `12.dunlin`, `12[].dunlin` or `12[3].dunlin`.
 fn parse_id(word: &str) -> Option<Target> {
-    let own = word.split(['.', '@']).next()?;
+    let mut parts = word.split(['.', '@']);
+    // A table may have cut the server's name short.
+    let own = parts.next().filter(|_| parts.all(|server| CLUSTER_NAME.starts_with(server)))?;
     let (number, tasks) = own.strip_suffix(']').and_then(|own| own.split_once('[')).unwrap_or((own, ""));
     let tasks = (!tasks.is_empty()).then(|| tasks.parse()).transpose().ok()?;
     Some(Target { tasks, ..JobId(number.parse::<u32>().ok()?.into()).into() })

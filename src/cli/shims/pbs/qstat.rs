@@ -151,6 +151,7 @@ pub async fn main(system: System, place: Place, words: Vec<OsString>) -> Done {
         // An array's finished tasks are listed for as long as it is.
         ended_since: has_history.then_some(since).or((options.has("t") || !ids.is_empty()).then(Timestamp::now)),
         depth: if is_full || is_wide || options.has("t") || !ids.is_empty() { Depth::Runs } else { Depth::Jobs },
+        is_brief: !is_full,
         ..RollQuery::default()
     };
     let mut rows =
@@ -196,7 +197,7 @@ async fn queue_names(client: &mut Client, system: System) -> Result<Vec<String>,
 
 /// Of these queues, or with None of the server.
 async fn totals(client: &mut Client, system: System, options: &Options, queues: Option<Vec<String>>) -> Done {
-    let rows = rows::all(client, RollQuery { depth: Depth::Jobs, ..RollQuery::default() }).await?;
+    let rows = rows::all(client, RollQuery { depth: Depth::Jobs, is_brief: true, ..RollQuery::default() }).await?;
     let (listed, is_server, mut out) = (jobs::arrange(system, rows, |_| true, |_| false), queues.is_none(), stdout());
     let counted = queues.unwrap_or(vec![CLUSTER_NAME.into()]).into_iter().map(|name| {
         let own = || listed.iter().filter(|job| is_server || job.row.queue(system) == name);

@@ -1,6 +1,5 @@
 //! `qsub`.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::Path;
@@ -104,7 +103,9 @@ pub async fn main(system: System, place: Place, mut words: Vec<OsString>) -> Don
     let mut client = quiet_client(&place)?;
     let (mut submission, blocks) =
         submission(&options, submit::job(system, work, options.text("N").or(name)), &mut client).await?;
-    if options.has("I") {
+    if options.has("I") && options.has("J") {
+        return Err(Failure::Usage("an interactive job cannot be an array".into()));
+    } else if options.has("I") {
         (submission.spec.rerun, submission.stays, submission.leashed) = (false, true, true);
         let first_input = run::choose_input(&mut submission, std::io::stdin().is_terminal())?;
         let host = Waiting { command: "qsub", endpoint: client.endpoint().clone(), is_quiet: false, patience: None };
@@ -147,7 +148,12 @@ fn pairs(options: &Options, letter: &str) -> Vec<(String, String)> {
 
 /// Also says whether to wait for its end.
 async fn submission(options: &Options, mut spec: JobSpec, client: &mut Client) -> Result<(Submission, bool), Failure> {
-    let (mut guise, resources) = (spec.guise.take().unwrap_or_default(), BTreeMap::from_iter(pairs(options, "l")));
+    let (mut guise, resources) = (spec.guise.take().unwrap_or_default(), resources::gather(pairs(options, "l")));
+    options.check_each("l", |one| {
+        let (none, resources) = (Survey::default(), resources::gather(pairs(one, "l")));
+        resources::apply(&resources, &none, &none.whole, &mut JobSpec::command(""), &mut Default::default())
+    })?;
+    spec.scratch = true;
     spec.cwd = match options.raw("d") {
         Some(folder) => desk().folder(Some(Path::new(folder)))?,
         None => std::env::home_dir().ok_or(Failure::Refused("you have no home to start the job in".into()))?.into(),
@@ -193,11 +199,13 @@ async fn submission(options: &Options, mut spec: JobSpec, client: &mut Client) -
         match name.as_str() {
             "depend" => {
                 after.extend(dependencies(&value)?);
-                guise.notes.insert(name, value);
+                guise.notes.entry(name).and_modify(|all| *all += &format!(",{value}")).or_insert(value);
             }
             "block" => blocks = value.eq_ignore_ascii_case("true"),
             "umask" => spec.umask = u32::from_str_radix(&value, 8).map_err(|_| illegal())? & 0o777,
-            "max_run_subjobs" => spec.max_running = Some(value.parse().map_err(|_| illegal())?),
+            "max_run_subjobs" => {
+                spec.max_running = Some(value.parse().ok().filter(|most| *most > 0).ok_or_else(illegal)?)
+            }
             _ => return Err(Failure::Usage(format!("-W {name} is not supported by dunlin"))),
         }
     }
@@ -234,11 +242,10 @@ fn take_files(system: System, options: &Options, spec: &mut JobSpec) -> Done {
     let id = format!("%A{}.{CLUSTER_NAME}", if is_array { "[%a]" } else { "" });
     let names = [
         ("$PBS_JOBID", &*id),
-        ("${PBS_JOBID}", &id),
         ("$PBS_JOBNAME", "%x"),
-        ("${PBS_JOBNAME}", "%x"),
         ("^array_index^", "%a"),
         ("$PBS_ARRAYID", "%a"),
+        ("$PBS_ARRAY_INDEX", "%a"),
     ];
     let file = |letter: &str| {
         let usual = format!(
@@ -246,7 +253,7 @@ fn take_files(system: System, options: &Options, spec: &mut JobSpec) -> Done {
             submit::literal(&spec.name.replace('/', "_")),
             if is_array && is_pro { ".%a" } else { "" }
         );
-        let given = options.text(letter).unwrap_or_default().replace("$PBS_O_WORKDIR", &base.to_string());
+        let given = options.text(letter).unwrap_or_default();
         match submit::output_file(&given, Path::new(base.as_os_str()), &names, &usual) {
             Sink::File(path) if is_array && !is_pro => Sink::File(format!("{path}-%a").into()),
             sink => sink,

@@ -12,6 +12,23 @@ use crate::model::spec::JobSpec;
 
 const UNSUPPORTED: [&str; 7] = ["cput", "pcput", "file", "nice", "software", "min_walltime", "max_walltime"];
 
+/// Of these, only the last that is given counts.
+const SHAPES: [&str; 3] = ["nodes", "select", "procs"];
+const BUILTIN: &str =
+    "nodes select procs walltime mem vmem pmem pvmem ncpus gpus ngpus host feature naccesspolicy place";
+
+/// By name, which for PBS's own may be in any case.
+pub fn gather(pairs: Vec<(String, String)>) -> BTreeMap<String, String> {
+    let mut all = BTreeMap::new();
+    for (name, value) in pairs {
+        let name =
+            BUILTIN.split(' ').chain(UNSUPPORTED).find(|own| own.eq_ignore_ascii_case(&name)).map_or(name, Into::into);
+        all.retain(|other: &String, _| ![&name, other].iter().all(|name| SHAPES.contains(&name.as_str())));
+        all.insert(name, value);
+    }
+    all
+}
+
 /// So many equal parts, each on one node.
 #[derive(Default)]
 struct Chunks {
@@ -74,12 +91,14 @@ impl Chunks {
     }
 
     fn set(&mut self, name: &str, value: &str) -> Result<(), Failure> {
-        match name {
+        match &*name.to_lowercase() {
             "ncpus" => self.cpus = count(name, value)?,
             "ppn" => (self.cpus, self.ranks) = (count(name, value)?, Some(count(name, value)?)),
             "mpiprocs" => self.ranks = Some(count(name, value)?.max(1)),
             "mem" => self.mem = size(name, value)?,
             "gpus" | "ngpus" => self.gpus = count(name, value)?,
+            // A GPU is never shared unasked.
+            "exclusive_process" | "exclusive_thread" | "default" if value.is_empty() => {}
             _ => self.others.push((name.into(), value.into())),
         }
         Ok(())
@@ -102,13 +121,10 @@ pub fn apply(
 ) -> Result<(), Failure> {
     let mut chunks = Chunks { count: 1, cpus: 1, ..Chunks::default() };
     let (mut total_mem, mut mem_per_cpu, mut packs, mut tests) = (0, 0, false, Vec::new());
-    match Vec::from_iter(["nodes", "select", "procs"].into_iter().filter_map(|kind| Some((kind, resources.get(kind)?))))
-        [..]
-    {
-        [] => {}
-        [("procs", value)] => chunks.count = count("procs", value)?.max(1),
-        [(kind, list)] => chunks.read(kind, list)?,
-        _ => return Err(Failure::Refused("give only one of -l nodes, select and procs".into())),
+    match SHAPES.into_iter().find_map(|kind| Some((kind, resources.get(kind)?))) {
+        None => {}
+        Some(("procs", value)) => chunks.count = count("procs", value)?.max(1),
+        Some((kind, list)) => chunks.read(kind, list)?,
     }
     for (name, value) in resources.iter().map(|(name, value)| (name.as_str(), value.as_str())) {
         match name {
@@ -116,7 +132,8 @@ pub fn apply(
             "walltime" => spec.time_limit_ms = parse_clock(value).ok_or_else(|| illegal(name, value))?,
             "mem" | "vmem" => total_mem = total_mem.max(size(name, value)?),
             "pmem" | "pvmem" => mem_per_cpu = mem_per_cpu.max(size(name, value)?),
-            "ncpus" | "gpus" | "ngpus" => chunks.set(name, value)?,
+            "ncpus" => chunks.cpus = chunks.cpus.max(count(name, value)?.div_ceil(chunks.count)),
+            "gpus" | "ngpus" => chunks.gpus = chunks.gpus.max(count(name, value)?.div_ceil(chunks.count)),
             "host" => chunks.hosts.push(value.into()),
             "feature" => chunks.others.extend(value.split(':').map(|name| (name.into(), String::new()))),
             "naccesspolicy" => spec.exclusive |= value.eq_ignore_ascii_case("singlejob"),
@@ -144,6 +161,7 @@ pub fn apply(
         chunks.hosts.extract_if(.., |name| survey.labels.contains(name) && !survey.whole.members.contains(name)),
     );
     submit::check_known(survey, "node", &chunks.hosts, &survey.whole.members)?;
+    chunks.hosts.sort();
     chunks.hosts.dedup();
     tests.extend((!chunks.hosts.is_empty()).then(|| format!("name in {:?}", chunks.hosts)));
     let (nodes, each) = match chunks.hosts.len() as u32 {

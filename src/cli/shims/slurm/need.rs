@@ -37,7 +37,7 @@ fn kind_and_count(text: &str) -> Option<(Option<String>, u32)> {
 }
 
 fn node_list(options: &Options, name: &str) -> Result<Vec<String>, Invalid> {
-    let mut names = options.read(name, |list| hostlist::expand(list).ok())?.unwrap_or_default();
+    let mut names = options.text(name).as_deref().map(hostlist::expand).transpose()?.unwrap_or_default();
     hostlist::sort(&mut names);
     names.dedup();
     Ok(names)

@@ -9,12 +9,12 @@ use super::{own_name, survey, values};
 use crate::cli::error::Failure;
 use crate::cli::job_args::desk;
 use crate::cli::shims::getopt::Options;
-use crate::cli::shims::submit;
 use crate::cli::shims::text::split_quoted;
+use crate::cli::shims::{rows, submit};
+use crate::client::Client;
 use crate::client::options::spec::Work;
-use crate::client::{Client, pick};
-use crate::messages::client::{Request, Submission};
-use crate::messages::roll::{RollQuery, Survey};
+use crate::messages::client::Submission;
+use crate::messages::roll::{Depth, RollQuery, Survey};
 use crate::model::dependency::After;
 use crate::model::guise::System;
 use crate::model::need::WHOLE_GPU;
@@ -80,9 +80,6 @@ pub async fn submission(
     client: &mut Client,
 ) -> Result<Submission, Failure> {
     check_choices(options)?;
-    if options.has("time") && options.text("time").is_none() {
-        return Err(Failure::Usage("Invalid --time specification: it is empty".into()));
-    }
     let mut plain = submit::job(System::Slurm, work, options.text("job-name").or(default_name.map(Into::into)));
     let (desk, mut guise) = (desk(), plain.guise.take().unwrap_or_default());
     let mut spec = JobSpec {
@@ -150,12 +147,10 @@ async fn dependencies(options: &Options, name: &str, client: &mut Client) -> Res
         if item.eq_ignore_ascii_case("singleton") {
             let query = RollQuery { users: vec![own_name()], names: vec![name.into()], ..RollQuery::default() };
             all.extend(
-                client
-                    .page(&Request::Roll(query), pick!(Roll))
+                rows::all(client, RollQuery { depth: Depth::Jobs, is_brief: true, ..query })
                     .await?
-                    .items
                     .iter()
-                    .map(|entry| (After::End, entry.job.id.into())),
+                    .map(|row| (After::End, row.job().id.into())),
             );
             continue;
         }

@@ -81,6 +81,10 @@ const LONG: &str = "JobID,JobIDRaw,JobName,Partition,MaxRSS,AveRSS,AveCPU,NTasks
 const WIDTHS: &str = "JobID%-12 JobIDRaw%-12 ExitCode%8 Submit%19 Start%19 End%19 Eligible%19 NNodes%8 NTasks%8 ReqCPUS%8 ReqNodes%8 User%9 \
     Group%9 UID%6 GID%6 NodeList%15 Reason%22 Comment%14 WorkDir%20 DerivedExitCode%15 Constraints%19 SubmitLine%20";
 
+/// The columns that a job's brief is enough for.
+const IN_BRIEF: &str = "JobID JobIDRaw JobName Partition Account AllocCPUS NCPUS NNodes State ExitCode User NodeList Submit Start End \
+    Elapsed Timelimit TotalCPU MaxRSS ReqMem";
+
 thread_local! {
     /// A power of 1024, and its letter.
     static UNIT: std::cell::Cell<Option<(i32, char)>> = const { std::cell::Cell::new(None) };
@@ -213,7 +217,8 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
             .find(|(letter, _)| text.to_uppercase().starts_with(*letter))
             .map(|(letter, power)| (power, letter))
     })?);
-    let (query, until) = read_query(&options)?;
+    let (mut query, until) = read_query(&options)?;
+    query.is_brief = layout.is_within(IN_BRIEF);
     let (since, filter, mut out) = (query.ended_since, Filter::read(&options)?, stdout());
     let ids = options.list("jobs");
     let wants_step = |row: &Row| {

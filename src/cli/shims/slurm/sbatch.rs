@@ -67,8 +67,9 @@ fn directives(work: &Work, given: &Options) -> Result<Options, Invalid> {
         Vec::from_iter(work.script.iter().filter(|_| !given.has("wrap")).flat_map(Script::directives)),
         work.path.display(),
     );
-    let options =
-        submit::directives(GRAMMAR, &work.path, all.iter().filter(|one| one.scheduler == Scheduler::Other("Slurm")))?;
+    let own = all.iter().filter(|one| one.scheduler == Scheduler::Other("Slurm"));
+    let own = Vec::from_iter(own.map(|one| Directive { options: without_comment(one.options), ..*one }));
+    let options = submit::directives(GRAMMAR, &work.path, own.iter())?;
     if options.has("wrap") {
         invalid!("{path}: --wrap cannot stand in a script");
     }
@@ -80,6 +81,22 @@ fn directives(work: &Work, given: &Options) -> Result<Options, Invalid> {
         invalid!("{path}:{line}: #PBS and #BSUB lines are not supported by dunlin's sbatch; pass --ignore-pbs");
     }
     Ok(options)
+}
+
+/// A `#` begins a comment even within a word.
+fn without_comment(text: &[u8]) -> &[u8] {
+    let (mut quote, mut is_escaped) = (None, false);
+    let comment = text.iter().position(|byte| {
+        let is_plain = !std::mem::replace(&mut is_escaped, false);
+        match (*byte, quote) {
+            (b'\\', _) if is_plain => is_escaped = true,
+            (b'"' | b'\'', None) if is_plain => quote = Some(*byte),
+            (byte, Some(open)) if is_plain && byte == open => quote = None,
+            _ => {}
+        }
+        is_plain && quote.is_none() && *byte == b'#'
+    });
+    &text[..comment.unwrap_or(text.len())]
 }
 
 fn take_array_and_files(options: &Options, spec: &mut JobSpec) -> Done {

@@ -91,6 +91,7 @@ async fn select(client: &mut Client, ids: &[String], options: &Options) -> Resul
         targets: rows::parse_ids(ids)?,
         users: users_named(options),
         names: options.list("name"),
+        is_brief: true,
         ..RollQuery::default()
     };
     if ids.is_empty() && query.users.is_empty() {

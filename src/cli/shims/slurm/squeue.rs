@@ -66,6 +66,10 @@ const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const STARTS: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
 
+/// The columns that a job's brief is enough for.
+const IN_BRIEF: &str = "JOBID PARTITION NAME USER ST STATE TIME TIME_LIMIT TIME_LEFT NODES CPUS NODELIST NODELIST(REASON) REASON ACCOUNT \
+    ARRAY_JOB_ID ARRAY_TASK_ID SUBMIT_TIME";
+
 fn note(row: &Row, name: &str) -> String {
     or_null(row.spec().note(name))
 }
@@ -187,6 +191,7 @@ async fn list(client: &mut Client, mut query: RollQuery, options: &Options) -> D
         Some(_) => Layout::of_format(STARTS, FIELDS),
         None => Layout::of_format(USUAL, FIELDS),
     }?;
+    query.is_brief = layout.is_within(IN_BRIEF) && !options.has("sort");
     let mut filter = Filter::read(options)?;
     if filter.states.is_empty() {
         filter.states = if options.has("start") { vec!["PENDING"] } else { vec!["PENDING", "RUNNING"] };
