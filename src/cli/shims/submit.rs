@@ -36,13 +36,15 @@ pub fn job(system: System, work: Work, name: Option<String>) -> JobSpec {
 
 /// From the first operand, or from stdin.
 pub fn script(operands: Vec<OsString>) -> Result<(Work, Option<String>), Invalid> {
-    match operands.first() {
-        None => Ok((Work::script_file(["/dev/stdin"])?, Some("STDIN".into()))),
-        Some(path) if !Path::new(path).exists() => {
-            invalid!("cannot open the script {}: there is no such file", path.display())
-        }
-        Some(_) => Ok((Work::script_file(operands)?, None)),
+    let (work, name) = match operands.first() {
+        None => (Work::script_file(["/dev/stdin"])?, Some("STDIN".into())),
+        Some(path) if !Path::new(path).exists() => invalid!("cannot open the script {}: there is no such file", path.display()),
+        Some(_) => (Work::script_file(operands)?, None),
+    };
+    if work.script.as_ref().is_some_and(|script| script.text.trim_ascii().is_empty()) {
+        invalid!("the script {} is empty", work.path.display());
     }
+    Ok((work, name))
 }
 
 pub fn login_shell() -> String {
