@@ -64,7 +64,9 @@ pub struct Cluster {
     pub system: System,
     binary: PathBuf,
     server_options: Vec<String>,
+    variables: Vec<(String, std::ffi::OsString)>,
     server: Option<Child>,
+    followers: Vec<Child>,
     agents: Vec<Child>,
     nodes: usize,
     folder: tempfile::TempDir,
@@ -84,6 +86,14 @@ impl Cluster {
             System::HyperQueue => hyperqueue().expect("HQ is set"),
         };
         Self::start_binary(system, binary, server_options)
+    }
+
+    /// With these variables for the server.
+    pub fn start_with(system: System, variables: &[(&str, &std::ffi::OsStr)]) -> Self {
+        let mut cluster = Self::start(system, &[]);
+        cluster.variables = variables.iter().map(|(name, value)| (name.to_string(), value.into())).collect();
+        cluster.restart_server();
+        cluster
     }
 
     pub fn start_binary(system: System, binary: PathBuf, server_options: &[&str]) -> Self {
@@ -109,7 +119,17 @@ impl Cluster {
 
     fn start_in(folder: tempfile::TempDir, system: System, binary: PathBuf, server_options: &[&str]) -> Self {
         let server_options = server_options.iter().map(ToString::to_string).collect();
-        let mut cluster = Self { system, binary, server_options, server: None, agents: Vec::new(), nodes: 0, folder };
+        let mut cluster = Self {
+            system,
+            binary,
+            server_options,
+            variables: Vec::new(),
+            server: None,
+            followers: Vec::new(),
+            agents: Vec::new(),
+            nodes: 0,
+            folder,
+        };
         cluster.restart_server();
         cluster
     }
@@ -119,11 +139,26 @@ impl Cluster {
         stop(self.server.take(), Signal::KILL);
         let mut server = self.either(&["server"], &["server", "start", "--host", "localhost"]);
         let began = Instant::now();
-        self.server = Some(server.args(&self.server_options).spawn().expect("the server starts"));
+        self.server =
+            Some(server.args(&self.server_options).envs(self.variables.clone()).spawn().expect("the server starts"));
         while self.nodes_up().is_none() {
             assert!(began.elapsed() < PATIENCE, "the server never answered");
         }
         millis(began)
+    }
+
+    /// Makes it a cluster of three servers, before it has nodes.
+    pub fn grow(&mut self) {
+        let token = self.output(&mut self.command(&["token", "server"])).expect("a token");
+        std::fs::write(self.path("token"), token).expect("the token is written");
+        for folder in ["second", "third"] {
+            let mut server = self.command(&["server", "--join"]);
+            self.followers.push(
+                server.arg(self.path("token")).env("DUNLIN_DIR", self.path(folder)).spawn().expect("the server starts"),
+            );
+        }
+        let listing = || self.output(&mut self.command(&["servers"])).unwrap_or_default();
+        wait_until("both have joined", || listing().matches("follower").count() == 2);
     }
 
     pub fn node_pid(&self, number: usize) -> Pid {
@@ -280,7 +315,7 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.stop_nodes();
-        stop(self.server.take(), Signal::INT);
+        stop(self.followers.drain(..).chain(self.server.take()), Signal::INT);
     }
 }
 

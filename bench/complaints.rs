@@ -146,7 +146,7 @@ fn qrsh(report: &mut Report) {
     let real = GridEngine::start().map(|cell| {
         timed(&mut cell.line("qsub -o /dev/null -j y -pe smp 3 -b y sleep 1000"));
         times(400, || cell.line("qsub -t 1-1000 -pe smp 2 -b y true"));
-        median(&times(20, || cell.line("qrsh true")))
+        median(&times(20, || cell.line("qrsh -now n true")))
     });
     let workload = "`qrsh true` with 100 nodes and 400 waiting arrays, median ms";
     report.row(workload, loaded, ("idle", Some(idle)), Goal::AtMost(2.0));

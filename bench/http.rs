@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use dunlin::model::resources::Resources;
 use serde_json::{Value, json};
 
-use crate::api::Api;
 use crate::cluster::{Cluster, System, millis, timed};
+use crate::common::Api;
 use crate::everyday::{TRUE, per_second};
 use crate::report::{Goal, Report, interleaved, median};
 use crate::{Workload, bulk};

@@ -2,19 +2,20 @@
 //!
 //! `HQ=/path/to/hq cargo bench [-- WORKLOAD...]`. docs/performance.md explains the workloads.
 
-#[expect(dead_code, reason = "the tests use more of it")]
-#[path = "../tests/common/http.rs"]
-mod api;
 mod bulk;
 mod chaos;
 mod cluster;
+#[path = "../tests/common/mod.rs"]
+mod common;
 mod complaints;
 mod crowds;
 mod everyday;
+mod failover;
 mod graphs;
 mod http;
 mod mixed;
 mod parallel;
+mod pools;
 mod report;
 mod shared;
 mod simulated;
@@ -46,6 +47,8 @@ fn main() -> ExitCode {
         http::WORKLOADS,
         slurm_commands::WORKLOADS,
         complaints::WORKLOADS,
+        pools::WORKLOADS,
+        failover::WORKLOADS,
         chaos::WORKLOADS,
     ]
     .concat();

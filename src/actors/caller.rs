@@ -25,6 +25,8 @@ pub enum Proof {
     /// It is the server's own user, by the kernel's word or by the token in the folder.
     Owner,
     Local(u32),
+    /// By another server's kernel.
+    Vouched(String),
     Token(Digest, Credential),
 }
 
@@ -109,6 +111,10 @@ impl Caller {
         let (name, token) = match proof {
             Proof::Owner => (None, None),
             Proof::Local(uid) => (Some(cluster.names.of(uid).await?), None),
+            Proof::Vouched(name) => (Some(name), None),
+            Proof::Token(_, Credential { kind: TokenKind::Server, .. }) => {
+                return Ok(Err("a server's token only lets a server join".into()));
+            }
             Proof::Token(_, Credential { kind: TokenKind::Node, .. }) => {
                 return Ok(Err(
                     "a node's token only lets a node join; `dunlin token client` makes one for commands".into()

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::sync::{Mutex, Notify, Semaphore, watch};
 
 use super::admission::Admission;
 use super::attendance::Attendance;
@@ -16,9 +16,11 @@ use super::janitor::{Janitor, Retention};
 use super::logins::Logins;
 use super::mailbox::Mailbox;
 use super::meter::Meter;
+use super::pools::Pools;
 use super::pulse::Pulse;
 use super::queue::QueueActor;
 use super::readers::Readers;
+use super::replica::Replica;
 use super::roster::Roster;
 use super::session::Turns;
 use super::steps::Steps;
@@ -26,6 +28,7 @@ use super::supervisor::Supervisor;
 use super::traffic::Traffic;
 use super::watches::Watches;
 use crate::messages::monitoring::Site;
+use crate::messages::servers::Member;
 use crate::model::Invalid;
 use crate::model::ids::Digest;
 use crate::model::policy::Policy;
@@ -59,8 +62,19 @@ pub struct ServerSettings {
     pub retention: Retention,
 }
 
+impl ServerSettings {
+    /// This server as others reach it.
+    pub fn member(&self) -> Member {
+        Member::at(&self.owner_token.addresses)
+    }
+}
+
 pub struct Cluster {
     pub settings: ServerSettings,
+    /// None for a single server.
+    pub replica: Option<Arc<Replica>>,
+    /// A second server has asked to join this single one.
+    pub growing: Notify,
     pub policy: watch::Sender<Arc<Policy>>,
     /// Keeps the Queue's policy and this one the same.
     pub reloading: Mutex<()>,
@@ -80,6 +94,7 @@ pub struct Cluster {
     pub depot: Depot,
     pub errands: Errands,
     pub briefs: Briefs,
+    pub pools: Pools,
     pub roster: Roster,
     pub logins: Logins,
     /// None while HTTP is off.
@@ -99,6 +114,20 @@ pub struct Cluster {
 impl Cluster {
     pub fn policy(&self) -> Arc<Policy> {
         self.policy.borrow().clone()
+    }
+
+    /// Empty for a single server.
+    pub fn servers(&self) -> Vec<String> {
+        self.replica.as_ref().map(|replica| replica.addresses()).unwrap_or_default()
+    }
+
+    pub fn with_servers(&self, token: Token) -> Token {
+        if self.replica.is_some() { Token { addresses: self.servers(), fails_over: true, ..token } } else { token }
+    }
+
+    /// A lease that is granted otherwise might outlast the wait of the next leader.
+    pub fn may_grant_leases(&self) -> bool {
+        self.replica.as_ref().is_none_or(|replica| replica.surely_leads())
     }
 
     /// Starts the HTTP server, unless it runs.

@@ -53,7 +53,7 @@ async fn tidy(cluster: &Arc<Cluster>) -> Result<usize> {
     locked(&cluster.depot.pinned).retain(|_, pin| pin.strong_count() > 0);
     let (own, staged) = (cluster.clone(), cluster.settings.store.staged());
     let tidying = cluster.readers.read(move |store| {
-        let mut left = locked(&own.depot.pinned).len();
+        let (mut left, mut removed) = (locked(&own.depot.pinned).len(), Vec::new());
         for name in staged.inputs()? {
             let is_needed = store.needs_staged(&name)?;
             let pinned = locked(&own.depot.pinned);
@@ -62,11 +62,11 @@ async fn tidy(cluster: &Arc<Cluster>) -> Result<usize> {
             } else {
                 // Freeing a large file takes long, and happens only once this is closed, outside the lock.
                 let _open = std::fs::File::open(staged.input(&name))?;
-                std::fs::remove_file(staged.input(&name))?;
+                std::fs::remove_file(removed.push_mut(staged.input(&name)))?;
                 drop(pinned);
             }
         }
-        Ok(left)
+        Ok((left, removed))
     });
-    tidying.await
+    cluster.remove_everywhere(tidying).await
 }

@@ -16,6 +16,7 @@ use crate::exec::{home, users};
 use crate::messages::batch::Change;
 use crate::messages::errand::{Consignment, HomeOrder};
 use crate::messages::hello::Secret;
+use crate::messages::servers::FOUNDER;
 use crate::model::ids::{Digest, JobId};
 use crate::model::spec::{Environment, JobSpec, OnEnd};
 use crate::model::staging::Origin;
@@ -83,7 +84,11 @@ pub async fn verdict(errand: &mut Connection) -> io::Result<Result<(), String>> 
 
 /// Into the folder that the job was submitted from, if the server can get there.
 pub async fn deliver(cluster: &Cluster, job: JobId, index: u32, user: &str, spec: &JobSpec) -> Result<(), ParcelError> {
-    let Some(origin) = &spec.origin else { return Ok(()) };
+    // A job from before the cluster grew was submitted on the founder's host.
+    let is_elsewhere = cluster.replica.as_ref().is_some_and(|replica| replica.seat.id != FOUNDER);
+    let Some(origin) = spec.origin.as_ref().filter(|origin| !(is_elsewhere && **origin == Origin::Server)) else {
+        return Ok(());
+    };
     let mut errand = start(cluster, origin, user).await?;
     errand.send(&HomeOrder::Deliver { folder: spec.cwd.clone(), umask: spec.umask }).await?;
     verdict(&mut errand).await?.map_err(ParcelError::Failed)?;
@@ -112,8 +117,11 @@ pub async fn hand_over(
     };
     receiver.send(&Some(Consignment { task: format!("{job}.{index}"), targets })).await?;
     let file = parcel::send(receiver, move |packer| packer.pour(&mut file).map(|_| file.into_inner())).await?;
-    let removing = tokio::task::spawn_blocking(move || store::staged::remove_if_same(&path, &file));
-    removing.await.map_err(io::Error::from)?.map_err(|error| ParcelError::Failed(error.to_string()))
+    let removing = async {
+        let removed = tokio::task::spawn_blocking(move || store::staged::remove_if_same(path, &file)).await??;
+        io::Result::Ok(((), Vec::from_iter(removed)))
+    };
+    cluster.remove_everywhere(removing).await.map_err(|error| ParcelError::Failed(error.to_string()))
 }
 
 pub async fn notify_for_ever(cluster: Arc<Cluster>) {

@@ -206,16 +206,18 @@ async fn sweep(
     let _alone = cluster.janitor.sweeping.lock().await;
     let (segments, staged) = (cluster.settings.store.segments(), cluster.settings.store.staged());
     let next = cluster.readers.read(move |store| {
-        let jobs = choose(store)?;
+        let (jobs, mut removed) = (choose(store)?, Vec::new());
         // The files go first: the mark that leads to them must outlast a crash.
         for &job in jobs.iter().flatten() {
             segments.remove(job)?;
+            removed.push(segments.folder_of(job));
             if store.owner(job)?.is_none() {
                 staged.remove_results(job)?;
+                removed.push(staged.results_of(job));
             }
         }
-        Result::Ok(jobs)
+        Result::Ok((jobs, removed))
     });
-    let Some(jobs) = next.await? else { return Ok(false) };
+    let Some(jobs) = cluster.remove_everywhere(next).await? else { return Ok(false) };
     commit(cluster, |queue| queue.record(vec![Change::Sweep(jobs)])).await.map(|()| true)
 }

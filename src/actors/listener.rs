@@ -7,76 +7,123 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::net::sockopt;
+use rustix::process::{Resource, getrlimit};
+use rustls::ServerConfig;
+use rustls::server::Acceptor;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::sync::Semaphore;
-use tokio_rustls::TlsAcceptor;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+use tokio_rustls::LazyConfigAcceptor;
 
+use super::admission::Admission;
 use super::caller::{Caller, Proof};
 use super::cluster::Cluster;
 use super::node::Arrival;
+use super::replica::forward::{self, Route};
+use super::replica::{Replica, members};
 use super::session::Session;
 use super::supervisor::ToSupervisor;
 use crate::messages::client::{Ground, Reply};
 use crate::messages::codec::{CodecError, PROTOCOL};
-use crate::messages::hello::{Hello, Join, Role};
+use crate::messages::hello::{Credential, Hello, Join, Role, Secret, TokenKind};
 use crate::messages::node::ToAgent;
+use crate::messages::servers::Decision;
 use crate::model::ids::Digest;
 use crate::model::limits::HELLO_BYTES;
 use crate::model::staging::Origin;
-use crate::net::connection::{Connection, Stream};
+use crate::net::connection::{Connection, Stream, notice_silence};
+use crate::net::identity::PEER;
 use crate::net::unix;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn serve_local(cluster: Arc<Cluster>, listener: UnixListener) {
+/// A server that is one of several has its actors only while it leads.
+#[derive(Clone)]
+pub enum Reception {
+    Single(Arc<Cluster>),
+    Several(Arc<Replica>, Secret),
+}
+
+impl Reception {
+    pub fn cluster(&self) -> Option<Arc<Cluster>> {
+        match self {
+            Self::Single(cluster) => Some(cluster.clone()),
+            Self::Several(replica, _) => {
+                if let Route::Here(cluster) = replica.route() {
+                    Some(cluster)
+                } else {
+                    None
+                }
+            }
+        }
+    }
+}
+
+/// A caller who has yet to be let in.
+struct Stranger {
+    /// The kernel's word on a local one.
+    uid: Option<u32>,
+    peer: String,
+    turn: Option<OwnedSemaphorePermit>,
+    /// Of its wait for a leader.
+    deadline: Instant,
+}
+
+pub async fn serve_local(reception: Reception, listener: UnixListener) {
     let accept = async || listener.accept().await.map(|(stream, _)| stream);
-    serve(cluster, accept, async |cluster, stream: UnixStream| {
+    serve(reception, accept, async |reception, stream: UnixStream, stranger| {
         let peer = stream.peer_cred()?;
         let label = peer.pid().map(|pid| format!("pid {pid}")).unwrap_or_default();
-        greet(cluster, Connection::new(Stream::Unix(stream)), Some(peer.uid()), label).await
+        receive(
+            reception,
+            Connection::new(Stream::Unix(stream)),
+            Stranger { uid: Some(peer.uid()), peer: label, ..stranger },
+        )
+        .await
     })
     .await;
 }
 
-pub async fn serve_tls(cluster: Arc<Cluster>, listener: TcpListener, acceptor: TlsAcceptor) {
+pub async fn serve_tls(reception: Reception, listener: TcpListener, config: Arc<ServerConfig>) {
     serve(
-        cluster,
+        reception,
         async || listener.accept().await,
-        async move |cluster, (socket, address): (TcpStream, SocketAddr)| {
+        async move |reception, (socket, address): (TcpStream, SocketAddr), mut stranger: Stranger| {
             socket.set_nodelay(true)?;
-            notice_silence(&socket)?;
-            let stream = Stream::Tls(Box::new(acceptor.accept(socket).await?.into()));
-            greet(cluster, Connection::new(stream), None, address.to_string()).await
+            // So that a host that vanishes without a word takes its interactive jobs with it, after about two minutes.
+            notice_silence(&socket, Duration::from_secs(60), Duration::from_secs(10), 6)?;
+            let handshake = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+            // A caller tries the next address meanwhile, and so ends up at a server that has a leader.
+            if let Reception::Several(replica, _) = &reception
+                && matches!(replica.route(), Route::Nowhere)
+                && !handshake.client_hello().alpn().into_iter().flatten().any(|protocol| protocol == PEER)
+            {
+                stranger.turn = None;
+                replica.await_leader(stranger.deadline).await;
+            }
+            let stream = Stream::Tls(Box::new(handshake.into_stream(config).await?.into()));
+            receive(reception, Connection::new(stream), Stranger { peer: address.to_string(), ..stranger }).await
         },
     )
     .await;
 }
 
-/// So that a host that vanishes without a word takes its interactive jobs with it, after about two minutes.
-fn notice_silence(socket: &TcpStream) -> rustix::io::Result<()> {
-    sockopt::set_socket_keepalive(socket, true)?;
-    sockopt::set_tcp_keepidle(socket, Duration::from_secs(60))?;
-    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(10))?;
-    sockopt::set_tcp_keepcnt(socket, 6)
-}
-
 async fn serve<Peer: 'static>(
-    cluster: Arc<Cluster>,
+    reception: Reception,
     next: impl AsyncFn() -> io::Result<Peer>,
-    meet: impl AsyncFnOnce(Arc<Cluster>, Peer) -> io::Result<()> + Clone + 'static,
+    meet: impl AsyncFnOnce(Reception, Peer, Stranger) -> io::Result<()> + Clone + 'static,
 ) {
-    let strangers = Arc::new(Semaphore::new(cluster.admission.strangers));
+    let strangers = Arc::new(Semaphore::new(Admission::new(getrlimit(Resource::Nofile).current).strangers));
     loop {
-        let turn = strangers.clone().acquire_owned().await;
-        let meeting = meet.clone()(cluster.clone(), accept(&next).await);
+        let (turn, peer) = (strangers.clone().acquire_owned().await.ok(), accept(&next).await);
+        let stranger = Stranger { uid: None, peer: String::new(), turn, deadline: Instant::now() + forward::PATIENCE };
+        let meeting = meet.clone()(reception.clone(), peer, stranger);
         actix_rt::spawn(async move {
             if let Err(error) =
                 tokio::time::timeout(HELLO_TIMEOUT, meeting).await.unwrap_or_else(|late| Err(late.into()))
             {
                 tracing::debug!(%error, "dropped a connection");
             }
-            drop(turn);
         });
     }
 }
@@ -103,20 +150,39 @@ async fn hello(connection: &mut Connection) -> io::Result<Hello> {
     hello?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
 }
 
-/// `uid` is the kernel's word on a local peer.
-async fn greet(
-    cluster: Arc<Cluster>,
-    mut connection: Connection,
-    uid: Option<u32>,
-    mut peer: String,
-) -> io::Result<()> {
-    let Hello { secret, role } = hello(&mut connection).await.inspect_err(|error| {
-        if let Some(CodecError::Version(protocol)) = error.get_ref().and_then(|error| error.downcast_ref()) {
+async fn receive(reception: Reception, mut connection: Connection, stranger: Stranger) -> io::Result<()> {
+    let Stranger { uid, peer, turn, deadline } = stranger;
+    let hello = hello(&mut connection).await.inspect_err(|error| {
+        if let Some(CodecError::Version(protocol)) = error.get_ref().and_then(|error| error.downcast_ref())
+            && let Some(cluster) = reception.cluster()
+        {
             cluster
                 .roster
                 .turn_away(format!("a peer ({peer}) that speaks protocol {protocol}, not {PROTOCOL}, was turned away"));
         }
     })?;
+    // Whoever waits for a leader must not keep out the servers that would elect one.
+    let _turn = turn.filter(|_| reception.cluster().is_some());
+    let served_here = match (reception, &hello.role) {
+        (Reception::Single(cluster), _) => Some((cluster, connection)),
+        (Reception::Several(replica, secret), Role::Peer(seat)) => {
+            let is_meant = *seat == replica.seat && hello.secret.is_some_and(|shown| shown.digest() == secret.digest());
+            is_meant.then(|| actix_rt::spawn(replica.answer_peer(connection)));
+            None
+        }
+        (Reception::Several(replica, _), _) => replica.direct(connection, &hello, uid, deadline).await?,
+    };
+    let Some((cluster, connection)) = served_here else { return Ok(()) };
+    greet(cluster, connection, hello, uid, peer).await
+}
+
+async fn greet(
+    cluster: Arc<Cluster>,
+    mut connection: Connection,
+    Hello { secret, role }: Hello,
+    uid: Option<u32>,
+    mut peer: String,
+) -> io::Result<()> {
     if matches!(role, Role::Web) {
         // Anyone else could make requests with a login that the HTTP server never would.
         let is_own = uid == Some(unix::own_uid());
@@ -140,6 +206,25 @@ async fn greet(
             proof.and_then(|proof| proof.for_node(&cluster)).map(|_| cluster.errands.arrive(ticket, connection)).ok();
             return Ok(());
         }
+        Role::Peer(_) => return Ok(()),
+        Role::Applicant(application) => {
+            actix_rt::spawn(async move {
+                let refused = |message| Decision::Refused { message, passing: false };
+                let decision = match proof {
+                    Ok(Proof::Token(_, Credential { kind: TokenKind::Server, .. })) => {
+                        members::consider(&cluster, application).await
+                    }
+                    Ok(_) => refused("a server needs a server's token, which `dunlin token server` makes".into()),
+                    Err(cause) => refused(cause),
+                };
+                connection.send(&decision).await
+            });
+            return Ok(());
+        }
+        Role::Vouched(user) => match proof {
+            Ok(Proof::Owner) if cluster.settings.shared => Caller::direct(&cluster, Proof::Vouched(user)).await?,
+            _ => Err("this cluster serves only the user who started it".into()),
+        },
         Role::Client | Role::Web => match proof {
             Ok(proof) => Caller::direct(&cluster, proof).await?,
             Err(cause) => Err(cause),
@@ -154,7 +239,9 @@ async fn greet(
             Err(cause) => Err(cause),
         },
     };
-    let caller = caller.map(|caller| Caller { origin: uid.map(|_| Origin::Server).or(caller.origin), ..caller });
+    // Of several servers, another may lead by the time that something is to be done on the caller's host.
+    let origin = uid.filter(|_| cluster.replica.is_none()).map(|_| Origin::Server);
+    let caller = caller.map(|caller| Caller { origin: origin.or(caller.origin), ..caller });
     admit_client(cluster, connection, caller, &peer).await
 }
 

@@ -38,6 +38,7 @@ pub enum ToNode {
     /// None if there was no room.
     Filed(Option<Vec<Event>>),
     CheckPulse,
+    ServersChanged,
     /// Of this many bytes.
     Echo(usize, oneshot::Sender<Echo>),
     Close(&'static str),
@@ -130,8 +131,19 @@ impl NodeActor {
             filed.inspect_err(|error| tracing::error!(%error, "cannot store captured output")).ok().map(|()| events)
         };
         if is_large {
-            let filing = tokio::task::spawn_blocking(file);
-            this.mailbox.send_when(async { ToNode::Filed(filing.await.ok().flatten()) });
+            let (filing, replica) = (tokio::task::spawn_blocking(file), self.cluster.replica.clone());
+            let sharing = async move {
+                let events = filing.await.ok()??;
+                if let Some(replica) = replica {
+                    replica
+                        .share_output(segment, &events)
+                        .await
+                        .inspect_err(|error| tracing::error!(%error, "cannot share captured output"))
+                        .ok()?;
+                }
+                Some(events)
+            };
+            this.mailbox.send_when(async { ToNode::Filed(sharing.await) });
         } else {
             self.on_filed(file());
         }
@@ -229,6 +241,7 @@ impl Behaviour for NodeActor {
             ToNode::Agent(Ok(message)) => {
                 self.silent_checks = 0;
                 match message {
+                    FromAgent::Heartbeat(_) if !self.cluster.may_grant_leases() => {}
                     FromAgent::Heartbeat(sent_at) => self.agent.send(ToAgent::HeartbeatSeen(sent_at)),
                     FromAgent::Report(events) => self.on_report(events, this),
                     FromAgent::Echo(_, theirs, version) => self.on_echo(theirs, version),
@@ -241,11 +254,19 @@ impl Behaviour for NodeActor {
             {
                 self.close("its token was revoked", this)
             }
+            ToNode::Verdict(Ok(())) if !self.cluster.may_grant_leases() => {
+                self.close("this server may no longer lead", this)
+            }
+            ToNode::ServersChanged => self.agent.send(ToAgent::Servers(self.cluster.servers())),
             ToNode::Verdict(Ok(())) => {
                 tracing::info!(node = this.mailbox.name(), shard = self.link.shard, "node joined");
                 self.welcomed = true;
                 self.cluster.roster.join(self.link.id, &this.mailbox);
-                self.agent.send(ToAgent::Welcome { lease, shared: self.cluster.settings.shared });
+                self.agent.send(ToAgent::Welcome {
+                    lease,
+                    servers: self.cluster.servers(),
+                    shared: self.cluster.settings.shared,
+                });
             }
             // The Agent closes the connection once it has read this; failing that, its silence does.
             ToNode::Verdict(Err(Refusal { message, passing })) => {

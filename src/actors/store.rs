@@ -4,13 +4,15 @@
 //! A batch that finds no room on the disk is kept, and tried again until there is some.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use super::activity::Activity;
+use super::locked;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::pulse::Pulse;
 use super::queue::{QueueActor, ToQueue};
+use super::replica::Replica;
 use super::supervisor::{Supervisor, ToSupervisor};
 use super::watches::Watches;
 use crate::messages::batch::{Batch, Change, Snapshot};
@@ -29,7 +31,9 @@ pub enum ToStore {
 }
 
 pub struct StoreActor {
-    pub writer: Writer,
+    pub writer: Arc<Mutex<Writer>>,
+    /// With several servers, a batch reaches the writer by way of their log.
+    pub replica: Option<Arc<Replica>>,
     pub location: Location,
     pub space: Arc<Space>,
     pub queue: Mailbox<QueueActor>,
@@ -41,26 +45,34 @@ pub struct StoreActor {
 
 impl StoreActor {
     fn commit(&mut self, batch: Batch, consequences: Vec<Consequence>, this: &This<Self>) {
-        let (began, result) = (Instant::now(), self.writer.apply(&batch));
+        let began = Instant::now();
+        let (result, batch) = match &self.replica {
+            Some(replica) => {
+                let (batch, written) = replica.commit(batch);
+                (written.map_err(|cause| std::io::Error::other(cause).into()), batch)
+            }
+            None => (locked(&self.writer).apply(&batch), batch),
+        };
+        let mut writer = locked(&self.writer);
         let was_stalled =
             self.space.stalled.swap(result.as_ref().is_err_and(|error| error.may_pass()), Ordering::Relaxed);
         match result {
             Ok(()) => {
                 // First, so that whoever is told of this commit finds it in the totals.
-                let ledger = self.writer.ledger().inspect(|ledger| self.pulse.observe(&batch, ledger, began.elapsed()));
+                let ledger = writer.ledger().inspect(|ledger| self.pulse.observe(&batch, ledger, began.elapsed()));
                 consequences.into_iter().for_each(|consequence| consequence());
                 self.watches.publish(&batch);
                 if ledger.is_some_and(|ledger| ledger.has_events) {
                     self.watches.events.notify_waiters();
                 }
                 self.queue.send(ToQueue::Committed { epoch: batch.counters.epoch });
-                self.writer.tend(&batch);
+                writer.tend(&batch);
             }
             Err(error) if error.may_pass() => {
                 if !was_stalled {
                     tracing::error!(%error, file = %self.location.database().display(), "cannot commit; trying again until it works");
                 }
-                self.writer.make_room();
+                writer.make_room();
                 self.stalled = Some((batch, consequences));
                 this.mailbox.send_after(RETRY_AFTER, ToStore::TryAgain);
             }
@@ -97,7 +109,7 @@ impl Behaviour for StoreActor {
 
     fn recover(&mut self, this: &mut This<Self>) {
         self.stalled = None;
-        if let Err(error) = self.writer.abandon_transaction() {
+        if let Err(error) = locked(&self.writer).abandon_transaction() {
             self.supervisor.send(ToSupervisor::Fatal(self.location.explain(&error)));
         }
         self.supervisor.send(ToSupervisor::Restarted(this.mailbox.name().into()));

@@ -19,6 +19,7 @@ use super::node::{Arrival, NodeActor};
 use super::pulse::Pulse;
 use super::queue::{Peers, QueueActor};
 use super::readers::Readers;
+use super::replica::Replica;
 use super::session::QUERIES_AT_ONCE;
 use super::store::StoreActor;
 use super::watches::Watches;
@@ -63,14 +64,20 @@ impl Supervisor {
     pub fn start(
         settings: ServerSettings,
         policy: Arc<Policy>,
+        replica: Option<Arc<Replica>>,
     ) -> store::Result<(Arc<Cluster>, oneshot::Receiver<Ending>)> {
         let location = settings.store.clone();
-        let writer = Writer::open(&location, settings.has_run)?;
+        let writer = match &replica {
+            Some(replica) => replica.writer.clone(),
+            None => Arc::new(Writer::open(&location, settings.has_run)?.into()),
+        };
         let space = Arc::new(Space::new(location.clone()));
         location.staged().remove_unfinished();
-        let snapshot = Reader::open(&location)?.snapshot()?;
+        let (snapshot, pools) = Reader::open(&location).and_then(|store| Ok((store.snapshot()?, store.pools()?)))?;
         let watches = Arc::new(Watches::default());
-        let pulse = Arc::new(Pulse::new(writer.ledger().map(|ledger| ledger.totals.clone()).unwrap_or_default()));
+        let pulse = Arc::new(Pulse::new(
+            super::locked(&writer).ledger().map(|ledger| ledger.totals.clone()).unwrap_or_default(),
+        ));
 
         let mut meters = Vec::new();
         let mut meter = |name: &str| meters.push_mut(Meter::single(name)).clone();
@@ -87,6 +94,7 @@ impl Supervisor {
         let (store, unstarted_store) = Mailbox::new("store", meter("store"));
         let store_actor = StoreActor {
             writer,
+            replica: replica.clone(),
             location: location.clone(),
             queue: queue.clone(),
             supervisor: supervisor.clone(),
@@ -114,6 +122,9 @@ impl Supervisor {
         let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
         meters.extend([node_meter.clone(), session_meter.clone()]);
         let cluster = Arc::new(Cluster {
+            pools: super::pools::Pools::new(pools),
+            replica,
+            growing: Default::default(),
             settings,
             policy: tokio::sync::watch::Sender::new(policy),
             reloading: Default::default(),
@@ -145,6 +156,7 @@ impl Supervisor {
             meters,
         });
         janitor::start(&cluster);
+        super::pools::start(&cluster);
         actix_rt::spawn(attendance::cancel_abandoned(cluster.clone()));
         actix_rt::spawn(depot::tidy_for_ever(cluster.clone()));
         actix_rt::spawn(errands::notify_for_ever(cluster.clone()));

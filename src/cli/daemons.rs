@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::Args;
 
@@ -14,9 +15,11 @@ use crate::daemon::config::{
 };
 use crate::daemon::launch::Launch;
 use crate::daemon::logging::{self, LogFormat};
-use crate::daemon::{agent, server};
+use crate::daemon::{agent, allocation, server};
 use crate::model::Invalid;
-use crate::model::units::parse_size;
+use crate::model::pool;
+use crate::model::time::Timestamp;
+use crate::model::units::{parse_duration, parse_size};
 
 #[derive(Args)]
 pub struct Common {
@@ -73,6 +76,9 @@ pub struct Capacity {
 pub struct Server {
     #[command(flatten)]
     flags: ServerFlags,
+    /// Become one of a cluster's servers, with the token from `dunlin token server` in this file
+    #[arg(long, value_name = "FILE")]
+    join: Option<PathBuf>,
     #[command(flatten)]
     common: Common,
     #[arg(long, hide = true, default_value = "foreground")]
@@ -92,6 +98,7 @@ impl Server {
         let server = &mut config.server;
         server.listen = flags.listen.or(server.listen);
         server.advertise = flags.advertise.clone().or(server.advertise.take());
+        server.join = self.join.clone().or(server.join.take());
         server.http = flags.http.or(server.http);
         server.shards = flags.shards.or(server.shards);
         server.allow_simulated |= flags.allow_simulated;
@@ -118,6 +125,12 @@ pub struct Agent {
     /// A label that describes the node
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String>)]
     labels: Vec<(String, String)>,
+    /// Have left within this time: start no task whose limit ends later, and hand the others back
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    time: Option<Duration>,
+    /// Take CPUs, memory, GPUs and time from the job of Slurm, PBS or Grid Engine that this runs in
+    #[arg(long)]
+    in_allocation: bool,
     /// Be COUNT simulated nodes, NAME-0 and on, that start no process: `sleep N` takes N seconds, and all else succeeds at once
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..), display_order = 600)]
     simulate: Option<u32>,
@@ -130,8 +143,12 @@ pub struct Agent {
 impl Agent {
     pub fn execute(self, place: &Place) -> Done {
         let (launch, simulate, has_file) = (self.launch, self.simulate, self.common.config.is_some());
+        let (time, in_allocation) = (self.time, self.in_allocation);
         let read: Reread = Arc::new(move || self.read());
-        let config = read()?;
+        let mut config = read()?;
+        let left = in_allocation.then(|| allocation::take_over(&mut config.agent)).transpose()?.flatten();
+        let left = left.into_iter().chain(time).min();
+        config.agent.expires_at = left.map(|left| Timestamp::now().plus(left.saturating_sub(pool::margin(left))));
         serve(
             launch,
             &config.log,

@@ -15,14 +15,17 @@ mod job_args;
 mod jobs;
 mod keyboard;
 mod logs;
+mod manual;
 mod nodes;
 mod output;
 mod ping;
 mod policy;
+mod pool;
 mod progress;
 mod prune;
 mod retry;
 mod run;
+mod servers;
 mod shares;
 mod shims;
 mod signal;
@@ -163,6 +166,12 @@ enum Command {
     Agent(daemons::Agent),
     /// Make, list or revoke the tokens with which other hosts reach this cluster
     Token(tokens::Tokens),
+    /// List the cluster's servers, or remove one
+    Servers(servers::Servers),
+    /// Get nodes from Slurm, PBS, Grid Engine or a cloud while work waits
+    Pool(pool::Pool),
+    /// Print a shell's completions, or write the man pages
+    Manual(manual::Manual),
     /// Fill a folder with another scheduler's commands, such as sbatch
     Shims(shims::Shims),
     /// Copy the live store, with its output and keys, to a new folder
@@ -228,6 +237,9 @@ async fn dispatch(command: Command, place: &Place) -> Done {
         Command::Hold(control) => control.execute(Action::Hold, place).await,
         Command::Release(control) => control.execute(Action::Release, place).await,
         Command::Requeue(control) => control.execute(Action::Requeue, place).await,
+        Command::Servers(servers) => servers.execute(place).await,
+        Command::Pool(pool) => pool.execute(place).await,
+        Command::Manual(manual) => manual.execute(),
         Command::Shims(shims) => shims.execute(),
         Command::Retry(retry) => retry.execute(place).await,
         Command::Why(ask) => ask.execute(place).await,

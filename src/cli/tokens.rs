@@ -31,6 +31,8 @@ enum Command {
     User { name: String },
     /// Print a token that shows only what every user sees, for Prometheus or a display
     Monitor,
+    /// Print a token for `dunlin server --join`, whose holder gets the cluster's keys
+    Server,
     /// List the tokens that are good
     List {
         /// Print JSON
@@ -66,6 +68,7 @@ impl Tokens {
             Command::Node { tasks_only } => (TokenKind::Node, None, tasks_only),
             Command::Client => (TokenKind::Client, None, false),
             Command::Monitor => (TokenKind::Monitor, None, false),
+            Command::Server => (TokenKind::Server, None, false),
             Command::User { name } => (TokenKind::Client, Some(name), false),
             Command::List { json } => {
                 return Ok(print_rows(&client.ask(&Request::Tokens, pick!(Tokens)).await?, json, "no tokens")?);
@@ -83,9 +86,7 @@ impl Tokens {
             }
         };
         let text = client.ask(&Request::Token { kind, user, tasks_only }, pick!(Token)).await?;
-        let is_loopback =
-            |address: &String| address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback());
-        if kind != TokenKind::Monitor && text.parse::<Token>()?.addresses.iter().all(is_loopback) {
+        if kind != TokenKind::Monitor && text.parse::<Token>()?.is_for_this_host() {
             say!("note: this token works on this host only; for others, start the server with --listen 0.0.0.0:PORT");
         }
         Ok(print_line(text)?)

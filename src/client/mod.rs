@@ -21,6 +21,7 @@ use tokio::time::timeout;
 
 use crate::messages::client::{Controlled, Flow, Ground, Reply, Request, Submission, Submitted};
 use crate::messages::hello::Role;
+use crate::messages::servers::LOG_FILE;
 use crate::model::Invalid;
 use crate::model::target::{Action, Selector};
 use crate::model::text::OsText;
@@ -87,6 +88,8 @@ pub struct Client {
     endpoint: Endpoint,
     /// Opened on demand, and kept only between whole answers.
     connection: Option<Connection>,
+    /// The last request is known not to have been carried out, though the cluster counts as unreachable.
+    was_turned_away: bool,
     /// Gets the server's remarks on requests that it serves.
     pub on_note: Box<dyn FnMut(String)>,
 }
@@ -100,7 +103,7 @@ pub struct Answer {
 
 impl Client {
     pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, connection: None, on_note: Box::new(drop) }
+        Self { endpoint, connection: None, was_turned_away: false, on_note: Box::new(drop) }
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -140,6 +143,7 @@ impl Client {
     }
 
     async fn send(&mut self, request: &Request) -> Result<Connection, ClientError> {
+        self.was_turned_away = false;
         let mut connection = self.connect().await?;
         connection.queue(request).map_err(|error| ClientError::invalid(error.to_string()))?;
         // A server that refuses the caller may close before it has read all of this; its reason can still be read.
@@ -155,6 +159,10 @@ impl Client {
             {
                 Ok(Some(Reply::Done)) => self.connection = answer.connection.take(),
                 Ok(Some(Reply::Ready)) => break,
+                Ok(Some(Reply::Refused(Ground::Leaderless, message))) => {
+                    self.was_turned_away = true;
+                    return Err(ClientError::Unreachable(message));
+                }
                 Ok(Some(Reply::Refused(ground, message))) => {
                     // The server hangs up on a caller that it does not let in.
                     self.connection =
@@ -251,6 +259,7 @@ impl Client {
                 ask(self, &request).await
             };
             match attempt.await {
+                refusal @ Err(_) if self.was_turned_away && lost_at.is_none() => return refusal,
                 Err(ClientError::Unreachable(cause))
                     if lost_at.get_or_insert_with(Instant::now).elapsed() > RESUBMIT_FOR =>
                 {
@@ -295,6 +304,11 @@ impl Client {
         ClientError::Unreachable(match (endpoint, error.kind()) {
             (Endpoint::Folder(folder), _) if !folder.holds_cluster() => {
                 format!("there is no cluster {endpoint}; start one with `dunlin up`")
+            }
+            (Endpoint::Folder(folder), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
+                if folder.0.join(LOG_FILE).exists() =>
+            {
+                format!("the server {endpoint} is down; start it as before, or ask another of the cluster's")
             }
             (Endpoint::Folder(_), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
                 format!("the cluster {endpoint} is down; start it with `dunlin up`")

@@ -1,11 +1,11 @@
 //! `dunlin agent`: makes this host a node, until it is told to stop.
 
-use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use rustix::process::{Resource, getrlimit};
@@ -13,16 +13,19 @@ use rustix::process::{Resource, getrlimit};
 use super::config::{AgentConfig, Reread};
 use super::launch::Launch;
 use super::real_node::{self, Home, Host, Predecessor};
+use super::start_afresh;
 use crate::actors::agent::{Agent, Failure, Simulated, Started};
-use crate::actors::meter::{Meter, PANIC_VARIABLE};
+use crate::actors::meter::Meter;
 use crate::exec::{gpus, hardware, process, tree, users};
 use crate::messages::hello::{Join, Secret};
 use crate::model::limits::GPUS_PER_NODE;
 use crate::model::node::{Facts, NodeSpec, is_name_char};
 use crate::model::resources::Resources;
+use crate::model::time::Timestamp;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::{Folder, read_or_create};
 use crate::net::lock::{Holder, Lock, Stopped};
+use crate::net::roaming::Roaming;
 use crate::net::token::Token;
 use crate::net::{system, unix};
 use crate::sched::local::Local;
@@ -46,17 +49,21 @@ pub async fn run(
     launch: Launch,
 ) -> anyhow::Result<()> {
     let open_files = super::prepare_process()?;
-    let endpoint = Arc::new(endpoint(folder, &config, launch)?);
     let found = gpus::find(config.gpus.map(|count| count.min(GPUS_PER_NODE)));
     let spec = node_spec(&config, &found, simulate.is_some())?;
     // No node's name has a '+', so simulated nodes do not share the folder of the real one that they are named after.
     let own = folder.node(&format!("{}{}", spec.name, if simulate.is_some() { "+simulated" } else { "" }));
+    let endpoint = Arc::new(endpoint(folder, &own, &config, launch)?);
     let in_use = || format!("cannot use {}", own.0.display());
     folder.create().with_context(|| format!("cannot use {}", folder.0.display()))?;
     let home = take_folder(&own, launch).with_context(in_use)?;
     let key = read_or_create(&own.keys(), || Ok(Secret::generate())).with_context(in_use)?;
     let join = Join { spec, key, instance: rand::random(), seat: home.lock.seat()? };
-    let stop_requested = launch.stop_requested(reread.is_none() || simulate.is_some())?.shared();
+    let (signalled, left) = (
+        launch.stop_requested(reread.is_none() || simulate.is_some())?,
+        config.expires_at.map(|at| at.since(Timestamp::now())),
+    );
+    let stop_requested = tokio::time::timeout(left.unwrap_or(Duration::MAX), signalled).map(drop).shared();
     let (nodes, _doors) = match simulate {
         Some(count) => (start_simulated(count, &endpoint, &join, &stop_requested)?, None),
         None => {
@@ -88,21 +95,21 @@ pub async fn run(
     let interrupted_tasks =
         match try_join_all(ended.into_iter().map(async |ended| ended.await.unwrap_or(Err(Failure::Panicked)))).await {
             Ok(counts) => counts.into_iter().sum(),
-            Err(Failure::Panicked) => return Err(start_afresh(open_files).await),
+            Err(Failure::Panicked) => {
+                // The pause keeps a lasting fault from spinning.
+                tokio::time::sleep(RESTART_PAUSE).await;
+                return Err(start_afresh(process::own_binary(), open_files));
+            }
+            Err(Failure::Restarting) => {
+                tracing::info!("the agent is idle, and restarts");
+                home.lock.record(&Stopped { interrupted_tasks: 0 })?;
+                return Err(start_afresh(Command::new(process::installed_binary()?), open_files));
+            }
             Err(fatal) => return Err(fatal.into()),
         };
     tracing::info!(interrupted_tasks, "agent stopped");
     std::fs::remove_file(own.socket()).ok();
     Ok(home.lock.record(&Stopped { interrupted_tasks })?)
-}
-
-/// Becomes a new Agent under the same pid, after a pause that keeps a lasting fault from spinning. Returns if that fails.
-async fn start_afresh(open_files: Option<u64>) -> anyhow::Error {
-    tokio::time::sleep(RESTART_PAUSE).await;
-    let mut command = process::own_binary();
-    command.args(std::env::args_os().skip(1)).env_remove(PANIC_VARIABLE);
-    anyhow!(process::set_open_file_limit(open_files).map_or_else(|error| error, |()| command.exec()))
-        .context("cannot restart the agent")
 }
 
 fn start_simulated(
@@ -132,7 +139,7 @@ fn start_simulated(
     Ok((0..count).map(start).collect())
 }
 
-fn endpoint(folder: &Folder, config: &AgentConfig, launch: Launch) -> anyhow::Result<Endpoint> {
+fn endpoint(folder: &Folder, own: &Folder, config: &AgentConfig, launch: Launch) -> anyhow::Result<Endpoint> {
     // One configuration file may serve every host, but the node that `up` starts belongs to the server beside it.
     let token = match config.token_file.as_deref().filter(|_| launch == Launch::Foreground) {
         Some(path) => Some(Token::read(path)?),
@@ -143,7 +150,8 @@ fn endpoint(folder: &Folder, config: &AgentConfig, launch: Launch) -> anyhow::Re
             "no token was given, by --token-file or DUNLIN_TOKEN, so this node waits for a server in its folder"
         );
     }
-    Ok(token.map_or_else(|| Endpoint::Folder(folder.clone()), Endpoint::Token))
+    let roaming = token.map(|token| Arc::new(Roaming::new(token, own.0.join("servers.json"))));
+    Ok(roaming.map_or_else(|| Endpoint::Folder(folder.clone()), Endpoint::Roaming))
 }
 
 fn node_spec(config: &AgentConfig, found: &gpus::Found, simulated: bool) -> anyhow::Result<NodeSpec> {
@@ -159,6 +167,7 @@ fn node_spec(config: &AgentConfig, found: &gpus::Found, simulated: bool) -> anyh
         unprivileged: own_user.transpose().context("cannot look up this user")?,
         resources: config.resources.clone(),
         labels: config.labels.clone(),
+        expires_at: config.expires_at,
         ..NodeSpec::default()
     };
     crate::model::node::validate_name(&spec.name).context("choose a name with --name")?;

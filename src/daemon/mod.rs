@@ -1,17 +1,23 @@
 //! The two long-running processes, `server` and `agent`: their settings, start-up and shutdown.
 
 pub mod agent;
+pub mod allocation;
 pub mod config;
 pub mod launch;
 pub mod logging;
+mod member;
 mod real_node;
 pub mod server;
 
 use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::task::Poll;
 
+use anyhow::anyhow;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::actors::meter::PANIC_VARIABLE;
 use crate::exec::process;
 
 pub struct Signals(Vec<(i32, Signal)>);
@@ -55,4 +61,11 @@ fn prepare_process() -> io::Result<Option<u64>> {
     // All that a daemon creates is private. Tasks get their submitter's umask.
     rustix::process::umask(rustix::fs::Mode::from_bits_truncate(0o077));
     process::raise_open_file_limit()
+}
+
+/// Becomes a new daemon under the same pid. Returns if that fails.
+fn start_afresh(mut command: Command, open_files: Option<u64>) -> anyhow::Error {
+    command.args(std::env::args_os().skip(1)).env_remove(PANIC_VARIABLE);
+    anyhow!(process::set_open_file_limit(open_files).map_or_else(|error| error, |()| command.exec()))
+        .context("cannot restart")
 }

@@ -128,6 +128,11 @@ pub async fn start(
     let spec = join.spec.clone();
     let (agent, started) = Agent::start(Meter::single("agent"), endpoint, join, local, runners, stop);
     Runners::attend(&agent, capacity.cpus)?;
+    let mut restarts = super::Signals::catch([libc::SIGUSR2])?;
+    agent.send_when(async move {
+        restarts.arrival().await;
+        ToAgentActor::RestartOnceIdle
+    });
     if let Some(reread) = reread {
         let agent = agent.clone();
         super::on_hangup(async move || reload(&reread, &spec, &agent))?;

@@ -7,22 +7,28 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::oneshot;
 
 use super::config::{Config, Reread, ServerConfig};
 use super::launch::Launch;
-use crate::actors::cluster::{Reload, ServerSettings, StartHttp};
+use super::member::{self, End};
+use crate::actors::cluster::{Cluster, Reload, ServerSettings, StartHttp};
 use crate::actors::janitor::Retention;
-use crate::actors::listener;
-use crate::actors::supervisor::{Supervisor, ToSupervisor};
-use crate::exec::{hardware, users};
+use crate::actors::listener::{self, Reception};
+use crate::actors::replica::Replica;
+use crate::actors::supervisor::{Ending, Supervisor, ToSupervisor};
+use crate::exec::{hardware, process, users};
 use crate::messages::hello::TokenKind;
+use crate::messages::servers::{Application, Member};
 use crate::model::Invalid;
+use crate::model::policy::Policy;
 use crate::net::folder::{Folder, write_durably};
 use crate::net::identity::Identity;
 use crate::net::lock::{Holder, Lock, Stopped};
 use crate::net::token::Token;
 use crate::net::{system, unix};
 use crate::store::Location;
+use crate::store::replica::Log;
 use crate::web;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
@@ -35,27 +41,32 @@ const BACKLOG: u32 = 65_535;
 pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch: Launch) -> anyhow::Result<()> {
     let (has_file, reload) = (reread.is_some(), reloader(config.clone(), reread));
     let (policy, config, shared) = (Arc::new(config.policy()?), config.server, launch.serves_all());
-    super::prepare_process()?;
+    let open_files = super::prepare_process()?;
     let stop_requested = launch.stop_requested(!has_file)?;
     let lock = take_folder(folder, launch).with_context(|| format!("cannot use {}", folder.0.display()))?;
-    let identity = Identity::load_or_create(&folder.keys()).with_context(|| folder.keys().display().to_string())?;
     let previous = Token::read(&folder.owner_token()).ok();
     let tcp = listen(config.listen, previous.as_ref())?;
-    let address = tcp.local_addr()?;
-    let owner_token = Token {
-        kind: TokenKind::Client,
-        addresses: addresses(address, config.advertise.as_deref()),
-        authority: identity.authority.clone(),
-        secret: identity.owner_secret,
-    };
+    let (address, store) = (tcp.local_addr()?, Location::new(&folder.0)?);
+    let addresses = addresses(address, config.advertise.as_deref());
+    let owner = users::name_of(unix::own_uid()).context("cannot look up this user")?;
+    let application = Application { member: Member::at(&addresses), user: owner.clone(), seat: None };
+    let mut stop_requested = std::pin::pin!(stop_requested);
+    if let Some(token_file) = config.join.as_deref().filter(|_| !Log::file(&folder.0).exists()) {
+        tokio::select! {
+            obtained = member::obtain_keys(folder, &store, token_file, &application) => obtained?,
+            () = &mut stop_requested => return Ok(()),
+        }
+    }
+    let identity = Identity::load_or_create(&folder.keys()).with_context(|| folder.keys().display().to_string())?;
+    let (authority, secret) = (identity.authority.clone(), identity.owner_secret);
+    let owner_token = Token { kind: TokenKind::Client, addresses, authority, secret, fails_over: false };
 
-    let store = Location::new(&folder.0)?;
     let settings = ServerSettings {
         store: store.clone(),
         shards: config.shards.unwrap_or_else(|| (hardware::cpus() as usize / 4).clamp(2, 8)),
         lease: config.lease.unwrap_or(DEFAULT_LEASE),
         allow_simulated: config.allow_simulated,
-        owner: users::name_of(unix::own_uid()).context("cannot look up this user")?,
+        owner,
         shared,
         reload,
         start_http: http_starter(folder, &config),
@@ -65,13 +76,17 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
         listen: address.to_string(),
         retention: Retention { jobs: config.retention, output: config.output_retention },
     };
-    let (cluster, ended) = Supervisor::start(settings, policy).map_err(|error| anyhow!(store.explain(&error)))?;
+    let (reception, ended) = if Log::file(&folder.0).exists() {
+        let replica = Replica::start(store, settings.has_run, owner_token.clone(), application.member.clone()).await?;
+        (Reception::Several(replica, secret), None)
+    } else {
+        let (cluster, ended) = start_actors(settings.clone(), policy.clone(), None).await?;
+        (Reception::Single(cluster), Some(ended))
+    };
     // After the store, so that a folder with this file has had one.
     if previous.as_ref() != Some(&owner_token) {
         write_durably(&folder.owner_token(), format!("{owner_token}\n").as_bytes())?;
     }
-    // The first commit records that no node is connected yet. On a full disk, queries cannot wait for it.
-    let _ = tokio::time::timeout(FIRST_COMMIT_PATIENCE, cluster.queue.change(|_| ())).await;
     let own = if shared {
         system::make_passable(&folder.0).and_then(|()| system::listen_for_all(&folder.socket()))
     } else {
@@ -79,22 +94,60 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     };
     let (_claim, system_wide) = shared.then(system::claim).flatten().unzip();
     for socket in [own?].into_iter().chain(system_wide) {
-        actix_rt::spawn(listener::serve_local(cluster.clone(), socket));
+        actix_rt::spawn(listener::serve_local(reception.clone(), socket));
     }
-    config.http.map(|_| cluster.serve_http()).transpose()?;
+    let serve_http = |cluster: &Arc<Cluster>| config.http.map(|_| cluster.serve_http()).transpose();
+    reception.cluster().as_ref().map(serve_http).transpose()?;
     if has_file {
-        let cluster = cluster.clone();
-        super::on_hangup(async move || drop(cluster.reload().await))?;
+        let reception = reception.clone();
+        super::on_hangup(async move || {
+            if let Some(cluster) = reception.cluster() {
+                let _ = cluster.reload().await;
+            }
+        })?;
     }
-    actix_rt::spawn(listener::serve_tls(cluster.clone(), tcp, identity.acceptor()?));
-    tracing::info!(folder = %folder.0.display(), %address, shards = cluster.settings.shards, "server ready");
+    actix_rt::spawn(listener::serve_tls(reception.clone(), tcp, identity.for_serving()?));
+    tracing::info!(folder = %folder.0.display(), %address, shards = settings.shards, "server ready");
     launch.announce_ready();
 
-    cluster.supervisor.send_when(async {
-        stop_requested.await;
-        ToSupervisor::Shutdown
-    });
-    ended.await?.map_err(|cause| anyhow!(cause))?;
+    let end = match (reception, ended) {
+        (Reception::Single(cluster), Some(mut ended)) => tokio::select! {
+            biased;
+            () = stop_requested => {
+                cluster.supervisor.send(ToSupervisor::Shutdown);
+                ended.await?.map(|()| End::Stop)
+            }
+            ending = &mut ended => ending?.map(|()| End::Stop),
+            () = cluster.growing.notified() => Ok(End::Restart),
+        }
+        .map_err(|cause| anyhow!(cause))?,
+        (Reception::Single(_), None) => End::Stop,
+        (Reception::Several(replica, _), _) => {
+            let lead = async {
+                replica.take_office().await;
+                tracing::info!("leading");
+                // The file may have changed while this server was following.
+                let policy = has_file
+                    .then(|| {
+                        (settings.reload)()
+                            .inspect_err(|error| tracing::error!(%error, "the configuration stays as it was"))
+                            .ok()
+                    })
+                    .flatten()
+                    .map_or(policy, |(policy, _)| Arc::new(policy));
+                let (cluster, ended) = start_actors(settings.clone(), policy, Some(replica.clone())).await?;
+                serve_http(&cluster)?;
+                tokio::select! {
+                    ending = ended => ending?.map(|()| End::Stop).map_err(|cause| anyhow!(cause)),
+                    () = replica.serve(cluster) => Ok(End::Restart),
+                }
+            };
+            member::run(&replica, config.join.as_deref(), application, lead, stop_requested).await?
+        }
+    };
+    if end == End::Restart {
+        return Err(super::start_afresh(process::own_binary(), open_files));
+    }
     tracing::info!("server stopped");
     std::fs::remove_file(folder.socket()).ok();
     lock.record(&Stopped::default())?;
@@ -104,6 +157,19 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     // The Store may be in the middle of a commit, so the lock must last as long as the process.
     std::mem::forget(lock);
     Ok(())
+}
+
+async fn start_actors(
+    settings: ServerSettings,
+    policy: Arc<Policy>,
+    replica: Option<Arc<Replica>>,
+) -> anyhow::Result<(Arc<Cluster>, oneshot::Receiver<Ending>)> {
+    let store = settings.store.clone();
+    let (cluster, ended) =
+        Supervisor::start(settings, policy, replica).map_err(|error| anyhow!(store.explain(&error)))?;
+    // The first commit records that no node is connected yet. On a full disk, queries cannot wait for it.
+    let _ = tokio::time::timeout(FIRST_COMMIT_PATIENCE, cluster.queue.change(|_| ())).await;
+    Ok((cluster, ended))
 }
 
 fn take_folder(folder: &Folder, launch: Launch) -> anyhow::Result<Lock> {

@@ -11,6 +11,16 @@ pub fn cpus() -> u64 {
     std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64)
 }
 
+pub fn installed_cpus() -> u64 {
+    let listing = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    (listing.lines().filter(|line| line.starts_with("processor")).count() as u64).max(1)
+}
+
+pub fn installed_memory() -> u64 {
+    let info = rustix::system::sysinfo();
+    info.totalram * u64::from(info.mem_unit)
+}
+
 pub fn allowed_cpus() -> impl Iterator<Item = usize> {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
     (0..rustix::thread::CpuSet::MAX_CPU).filter(move |cpu| allowed.is_set(*cpu))
@@ -19,8 +29,7 @@ pub fn allowed_cpus() -> impl Iterator<Item = usize> {
 /// What tasks may use of this host's memory, or of the limit that this process is under: all but a twentieth, from
 /// 128 MiB to 8 GiB, which is the system's.
 pub fn memory() -> u64 {
-    let info = rustix::system::sysinfo();
-    let all = (info.totalram * u64::from(info.mem_unit)).min(super::cgroup::own_memory_limit().unwrap_or(u64::MAX));
+    let all = installed_memory().min(super::cgroup::own_memory_limit().unwrap_or(u64::MAX));
     all - (all / 20).clamp(128 << 20, 8 << 30).min(all / 2)
 }
 

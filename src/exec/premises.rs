@@ -136,8 +136,7 @@ impl Premises {
             });
             self.write(name, lines.collect())?;
         }
-        let binary = std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned();
-        symlink(binary, self.folder.join(REMOTE_SHELL))?;
+        symlink(super::process::installed_binary()?, self.folder.join(REMOTE_SHELL))?;
         // Open MPI names its files after the host, which nodes may share. `mpirun` would pass the lead's names on to all.
         if task.follows {
             let shared_memory = Path::new("/dev/shm").join(format!("dunlin-{:016x}", rand::random::<u64>()));

@@ -30,6 +30,11 @@ pub fn own_binary() -> Command {
     command
 }
 
+/// Where this process's binary lay. After an upgrade, another lies there.
+pub fn installed_binary() -> io::Result<std::path::PathBuf> {
+    Ok(std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").into())
+}
+
 /// Returns the soft limit as it was; None is no limit.
 pub fn raise_open_file_limit() -> io::Result<Option<u64>> {
     let limit = rustix::process::getrlimit(Resource::Nofile);

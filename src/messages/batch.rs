@@ -132,6 +132,8 @@ pub enum Change {
     NodeForgotten(NodeId),
     Credential(Digest, Credential),
     Revoked(Digest),
+    /// By its name, as JSON. None removes it.
+    Pool(String, Option<String>),
 }
 
 impl Change {

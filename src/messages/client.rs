@@ -12,8 +12,8 @@ use super::monitoring::{EventStart, EventView, History, NodeLoad, Profile, Site,
 use super::roll::{RollPage, RollQuery, Survey};
 use super::tunnel::{Rendezvous, Summons};
 use super::views::{
-    Consumption, JobView, LimitView, NodeTask, NodeView, PartitionView, ShareView, StatusView, TaskView, TokenView,
-    UsageView,
+    Consumption, JobView, LimitView, NodeTask, NodeView, PartitionView, PoolView, ShareView, StatusView, TaskView,
+    TokenView, UsageView,
 };
 use super::why::Why;
 use crate::model::array::Array;
@@ -23,6 +23,7 @@ use crate::model::guise::Occasion;
 use crate::model::ids::{AttemptKey, Digest, JobId};
 use crate::model::node::{Avoided, NodeState, Window};
 use crate::model::policy::Limits;
+use crate::model::pool::PoolSettings;
 use crate::model::resources::Share;
 use crate::model::signal::TaskSignal;
 use crate::model::spec::{Environment, JobSpec, Stream};
@@ -147,6 +148,14 @@ pub enum Request {
     /// Adds to what the user is capped at, or with None lifts the cap.
     Cap(String, Option<Limits>),
     Partitions,
+    AddPool(Box<PoolSettings>),
+    RemovePool {
+        name: String,
+        force: bool,
+    },
+    Pools,
+    Servers,
+    RemoveServer(String),
     Reload,
     Status,
     /// The round trips of these nodes are timed at every size; with none named, those of a sample.
@@ -196,6 +205,8 @@ impl Request {
             Status | History(_) => "status",
             Doctor(_) => "doctor",
             Sql { .. } => "sql",
+            AddPool(_) | RemovePool { .. } | Pools => "pool",
+            Servers | RemoveServer(_) => "servers",
             Prune { .. } => "prune",
             Ping(_) => "ping",
         }
@@ -263,6 +274,8 @@ pub enum Reply {
     Usage(Vec<UsageView>),
     Limits(Vec<LimitView>),
     Partitions(Vec<PartitionView>),
+    Pools(Vec<PoolView>),
+    Servers(Vec<super::servers::ServerView>),
     Status(Box<StatusView>),
     Diagnosis(Diagnosis),
     NodeMap(Vec<NodeLoad>),
@@ -292,6 +305,8 @@ pub enum Ground {
     Expired,
     /// The server cannot do it now.
     Unable,
+    /// No server leads the cluster, and this one has done nothing.
+    Leaderless,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -52,6 +52,18 @@ pub fn take_preamble(input: &mut BytesMut) -> Result<bool, CodecError> {
     }
 }
 
+/// For what may be larger than a frame.
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>, CodecError> {
+    bincode::serde::encode_to_vec(value, bincode::config::standard())
+        .map_err(|error| CodecError::Malformed(error.to_string()))
+}
+
+/// Only for what a server has encoded: it has no limit.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, CodecError> {
+    let decoded = bincode::serde::decode_from_slice(bytes, bincode::config::standard());
+    decoded.map(|(value, _)| value).map_err(|error| CodecError::Malformed(error.to_string()))
+}
+
 /// Appends one frame, or nothing on an error.
 pub fn put_frame(out: &mut Vec<u8>, message: &impl Serialize) -> Result<(), CodecError> {
     let start = out.len();

@@ -12,12 +12,14 @@ named_enum!(
     /// The worst first.
     Trouble {
         ServerDown = "server-down",
+        MissingServers = "missing-servers",
         StuckActor = "stuck-actor",
         LowDisk = "low-disk",
         SlowCommits = "slow-commits",
         SaturatedActor = "saturated-actor",
         Restarts = "restarts",
         Flood = "flood",
+        FailingPools = "failing-pools",
         LostNodes = "lost-nodes",
         FlappingNodes = "flapping-nodes",
         BenchedNodes = "benched-nodes",

@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use serde::{Deserialize, Serialize};
 
+use super::servers::{Application, Seat};
 use crate::model::ids::Digest;
 use crate::model::node::NodeSpec;
 use crate::model::time::Timestamp;
@@ -31,6 +32,11 @@ pub enum Role {
     Errand(Secret),
     /// The HTTP server passes on a client, for whom only the secret speaks: a token's, or a login's.
     Web,
+    /// Another server passes on a client, who its kernel says is this user.
+    Vouched(String),
+    /// Another server calls the one with this seat.
+    Peer(Seat),
+    Applicant(Application),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -73,7 +79,7 @@ impl std::fmt::Debug for Secret {
 
 crate::model::state::named_enum!(
     /// What a token lets its holder be.
-    TokenKind { Node = "node", Client = "client", Monitor = "monitor" }
+    TokenKind { Node = "node", Client = "client", Monitor = "monitor", Server = "server" }
 );
 
 /// What the server knows of a token.

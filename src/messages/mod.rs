@@ -12,6 +12,7 @@ pub mod monitoring;
 pub mod node;
 pub mod roll;
 pub mod runner;
+pub mod servers;
 pub mod shard;
 pub mod tunnel;
 pub mod views;

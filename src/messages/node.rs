@@ -24,8 +24,12 @@ pub enum ToAgent {
         message: String,
         passing: bool,
     },
+    /// The cluster's servers have changed.
+    Servers(Vec<String>),
     Welcome {
         lease: Duration,
+        /// Where the cluster's servers are, unless it has never had several.
+        servers: Vec<String>,
         /// The server was started by root, and tasks are to run as their owners.
         shared: bool,
     },

@@ -62,6 +62,8 @@ pub struct Door {
     pub open: bool,
     /// For maintenance: only tasks that end before then.
     pub closes_at: Option<Timestamp>,
+    /// The same, but tasks without a limit may try.
+    pub expires_at: Option<Timestamp>,
     pub gate: Option<Gate>,
 }
 
@@ -92,7 +94,8 @@ impl Site {
 
     /// If it had the room.
     pub fn admits(&self, shape: &Shape, now: Timestamp) -> bool {
-        self.door.open && (self.door.closes_at.is_none() || ends_by(shape, now, self.door.closes_at))
+        let deadlines = [self.door.closes_at, shape.time_limit.and(self.door.expires_at)];
+        self.door.open && deadlines.into_iter().all(|deadline| deadline.is_none() || ends_by(shape, now, deadline))
     }
 }
 

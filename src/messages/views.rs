@@ -11,6 +11,7 @@ use crate::model::ids::JobId;
 use crate::model::node::{Avoided, Enforcement, Facts, NodeRecord, NodeState, Presence, StuckTask, Window};
 use crate::model::outcome::Reason;
 use crate::model::policy::Measure;
+use crate::model::pool::{Allocation, Pool, Provider};
 use crate::model::state::{Counts, State};
 use crate::model::time::Timestamp;
 
@@ -295,4 +296,26 @@ pub struct PartitionView {
     pub users: Option<Vec<String>>,
     pub accounts: Option<Vec<String>>,
     pub preemptible: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PoolView {
+    pub name: String,
+    pub provider: Provider,
+    pub time_seconds: u64,
+    pub max: u32,
+    pub removed: bool,
+    /// In a row, and the last of them.
+    pub failures: u32,
+    pub trouble: Option<String>,
+    pub allocations: Vec<Allocation>,
+}
+
+impl From<Pool> for PoolView {
+    fn from(Pool { settings, allocations, failures, trouble, listing_trouble, is_removed, .. }: Pool) -> Self {
+        let trouble = trouble.or(listing_trouble);
+        let (name, provider, time_seconds, max) =
+            (settings.name, settings.provider, settings.time.as_secs(), settings.most);
+        Self { name, provider, time_seconds, max, removed: is_removed, failures, trouble, allocations }
+    }
 }

@@ -14,6 +14,7 @@ pub mod need;
 pub mod node;
 pub mod outcome;
 pub mod policy;
+pub mod pool;
 pub mod requirement;
 pub mod resources;
 pub mod signal;

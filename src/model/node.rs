@@ -30,6 +30,8 @@ pub struct NodeSpec {
     pub facts: Facts,
     /// The user that the Agent runs as, unless that is root. It can run no other user's tasks.
     pub unprivileged: Option<String>,
+    /// When it will leave, as one in an allocation must.
+    pub expires_at: Option<Timestamp>,
 }
 
 /// What an Agent finds out by itself. Its JSON is the stored form.

@@ -4,8 +4,10 @@ use std::io;
 use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use rustix::net::sockopt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
@@ -177,6 +179,18 @@ impl Connection {
         self.stream
     }
 
+    /// With what has been read ahead. What is queued is dropped.
+    pub fn into_parts(self) -> (Stream, BytesMut) {
+        (self.stream, self.input.bytes)
+    }
+
+    /// For a peer that always reads at once: the connection breaks within `patience` and a second of its host falling silent.
+    pub fn give_up_after(&self, patience: Duration) -> io::Result<()> {
+        let Stream::Tls(tls) = &self.stream else { return Ok(()) };
+        notice_silence(tls.get_ref().0, Duration::from_secs(1), Duration::from_secs(1), 1)?;
+        Ok(sockopt::set_tcp_user_timeout(tls.get_ref().0, patience.as_millis() as u32)?)
+    }
+
     /// Makes the current thread, rather than the one that accepted the connection, wait for its socket.
     pub fn move_here(&mut self) -> io::Result<()> {
         match &mut self.stream {
@@ -227,6 +241,14 @@ impl Connection {
         });
         Duplex { sender, task: task.abort_handle() }
     }
+}
+
+/// The kernel probes a peer that has been silent for `idle`, and gives up after so many probes.
+pub fn notice_silence(socket: &TcpStream, idle: Duration, interval: Duration, probes: u32) -> rustix::io::Result<()> {
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, idle)?;
+    sockopt::set_tcp_keepintvl(socket, interval)?;
+    sockopt::set_tcp_keepcnt(socket, probes)
 }
 
 pub struct Duplex<Out> {

@@ -9,13 +9,15 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_rustls::{TlsConnector, TlsStream};
 
 use super::folder::read_or_create;
 use crate::messages::hello::Secret;
 
 /// Every server has this name. What tells them apart is the CA that a token pins, so addresses can change freely.
 const SERVER_NAME: &str = "server.dunlin.invalid";
+/// Offered through ALPN by a server that calls another, whose handshake must not wait for a leader.
+pub const PEER: &[u8] = b"dunlin-peer";
 
 /// Keys and certificates are in DER.
 #[derive(Serialize, Deserialize)]
@@ -53,7 +55,7 @@ impl Identity {
         })
     }
 
-    pub fn acceptor(&self) -> Result<TlsAcceptor, rustls::Error> {
+    pub fn for_serving(&self) -> Result<Arc<ServerConfig>, rustls::Error> {
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_no_client_auth()
@@ -63,7 +65,7 @@ impl Identity {
             )?;
         // No peer keeps a ticket to resume with.
         config.send_tls13_tickets = 0;
-        Ok(TlsAcceptor::from(Arc::new(config)))
+        Ok(Arc::new(config))
     }
 }
 
@@ -73,7 +75,7 @@ pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
 }
 
 /// Trusts this CA and no other.
-pub async fn secure(socket: TcpStream, authority: &[u8]) -> io::Result<TlsStream<TcpStream>> {
+pub async fn secure(socket: TcpStream, authority: &[u8], is_peer: bool) -> io::Result<TlsStream<TcpStream>> {
     let config = || {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from(authority))?;
@@ -83,7 +85,8 @@ pub async fn secure(socket: TcpStream, authority: &[u8]) -> io::Result<TlsStream
             .with_root_certificates(roots)
             .with_no_client_auth())
     };
-    let config = config().map_err(|error: rustls::Error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+    let mut config = config().map_err(|error: rustls::Error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+    config.alpn_protocols.extend(is_peer.then(|| PEER.to_vec()));
     let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
     Ok(TlsConnector::from(Arc::new(config)).connect(name, socket).await?.into())
 }

@@ -6,6 +6,7 @@ pub mod folder;
 pub mod identity;
 pub mod lock;
 pub mod parcel;
+pub mod roaming;
 pub mod system;
 pub mod token;
 pub mod unix;

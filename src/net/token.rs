@@ -10,6 +10,7 @@ use crate::messages::hello::{Secret, TokenKind};
 use crate::model::Invalid;
 
 const PREFIX: &str = "dunlin1";
+const FAILS_OVER: &str = ".several";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Token {
@@ -19,9 +20,17 @@ pub struct Token {
     /// The cluster's CA certificate, in DER.
     pub authority: Vec<u8>,
     pub secret: Secret,
+    /// The cluster has several servers, so one that falls silent is soon given up.
+    pub fails_over: bool,
 }
 
 impl Token {
+    pub fn is_for_this_host(&self) -> bool {
+        self.addresses
+            .iter()
+            .all(|address| address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback()))
+    }
+
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let text = std::fs::read_to_string(path).map_err(|error| Invalid(error.to_string()));
         text.and_then(|text| text.parse()).map_err(|error| Invalid(format!("{}: {error}", path.display())))
@@ -35,6 +44,7 @@ impl Token {
     }
 
     fn decode(text: &str) -> Option<Self> {
+        let (text, fails_over) = text.strip_suffix(FAILS_OVER).map_or((text, false), |rest| (rest, true));
         let [PREFIX, kind, addresses, authority, secret] = text.split('.').collect::<Vec<_>>()[..] else { return None };
         let addresses = String::from_utf8(BASE64.decode(addresses).ok()?).ok()?;
         Some(Self {
@@ -42,6 +52,7 @@ impl Token {
             addresses: addresses.split(',').map(String::from).collect(),
             authority: BASE64.decode(authority).ok()?,
             secret: Secret::decode(secret)?,
+            fails_over,
         })
     }
 }
@@ -50,7 +61,7 @@ impl std::fmt::Display for Token {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let fields =
             [self.addresses.join(",").as_bytes(), &self.authority, &self.secret.0].map(|field| BASE64.encode(field));
-        write!(f, "{PREFIX}.{}.{}", self.kind, fields.join("."))
+        write!(f, "{PREFIX}.{}.{}{}", self.kind, fields.join("."), if self.fails_over { FAILS_OVER } else { "" })
     }
 }
 

@@ -24,10 +24,15 @@ const END_STEP: &str = "
 impl Writer {
     /// When this returns, the batch is on disk. On an error none of it is.
     pub fn apply(&mut self, batch: &Batch) -> Result<()> {
+        self.apply_with(batch, |_| Ok(()))
+    }
+
+    /// `also` is part of the same commit.
+    pub(super) fn apply_with(&mut self, batch: &Batch, also: impl FnOnce(&Connection) -> Result<()>) -> Result<()> {
         let connection = &self.connection;
         let mut ledger = self.ledger.take().map_or_else(|| Ledger::load(connection), Ok)?;
         let result = execute(connection, "BEGIN IMMEDIATE", []).and_then(|_| {
-            write(connection, &mut ledger, batch)?;
+            write(connection, &mut ledger, batch).and_then(|()| also(connection))?;
             execute(connection, "COMMIT", [])
         });
         if result.is_err() {
@@ -127,6 +132,8 @@ fn write_change(
         Change::Credential(digest, Credential { kind, user, tasks_only, created_at }) => {
             execute(db, "INSERT INTO credentials VALUES (?, ?, ?, ?, ?)", (digest, kind, created_at, user, tasks_only))
         }
+        Change::Pool(name, Some(pool)) => execute(db, "INSERT OR REPLACE INTO pools VALUES (?, ?)", (name, pool)),
+        Change::Pool(name, None) => execute(db, "DELETE FROM pools WHERE name = ?", [name]),
         Change::Revoked(digest) => execute(db, "DELETE FROM credentials WHERE digest = ?", [digest]),
     }
 }

@@ -4,6 +4,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
+use rusqlite::OpenFlags;
+
+use super::location::DATABASE;
 use super::{Location, Reader, Result};
 
 impl Reader {
@@ -11,6 +14,9 @@ impl Reader {
     pub fn back_up(&self, source: &Location, target: &Path) -> Result<()> {
         let folder = File::open(target)?;
         self.connection.execute("VACUUM INTO ?", [Location::short_path(&folder)])?;
+        // A copy that is started beside the cluster would cancel their allocations.
+        Location::connect_to(&folder, DATABASE, OpenFlags::SQLITE_OPEN_READ_WRITE)?
+            .execute_batch("PRAGMA secure_delete = ON; DELETE FROM pools")?;
         File::open(Location::database_in(target))?.sync_all()?;
         // Segments only grow, and were synced before the rows just copied, so a later copy has all that those point at.
         for folder in

@@ -19,7 +19,7 @@ use super::segments::Segments;
 use super::staged::Staged;
 use super::{Result, StoreError};
 
-const DATABASE: &str = "store.db";
+pub(super) const DATABASE: &str = "store.db";
 const VFS: &CStr = c"dunlin";
 
 #[derive(Debug, Clone)]
@@ -80,9 +80,14 @@ impl Location {
     }
 
     pub(super) fn connect(&self, flags: OpenFlags) -> Result<Connection> {
+        Self::connect_to(self.handle, DATABASE, flags)
+    }
+
+    /// The folder must stay open for as long as the connection.
+    pub(super) fn connect_to(folder: &File, name: &str, flags: OpenFlags) -> Result<Connection> {
         static REGISTER: Once = Once::new();
         REGISTER.call_once(register_vfs);
-        let path = Self::short_path(self.handle);
+        let path = format!("/proc/self/fd/{}/{name}", folder.as_raw_fd());
         let connection = Connection::open_with_flags_and_vfs(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX, VFS)?;
         connection.set_prepared_statement_cache_capacity(64);
         connection.busy_timeout(Duration::from_secs(5))?;

@@ -18,6 +18,7 @@ mod nodes;
 mod notices;
 mod output;
 mod prune;
+pub mod replica;
 mod review;
 mod rows;
 pub mod segments;
@@ -48,6 +49,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/001-first.sql"),
     include_str!("migrations/002-shared.sql"),
     include_str!("migrations/003-events.sql"),
+    include_str!("migrations/004-servers.sql"),
 ];
 const CHECKED_BYTES: u64 = 16 << 20;
 
@@ -89,7 +91,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Brings the store's format up to date. Creates the store, unless it is `expected` to be there.
+    /// Brings the store's format up to date, and keeps a copy of it as it was. Creates the store, unless it is `expected` to be there.
     pub fn open(location: &Location, expected: bool) -> Result<Self> {
         let version = if location.database().exists() { Reader::open(location)?.inspect(location)? } else { 0 };
         if version == 0 && expected {
@@ -101,6 +103,15 @@ impl Writer {
             "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
              PRAGMA cache_size = -16384; PRAGMA journal_size_limit = 67108864",
         )?;
+        if !pending.is_empty() && version > 0 {
+            let (copy, unfinished) = (
+                location.database().with_extension(format!("format-{version}.db")),
+                location.database().with_extension("copying"),
+            );
+            let _ = std::fs::remove_file(&unfinished);
+            connection.execute("VACUUM INTO ?", [unfinished.to_string_lossy()])?;
+            std::fs::File::open(&unfinished)?.sync_all().and_then(|()| std::fs::rename(&unfinished, copy))?;
+        }
         if !pending.is_empty() {
             let transaction = connection.transaction()?;
             pending.iter().try_for_each(|migration| transaction.execute_batch(migration))?;
@@ -186,6 +197,10 @@ impl Reader {
             let (epoch, sequence, job, node, fence, chunk) = row.try_into()?;
             Ok(Counters { epoch, sequence, job, node, fence, chunk })
         })?)
+    }
+
+    pub fn pools(&self) -> Result<Vec<crate::model::pool::Pool>> {
+        self.all("SELECT pool FROM pools", [], |row| Ok(row.get::<_, columns::Json<_>>(0)?.0))
     }
 
     fn all<T>(&self, sql: &str, params: impl Params, read: impl FnMut(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {

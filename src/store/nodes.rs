@@ -107,6 +107,8 @@ fn node_record(row: &Row) -> rusqlite::Result<NodeRecord> {
             unprivileged: row.get(26)?,
             facts: row.get::<_, Json<_>>(27)?.0,
             confines_gpus: row.get(28)?,
+            // It says so again whenever it joins.
+            expires_at: None,
         },
         id: row.get(7)?,
         key: row.get(8)?,

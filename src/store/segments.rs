@@ -54,14 +54,18 @@ impl Segments {
         files.values().try_for_each(File::sync_data)
     }
 
-    pub(super) fn read(&self, job: JobId, segment: i64, position: u64, length: usize) -> io::Result<Vec<u8>> {
+    pub fn read(&self, job: JobId, segment: i64, position: u64, length: usize) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; length];
         File::open(self.path(job, segment))?.read_exact_at(&mut bytes, position)?;
         Ok(bytes)
     }
 
+    pub fn folder_of(&self, job: JobId) -> PathBuf {
+        self.folder.join(job.to_string())
+    }
+
     pub fn remove(&self, job: JobId) -> io::Result<()> {
-        match fs::remove_dir_all(self.folder.join(job.to_string())) {
+        match fs::remove_dir_all(self.folder_of(job)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             other => other,
         }
@@ -70,7 +74,7 @@ impl Segments {
     fn open_to_append(&self, job: JobId, segment: i64) -> io::Result<File> {
         let path = self.path(job, segment);
         if !path.exists() {
-            fs::create_dir_all(self.folder.join(job.to_string()))?;
+            fs::create_dir_all(self.folder_of(job))?;
             File::create(&path)?;
             // The new names must last too: the file's, its folder's and that of `output`.
             path.ancestors().skip(1).take(3).try_for_each(|folder| File::open(folder)?.sync_all())?;
@@ -78,7 +82,7 @@ impl Segments {
         File::options().append(true).open(path)
     }
 
-    fn path(&self, job: JobId, segment: i64) -> PathBuf {
+    pub(super) fn path(&self, job: JobId, segment: i64) -> PathBuf {
         self.folder.join(format!("{job}/{segment:016x}"))
     }
 }

@@ -47,7 +47,7 @@ impl Staged {
         names_in(&self.0.join("in"))
     }
 
-    fn results_of(&self, job: JobId) -> PathBuf {
+    pub fn results_of(&self, job: JobId) -> PathBuf {
         self.0.join("out").join(job.to_string())
     }
 
@@ -125,9 +125,13 @@ pub fn start_writing_out(file: &File, added: Range<u64>) -> io::Result<()> {
 }
 
 /// A later attempt may have put its results in that place.
-pub fn remove_if_same(path: &Path, file: &File) -> io::Result<()> {
+pub fn remove_if_same(path: PathBuf, file: &File) -> io::Result<Option<PathBuf>> {
     let inode = file.metadata()?.ino();
-    if path.metadata().is_ok_and(|found| found.ino() == inode) { fs::remove_file(path) } else { Ok(()) }
+    if path.metadata().is_ok_and(|found| found.ino() == inode) {
+        fs::remove_file(&path).map(|()| Some(path))
+    } else {
+        Ok(None)
+    }
 }
 
 pub(super) fn write(db: &Connection, job: &JobDefinition) -> Result<usize> {

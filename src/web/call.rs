@@ -94,7 +94,9 @@ impl From<ClientError> for Problem {
             ClientError::Refused(Ground::Forbidden, _) => StatusCode::FORBIDDEN,
             ClientError::Refused(Ground::Missing, _) => StatusCode::NOT_FOUND,
             ClientError::Refused(Ground::Expired, _) => StatusCode::GONE,
-            ClientError::Refused(Ground::Unable, _) | ClientError::Unreachable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            ClientError::Refused(Ground::Unable | Ground::Leaderless, _) | ClientError::Unreachable(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
         };
         Self::new(status, error.to_string())
     }

@@ -58,7 +58,8 @@ async fn a_tls_peer_without_a_token_is_refused() {
     let relay = Role::Relay { node: "n1".into(), key: Secret::generate(), user: "root".into() };
     for role in [Role::Client, relay] {
         let socket = tokio::net::TcpStream::connect(&token.addresses[0]).await.unwrap();
-        let mut connection = Connection::new(Stream::Tls(Box::new(secure(socket, &token.authority).await.unwrap())));
+        let mut connection =
+            Connection::new(Stream::Tls(Box::new(secure(socket, &token.authority, false).await.unwrap())));
         connection.queue(&Hello { secret: None, role }).unwrap();
         connection.send(&Request::Status).await.unwrap();
         assert!(matches!(connection.receive().await, Ok(Some(Reply::Refused(..)))));

@@ -145,6 +145,10 @@ fn a_folder_of_format_2_opens_whole() {
     let mut cluster = Cluster::unstarted();
     cluster.shell(&format!("cp -r {FIXTURES}/format-2 cluster; chmod -R u+w,go= cluster")).ok();
     cluster.configure("[accounts.lab]\nusers = ['root']");
+    let copy = rusqlite::Connection::open(cluster.dir.join("store.format-2.db")).unwrap();
+    let kept =
+        copy.query_row("SELECT user_version, count(*) FROM pragma_user_version, job_records", [], |row| row.try_into());
+    assert_eq!(kept.ok(), Some((2, cluster.stored("SELECT count(*) FROM job_records"))));
     cluster.assert_task("1.2", json!({"state": "failed", "row": {"name": "b", "dose": "2"}}));
     assert_eq!(cluster.of_tasks("2", "reason"), json!([null, "dependency", null]));
     assert_eq!([cluster.reason("4"), cluster.reason("5")], ["dependency", "begin"]);

@@ -2,7 +2,9 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses its own part of this")]
 
+mod hosts;
 mod http;
+pub mod ordeal;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -18,6 +20,7 @@ pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 pub use serde_json::{Value, json};
 
+pub use self::hosts::{Host, network};
 pub use self::http::{Api, column};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_dunlin");

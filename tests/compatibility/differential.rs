@@ -3,46 +3,11 @@
 //! Stdout and the exit code must agree. A line `! PHRASE :: CODE` must not, and the manual must have that phrase.
 //! Each line runs in an empty folder, on an idle cluster, after the prelude, which also masks ids and times.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
-
 use crate::common::*;
+use crate::peer::{Peer, in_project};
 
 /// Both sides number their jobs from here, so that ids can be told from other numbers.
 const FIRST_ID: u64 = 700_000;
-
-struct Peer {
-    script: PathBuf,
-    folder: tempfile::TempDir,
-}
-
-fn in_project(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
-}
-
-impl Peer {
-    fn start(system: &str, settings: &[(&str, &str)]) -> Self {
-        let peer = Self { script: in_project(&format!("bench/peers/{system}")), folder: tempfile::tempdir().unwrap() };
-        assert!(peer.command("up").args(["2", "4"]).envs(settings.iter().copied()).status().unwrap().success());
-        peer
-    }
-
-    fn command(&self, action: &str) -> Command {
-        let mut command = Command::new(&self.script);
-        command.arg(action).arg(self.folder.path());
-        command
-    }
-
-    fn setup(&self) -> String {
-        String::from_utf8(self.command("env").output().unwrap().stdout).unwrap()
-    }
-}
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        self.command("down").status().unwrap();
-    }
-}
 
 fn dunlin(system: &str, nodes: &[&str], cpus: &str) -> Cluster {
     let cluster = Cluster::without_nodes(&[]).speaking(system);

@@ -5,4 +5,6 @@
 mod common;
 
 mod differential;
+mod peer;
+mod pools;
 mod workflows;

@@ -5,44 +5,6 @@ use std::process::Command;
 use crate::common::*;
 use crate::open_cluster;
 
-/// A network and mount namespace with a private `/mnt`. It ends with the process that holds it.
-struct Host(Process);
-
-impl Host {
-    fn new(cluster: &Cluster, name: &str) -> Self {
-        let set_up =
-            format!("hostname {name} && mount -t tmpfs none /mnt && ip link set lo up && echo ready && exec sleep 600");
-        let holder =
-            Process::start(cluster.program("unshare").args(["--net", "--mount", "--uts", "sh", "-c", &set_up]));
-        until("the host is ready", || holder.stdout() == "ready\n");
-        Self(holder)
-    }
-
-    fn shell(&self, cluster: &Cluster, code: &str) -> Command {
-        let mut command = cluster.program("nsenter");
-        command.args(["--net", "--mount", "--uts", "--target", &self.0.pid().to_string(), "sh", "-c"]);
-        command.arg(format!("cd /mnt; {code}")).env("DUNLIN_DIR", "/mnt/dunlin");
-        command
-    }
-
-    #[track_caller]
-    fn call(&self, cluster: &Cluster, code: &str) -> Ended {
-        Process::start(&mut self.shell(cluster, code)).finish()
-    }
-}
-
-/// A head at 10.77.0.1, and two more hosts on its bridge.
-fn network(cluster: &Cluster) -> [Host; 3] {
-    let [head, a, b] = ["head", "a", "b"].map(|name| Host::new(cluster, name));
-    head.call(cluster, "ip link add hub type bridge && ip addr add 10.77.0.1/24 dev hub && ip link set hub up").ok();
-    for (host, number) in [(&a, 2), (&b, 3)] {
-        let pid = host.0.pid();
-        head.call(cluster, &format!("ip link add to{number} master hub up type veth peer eth0 netns {pid}")).ok();
-        host.call(cluster, &format!("ip addr add 10.77.0.{number}/24 dev eth0 && ip link set eth0 up")).ok();
-    }
-    [head, a, b]
-}
-
 #[test]
 #[ignore = "needs root"]
 fn a_cluster_spans_hosts_that_share_no_files() {
@@ -158,4 +120,10 @@ fn a_clock_that_jumps_times_nothing_out() {
     cluster.ok(&["wait", "1"]);
     cluster.assert_task("1", json!({"attempts": 1}));
     assert!(!server.stderr().contains("disconnected"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn three_servers_outlast_leaders_that_are_killed_or_cut_off() {
+    assert_eq!(ordeal::lose_the_leader(&open_cluster(), 6).len(), 6);
 }

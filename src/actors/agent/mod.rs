@@ -36,8 +36,12 @@ use crate::net::unix;
 use crate::sched::local::{GATHER_FOR, Local, Start};
 
 const RECONNECT_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+/// Where there is another server to turn to.
+const FAIL_OVER_AFTER: Duration = Duration::from_secs(1);
 const OFFER_OUTPUT_AFTER: Duration = Duration::from_secs(1);
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
+/// A node whose time is limited is likely to be paid for, so it does not wait for its server for longer.
+const FORSAKEN_AFTER: Duration = Duration::from_secs(600);
 /// How long a node that is leaving waits for the server to take its last words.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -73,6 +77,7 @@ pub enum ToAgentActor<E: Executor> {
     Redescribe(BTreeMap<String, String>, Counted),
     StopGathering,
     OfferOutput,
+    RestartOnceIdle,
     Shutdown,
     GoodbyeTimedOut,
 }
@@ -82,6 +87,7 @@ pub struct Welcomed {
     lease: Duration,
     shared: bool,
     hello_at: Duration,
+    fails_over: bool,
 }
 
 pub struct Rebuff {
@@ -98,6 +104,8 @@ pub enum Failure {
     Fatal(String),
     #[error("the agent panicked; the log above says where")]
     Panicked,
+    #[error("the agent was told to restart")]
+    Restarting,
 }
 
 pub struct Agent<E: Executor> {
@@ -115,6 +123,9 @@ pub struct Agent<E: Executor> {
     outcome: Option<Ending>,
     gathering: bool,
     awaits_goodbye: bool,
+    restarts_once_idle: bool,
+    /// When it last had a server, or else began.
+    heard_at: Duration,
     ending: Option<oneshot::Sender<Ending>>,
 }
 
@@ -156,6 +167,8 @@ impl<E: Executor> Agent<E> {
             outcome: None,
             gathering: false,
             awaits_goodbye: false,
+            restarts_once_idle: false,
+            heard_at: since_boot(),
             ending: Some(ending),
         });
         mailbox.send(ToAgentActor::Connect);
@@ -163,7 +176,14 @@ impl<E: Executor> Agent<E> {
         (mailbox, Started { ready: is_ready, ended })
     }
 
-    fn on_welcome(&mut self, Welcomed { connection, lease, shared, hello_at }: Welcomed, this: &This<Self>) {
+    fn on_welcome(
+        &mut self,
+        Welcomed { connection, lease, shared, hello_at, fails_over }: Welcomed,
+        this: &This<Self>,
+    ) {
+        if fails_over {
+            self.reconnect_delay = self.reconnect_delay.min(FAIL_OVER_AFTER / 10);
+        }
         self.connections += 1;
         let (number, inbox) = (self.connections, this.mailbox.clone());
         let duplex = connection.into_duplex(move |message| inbox.send(ToAgentActor::Server(number, message)));
@@ -207,6 +227,7 @@ impl<E: Executor> Agent<E> {
                 actix_rt::spawn(relay::connect_errand(self.endpoint.clone(), changes_user.then_some(user), ticket));
             }
             ToAgent::Command(command) => self.local.obey(command),
+            ToAgent::Servers(servers) => learn(&self.endpoint, servers),
             ToAgent::Welcome { .. } | ToAgent::Refused { .. } => {}
         }
     }
@@ -229,6 +250,12 @@ impl<E: Executor> Agent<E> {
         if self.server.take().is_some() {
             self.connections += 1;
             self.local.disconnected();
+            self.heard_at = since_boot();
+        } else if self.join.spec.expires_at.is_some() && since_boot() > self.heard_at + FORSAKEN_AFTER {
+            return self.leave(Some(format!(
+                "no contact with the cluster {} for {FORSAKEN_AFTER:?}: {trouble}",
+                self.endpoint
+            )));
         }
         if self.trouble.as_ref() != Some(&trouble) && self.speaks() {
             tracing::warn!(
@@ -263,6 +290,12 @@ impl<E: Executor> Agent<E> {
     }
 }
 
+fn learn(endpoint: &Endpoint, servers: Vec<String>) {
+    if let Endpoint::Roaming(roaming) = endpoint {
+        roaming.learn(servers);
+    }
+}
+
 async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed, Rebuff>> {
     // Thousands of simulated nodes at once would spend their time-outs waiting for each other.
     static DIALLING: Semaphore = Semaphore::const_new(256);
@@ -271,7 +304,12 @@ async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed, Re
     let mut connection = endpoint.connect(Role::Node(Box::new(join))).await?;
     connection.flush().await?;
     match tokio::time::timeout(WELCOME_TIMEOUT, connection.receive()).await?? {
-        Some(ToAgent::Welcome { lease, shared }) => Ok(Ok(Welcomed { connection, lease, shared, hello_at })),
+        Some(ToAgent::Welcome { lease, servers, shared }) => {
+            let fails_over = !servers.is_empty();
+            fails_over.then(|| connection.give_up_after(FAIL_OVER_AFTER)).transpose()?;
+            learn(endpoint, servers);
+            Ok(Ok(Welcomed { connection, lease, shared, hello_at, fails_over }))
+        }
         Some(ToAgent::Refused { message, passing }) => Ok(Err(Rebuff { message, passing })),
         _ => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the server closed the connection")),
     }
@@ -308,6 +346,11 @@ impl<E: Executor> Behaviour for Agent<E> {
                 self.local.outbox_mut().hurry();
             }
             ToAgentActor::OfferOutput => self.local.outbox_mut().release_output(),
+            ToAgentActor::RestartOnceIdle => {
+                self.restarts_once_idle = true;
+                self.local.set_ailment(Some("its agent restarts once its tasks have ended".into()));
+            }
+            ToAgentActor::Health(_) if self.restarts_once_idle => {}
             ToAgentActor::Health(ailment) => self.local.set_ailment(ailment),
             ToAgentActor::Redescribe(labels, resources) => {
                 let spec = &mut self.join.spec;
@@ -317,7 +360,10 @@ impl<E: Executor> Behaviour for Agent<E> {
                     self.reconnect("its labels or resources have changed".into(), this);
                 }
             }
-            ToAgentActor::Shutdown => self.leave(None),
+            ToAgentActor::Shutdown => {
+                self.outcome.take_if(|outcome| matches!(outcome, Err(Failure::Restarting)));
+                self.leave(None);
+            }
             ToAgentActor::GoodbyeTimedOut => self.end(this),
         }
     }
@@ -326,6 +372,10 @@ impl<E: Executor> Behaviour for Agent<E> {
         // Stops first: a task that is no longer this node's must hear so before it hears of a new lease.
         for (key, cause) in self.local.take_stops() {
             self.executor.stop(key, cause, &mut self.local, &this.mailbox);
+        }
+        if self.restarts_once_idle && self.outcome.is_none() && self.local.is_idle() {
+            self.leave(None);
+            self.outcome = Some(Err(Failure::Restarting));
         }
         let now = since_boot();
         while let Some(start) = self.local.next_start(now) {

@@ -19,7 +19,12 @@ pub async fn examine(cluster: &Cluster, named: &[String]) -> Result<Diagnosis, I
         [probed?, queued.map_err(unreadable)?, cluster.readers.read(nodes::on_record).await.map_err(unreadable)?]
             .concat();
     findings.extend(server::examine(cluster).await);
-    findings.extend(nodes::flapping(cluster));
+    findings.extend(
+        nodes::flapping(cluster)
+            .into_iter()
+            .chain(cluster.pools.finding())
+            .chain(super::replica::members::finding(cluster)),
+    );
     let totals = cluster.pulse.totals().nodes;
     Ok(Diagnosis {
         version: VERSION.into(),

@@ -22,7 +22,8 @@ pub async fn examine(cluster: &Cluster) -> Result<Vec<Finding>> {
     let (count, misfits) = cluster.queue.peek(|queue| queue.misfits(MOST_UNFIT_JOBS)).await.unwrap_or_default();
     let advice =
         "`dunlin why JOB` says what to change with `dunlin edit`; or add a node, raise the limit, or cancel it";
-    let unfit = Finding::of(Trouble::UnfitJobs, format!("jobs that can never run: {count}"), misfits, advice);
+    let unfit = Finding::of(Trouble::UnfitJobs, format!("jobs that can never run: {count}"), misfits, advice)
+        .filter(|_| !cluster.pools.awaits_nodes());
     Ok(unfit.into_iter().chain(idle_cpus(cluster).await?).collect())
 }
 

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use super::{Exchange, Served, refuse};
+use crate::actors::pools;
+use crate::actors::replica::members;
 use crate::exec::users;
 use crate::messages::client::{NodeAction, Reply};
 use crate::model::limits::NAME_BYTES;
 use crate::model::node::{Window, validate_user};
 use crate::model::policy::Limits;
+use crate::model::pool::PoolSettings;
 use crate::model::time::Timestamp;
 use crate::sched::queue::Queue;
 
@@ -36,6 +39,28 @@ impl Exchange {
             None => Ok(queue.change_nodes(&action, &names)?),
         };
         self.change(change).await?
+    }
+
+    pub(super) async fn add_pool(&mut self, settings: PoolSettings) -> Served {
+        let name = settings.validate().map(|()| settings.name.clone())?;
+        if !pools::add(&self.cluster, settings).await.map_err(unstored)? {
+            refuse!("there is a pool named {name} already; choose another with --name");
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove_pool(&mut self, name: String, force: bool) -> Served {
+        if !pools::remove(&self.cluster, &name, force).await.map_err(unstored)? {
+            refuse!(Missing: "there is no pool named {name}");
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove_server(&mut self, name: String) -> Served {
+        let Some(replica) = &self.cluster.replica else { refuse!("this cluster has only one server") };
+        replica.remove(&name).await.map_err(super::Failure::invalid)?;
+        members::tell_nodes(&self.cluster);
+        Ok(())
     }
 
     /// The server's host need not know the cluster's users, so an unknown one is only remarked on.
@@ -87,4 +112,8 @@ impl Exchange {
         let usage = self.read(move |store| Ok(store.usage(since, now, by_account)?)).await?;
         self.reply(Reply::Usage(usage))
     }
+}
+
+fn unstored(error: std::io::Error) -> super::Failure {
+    super::Failure::unable(format!("the server cannot store its pools: {error}"))
 }

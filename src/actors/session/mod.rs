@@ -203,6 +203,11 @@ impl Exchange {
             Request::Rows { first, rows } => self.take_rows(first, rows).await,
             Request::StageIn => self.stage_in().await,
             Request::Staged(job, digest) => self.send_staged(job, digest).await,
+            Request::AddPool(settings) => self.add_pool(*settings).await,
+            Request::RemovePool { name, force } => self.remove_pool(name, force).await,
+            Request::Servers => self.reply(Reply::Servers(super::replica::members::list(&self.cluster))),
+            Request::RemoveServer(name) => self.remove_server(name).await,
+            Request::Pools => self.reply(Reply::Pools(self.cluster.pools.all().into_iter().map(Into::into).collect())),
             Request::Inputs(key) => self.send_inputs(key).await,
             Request::StageOut(key) => self.stage_out(key).await,
             Request::Results(targets) => self.send_results(targets).await,
@@ -292,6 +297,11 @@ impl Exchange {
             Backup(_) if self.caller.person.name != self.cluster.settings.owner => {
                 refuse!(Forbidden: "only {} can make a backup", self.cluster.settings.owner)
             }
+            // Its commands run as the server's user.
+            AddPool(_) if !is_direct || self.caller.person.name != self.cluster.settings.owner => {
+                refuse!(Forbidden: "only {} can add a pool, and not through a node", self.cluster.settings.owner)
+            }
+            AddPool(_) | RemovePool { .. } | Pools | Servers | RemoveServer(_) => self.require_admin("do that")?,
             Backup(_) | ChangeNodes(..) | Cap(..) | Reload | Doctor(_) => self.require_admin("do that")?,
         }
         Ok(())

@@ -34,8 +34,7 @@ impl Exchange {
         let digest: Digest = self.connection.receive().await?.ok_or(Failure::Connection)?;
         let (name, staged) = (input_name(&self.caller.person.name, digest), self.cluster.settings.store.staged());
         self.staged.insert(digest, self.cluster.depot.pin(name.clone()));
-        on_disk(move || if staged.input(&name).exists() { Ok(()) } else { staged.keep(file, &staged.input(&name)) })
-            .await
+        self.cluster.keep_staged(file, staged.input(&name), true).await.map_err(unusable)
     }
 
     pub(super) fn check_staged(&self, spec: &JobSpec) -> Served {
@@ -67,7 +66,7 @@ impl Exchange {
         let file = self.receive_file(first_line).await?;
         self.current_attempt(key).await?;
         let staged = self.cluster.settings.store.staged();
-        on_disk(move || staged.keep(file, &staged.result(job, index))).await?;
+        self.cluster.keep_staged(file, staged.result(job, index), false).await.map_err(unusable)?;
         match errands::deliver(&self.cluster, job, index, &self.caller.person.name, &spec).await {
             Ok(()) => Ok(()),
             Err(error) => refuse!("{error}; the server keeps the results for `dunlin fetch {job}`"),
@@ -172,5 +171,9 @@ impl Exchange {
 
 async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Served<T> {
     let done = tokio::task::spawn_blocking(work).await.unwrap_or_else(|panic| Err(panic.into()));
-    done.map_err(|error| Failure::unable(format!("the server cannot use its staged files: {error}")))
+    done.map_err(unusable)
+}
+
+fn unusable(error: io::Error) -> Failure {
+    Failure::unable(format!("the server cannot use its staged files: {error}"))
 }

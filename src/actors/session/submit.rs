@@ -114,7 +114,7 @@ impl Exchange {
             return Ok(Submitted { job, misfit: None });
         }
         self.check_space()?;
-        let mut endings = Endings::new();
+        let (mut endings, has_pool) = (Endings::new(), self.cluster.pools.could_serve(&submission.spec));
         loop {
             let owner = self.caller.person.name.clone();
             let submitting =
@@ -124,7 +124,9 @@ impl Exchange {
                 });
             // If the Queue restarts, hanging up makes the client try again.
             submission = match submitting.await.ok_or(Failure::Connection)? {
-                Ok(submitted) => return Ok(submitted?),
+                Ok(submitted) => {
+                    return Ok(submitted.map(|one| Submitted { misfit: one.misfit.filter(|_| !has_pool), ..one })?);
+                }
                 Err(returned) => *returned,
             };
             let after = submission.spec.after.clone();

@@ -17,6 +17,10 @@ impl Exchange {
         let (own, cluster) = (self.caller.person.name.clone(), self.cluster.clone());
         let user = (kind == TokenKind::Client).then(|| user.unwrap_or(own.clone()));
         match &user {
+            // Its holder gets the cluster's keys.
+            None if kind == TokenKind::Server && own != cluster.settings.owner => {
+                refuse!(Forbidden: "only {} can make a server's token", cluster.settings.owner)
+            }
             None => self.require_admin(&format!("make a {kind}'s token"))?,
             Some(user) if *user == own && self.requester().is_admin => {}
             // Otherwise whoever stole one could outlast its revocation.
@@ -38,7 +42,8 @@ impl Exchange {
                 self.check_user(user).await?;
             }
         }
-        let token = Token { kind, secret: Secret::generate(), ..cluster.settings.owner_token.clone() };
+        let token =
+            cluster.with_servers(Token { kind, secret: Secret::generate(), ..cluster.settings.owner_token.clone() });
         // The server's own user may have another name after a restore.
         let user = user.filter(|user| *user != cluster.settings.owner || cluster.settings.shared);
         let change = Change::Credential(

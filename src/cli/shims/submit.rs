@@ -38,7 +38,9 @@ pub fn job(system: System, work: Work, name: Option<String>) -> JobSpec {
 pub fn script(operands: Vec<OsString>) -> Result<(Work, Option<String>), Invalid> {
     let (work, name) = match operands.first() {
         None => (Work::script_file(["/dev/stdin"])?, Some("STDIN".into())),
-        Some(path) if !Path::new(path).exists() => invalid!("cannot open the script {}: there is no such file", path.display()),
+        Some(path) if !Path::new(path).exists() => {
+            invalid!("cannot open the script {}: there is no such file", path.display())
+        }
         Some(_) => (Work::script_file(operands)?, None),
     };
     if work.script.as_ref().is_some_and(|script| script.text.trim_ascii().is_empty()) {

@@ -50,6 +50,7 @@ pub struct ServerConfig {
     pub http: Option<SocketAddr>,
     pub http_certificate: Option<PathBuf>,
     pub http_key: Option<PathBuf>,
+    pub join: Option<PathBuf>,
     #[serde(deserialize_with = "shards")]
     pub shards: Option<usize>,
     #[serde(deserialize_with = "lease")]
@@ -71,6 +72,9 @@ pub struct ServerConfig {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentConfig {
+    /// Only flags set it.
+    #[serde(skip)]
+    pub expires_at: Option<crate::model::time::Timestamp>,
     pub token_file: Option<PathBuf>,
     #[serde(deserialize_with = "name")]
     pub name: Option<String>,
@@ -106,6 +110,7 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, Invalid> {
         let (mut config, _): (Self, _) = read_toml(path)?;
         config.agent.token_file = config.agent.token_file.map(|token| path.with_file_name(token));
+        config.server.join = config.server.join.map(|token| path.with_file_name(token));
         let pem_files = [&mut config.server.http_certificate, &mut config.server.http_key];
         if pem_files[0].is_some() != pem_files[1].is_some() {
             invalid!("{}: http_certificate and http_key go together", path.display());

@@ -116,7 +116,8 @@ impl Queue {
             .window
             .as_mut()
             .is_some_and(|window| window.from <= now && !std::mem::replace(&mut window.begun, true));
-        if record.window.as_ref().is_some_and(|window| !window.begun || window.until.is_some()) {
+        let expires = record.spec.expires_at.is_some_and(|at| at > now);
+        if expires || record.window.as_ref().is_some_and(|window| !window.begun || window.until.is_some()) {
             self.windows.insert(node);
         } else {
             self.windows.remove(&node);

@@ -110,6 +110,9 @@ impl Queue {
             .or(site
                 .door
                 .closes_at
+                .into_iter()
+                .chain(site.door.expires_at)
+                .min()
                 .filter(|_| !site.admits(shape, self.now))
                 .map(|at| (Condition::Maintenance, time_left(at))))
             .or_else(|| busy().map(|(dimension, have)| (Condition::Busy(dimension), have)))
@@ -153,7 +156,10 @@ impl Queue {
             (Condition::InMaintenance, _) => "in maintenance".into(),
             (Condition::Closed, _) => "drained or benched".into(),
             (Condition::Maintenance, _) => {
-                format!("maintenance begins within {}, and a task might not end by then", within(nearest))
+                format!(
+                    "maintenance begins within {}, or its own time ends, and a task might not end by then",
+                    within(nearest)
+                )
             }
             (Condition::Busy(what), _) => {
                 format!("busy: needs {}; the most that is free is {}", what.needed(&shape.need), what.amount(nearest))

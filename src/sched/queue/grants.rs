@@ -142,6 +142,8 @@ impl Queue {
             || !capacity.covers(used)
             || door.gate.is_some()
             || door.closes_at.is_some()
+            // A prefetched task may wait for a whole one.
+            || door.expires_at.zip(job.definition.spec.time_limit()).is_some_and(|(at, limit)| self.now.plus(2 * limit) > at)
             || self.quotas.is_overdrawn(&job.draws, holding.each)
         {
             return false;

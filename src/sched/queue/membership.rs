@@ -104,6 +104,7 @@ impl Queue {
         let (new, guests) = (member.size, member.guests.clone());
         self.shares.resize_cluster(new.plus(old.times(-1.0)));
         self.shapes.node_changed(node);
+        self.keep_window(node);
         for guest in guests.into_iter().filter(|guest| self.shapes.add_guest(guest)) {
             self.misshapen.extend(self.jobs.iter().filter(|(_, job)| job.definition.owner == guest).map(|(id, _)| id));
         }
@@ -236,7 +237,12 @@ impl Queue {
     fn door(&self, node: NodeId) -> Door {
         let member = &self.members[&node];
         let closes_at = member.record.window.as_ref().map(|window| window.from);
-        Door { open: member.is_open(), closes_at, gate: member.site.door.gate.clone() }
+        Door {
+            open: member.is_open(),
+            closes_at,
+            expires_at: member.record.spec.expires_at,
+            gate: member.site.door.gate.clone(),
+        }
     }
 
     pub(super) fn set_door(&mut self, node: NodeId, door: Door) {

@@ -9,6 +9,7 @@ mod calls;
 mod census;
 mod control;
 mod crews;
+pub mod demand;
 mod gangs;
 mod grants;
 mod graph;

@@ -21,7 +21,7 @@ const ESTIMATE_EFFORT: usize = 100_000;
 
 /// What is the same for all jobs of a shape.
 #[derive(Clone, Copy)]
-struct Outlook {
+pub(super) struct Outlook {
     has_open_nodes: bool,
     meets_reservation: bool,
 }
@@ -71,7 +71,7 @@ impl Queue {
             .or(self.quotas.headroom(&job.draws, charge, &Promised::default()).err())
     }
 
-    fn wait_reason(&self, job: &Job, seen: &mut HashMap<ShapeId, Outlook>) -> Option<WaitReason> {
+    pub(super) fn wait_reason(&self, job: &Job, seen: &mut HashMap<ShapeId, Outlook>) -> Option<WaitReason> {
         let (counts, known) = (job.tasks.counts(), &self.shapes[job.entry.shape]);
         let evicts = || {
             let is_own = |claim: &super::reservations::Claim| claim.job == job.definition.id;

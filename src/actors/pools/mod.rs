@@ -1,0 +1,91 @@
+//! Pools, which are kept in the store. Each has a keeper, which alone changes its allocations.
+
+mod keeper;
+mod provider;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use super::cluster::Cluster;
+use super::locked;
+use crate::messages::batch::Change;
+use crate::messages::findings::{Finding, Trouble};
+use crate::model::pool::{Pool, PoolSettings, Stage};
+use crate::model::spec::JobSpec;
+
+pub struct Pools {
+    all: Mutex<BTreeMap<String, Pool>>,
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl Pools {
+    pub fn new(stored: Vec<Pool>) -> Self {
+        Self {
+            all: Mutex::new(stored.into_iter().map(|pool| (pool.settings.name.clone(), pool)).collect()),
+            writing: Default::default(),
+        }
+    }
+
+    pub fn all(&self) -> Vec<Pool> {
+        locked(&self.all).values().cloned().collect()
+    }
+
+    pub fn could_serve(&self, spec: &JobSpec) -> bool {
+        locked(&self.all).values().any(|pool| pool.could_serve(spec))
+    }
+
+    pub fn awaits_nodes(&self) -> bool {
+        locked(&self.all).values().any(|pool| pool.count(Stage::Queued) > 0)
+    }
+
+    pub fn finding(&self) -> Option<Finding> {
+        let describe = |pool: Pool| {
+            let failing =
+                pool.trouble.map(|cause| format!("{}, {} in a row: {cause}", pool.settings.name, pool.failures));
+            failing.or(pool.listing_trouble.map(|cause| format!("{}: {cause}", pool.settings.name)))
+        };
+        let advice =
+            "it is tried again ever less often; to change a pool's options, `dunlin pool remove` it and add it anew";
+        Finding::of(
+            Trouble::FailingPools,
+            "a pool cannot get nodes",
+            self.all().into_iter().filter_map(describe),
+            advice,
+        )
+    }
+}
+
+/// It counts once it is on disk.
+async fn change<T>(cluster: &Cluster, name: &str, change: impl FnOnce(&mut Option<Pool>) -> T) -> io::Result<T> {
+    let (pools, _turn) = (&cluster.pools, cluster.pools.writing.lock().await);
+    let mut pool = locked(&pools.all).get(name).cloned();
+    let result = change(&mut pool);
+    let change = Change::Pool(name.into(), pool.as_ref().map(serde_json::to_string).transpose()?);
+    cluster.queue.change(move |queue| queue.record(vec![change])).await.ok_or(io::Error::other("a commit failed"))?;
+    match pool {
+        Some(pool) => locked(&pools.all).insert(name.into(), pool),
+        None => locked(&pools.all).remove(name),
+    };
+    Ok(result)
+}
+
+/// Returns whether there is such a pool.
+pub async fn remove(cluster: &Cluster, name: &str, force: bool) -> io::Result<bool> {
+    change(cluster, name, |pool| {
+        pool.as_mut().map(|pool| (pool.is_removed, pool.is_abandoned) = (true, force)).is_some()
+    })
+    .await
+}
+
+pub fn start(cluster: &Arc<Cluster>) {
+    cluster.pools.all().into_iter().for_each(|pool| drop(actix_rt::spawn(keeper::keep(cluster.clone(), pool))));
+}
+
+/// Returns whether its name was free.
+pub async fn add(cluster: &Arc<Cluster>, settings: PoolSettings) -> io::Result<bool> {
+    let (name, pool) = (settings.name.clone(), Pool::new(settings));
+    let is_new = change(cluster, &name, |stored| stored.is_none() && stored.replace(pool.clone()).is_none()).await?;
+    is_new.then(|| actix_rt::spawn(keeper::keep(cluster.clone(), pool)));
+    Ok(is_new)
+}

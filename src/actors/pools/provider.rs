@@ -1,0 +1,145 @@
+//! The commands with which a pool asks for allocations, finds them again and gives them up.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use crate::model::pool::{Allocation, LABEL, PoolSettings, Provider};
+use crate::model::text::OsText;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Begins the cause if the command has done nothing at all.
+pub const UNRUN: &str = "cannot run";
+
+/// Gives stdout, or else a line on what went wrong.
+async fn run(
+    settings: &PoolSettings,
+    words: Vec<OsString>,
+    variables: &[(&str, &str)],
+    input: &[u8],
+) -> Result<String, String> {
+    let (mut command, name) = (Command::new(&words[0]), words[0].display());
+    command.args(&words[1..]).env_clear().envs(settings.environment.pairs()).envs(variables.iter().copied());
+    command
+        .current_dir(settings.folder.as_os_str())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut child = command.process_group(0).spawn().map_err(|error| format!("{UNRUN} {name}: {error}"))?;
+    let group = child.id().and_then(|id| Pid::from_raw(id as i32));
+    let running = async {
+        if let Some(mut stdin) = child.stdin.take() {
+            // It need not read any.
+            let _ = stdin.write_all(input).await;
+        }
+        child.wait_with_output().await
+    };
+    let Ok(ended) = tokio::time::timeout(PATIENCE, running).await else {
+        group.map(|group| kill_process_group(group, Signal::KILL));
+        return Err(format!("{name} has not ended within {PATIENCE:?}"));
+    };
+    let ended = ended.map_err(|error| format!("{name}: {error}"))?;
+    let [stdout, stderr] =
+        [&ended.stdout, &ended.stderr].map(|text| String::from_utf8_lossy(text).replace(&settings.token, "TOKEN"));
+    let said = Vec::from_iter(stderr.lines().chain(stdout.lines()).take(3)).join("; ");
+    if ended.status.success() { Ok(stdout) } else { Err(format!("{name}: {}: {said:.500}", ended.status)) }
+}
+
+fn words<const N: usize>(words: [&str; N]) -> Vec<OsString> {
+    words.map(Into::into).into()
+}
+
+fn shell(code: &OsText) -> Vec<OsString> {
+    vec!["/bin/sh".into(), "-c".into(), code.as_os_str().into()]
+}
+
+/// It starts a node. The token is in it, so that it is on no command line, and the node needs no shared file.
+fn script(settings: &PoolSettings, node: &str) -> Vec<u8> {
+    let PoolSettings { name, time, cpus, mem, gpus, labels, binary, token, .. } = settings;
+    let amounts = [
+        ("cpus", cpus.map(|cpus| cpus.to_string())),
+        ("mem", mem.map(|mem| format!("{}K", mem >> 10))),
+        ("gpus", gpus.map(|gpus| gpus.to_string())),
+    ];
+    let mut options =
+        vec![format!("--name={node}"), format!("--time={}s", time.as_secs()), format!("--label={LABEL}={name}")];
+    options.extend((settings.provider != Provider::Commands).then(|| "--in-allocation".into()));
+    options.extend(amounts.into_iter().filter_map(|(name, amount)| Some(format!("--{name}={}", amount?))));
+    options.extend(labels.iter().map(|(name, value)| format!("--label={name}={value}")));
+    let command =
+        shlex::bytes::try_join([&binary.0[..], b"agent"].into_iter().chain(options.iter().map(String::as_bytes)))
+            .unwrap_or_default();
+    let before =
+        format!("#!/bin/sh\nexport DUNLIN_TOKEN='{token}'\nDUNLIN_DIR=$(mktemp -d) || exit\nexport DUNLIN_DIR\n");
+    let after = " &\nagent=$!\ntrap 'kill $agent' TERM INT\nwhile kill -0 $agent 2>/dev/null; do wait $agent; code=$?; done\nrm -rf \"$DUNLIN_DIR\"\nexit $code\n";
+    [before.as_bytes(), &command, after.as_bytes()].concat()
+}
+
+/// Gives its id.
+pub async fn ask(
+    settings: &PoolSettings,
+    Allocation { tag, node, .. }: &Allocation,
+    log: &Path,
+) -> Result<String, String> {
+    let (seconds, log, script) = (settings.time.as_secs(), &*log.to_string_lossy(), script(settings, node));
+    let clock = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    // The user's options come between those that they may change and those that they must not.
+    let (mut all, last) = match settings.provider {
+        Provider::Slurm => (
+            words(["sbatch", "-o", &log.replace('%', "%%")]),
+            words(["--parsable", "--no-requeue", "-N1", "-J", tag, "-t", &clock]),
+        ),
+        Provider::Pbs => {
+            (words(["qsub", "-j", "oe", "-o", log]), words(["-r", "n", "-N", tag, "-l", &format!("walltime={clock}")]))
+        }
+        Provider::GridEngine => (
+            words(["qsub", "-j", "y", "-o", log, "-S", "/bin/sh"]),
+            words(["-terse", "-r", "n", "-N", tag, "-l", &format!("h_rt={clock}")]),
+        ),
+        Provider::Commands => {
+            let variables = [("DUNLIN_NODE", &**node), ("DUNLIN_TOKEN", &settings.token)];
+            return run(settings, shell(&settings.words[0]), &variables, &script).await.map(|_| node.clone());
+        }
+    };
+    all.extend(settings.words.iter().map(|word| word.as_os_str().into()).chain(last));
+    let reply = run(settings, all, &[], &script).await?;
+    let id = reply
+        .lines()
+        .rev()
+        .find(|line| line.starts_with(char::is_numeric))
+        .and_then(|line| line.trim().split(';').next());
+    id.map(Into::into).ok_or_else(|| format!("the reply has no job's id: {:.200}", reply.trim()))
+}
+
+/// By tag, the id of each of the user's that has not ended, and whether it is stuck. None where that cannot be known.
+pub async fn list(settings: &PoolSettings, user: &str) -> Result<Option<HashMap<String, (String, bool)>>, String> {
+    let (command, name_at) = match settings.provider {
+        Provider::Slurm => (words(["squeue", "-h", "-a", "-u", user, "-t", "PD,CF,R,S,CG", "-o", "%i %j"]), 1),
+        Provider::Pbs => (words(["qstat", "-u", user]), 3),
+        Provider::GridEngine => (words(["qstat", "-u", user]), 2),
+        Provider::Commands => return Ok(None),
+    };
+    let entry = |line: &str| {
+        let cells = Vec::from_iter(line.split_whitespace());
+        let (id, later) = (cells.first()?.split('.').next()?, cells.get(name_at + 1..)?);
+        (!later.contains(&"C") && !later.contains(&"F"))
+            .then(|| (cells[name_at].into(), (id.into(), later.contains(&"Eqw"))))
+    };
+    Ok(Some(run(settings, command, &[], &[]).await?.lines().filter_map(entry).collect()))
+}
+
+pub async fn give_up(settings: &PoolSettings, Allocation { id, node, .. }: &Allocation) -> Result<(), String> {
+    let command = match (settings.provider, id) {
+        (Provider::Commands, _) => shell(&settings.words[1]),
+        (_, None) => return Ok(()),
+        (Provider::Slurm, Some(id)) => words(["scancel", id]),
+        (_, Some(id)) => words(["qdel", id]),
+    };
+    run(settings, command, &[("DUNLIN_NODE", node)], &[]).await.map(drop)
+}

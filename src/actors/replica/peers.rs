@@ -1,0 +1,203 @@
+//! Raft's calls between servers: making them, and answering them.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::RPCOption;
+use openraft::raft::{
+    AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use openraft::type_config::alias::{SnapshotOf, VoteOf};
+use openraft::{RaftNetworkFactory, RaftNetworkV2, Snapshot};
+use serde::de::DeserializeOwned;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::Replica;
+use crate::messages::codec;
+use crate::messages::hello::Role;
+use crate::messages::servers::{Call, Member, Seat, Servers};
+use crate::net::connection::Connection;
+use crate::net::endpoint::Endpoint;
+use crate::net::token::Token;
+use crate::store::replica::{Image, files_in};
+
+/// A call gets this long, and more by its size. A new connection is quicker than TCP's growing pauses.
+const PATIENCE: Duration = Duration::from_secs(2);
+const SLOWEST_BYTES_PER_SECOND: f64 = 2e6;
+const BLOCK_BYTES: u64 = 1 << 20;
+
+pub struct Network {
+    pub token: Token,
+    pub cluster: u64,
+}
+
+pub struct Peer {
+    endpoint: Endpoint,
+    seat: Seat,
+    /// Kept only between whole calls.
+    connection: Option<Connection>,
+}
+
+impl RaftNetworkFactory<Servers> for Network {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: u64, member: &Member) -> Peer {
+        let endpoint = Endpoint::Token(Token { addresses: member.addresses.clone(), ..self.token.clone() });
+        Peer { endpoint, seat: Seat { cluster: self.cluster, id }, connection: None }
+    }
+}
+
+fn unreachable(error: io::Error) -> Unreachable<Servers> {
+    Unreachable::new(&error)
+}
+
+async fn answer<T: DeserializeOwned>(connection: &mut Connection) -> io::Result<T> {
+    connection.receive().await?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+}
+
+impl Peer {
+    async fn send(&mut self, call: &[u8]) -> io::Result<Connection> {
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.endpoint.connect(Role::Peer(self.seat)).await?,
+        };
+        connection.send_block(call).await.map(|()| connection)
+    }
+
+    async fn call<T: DeserializeOwned>(&mut self, call: Call) -> Result<T, RPCError<Servers>> {
+        let calling = async {
+            let call = codec::encode(&call)?;
+            let exchange = async {
+                let mut connection = self.send(&call).await?;
+                answer(&mut connection).await.inspect(|_| self.connection = Some(connection))
+            };
+            timeout(PATIENCE + Duration::from_secs_f64(call.len() as f64 / SLOWEST_BYTES_PER_SECOND), exchange).await?
+        };
+        calling.await.map_err(|error| unreachable(error).into())
+    }
+
+    async fn send_image(&mut self, vote: VoteOf<Servers>, image: Image) -> io::Result<SnapshotResponse<Servers>> {
+        // Nothing is copied for a server that is down.
+        self.endpoint.connect(Role::Peer(self.seat)).await?;
+        let copying = spawn_blocking(move || {
+            let folder = image.into_folder()?;
+            crate::store::Result::Ok((Image::meta_of(folder.path())?, files_in(folder.path(), "".as_ref())?, folder))
+        });
+        let (meta, files, folder) = copying.await?.map_err(io::Error::other)?;
+        let mut connection = self.send(&codec::encode(&Call::Snapshot(vote, meta))?).await?;
+        for name in files {
+            connection.queue(&Some(&name))?;
+            let file = Arc::new(File::open(folder.path().join(name))?);
+            loop {
+                let (file, mut block) = (file.clone(), Vec::new());
+                let block =
+                    spawn_blocking(move || (&*file).take(BLOCK_BYTES).read_to_end(&mut block).map(|_| block)).await??;
+                timeout(30 * PATIENCE, connection.send_block(&block)).await??;
+                if block.is_empty() {
+                    break;
+                }
+            }
+        }
+        connection.send(&None::<PathBuf>).await?;
+        connection.give_up_after(30 * PATIENCE)?;
+        answer(&mut connection).await
+    }
+}
+
+impl RaftNetworkV2<Servers> for Peer {
+    type SnapshotData = Image;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Servers>,
+        _: RPCOption,
+    ) -> Result<AppendResult<Servers>, RPCError<Servers>> {
+        Ok(self.call::<StreamAppendResult<Servers>>(Call::Append(request)).await?.map_err(Into::into))
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Servers>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Servers>, RPCError<Servers>> {
+        self.call(Call::Vote(request)).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Servers>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Servers>, RPCError<Servers>> {
+        self.call(Call::PreVote(request)).await
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Servers>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Servers>, RPCError<Servers>> {
+        self.call(Call::TakeOver(request)).await
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: VoteOf<Servers>,
+        snapshot: SnapshotOf<Servers, Image>,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Servers>, StreamingError<Servers>> {
+        tokio::select! {
+            sent = self.send_image(vote, snapshot.snapshot) => sent.map_err(|error| unreachable(error).into()),
+            closed = cancel => Err(closed.into()),
+        }
+    }
+}
+
+impl Replica {
+    /// For a caller that has shown the owner's secret.
+    pub async fn answer_peer(self: Arc<Self>, mut connection: Connection) -> io::Result<()> {
+        let raft = &self.raft;
+        loop {
+            match codec::decode(&connection.receive_block(usize::MAX).await?)? {
+                Call::Append(request) => {
+                    let appended = raft.append_entries(request).await.map_err(io::Error::other)?;
+                    let appended: StreamAppendResult<Servers> = appended.map_err(Into::into);
+                    connection.queue(&appended)
+                }
+                Call::Vote(request) => connection.queue(&raft.vote(request).await.map_err(io::Error::other)?),
+                Call::PreVote(request) => connection.queue(&raft.pre_vote(request).await.map_err(io::Error::other)?),
+                Call::TakeOver(request) => {
+                    connection.queue(&raft.handle_transfer_leader(request).await.map_err(io::Error::other)?)
+                }
+                Call::Snapshot(vote, meta) => {
+                    let snapshot = Snapshot { meta, snapshot: self.receive_image(&mut connection).await? };
+                    connection.queue(&raft.install_full_snapshot(vote, snapshot).await.map_err(io::Error::other)?)
+                }
+            }?;
+            connection.flush().await?;
+        }
+    }
+
+    async fn receive_image(&self, connection: &mut Connection) -> io::Result<Image> {
+        tracing::info!("copying the store from the leader");
+        let folder = Image::new_folder(&self.location)?;
+        while let Some(name) = answer::<Option<PathBuf>>(connection).await? {
+            let path = folder.path().join(name);
+            path.parent().map(std::fs::create_dir_all).transpose()?;
+            let file = Arc::new(File::create(path)?);
+            while let block = connection.receive_block(BLOCK_BYTES as usize).await?
+                && !block.is_empty()
+            {
+                let file = file.clone();
+                spawn_blocking(move || (&*file).write_all(&block)).await??;
+            }
+        }
+        Ok(Image::Copied(folder))
+    }
+}

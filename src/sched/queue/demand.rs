@@ -1,0 +1,61 @@
+//! What pools need to know: how many more of their nodes the waiting work could use, and what theirs are doing.
+
+use std::collections::HashMap;
+
+use super::Queue;
+use crate::messages::why::WaitReason::{NoNode, Priority, Reserved, Resources, Unavailable};
+use crate::model::node::{NodeRecord, NodeSpec};
+use crate::model::pool::Pool;
+use crate::model::requirement::Requirement;
+
+/// It is asked twice a second.
+const JOBS_LOOKED_AT: usize = 20_000;
+
+#[derive(Default)]
+pub struct Prospect {
+    pub nodes_wanted: u32,
+    /// Some of that is for tasks of several nodes, for which idle ones must be kept.
+    pub is_for_gangs: bool,
+    /// For each allocation whose node is known, its record and whether it has tasks.
+    pub nodes: Vec<Option<(NodeRecord, bool)>>,
+}
+
+impl Queue {
+    pub fn prospect(&self, pool: &Pool) -> Prospect {
+        let member = |name| self.by_name.get(name).map(|id| &self.members[id]).filter(|member| !member.record.removed);
+        let nodes = pool
+            .allocations
+            .iter()
+            .map(|one| member(&one.node).map(|member| (member.record.clone(), !member.jobs.is_empty())));
+        let (node, mut prospect) = (pool.likely_node(), Prospect { nodes: nodes.collect(), ..Prospect::default() });
+        let partitions =
+            Vec::from_iter(self.policy.partitions.iter().filter(|(_, one)| one.has(&node)).map(|(name, _)| name));
+        let (mut seen, mut verdicts, mut wanted, capacity) = (HashMap::new(), HashMap::new(), 0.0, node.amount());
+        let meets =
+            |text: &str, node: &NodeSpec| text.parse::<Requirement>().is_ok_and(|requirement| requirement.admits(node));
+        for job in self.jobs.values().filter(|job| job.tasks.unplaced() > 0).take(JOBS_LOOKED_AT) {
+            let (spec, room) = (&job.definition.spec, capacity.room_for(&job.need, &Default::default()));
+            // Until one of its nodes has been seen, nobody knows what they lack.
+            let is_eligible = pool.seen.is_none() && spec.require.is_some()
+                || spec.require.as_ref().is_none_or(|text| *verdicts.entry(text).or_insert_with(|| meets(text, &node)));
+            let fits = room > 0
+                && is_eligible
+                && pool.lasts_for(spec)
+                && spec.partition.as_ref().map_or(partitions.is_empty(), |name| partitions.contains(&name));
+            if fits
+                && matches!(
+                    self.wait_reason(job, &mut seen),
+                    Some(NoNode | Unavailable | Resources | Priority | Reserved)
+                )
+            {
+                let tasks = (job.tasks.unplaced() as f64).min(job.allowance().max(0) as f64);
+                wanted += (tasks / f64::from(room)).max(f64::from(spec.width() > 1)) * f64::from(spec.width());
+                prospect.is_for_gangs |= spec.width() > 1;
+            }
+            if wanted >= f64::from(pool.settings.most) {
+                break;
+            }
+        }
+        Prospect { nodes_wanted: libm::ceil(wanted) as u32, ..prospect }
+    }
+}

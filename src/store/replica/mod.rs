@@ -1,0 +1,18 @@
+//! One server's copy of what several keep: Raft's log, and the store and its files as the state machine.
+
+mod files;
+mod image;
+mod log;
+mod machine;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+
+pub use self::image::{Image, files_in};
+pub use self::log::Log;
+pub use self::machine::Machine;
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> super::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?.map_err(io::Error::other)
+}
