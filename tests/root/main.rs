@@ -11,6 +11,7 @@ mod doctor;
 mod hosts;
 mod monitoring;
 mod mpi;
+mod packages;
 mod trust;
 mod users;
 
