@@ -68,14 +68,19 @@ fn a_job_in_many_pieces_is_changed_in_slices_and_whole() {
 fn queries_never_reach_the_writer_and_ask_the_queue_only_why_jobs_wait() {
     let cluster = Cluster::without_nodes(&[]);
     cluster.submit(&["--hold", "--array", "1-3000"], "true");
-    until("the commit is handled", || cluster.handled("store") == 1 && cluster.handled("queue") == 4);
-    for query in [&["tasks", "1"][..], &["nodes"], &["usage"], &["sql", "SELECT * FROM tasks"], &["ping", "--count=1"]]
-    {
-        cluster.ok(query);
-    }
-    assert_eq!(cluster.handled("queue"), 4);
+    let questions = |queries: &[&[&str]]| {
+        let before = cluster.handled("queue");
+        queries.iter().for_each(|query| drop(cluster.ok(query)));
+        cluster.handled("queue") - before
+    };
+    // The first rounds may count what start-up and the submit left in the mailbox.
+    until("these ask the Queue nothing", || {
+        questions(&[&["tasks", "1"], &["nodes"], &["usage"], &["sql", "SELECT * FROM tasks"], &["ping", "--count=1"]])
+            == 0
+    });
+    until("these ask it once each", || questions(&[&["jobs"], &["job", "1"]]) == 2);
     assert_eq!([&cluster.json(&["jobs"])[0]["reason"], &cluster.json(&["job", "1"])["reason"]], ["held"; 2]);
-    assert_eq!((cluster.handled("store"), cluster.handled("queue")), (1, 6));
+    assert_eq!(cluster.handled("store"), 1);
 }
 
 #[test]
