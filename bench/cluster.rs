@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use dunlin::net::token::Token;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+
+use crate::link;
 
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -69,6 +72,8 @@ pub struct Cluster {
     followers: Vec<Child>,
     agents: Vec<Child>,
     nodes: usize,
+    /// The port of a proxy through which nodes join.
+    detour: Option<u16>,
     folder: tempfile::TempDir,
 }
 
@@ -128,6 +133,7 @@ impl Cluster {
             followers: Vec::new(),
             agents: Vec::new(),
             nodes: 0,
+            detour: None,
             folder,
         };
         cluster.restart_server();
@@ -219,18 +225,43 @@ impl Cluster {
     }
 
     /// dunlin's nodes join by token, over TLS, as they would from another host.
-    pub fn add_nodes(&mut self, count: usize, slots: u32) {
+    pub fn start_nodes(&mut self, count: usize, slots: u32) {
         for number in self.nodes..self.nodes + count {
             self.start_node(&mut self.node(number, slots), 1);
         }
+    }
+
+    pub fn add_nodes(&mut self, count: usize, slots: u32) {
+        self.start_nodes(count, slots);
         self.await_nodes();
         // So that the first measurement does not share the machine with the end of start-up.
         std::thread::sleep(Duration::from_millis(300));
     }
 
+    /// For the nodes that join from now on.
+    pub fn delay_nodes(&mut self, delay: Duration) {
+        if self.system == System::Dunlin {
+            let port = self.node_token().addresses[0].rsplit(':').next().and_then(|port| port.parse().ok());
+            self.detour = Some(link::delayed(port.expect("a port"), delay));
+            return;
+        }
+        let access = std::fs::read(self.path("cluster/hq-current/access.json")).expect("HyperQueue has written it");
+        let mut access: Value = serde_json::from_slice(&access).expect("JSON");
+        let port = &mut access["worker"]["port"];
+        *port = link::delayed(port.as_u64().expect("a port") as u16, delay).into();
+        std::fs::remove_file(self.path("cluster/hq-current/access.json")).expect("it is ours");
+        std::fs::write(self.path("cluster/hq-current/access.json"), access.to_string()).expect("it is written");
+    }
+
+    fn node_token(&self) -> Token {
+        self.output(&mut self.command(&["token", "node"])).and_then(|text| text.parse().ok()).expect("a token")
+    }
+
     fn start_node(&mut self, node: &mut Command, counts_as: usize) {
         if self.system == System::Dunlin {
-            node.env("DUNLIN_TOKEN", self.output(&mut self.command(&["token", "node"])).expect("a token").trim());
+            let mut token = self.node_token();
+            self.detour.inspect(|port| token.addresses = vec![format!("127.0.0.1:{port}")]);
+            node.env("DUNLIN_TOKEN", token.to_string());
         }
         self.agents.push(node.spawn().expect("the node starts"));
         self.nodes += counts_as;

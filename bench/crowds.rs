@@ -22,6 +22,17 @@ pub const WORKLOADS: &[Workload] = &[
 
 const ONE_CPU: Resources = Resources { cpus: 1, mem: 0 };
 
+/// Half of the live tasks are in jobs of ten, and half in the last job, which fills the nodes.
+pub fn filled(history: usize, live: usize) -> Cluster {
+    let mut cluster = Cluster::start(System::Dunlin, &["--allow-simulated"]);
+    cluster.simulate("sim", 32, &["--cpus", "32"]);
+    bulk::submit(&cluster, history / 100, false, |_| ("1-100", ONE_CPU));
+    cluster.wait_for_all();
+    bulk::submit(&cluster, live / 20, true, |_| ("1-10", ONE_CPU));
+    timed(&mut cluster.submit(&["--mem", "2M", "--array", &format!("1-{}", live / 2)], &["sleep", "10000"]));
+    cluster
+}
+
 fn beside_empty<const N: usize>(report: &mut Report, results: &[[f64; N]], rows: [(&str, Goal); N]) {
     for (figure, (workload, goal)) in rows.into_iter().enumerate() {
         report.row(workload, results[1][figure], ("when empty", Some(results[0][figure])), goal);

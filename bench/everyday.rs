@@ -1,7 +1,12 @@
 //! Short tasks and single submits on one node.
 
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, posix_spawn};
+use nix::sys::wait::waitpid;
 
 use crate::Workload;
 use crate::cluster::{Cluster, System, command, millis, systems, timed};
@@ -38,16 +43,31 @@ fn array_rate(system: System, slots: u32) -> f64 {
 }
 
 fn array_on_4_slots(report: &mut Report) {
-    let contenders: Vec<Option<System>> = [None].into_iter().chain(systems().into_iter().map(Some)).collect();
-    let results = interleaved(&contenders, ROUNDS, |system| {
-        let xargs = format!("seq {ARRAY_TASKS} | xargs -n1 -P4 /bin/true");
-        [system.map_or_else(
-            || per_second(ARRAY_TASKS, timed(command("sh").args(["-c", &xargs]))),
-            |system| array_rate(system, 4),
-        )]
-    });
-    beside_hyperqueue(report, &results[1..], [("6,000 × /bin/true, 4 slots, tasks/s", Goal::AtLeast(2.5))]);
-    report.row("the same", results[1][0], ("`xargs -n1 -P4`", Some(results[0][0])), Goal::AtLeast(1.0));
+    let xargs = format!("seq {ARRAY_TASKS} | xargs -n1 -P4 /bin/true");
+    let rate = |contender: usize| match contender {
+        0 => per_second(ARRAY_TASKS, timed(command("sh").args(["-c", &xargs]))),
+        1 => per_second(ARRAY_TASKS, spawn_loops(4, ARRAY_TASKS, TRUE)),
+        _ => array_rate(systems()[contender - 2], 4),
+    };
+    let results = interleaved(&Vec::from_iter(0..2 + systems().len()), ROUNDS, |contender| [rate(contender)]);
+    beside_hyperqueue(report, &results[2..], [("6,000 × /bin/true, 4 slots, tasks/s", Goal::AtLeast(3.0))]);
+    report.row("the same", results[2][0], ("`xargs -n1 -P4`", Some(results[0][0])), Goal::AtLeast(1.0));
+    report.row("the same", results[2][0], ("4 bare `posix_spawn` loops", Some(results[1][0])), Goal::AtLeast(0.7));
+}
+
+/// Returns how many milliseconds they took.
+fn spawn_loops(loops: u32, tasks: u32, task: &[&str]) -> f64 {
+    let (began, variables) = (Instant::now(), std::env::vars_os().filter(|(name, _)| name != "LD_LIBRARY_PATH"));
+    let variables = Vec::from_iter(variables.map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()));
+    let variables = Vec::from_iter(variables.into_iter().flat_map(CString::new));
+    let words = Vec::from_iter(task.iter().flat_map(|word| CString::new(*word)));
+    let spawn_all = || {
+        let (actions, attributes) = (PosixSpawnFileActions::init()?, PosixSpawnAttr::init()?);
+        (0..tasks / loops)
+            .try_for_each(|_| waitpid(posix_spawn(task[0], &actions, &attributes, &words, &variables)?, None).map(drop))
+    };
+    std::thread::scope(|scope| (0..loops).for_each(|_| _ = scope.spawn(|| spawn_all().expect("they start"))));
+    millis(began)
 }
 
 fn array_on_64_slots(report: &mut Report) {
@@ -130,11 +150,6 @@ fn idle_share(report: &mut Report) {
         [share(timed(&mut Cluster::with_slots(system, 64).run(&["--array", "1-6400"], &["/bin/sleep", "0.1"])))]
     });
     beside_hyperqueue(report, &results, [("6,400 × 0.1 s on 64 slots, idle share, %", Goal::AtMost(0.5))]);
-    let began = Instant::now();
-    std::thread::scope(|scope| {
-        for _ in 0..64 {
-            scope.spawn(|| (0..100).map(|_| timed(command("/bin/sleep").arg("0.1"))).sum::<f64>());
-        }
-    });
-    report.row("the same", results[0][0], ("64 bare spawn loops", Some(share(millis(began)))), Goal::None);
+    let floor = share(spawn_loops(64, 6400, &["/bin/sleep", "0.1"]));
+    report.row("the same", results[0][0], ("64 bare `posix_spawn` loops", Some(floor)), Goal::None);
 }

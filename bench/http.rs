@@ -3,18 +3,17 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use dunlin::model::resources::Resources;
 use serde_json::{Value, json};
 
+use crate::Workload;
 use crate::cluster::{Cluster, System, millis, timed};
 use crate::common::Api;
+use crate::crowds::filled;
 use crate::everyday::{TRUE, per_second};
 use crate::report::{Goal, Report, interleaved, median};
-use crate::{Workload, bulk};
 
 pub const WORKLOADS: &[Workload] = &[("endpoints", endpoints), ("dashboards", dashboards), ("http-submits", submits)];
 
-const ONE_CPU: Resources = Resources { cpus: 1, mem: 0 };
 /// What each page of the dashboard asks for at a refresh.
 const OVERVIEW: &[&str] = &["status", "history", "node-map", "jobs?limit=8", "events?limit=8"];
 const JOBS: &[&str] = &["jobs?all=true&newest_first=true&partial=true&limit=50"];
@@ -40,17 +39,6 @@ fn median_millis(mut work: impl FnMut()) -> f64 {
         millis(began)
     };
     median(&(0..15).map(time).collect::<Vec<_>>())
-}
-
-/// Half of the live tasks are in jobs of ten, and half in the last job, which fills the nodes.
-fn filled(history: usize, live: usize) -> Cluster {
-    let mut cluster = Cluster::start(System::Dunlin, &["--allow-simulated"]);
-    cluster.simulate("sim", 32, &["--cpus", "32"]);
-    bulk::submit(&cluster, history / 100, false, |_| ("1-100", ONE_CPU));
-    cluster.wait_for_all();
-    bulk::submit(&cluster, live / 20, true, |_| ("1-10", ONE_CPU));
-    timed(&mut cluster.submit(&["--array", &format!("1-{}", live / 2)], &["sleep", "10000"]));
-    cluster
 }
 
 fn endpoints(report: &mut Report) {

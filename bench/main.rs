@@ -2,9 +2,11 @@
 //!
 //! `HQ=/path/to/hq cargo bench [-- WORKLOAD...]`. docs/performance.md explains the workloads.
 
+mod awkward;
 mod bulk;
 mod chaos;
 mod cluster;
+mod commands;
 #[path = "../tests/common/mod.rs"]
 mod common;
 mod complaints;
@@ -13,6 +15,7 @@ mod everyday;
 mod failover;
 mod graphs;
 mod http;
+mod link;
 mod mixed;
 mod parallel;
 mod pools;
@@ -36,6 +39,8 @@ fn main() -> ExitCode {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let all = [
         everyday::WORKLOADS,
+        awkward::WORKLOADS,
+        commands::WORKLOADS,
         graphs::WORKLOADS,
         sweeps::WORKLOADS,
         parallel::WORKLOADS,

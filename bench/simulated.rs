@@ -54,7 +54,7 @@ fn no_op_tasks(report: &mut Report) {
     });
     for (nodes, result) in ["8", "1,000"].into_iter().zip(&results) {
         let row = format!("1,000,000 no-op tasks on {nodes} nodes × 32, tasks/s");
-        report.row(&row, result[0], ("HyperQueue's best, stubbed out", stubbed), Goal::AtLeast(1.0));
+        report.row(&row, result[0], ("HyperQueue's best, stubbed out", stubbed), Goal::AtLeast(2.0));
     }
     for (actor, micros) in ["Store", "Queue", "all shards"].into_iter().zip(&results[1][1..]) {
         report.figure(&format!("CPU for each task on 1,000 nodes: {actor}, µs"), *micros);
