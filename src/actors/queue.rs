@@ -24,8 +24,8 @@ use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
 use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, Refusal, TICK};
 
-/// A commit waits for an open offer, so that a submit and its grant share one; but no longer than this for a shard that
-/// is stuck.
+/// A commit waits for the shards, so that a submit or a result shares one with the grant that it allows; but no longer
+/// than this for a shard that is stuck.
 const OFFER_PATIENCE: Duration = Duration::from_millis(2);
 
 const PEEK_PATIENCE: Duration = Duration::from_millis(250);
@@ -217,7 +217,7 @@ impl Behaviour for QueueActor {
         if self.committing {
             return;
         }
-        if !(self.may_wait && self.queue.has_open_offer()) {
+        if !(self.may_wait && self.queue.awaits_shard()) {
             self.commit();
         } else if !std::mem::replace(&mut self.timing_offer, true) {
             this.mailbox.send_after(OFFER_PATIENCE, ToQueue::StopWaitingForOffer);

@@ -134,6 +134,11 @@ pub enum Event {
         job: JobId,
         runs: Vec<GrantedRun>,
     },
+    /// That attempt has succeeded, and a job that was granted without a slot has taken its slot. This comes before its end.
+    HandedOver {
+        from: AttemptKey,
+        to: JobId,
+    },
     /// Follows whatever was left over from earlier connections: all that the node still runs, or has output of, each
     /// with its GPUs.
     Inventory(Vec<(AttemptKey, Vec<u32>)>),

@@ -356,6 +356,11 @@ impl JobSpec {
         self.gpus.0 > 0 || self.nodes.is_some() || self.varies_in_memory()
     }
 
+    /// Whether it may take over the slot of another job on a node, or leave its own to one.
+    pub fn passes_slots(&self) -> bool {
+        self.is_lone_task() && self.rerun && self.input == Input::Nothing && !self.has_own_grants()
+    }
+
     pub fn is_lone_task(&self) -> bool {
         self.array.count() == 1 && self.intake == Intake::Fixed
     }
@@ -582,6 +587,15 @@ pub struct JobDefinition {
 }
 
 impl JobDefinition {
+    /// Whether a slot that passes from one to the other changes nothing for the node, for any limit or for fair share.
+    pub fn shares_slots_with(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.spec, &other.spec);
+        own.passes_slots()
+            && theirs.passes_slots()
+            && (&self.owner, &own.account, &own.partition) == (&other.owner, &theirs.account, &theirs.partition)
+            && own.need() == theirs.need()
+    }
+
     pub fn liable(&self) -> Liable {
         Liable { user: self.owner.clone(), account: self.spec.account.clone(), partition: self.spec.partition.clone() }
     }

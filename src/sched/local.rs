@@ -32,6 +32,8 @@ pub struct Local {
     jobs: BTreeMap<JobId, LocalJob>,
     /// Those with both a free slot and a task for it.
     startable: BTreeSet<JobId>,
+    /// Jobs that were granted without a slot, in that order. Some may have got one since, or have gone.
+    successors: VecDeque<JobId>,
     /// With their GPUs.
     running: BTreeMap<AttemptKey, Vec<u32>>,
     stuck: Vec<StuckTask>,
@@ -58,6 +60,8 @@ struct LocalJob {
     own_grants: BTreeMap<Fence, (Vec<Share>, bool)>,
     /// How many more results may gather: until half of the prefetched tasks are used up.
     patience: u32,
+    /// Of its last grant on this connection.
+    fence: Option<Fence>,
 }
 
 #[derive(Debug)]
@@ -120,9 +124,11 @@ impl Local {
         self.definitions.clear();
         self.rows.clear();
         self.startable.clear();
+        self.successors.clear();
         self.jobs.retain(|_, job| {
             job.queue.clear();
             job.own_grants.clear();
+            job.fence = None;
             job.running > 0
         });
     }
@@ -228,11 +234,27 @@ impl Local {
 
     pub fn ended(&mut self, key: AttemptKey, outcome: Outcome) {
         if self.running.remove(&key).is_some() {
+            // Only after a success, so that a node on which tasks fail is not fed more of them.
+            if outcome.reason.is_none() {
+                self.hand_over(key);
+            }
             self.record(key.job, Event::Ended { key, step: StepId::MAIN, outcome });
             if let Some(job) = self.jobs.get_mut(&key.job) {
                 (job.running, job.patience) = (job.running - 1, job.patience.saturating_sub(1));
             }
             self.review(key.job);
+        }
+    }
+
+    fn hand_over(&mut self, from: AttemptKey) {
+        let is_waiting = |id: &JobId| self.jobs.get(id).is_some_and(|job| job.slots == 0 && !job.queue.is_empty());
+        while self.successors.pop_front_if(|id| !is_waiting(id)).is_some() {}
+        let Some(job) = self.jobs.get(&from.job).filter(|job| job.fence == Some(from.fence)) else { return };
+        if let Some(to) = self.successors.pop_front_if(|id| self.jobs[id].definition.shares_slots_with(&job.definition))
+        {
+            self.jobs.entry(to).and_modify(|successor| successor.slots = 1);
+            self.outbox.push(Event::HandedOver { from, to });
+            self.review(to);
         }
     }
 
@@ -308,12 +330,17 @@ impl Local {
             resources: Resources::default(),
             own_grants: BTreeMap::new(),
             patience: 0,
+            fence: None,
         });
         // After a restore from backup, an id can name another job than that of a task that is still being killed.
         (job.definition, job.slots) = (definition.clone(), grant.slots);
         job.resources = grant.allocation.first().map_or(job.resources, |own| own.resources);
         let own = grant.runs.first().filter(|_| definition.spec.has_own_grants());
         job.own_grants.extend(own.map(|run| (run.fence, (grant.allocation, grant.follows))));
+        if let Some(run) = grant.runs.last() {
+            job.fence = Some(run.fence);
+            self.successors.extend((grant.slots == 0).then_some(grant.job));
+        }
         job.queue.extend(grant.runs);
         let held = job.running + job.queue.iter().map(|run| run.span.len() as u32).sum::<u32>();
         job.patience = if grant.watched { 0 } else { held.saturating_sub(job.slots) / 2 };

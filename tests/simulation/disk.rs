@@ -33,8 +33,9 @@ pub struct DiskJob {
     pub counts: Counts,
     pub crews: BTreeMap<Fence, Crew>,
     pub avoids: Vec<String>,
-    /// Or may have: a retry can share a commit with the end.
-    pub may_have_ended: bool,
+    has_ended: bool,
+    /// Which may have undone an end, perhaps in the same commit.
+    pub was_retried: bool,
 }
 
 impl DiskJob {
@@ -69,7 +70,8 @@ impl Disk {
                         counts: Counts::default(),
                         crews: BTreeMap::new(),
                         avoids: Vec::new(),
-                        may_have_ended: false,
+                        has_ended: false,
+                        was_retried: false,
                     };
                     assert!(self.jobs.insert(job.id, new).is_none(), "an id is never reused");
                 }
@@ -83,7 +85,7 @@ impl Disk {
                 Change::Progress { job, counts, .. } => {
                     let job = self.jobs.get_mut(&job).unwrap();
                     assert!(counts.succeeded >= job.counts.succeeded, "a success is final");
-                    job.may_have_ended |= counts.unfinished() == 0;
+                    job.has_ended |= counts.unfinished() == 0;
                     job.counts = counts;
                     job.check_counts();
                 }
@@ -151,8 +153,8 @@ impl Disk {
             let is_met = match dependency.kind {
                 After::Success => parent.counts.succeeded == parent.counts.total,
                 After::Each => parent.state_of(key.position) == State::Succeeded,
-                After::EachEnd => parent.state_of(key.position).is_final(),
-                After::End | After::Failure => parent.may_have_ended,
+                After::EachEnd => parent.state_of(key.position).is_final() || parent.was_retried,
+                After::End | After::Failure => parent.has_ended || parent.was_retried,
             };
             assert!(is_met, "{key:?} starts ahead of {dependency:?}");
         }

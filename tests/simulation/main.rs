@@ -69,3 +69,30 @@ fn limits_and_licences_hold_and_all_work_ends() {
         world.run_to_the_end();
     });
 }
+
+#[test]
+fn short_jobs_take_over_each_others_slots_within_all_limits_and_through_faults() {
+    let handed_over = std::cell::Cell::new(0);
+    each_seed(0..60, |seed| {
+        let (mut world, has_faults) = (World::new(seed, 1 + seed as usize % 3, 3, seed % 4 == 3), seed % 3 > 0);
+        for step in 0..200 {
+            if step % 50 == 0 {
+                world.submit_burst();
+            }
+            if step % 3 == 0 {
+                world.maybe_use();
+            }
+            if has_faults {
+                world.maybe_break();
+            } else {
+                world.assert_limits_hold();
+            }
+            world.stir();
+            world.advance();
+        }
+        world.heal();
+        world.run_to_the_end();
+        handed_over.set(handed_over.get() + world.slots_handed_over);
+    });
+    assert!(handed_over.get() > 0, "no slot changed hands");
+}

@@ -10,7 +10,7 @@ use dunlin::model::dependency::{After, Dependency};
 use dunlin::model::edit::Edit;
 use dunlin::model::ids::{AttemptKey, JobId, LinkId};
 use dunlin::model::memory::{Growth, RowMemory};
-use dunlin::model::need::{Amount, Gpus};
+use dunlin::model::need::{Amount, Counted, Gpus};
 use dunlin::model::node::NodeSpec;
 use dunlin::model::policy::{Limits, Measure, Person, Policy, UserRules};
 use dunlin::model::resources::Resources;
@@ -51,6 +51,7 @@ pub struct World {
     last_link: u64,
     /// In the order of their starts.
     pub started: Vec<(Duration, AttemptKey)>,
+    pub slots_handed_over: usize,
 }
 
 impl World {
@@ -71,6 +72,7 @@ impl World {
             links: BTreeMap::new(),
             last_link: 0,
             started: Vec::new(),
+            slots_handed_over: 0,
         }
     }
 
@@ -161,6 +163,18 @@ impl World {
         }
     }
 
+    /// Many short jobs of one task, all alike, which nodes come to get as successors.
+    pub fn submit_burst(&mut self) {
+        let (user, cpus) = [("alice", 1), ("alice", 2), (LIMITED_USER.0, 1)][self.rng.random_range(0..3)];
+        let counted = Counted::from_iter(self.rng.random_bool(0.2).then(|| (LICENCE.into(), 1)));
+        let (resources, retries) = (Resources { cpus, mem: 0 }, self.rng.random_range(0..2));
+        let (name, array) = ("5".into(), "1".parse().unwrap());
+        let spec = JobSpec { name, array, resources, counted, retries, ..JobSpec::command("task") };
+        for _ in 0..if self.server.is_some() { self.rng.random_range(20..100) } else { 0 } {
+            self.submit_as(user, spec.clone(), false);
+        }
+    }
+
     pub fn maybe_use(&mut self) {
         if self.rng.random_bool(0.06) {
             let resources = Resources {
@@ -179,7 +193,7 @@ impl World {
             if action == Action::Retry && self.disk.jobs[&job].counts.unfinished() == 0 {
                 server.queue.restore_job(self.disk.stored(&self.disk.jobs[&job]));
             }
-            self.disk.jobs.get_mut(&job).unwrap().may_have_ended |= action == Action::Retry;
+            self.disk.jobs.get_mut(&job).unwrap().was_retried |= action == Action::Retry;
             server.queue.control(action, &Selection { job, positions }, &[], &admin());
             if self.is_shared && self.rng.random_bool(0.5) {
                 let cpus = (self.rng.random_bool(0.5) && self.disk.jobs[&job].definition.spec.nodes.is_none())
@@ -319,7 +333,11 @@ impl World {
                 wire.down.push_back(ToAgent::OutputRefused);
             }
             (Some(FromAgent::Echo(..)), _) => unreachable!("nobody asks for one"),
-            (Some(FromAgent::Report(events)), Some(_)) => server.queue.on_report(wire.link, events),
+            (Some(FromAgent::Report(events)), Some(_)) => {
+                self.slots_handed_over +=
+                    events.iter().filter(|event| matches!(event, Event::HandedOver { .. })).count();
+                server.queue.on_report(wire.link, events)
+            }
         }
         true
     }

@@ -132,22 +132,28 @@ impl Queue {
         })
     }
 
+    /// Whether the node's state and the job's limits let another of its tasks follow in a slot.
+    pub(super) fn may_refill(&self, id: JobId, node: NodeId) -> bool {
+        let (job, Site { capacity, used, door }) = (&self.jobs[&id], &self.members[&node].site);
+        // A prefetched task may wait for a whole one.
+        let outlasts = |(at, limit): (_, Duration)| self.now.plus(2 * limit) > at;
+        self.may_start_on(id, node)
+            && job.allowance() >= 0
+            && !job.has_own_grants()
+            && capacity.covers(used)
+            && door.gate.is_none()
+            && door.closes_at.is_none()
+            && !door.expires_at.zip(job.definition.spec.time_limit()).is_some_and(outlasts)
+            && !self.quotas.is_overdrawn(&job.draws, job.holding(node).each)
+    }
+
     /// Whether the job may go on using its slots there without asking the shard.
     fn keeps_slots(&mut self, id: JobId, node: NodeId) -> bool {
-        let (job, Site { capacity, used, door }) = (&self.jobs[&id], &self.members[&node].site);
-        let holding = job.holding(node);
-        if !self.may_start_on(id, node)
-            || job.allowance() < 0
-            || job.has_own_grants()
-            || !capacity.covers(used)
-            || door.gate.is_some()
-            || door.closes_at.is_some()
-            // A prefetched task may wait for a whole one.
-            || door.expires_at.zip(job.definition.spec.time_limit()).is_some_and(|(at, limit)| self.now.plus(2 * limit) > at)
-            || self.quotas.is_overdrawn(&job.draws, holding.each)
-        {
+        if !self.may_refill(id, node) {
             return false;
         }
+        let job = &self.jobs[&id];
+        let holding = job.holding(node);
         let is_fresh = |(at, arrivals)| arrivals == self.arrivals && at <= self.now && self.now.since(at) < TIME_SLICE;
         if job.tasks.unplaced() + job.prefetched.sum == 0 || holding.checked.is_some_and(is_fresh) {
             return true;
@@ -276,7 +282,7 @@ impl Queue {
     }
 
     /// Gives the node up to `count` of the first waiting tasks.
-    fn grant(&mut self, id: JobId, node: NodeId, count: u32) {
+    pub(super) fn grant(&mut self, id: JobId, node: NodeId, count: u32) {
         self.counters.fence += 1;
         let fence = Fence(self.counters.fence);
         let job = self.job_mut(id);
@@ -311,6 +317,7 @@ impl Queue {
             let freed = job.need.times(job.holding(node).each, count);
             self.change_holding(id, node, |holding| holding.slots -= count);
             self.tell_shard(node, |link| ToShard::Release(link, freed));
+            self.expect_room(node);
         }
     }
 

@@ -138,9 +138,13 @@ impl Queue {
         }
         for (node, tasks) in placed {
             // How many of these hold a slot is unknown until the node's inventory, so assume as many as could.
-            let (job, capacity) = (&self.jobs[&id], &self.members[&node].site.capacity);
-            let slots =
-                if job.has_own_grants() { tasks } else { tasks.min(capacity.room_for(&job.need, &Default::default())) };
+            let (job, member) = (&self.jobs[&id], &self.members[&node]);
+            let others = member.jobs.iter().map(|other| &self.jobs[other]);
+            let sharing = others.take_while(|_| job.definition.spec.passes_slots());
+            let sharing = sharing.filter(|other| other.definition.shares_slots_with(&job.definition));
+            let shared: u32 = sharing.map(|other| other.holding(node).slots).sum();
+            let room = member.site.capacity.room_for(&job.need, &Default::default()).saturating_sub(shared);
+            let slots = if job.has_own_grants() { tasks } else { tasks.min(room) };
             self.change_holding(id, node, |holding| {
                 (holding.tasks, holding.slots, holding.silent) = (tasks, slots, true)
             });

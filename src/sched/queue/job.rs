@@ -20,7 +20,7 @@ use crate::model::task_map::TaskMap;
 use crate::model::time::Timestamp;
 
 /// Prefetch covers this much work for each slot: several round trips to a busy server.
-const PREFETCH_HORIZON: Duration = Duration::from_millis(100);
+pub const PREFETCH_HORIZON: Duration = Duration::from_millis(100);
 /// Beside a task this long, a round trip is not worth hiding.
 const LONGEST_PREFETCHED: Duration = Duration::from_secs(2);
 /// Bounds the results that can be on their way to the Queue at once, and so the wait of whatever is behind them.

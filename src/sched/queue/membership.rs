@@ -129,7 +129,11 @@ impl Queue {
     pub fn needs_ticks(&self) -> bool {
         let is_quiet =
             self.away.is_empty() && self.recalls.is_empty() && self.avoiding.is_empty() && self.on_trial.is_empty();
-        !is_quiet || !self.windows.is_empty() || self.shares.needs_ticks() || self.graph.needs_ticks()
+        !is_quiet
+            || !self.windows.is_empty()
+            || !self.successions.is_empty()
+            || self.shares.needs_ticks()
+            || self.graph.needs_ticks()
     }
 
     /// To be called no sooner than [`TICK`] after the last call.
@@ -141,6 +145,7 @@ impl Queue {
         // Planning may have run out of effort, and maintenance that nears may have ruled a waiting job out.
         self.worth_offering |= !self.preemptible.is_empty() || !self.windows.is_empty();
         self.age_recalls();
+        self.age_successions();
         self.age_suspicions();
         self.away.values_mut().for_each(|ticks| *ticks -= 1);
         let expired: Vec<NodeId> = self.away.extract_if(.., |_, ticks| *ticks == 0).map(|(node, _)| node).collect();

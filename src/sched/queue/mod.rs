@@ -26,6 +26,7 @@ mod reservations;
 mod shapes;
 mod shares;
 mod sizes;
+mod successors;
 mod suspicion;
 mod timeline;
 mod why;
@@ -52,6 +53,7 @@ use self::quotas::Quotas;
 use self::reservations::{Effort, Reservation};
 use self::shapes::Shapes;
 use self::shares::Shares;
+use self::successors::Succession;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 use crate::messages::node::Command;
 use crate::messages::shard::ToShard;
@@ -121,6 +123,7 @@ pub struct Queue {
     prefetching: BTreeSet<JobId>,
     /// Recalls that have not been answered, and whether a tick has passed since.
     recalls: BTreeMap<(JobId, NodeId), bool>,
+    successions: BTreeMap<NodeId, Succession>,
     members: BTreeMap<NodeId, Member>,
     by_name: HashMap<String, NodeId>,
     by_link: FxHashMap<LinkId, NodeId>,
@@ -176,6 +179,7 @@ impl Queue {
             now,
             prefetching: BTreeSet::new(),
             recalls: BTreeMap::new(),
+            successions: BTreeMap::new(),
             members: BTreeMap::new(),
             by_name: HashMap::new(),
             by_link: FxHashMap::default(),
@@ -268,6 +272,7 @@ impl Queue {
 
     /// All that changed since the last call, and the commands that must wait for its commit.
     pub fn take_batch(&mut self) -> (Option<Batch>, Vec<Dispatch>) {
+        self.line_up_successors();
         let (mut changes, now) = (std::mem::take(&mut self.changes), self.now);
         self.shares.take_changes(now, &mut changes);
         for id in std::mem::take(&mut self.changed_jobs) {

@@ -14,7 +14,7 @@ use super::order::{Entry, Next, Visitor};
 use super::quotas::Promised;
 use super::shares::{Level, ShareId};
 use crate::messages::shard::{Demand, FromShard, Placed, Room, Shape, ToShard};
-use crate::model::ids::{JobId, ShapeId};
+use crate::model::ids::{JobId, NodeId, ShapeId};
 use crate::model::need::WHOLE_GPU;
 use crate::model::usage::Load;
 
@@ -31,6 +31,8 @@ pub struct ShardView {
     refused: BTreeSet<ShapeId>,
     /// Which nodes shapes may use has changed since the last offer was made.
     offer_is_outdated: bool,
+    /// It has been given back slots that work waits for, and has not spoken since.
+    has_room_to_report: bool,
 }
 
 impl ShardView {
@@ -195,8 +197,20 @@ impl Visitor for Round<'_> {
 }
 
 impl Queue {
-    pub fn has_open_offer(&self) -> bool {
+    pub(super) fn has_open_offer(&self) -> bool {
         self.shards.iter().any(|shard| !shard.offered.is_empty())
+    }
+
+    /// Whether a shard's next word is likely to lead to a grant.
+    pub fn awaits_shard(&self) -> bool {
+        self.has_open_offer() || self.shards.iter().any(|shard| shard.has_room_to_report)
+    }
+
+    pub(super) fn expect_room(&mut self, node: NodeId) {
+        let member = &self.members[&node];
+        if let Some(link) = member.link.filter(|_| member.admitted && !self.order.is_empty()) {
+            self.shards[link.shard].has_room_to_report = true;
+        }
     }
 
     pub fn on_shard(&mut self, message: FromShard) {
@@ -204,7 +218,7 @@ impl Queue {
             return;
         }
         let view = &mut self.shards[message.shard];
-        view.room = message.room;
+        (view.room, view.has_room_to_report) = (message.room, false);
         message.admitted.iter().for_each(|shape| _ = view.refused.remove(shape));
         for shape in message.refused.into_iter().filter(|_| !view.offer_is_outdated) {
             if self.shapes.contains(shape) {

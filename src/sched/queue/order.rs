@@ -53,6 +53,11 @@ impl Entry {
         self.turn.1
     }
 
+    /// The same for all of a lane, and before any of them.
+    pub fn lane(self) -> Self {
+        Self { turn: FIRST_TURN, ..self }
+    }
+
     /// Whatever anyone has used.
     pub fn always_precedes(&self, other: &Self) -> bool {
         self.tier < other.tier || ((self.tier, self.payer) == (other.tier, other.payer) && self.turn < other.turn)
@@ -149,9 +154,9 @@ impl Order {
     }
 
     pub fn set(&mut self, entry: Entry, present: bool, feasible: bool) {
-        let old = self.lane(Entry { turn: FIRST_TURN, ..entry }).next();
+        let old = self.lane(entry.lane()).next();
         _ = if present { self.jobs.insert(entry) } else { self.jobs.remove(&entry) };
-        let new = self.lane(Entry { turn: FIRST_TURN, ..entry }).next();
+        let new = self.lane(entry.lane()).next();
         if feasible && old != new {
             new.into_iter().for_each(|head| self.set_head(head, true));
             old.into_iter().for_each(|head| self.set_head(head, false));

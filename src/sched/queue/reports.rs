@@ -64,6 +64,7 @@ impl Queue {
                     vacated.insert(job);
                 }
                 Event::Returned { .. } => {}
+                Event::HandedOver { from, to } => self.on_handed_over(node, from, to),
                 Event::Inventory(running) => self.on_inventory(node, &running),
                 Event::Stuck(tasks) => self.on_stuck(node, tasks),
                 Event::Health(ailment) => self.on_health(node, ailment),
@@ -75,7 +76,7 @@ impl Queue {
         vacated.into_iter().for_each(|job| self.resupply(job, node));
     }
 
-    fn current(&self, node: NodeId, key: AttemptKey) -> Option<(Standing, Placement)> {
+    pub(super) fn current(&self, node: NodeId, key: AttemptKey) -> Option<(Standing, Placement)> {
         let job = self.jobs.get(&key.job).filter(|job| !job.is_gang() || self.is_aboard(node, key))?;
         let standing = job.tasks.get(key.position)?;
         let placement = standing.placement().filter(|placed| placed.node == node && placed.fence == key.fence)?;
@@ -223,6 +224,9 @@ impl Queue {
             job.record_runtime(length);
             let (payer, load) = (job.entry.payer, Load::new(resources, job.need.gpus).times(job.width().into()));
             self.shares.charge(payer, load, length, outcome.finished_at.min(self.now), self.now);
+            if outcome.reason.is_none() {
+                self.note_runtime_for_successors(id, placed.node, length);
+            }
         }
         let job = &self.jobs[&id];
         let (spec, tries) = (&job.definition.spec, &mut standing.tries);
