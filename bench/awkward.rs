@@ -118,6 +118,7 @@ fn in_surroundings(report: &mut Report, place: &str, start: fn(System) -> Cluste
         cluster.wait_for_all();
         let as_they_come = per_second(JOBS, millis(began));
         let run = median(&idle_runs(&cluster, 20));
+        let in_a_row = per_second(100, (0..100).map(|_| timed(&mut cluster.submit(&[], TRUE))).sum());
         let array = per_second(4000, timed(&mut cluster.run(&["--array", "1-4000"], TRUE)));
         let stream = cluster.path("stream");
         std::fs::create_dir(&stream).expect("a folder");
@@ -128,10 +129,11 @@ fn in_surroundings(report: &mut Report, place: &str, start: fn(System) -> Cluste
         timed(&mut chatty);
         cluster.wait_for_all();
         let chatty = per_second(CHATTY_TASKS, millis(began));
-        [run, array, backlog, as_they_come, chatty, graphs::rate(&cluster, &[1; 100])]
+        [run, in_a_row, array, backlog, as_they_come, chatty, graphs::rate(&cluster, &[1; 100])]
     });
     let rows = [
         ("`run`, median ms", SOONER),
+        ("submits in a row, per s", FASTER),
         ("an array, tasks/s", FASTER),
         ("2,000 waiting single jobs, jobs/s", FASTER),
         ("2,000 single jobs from 8 clients, jobs/s", FASTER),

@@ -104,7 +104,8 @@ impl Subject {
             timed(cluster.command(&["shims", system]).arg(cluster.path("shims").join(system)));
         }
         let big = cluster.number("SELECT max(id) FROM jobs") as usize;
-        Self { cluster, held: big - 1, big }
+        timed(&mut cluster.submit(&["--hold", "--cpus", "8", "--array", "1-10"], &["true"]));
+        Self { cluster, held: big + 1, big }
     }
 
     /// Returns the milliseconds that it took, and the lines that it printed.

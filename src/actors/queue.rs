@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
@@ -15,6 +15,7 @@ use super::negotiator::Negotiator;
 use super::node::{NodeActor, ToNode};
 use super::store::{Consequence, StoreActor, ToStore};
 use super::supervisor::{Supervisor, ToSupervisor};
+use super::watches::Watches;
 use crate::messages::batch::Snapshot;
 use crate::messages::hello::Join;
 use crate::messages::node::Event;
@@ -27,6 +28,10 @@ use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, Refusal, TICK};
 /// A commit waits for the shards, so that a submit or a result shares one with the grant that it allows; but no longer
 /// than this for a shard that is stuck.
 const OFFER_PATIENCE: Duration = Duration::from_millis(2);
+
+/// For this long after a client was answered, results that nobody waits for are kept for its next request. Committed by
+/// themselves, they would make that request wait for two syncs.
+const LINGER: Duration = Duration::from_millis(10);
 
 const PEEK_PATIENCE: Duration = Duration::from_millis(250);
 
@@ -55,6 +60,7 @@ pub enum ToQueue {
         epoch: u64,
     },
     StopWaitingForOffer,
+    StopLingering,
     /// Only so that what is pending goes out.
     Wake,
 }
@@ -95,6 +101,7 @@ pub struct Peers {
     pub store: Mailbox<StoreActor>,
     pub negotiators: Vec<Mailbox<Negotiator>>,
     pub supervisor: Mailbox<Supervisor>,
+    pub watches: Arc<Watches>,
 }
 
 pub struct QueueActor {
@@ -105,6 +112,10 @@ pub struct QueueActor {
     /// Waiting for the next batch.
     consequences: Vec<Consequence>,
     committing: bool,
+    /// Whether the batch that is with the Store answers a client, and when one last did.
+    answering: bool,
+    answered_at: Option<Instant>,
+    lingering: bool,
     /// Whether the next batch may wait for an offer. It does so once at most.
     may_wait: bool,
     timing_offer: bool,
@@ -120,6 +131,9 @@ impl QueueActor {
             nodes: HashMap::new(),
             consequences: Vec::new(),
             committing: false,
+            answering: false,
+            answered_at: None,
+            lingering: false,
             may_wait: true,
             timing_offer: false,
             ticking: false,
@@ -136,8 +150,25 @@ impl QueueActor {
         self.consequences.push(Box::new(move || drop(reply.send(verdict))));
     }
 
+    fn lingers(&mut self, this: &This<Self>) -> bool {
+        let is_unhurried = self.consequences.is_empty() && self.queue.has_only_results();
+        let until = self.answered_at.filter(|_| is_unhurried).map(|at| at + LINGER);
+        let Some(until) = until.filter(|until| Instant::now() < *until && self.peers.watches.are_none()) else {
+            return false;
+        };
+        if !std::mem::replace(&mut self.lingering, true) {
+            let watches = self.peers.watches.clone();
+            this.mailbox.send_when(async move {
+                let _ = tokio::time::timeout_at(until.into(), watches.subscribed.notified()).await;
+                ToQueue::StopLingering
+            });
+        }
+        true
+    }
+
     fn commit(&mut self) {
         let (batch, dispatches) = self.queue.take_batch();
+        self.answering = !self.consequences.is_empty();
         let mut consequences = std::mem::take(&mut self.consequences);
         let mut by_link: HashMap<LinkId, Vec<Dispatch>> = HashMap::new();
         dispatches.into_iter().for_each(|dispatch| by_link.entry(dispatch.link).or_default().push(dispatch));
@@ -179,7 +210,11 @@ impl Behaviour for QueueActor {
             }
             ToQueue::ShardLost(shard) => self.queue.rebuild_shard(shard),
             ToQueue::Committed { epoch } | ToQueue::Tick { epoch } if epoch != self.queue.epoch() => {}
-            ToQueue::Committed { .. } => self.committing = false,
+            ToQueue::Committed { .. } => {
+                self.committing = false;
+                self.answered_at = self.answering.then(Instant::now);
+            }
+            ToQueue::StopLingering => self.lingering = false,
             ToQueue::Rebuild => self.recover(this),
             ToQueue::Tick { .. } => {
                 self.ticking = false;
@@ -214,7 +249,7 @@ impl Behaviour for QueueActor {
         if self.queue.needs_ticks() && !std::mem::replace(&mut self.ticking, true) {
             this.mailbox.send_after(TICK, ToQueue::Tick { epoch: self.queue.epoch() });
         }
-        if self.committing {
+        if self.committing || self.lingers(this) {
             return;
         }
         if !(self.may_wait && self.queue.awaits_shard()) {

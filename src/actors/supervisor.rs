@@ -115,7 +115,7 @@ impl Supervisor {
             queue_settings,
             policy.clone(),
             snapshot,
-            Peers { store, negotiators, supervisor: supervisor.clone() },
+            Peers { store, negotiators, supervisor: supervisor.clone(), watches: watches.clone() },
         );
         on_own_arbiter("queue".into(), move || unstarted_queue.start(queue_actor))?;
 

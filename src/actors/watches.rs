@@ -18,6 +18,8 @@ pub struct Watches {
     pub commits: Notify,
     /// For the one that runs `--on-end` commands.
     pub notices: Notify,
+    /// For the Queue.
+    pub subscribed: Notify,
 }
 
 /// What wakes a watcher, besides the end of one of its jobs.
@@ -46,7 +48,12 @@ impl Watches {
         let watcher =
             Arc::new(Watcher { interest, changed: Mutex::new(jobs.iter().copied().collect()), wake: Notify::new() });
         jobs.iter().for_each(|job| locked(&self.by_job).entry(*job).or_default().push(watcher.clone()));
+        self.subscribed.notify_one();
         Subscription { watches: self.clone(), watcher, jobs }
+    }
+
+    pub fn are_none(&self) -> bool {
+        locked(&self.by_job).is_empty()
     }
 
     pub fn publish(&self, batch: &Batch) {

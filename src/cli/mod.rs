@@ -41,13 +41,15 @@ mod wait;
 mod web;
 mod why;
 
-use crate::messages::errand::REMOTE_SHELL;
+use std::future::ready;
 use std::path::{Path, PathBuf};
 
 use clap::{Parser, Subcommand};
+use futures_util::future::LocalBoxFuture;
 
 use self::error::Done;
 use crate::client::{self, Client};
+use crate::messages::errand::REMOTE_SHELL;
 use crate::model::target::Action;
 use crate::net::endpoint::Endpoint;
 
@@ -223,58 +225,59 @@ fn block_on(command: impl Future<Output = Done>) -> Done {
     client::block_on(command)?
 }
 
-async fn dispatch(command: Command, place: &Place) -> Done {
+/// Boxed one by one: as a single future, every command would touch the stack that all of them need.
+fn dispatch(command: Command, place: &Place) -> LocalBoxFuture<'_, Done> {
     match command {
-        Command::Run(run) => run.execute(place).await,
-        Command::Submit(submit) => submit.execute(place).await,
-        Command::Flow(flow) => flow.execute(place).await,
-        Command::Wait(wait) => wait.execute(place).await,
-        Command::Jobs(list) => list.execute(place).await,
-        Command::Job(show) => show.execute(place).await,
-        Command::Tasks(list) => list.execute(place).await,
-        Command::Logs(logs) => logs.execute(place).await,
-        Command::Cancel(control) => control.execute(Action::Cancel, place).await,
-        Command::Hold(control) => control.execute(Action::Hold, place).await,
-        Command::Release(control) => control.execute(Action::Release, place).await,
-        Command::Requeue(control) => control.execute(Action::Requeue, place).await,
-        Command::Servers(servers) => servers.execute(place).await,
-        Command::Pool(pool) => pool.execute(place).await,
-        Command::Manual(manual) => manual.execute(),
-        Command::Shims(shims) => shims.execute(),
-        Command::Retry(retry) => retry.execute(place).await,
-        Command::Why(ask) => ask.execute(place).await,
-        Command::Edit(edit) => edit.execute(place).await,
-        Command::Add(add) => add.execute(place).await,
-        Command::Close(close) => close.execute(place).await,
-        Command::Attach(attach) => attach.execute(place).await,
-        Command::Signal(signal) => signal.execute(place).await,
-        Command::Exec(exec) => exec.execute().await,
-        Command::Fetch(fetch) => fetch.execute(place).await,
-        Command::Shares(shares) => shares.execute(place).await,
-        Command::Usage(usage) => usage.execute(place).await,
-        Command::Limits(list) => list.limits(place).await,
-        Command::Partitions(list) => list.partitions(place).await,
-        Command::Limit(limit) => limit.execute(place).await,
-        Command::Reload => policy::reload(place).await,
-        Command::Reserve(reserve) => reserve.execute(place).await,
-        Command::Unreserve(names) => names.unreserve(place).await,
-        Command::Sql(sql) => sql.execute(place).await,
-        Command::Prune(prune) => prune.execute(place).await,
-        Command::Backup(backup) => backup.execute(place).await,
-        Command::Ping(ping) => ping.execute(place).await,
-        Command::Up(up) => up.execute(place).await,
-        Command::Down => up::down(place),
-        Command::Status(status) => status.execute(place).await,
-        Command::Doctor(doctor) => doctor.execute(place).await,
-        Command::Top => top::execute(place).await,
-        Command::Web(web) => web.execute(place).await,
-        Command::Events(events) => events.execute(place).await,
-        Command::Nodes(list) => list.execute(place).await,
-        Command::Node(show) => show.execute(place).await,
-        Command::Drain(drain) => drain.execute(place).await,
-        Command::Resume(names) => names.resume(place).await,
-        Command::Remove(names) => names.remove(place).await,
-        Command::Token(token) => token.execute(place).await,
+        Command::Run(run) => Box::pin(run.execute(place)),
+        Command::Submit(submit) => Box::pin(submit.execute(place)),
+        Command::Flow(flow) => Box::pin(flow.execute(place)),
+        Command::Wait(wait) => Box::pin(wait.execute(place)),
+        Command::Jobs(list) => Box::pin(list.execute(place)),
+        Command::Job(show) => Box::pin(show.execute(place)),
+        Command::Tasks(list) => Box::pin(list.execute(place)),
+        Command::Logs(logs) => Box::pin(logs.execute(place)),
+        Command::Cancel(control) => Box::pin(control.execute(Action::Cancel, place)),
+        Command::Hold(control) => Box::pin(control.execute(Action::Hold, place)),
+        Command::Release(control) => Box::pin(control.execute(Action::Release, place)),
+        Command::Requeue(control) => Box::pin(control.execute(Action::Requeue, place)),
+        Command::Servers(servers) => Box::pin(servers.execute(place)),
+        Command::Pool(pool) => Box::pin(pool.execute(place)),
+        Command::Manual(manual) => Box::pin(ready(manual.execute())),
+        Command::Shims(shims) => Box::pin(ready(shims.execute())),
+        Command::Retry(retry) => Box::pin(retry.execute(place)),
+        Command::Why(ask) => Box::pin(ask.execute(place)),
+        Command::Edit(edit) => Box::pin(edit.execute(place)),
+        Command::Add(add) => Box::pin(add.execute(place)),
+        Command::Close(close) => Box::pin(close.execute(place)),
+        Command::Attach(attach) => Box::pin(attach.execute(place)),
+        Command::Signal(signal) => Box::pin(signal.execute(place)),
+        Command::Exec(exec) => Box::pin(exec.execute()),
+        Command::Fetch(fetch) => Box::pin(fetch.execute(place)),
+        Command::Shares(shares) => Box::pin(shares.execute(place)),
+        Command::Usage(usage) => Box::pin(usage.execute(place)),
+        Command::Limits(list) => Box::pin(list.limits(place)),
+        Command::Partitions(list) => Box::pin(list.partitions(place)),
+        Command::Limit(limit) => Box::pin(limit.execute(place)),
+        Command::Reload => Box::pin(policy::reload(place)),
+        Command::Reserve(reserve) => Box::pin(reserve.execute(place)),
+        Command::Unreserve(names) => Box::pin(names.unreserve(place)),
+        Command::Sql(sql) => Box::pin(sql.execute(place)),
+        Command::Prune(prune) => Box::pin(prune.execute(place)),
+        Command::Backup(backup) => Box::pin(backup.execute(place)),
+        Command::Ping(ping) => Box::pin(ping.execute(place)),
+        Command::Up(up) => Box::pin(up.execute(place)),
+        Command::Down => Box::pin(ready(up::down(place))),
+        Command::Status(status) => Box::pin(status.execute(place)),
+        Command::Doctor(doctor) => Box::pin(doctor.execute(place)),
+        Command::Top => Box::pin(top::execute(place)),
+        Command::Web(web) => Box::pin(web.execute(place)),
+        Command::Events(events) => Box::pin(events.execute(place)),
+        Command::Nodes(list) => Box::pin(list.execute(place)),
+        Command::Node(show) => Box::pin(show.execute(place)),
+        Command::Drain(drain) => Box::pin(drain.execute(place)),
+        Command::Resume(names) => Box::pin(names.resume(place)),
+        Command::Remove(names) => Box::pin(names.remove(place)),
+        Command::Token(token) => Box::pin(token.execute(place)),
         Command::Server(_) | Command::Agent(_) => unreachable!("daemons run on an actix system of their own"),
     }
 }

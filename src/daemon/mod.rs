@@ -60,6 +60,7 @@ fn on_hangup(reload: impl AsyncFn() + 'static) -> io::Result<()> {
 fn prepare_process() -> io::Result<Option<u64>> {
     // All that a daemon creates is private. Tasks get their submitter's umask.
     rustix::process::umask(rustix::fs::Mode::from_bits_truncate(0o077));
+    process::keep_freed_memory();
     process::raise_open_file_limit()
 }
 

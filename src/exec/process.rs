@@ -47,6 +47,15 @@ pub fn set_open_file_limit(current: Option<u64>) -> io::Result<()> {
     Ok(rustix::process::setrlimit(Resource::Nofile, limit)?)
 }
 
+/// Reports of output come and go by the megabyte. By itself glibc would return their pages each time, and fault them in again.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 64 << 20)] {
+        // SAFETY: it touches only the allocator's settings, under the allocator's lock.
+        unsafe { libc::mallopt(parameter, bytes) };
+    }
+}
+
 const PASSED_LIMITS: [Resource; 3] = [Resource::Stack, Resource::Memlock, Resource::Core];
 
 /// The only way to read it is to set it.

@@ -33,6 +33,8 @@ const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A warning that is due at the start waits this long, or it would find no handler in place.
 const SETTLING_MS: u64 = 10_000;
 const READ_BYTES: usize = 64 << 10;
+/// After a short read the pipes are left to fill, or each of a chatty task's writes would be a message of its own.
+const FILL_FOR: Duration = Duration::from_micros(300);
 
 /// Times are since boot.
 pub struct Step<'a> {
@@ -51,6 +53,7 @@ pub struct Step<'a> {
     visits: Visits<'a>,
     started_at: Timestamp,
     pipes: [Option<Pipe>; 2],
+    pipes_fill_until: Option<Duration>,
     grace: Duration,
     announce_at: Option<Duration>,
     time_limit_at: Option<Duration>,
@@ -118,6 +121,7 @@ impl<'a> Step<'a> {
             visits: Visits::new(prepared, launched.input),
             started_at,
             pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],
+            pipes_fill_until: None,
             grace,
             announce_at: Some(now + ANNOUNCE_AFTER),
             time_limit_at: spec.time_limit_ms.map(|limit| now + Duration::from_millis(limit)),
@@ -201,9 +205,10 @@ impl<'a> Step<'a> {
 
     /// Waits for a deadline or for input, and takes the input. Returns whether a child has ended.
     fn wait(&mut self, agent: &mut AgentSocket, child_ended: BorrowedFd, now: Duration) -> io::Result<bool> {
+        self.pipes_fill_until.take_if(|until| now >= *until);
+        let may_read = agent.credit > 0 && self.pipes_fill_until.is_none();
         let timeout = self.next_deadline().and_then(|at| Timespec::try_from(at.saturating_sub(now)).ok());
-        let pipe =
-            |at: usize| self.pipes[at].as_ref()?.descriptor.as_ref().filter(|_| agent.credit > 0).map(AsFd::as_fd);
+        let pipe = |at: usize| self.pipes[at].as_ref()?.descriptor.as_ref().filter(|_| may_read).map(AsFd::as_fd);
         let sources = [Some(child_ended), (!agent.closed).then(|| agent.as_fd()), pipe(0), pipe(1)];
         let mut polled: Vec<PollFd> = sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         match rustix::event::poll(&mut polled, timeout.as_ref()) {
@@ -216,14 +221,18 @@ impl<'a> Step<'a> {
         if !socket.is_empty() {
             agent.read();
         }
+        let mut read = 0;
         for (at, events) in [stdout, stderr].into_iter().enumerate() {
             if events.contains(PollFlags::IN) {
                 if agent.credit > 0 {
-                    self.forward(at, agent);
+                    read += self.forward(at, agent);
                 }
             } else if let Some(pipe) = self.pipes[at].as_mut().filter(|_| !events.is_empty()) {
                 pipe.descriptor = None;
             }
+        }
+        if (1..READ_BYTES / 2).contains(&read) {
+            self.pipes_fill_until = Some(since_boot() + FILL_FOR);
         }
         if !child.is_empty() {
             rustix::io::read(child_ended, &mut [0; 128])?;
@@ -264,7 +273,7 @@ impl<'a> Step<'a> {
             Stage::Lingering { until } | Stage::Terminating { until } => (Some(until), self.lease_end),
             Stage::Killing { again_at, .. } => (Some(again_at), None),
         };
-        [self.announce_at, self.memory_check_at, stage, lease].into_iter().flatten().min()
+        [self.announce_at, self.memory_check_at, self.pipes_fill_until, stage, lease].into_iter().flatten().min()
     }
 
     fn keep_deadlines(&mut self, agent: &mut AgentSocket, now: Duration) {

@@ -14,7 +14,7 @@ use crate::model::units::format_size;
 
 /// A report is bounded so that it delays heartbeats, and the Queue, only briefly.
 const REPORT_EVENTS: usize = 512;
-const REPORT_BYTES: u64 = 4 << 20;
+const REPORT_BYTES: u64 = 8 << 20;
 /// A cancel waits for this much unsent output, and drops more.
 const CANCEL_BYTES: u64 = 64 << 20;
 

@@ -36,9 +36,15 @@ struct Keeper {
 }
 
 pub async fn keep(cluster: Arc<Cluster>, pool: Pool) {
+    let watches = cluster.watches.clone();
     let mut keeper = Keeper { cluster, pool, unneeded: HashMap::new(), listed_at: None, stirred_at: Instant::now() };
     loop {
+        let event = watches.events.notified();
         match keeper.tend().await {
+            // The first job should not wait for a tick.
+            Ok(true) if keeper.pool.allocations.is_empty() => {
+                tokio::join!(tokio::time::sleep(TICK / 10), tokio::time::timeout(TICK, event)).0
+            }
             Ok(true) => tokio::time::sleep(TICK).await,
             Ok(false) => return,
             Err(error) => {

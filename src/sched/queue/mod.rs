@@ -250,6 +250,12 @@ impl Queue {
             || (self.worth_offering && !self.paused)
     }
 
+    /// Whether the next batch has results, and neither these nor the next ones could lead to a start.
+    pub fn has_only_results(&self) -> bool {
+        let are_receipts = || self.to_nodes.iter().all(|dispatch| dispatch.command == Command::Acknowledge);
+        !self.to_nodes.is_empty() && self.order.is_empty() && self.graph.is_empty() && are_receipts()
+    }
+
     /// One slice of working out which nodes jobs may use.
     fn catch_up(&mut self) {
         if self.shapes.is_behind() {
