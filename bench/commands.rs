@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use crate::Workload;
-use crate::cluster::{Cluster, timed};
+use crate::cluster::{Cluster, millis, timed};
 use crate::crowds::filled;
 use crate::report::{Goal, Report, interleaved};
 
@@ -29,8 +29,6 @@ cancel HELD; retry HELD; hold HELD
 requeue BIG.1
 edit HELD --priority 1
 signal BIG.2 CONT
-jobs --state running
-jobs --user nobody
 shares
 usage
 limits
@@ -39,7 +37,6 @@ sql SELECT*FROM(jobs)WHERE(id=1)
 sql SELECT(count(*))FROM(attempts)WHERE(job_id=1)
 prune --older-than 1000d
 status
-doctor
 nodes
 node sim-0
 drain sim-0; resume sim-0
@@ -56,11 +53,9 @@ slurm/sshare
 slurm/scontrol show job HELD
 slurm/scontrol show node sim-0
 slurm/scontrol release HELD; slurm/scontrol hold HELD
-slurm/scancel --name nothing
 condor/condor_q HELD
 condor/condor_q HELD -long
 condor/condor_history 1
-condor/condor_history -limit 10
 condor/condor_status
 condor/condor_release HELD; condor/condor_hold HELD
 gridengine/qsub -h -b y true; cancel last
@@ -70,20 +65,26 @@ gridengine/qhost
 gridengine/qrls HELD; gridengine/qhold HELD
 torque/qstat HELD
 torque/qstat -f HELD
-torque/qstat -B
-torque/qstat -Q
 torque/pbsnodes -a
 pbspro/qstat -x -f -F json 1";
 
-/// What they print grows with the cluster.
+/// What they print or look through grows with the cluster.
 const LISTINGS: &str = "\
+jobs --state running
+jobs --user nobody
+slurm/scancel --name nothing
+slurm/sacct -s R
+slurm/sacct -s F
+condor/condor_history -limit 10
+torque/qstat -B
+torque/qstat -Q
 jobs
 jobs --json
 jobs --all
 tasks BIG
 events
 slurm/squeue
-slurm/sacct -X
+slurm/sacct -X -S now
 condor/condor_q
 condor/condor_q -af ClusterId ProcId
 gridengine/qstat
@@ -130,6 +131,17 @@ fn commands(report: &mut Report) {
         let times = interleaved(&[0, 1], 15, |at| subjects[at].call(line));
         report.row(&format!("`{line}`, ms"), times[1][0], ("small", Some(times[0][0])), Goal::AtMost(2.0));
     }
+    // It exits 1 if it has findings, as it may after such a load.
+    let examine = |at: usize| {
+        let began = std::time::Instant::now();
+        assert!(matches!(
+            subjects[at].cluster.command(&["doctor"]).status().map(|status| status.code()),
+            Ok(Some(0 | 1))
+        ));
+        [millis(began)]
+    };
+    let times = interleaved(&[0, 1], 15, examine);
+    report.row("`doctor`, ms", times[1][0], ("small", Some(times[0][0])), Goal::AtMost(2.0));
     for line in LISTINGS.lines() {
         let [took, lines] = interleaved(&[1], 3, |at| subjects[at].call(line))[0];
         report.figure(&format!("`{line}`, {lines} lines, ms"), took);

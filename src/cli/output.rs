@@ -8,7 +8,7 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use crate::model::state::{Counts, State};
-use crate::model::time::Timestamp;
+use crate::model::time::{Timestamp, ZONE};
 
 /// A line on stderr. A closed stderr is no reason to fail.
 macro_rules! say {
@@ -142,8 +142,7 @@ pub fn print_rows<T: Row>(rows: &[T], json: bool, if_empty: &str) -> io::Result<
 }
 
 pub fn local_time(time: Option<Timestamp>) -> String {
-    let zone = jiff::tz::TimeZone::system;
-    time.map(|time| time.to_jiff().to_zoned_datetime(zone()).strftime("%Y-%m-%d %H:%M:%S").to_string())
+    time.map(|time| time.to_jiff().to_zoned_datetime(ZONE.clone()).strftime("%Y-%m-%d %H:%M:%S").to_string())
         .unwrap_or_default()
 }
 

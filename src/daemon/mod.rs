@@ -6,6 +6,7 @@ pub mod config;
 pub mod launch;
 pub mod logging;
 mod member;
+mod ports;
 mod real_node;
 pub mod server;
 

@@ -1,18 +1,16 @@
 //! `dunlin server`: takes the folder, opens the sockets, and runs the actors until it is told to stop.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 
-use super::config::{Config, Reread, ServerConfig};
+use super::config::{Config, Reread};
 use super::launch::Launch;
 use super::member::{self, End};
-use crate::actors::cluster::{Cluster, Reload, ServerSettings, StartHttp};
+use super::ports::{addresses, http_starter, listen};
+use crate::actors::cluster::{Cluster, Reload, ServerSettings};
 use crate::actors::janitor::Retention;
 use crate::actors::listener::{self, Reception};
 use crate::actors::replica::Replica;
@@ -29,14 +27,11 @@ use crate::net::token::Token;
 use crate::net::{system, unix};
 use crate::store::Location;
 use crate::store::replica::Log;
-use crate::web;
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
 const DEFAULT_BENCH_TIME: Duration = Duration::from_secs(30);
 const FIRST_COMMIT_PATIENCE: Duration = Duration::from_secs(5);
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
-/// The kernel lowers this to its own limit.
-const BACKLOG: u32 = 65_535;
 
 pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch: Launch) -> anyhow::Result<()> {
     let (has_file, reload) = (reread.is_some(), reloader(config.clone(), reread));
@@ -111,37 +106,10 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     launch.announce_ready();
 
     let end = match (reception, ended) {
-        (Reception::Single(cluster), Some(mut ended)) => tokio::select! {
-            biased;
-            () = stop_requested => {
-                cluster.supervisor.send(ToSupervisor::Shutdown);
-                ended.await?.map(|()| End::Stop)
-            }
-            ending = &mut ended => ending?.map(|()| End::Stop),
-            () = cluster.growing.notified() => Ok(End::Restart),
-        }
-        .map_err(|cause| anyhow!(cause))?,
+        (Reception::Single(cluster), Some(ended)) => serve_alone(&cluster, ended, stop_requested).await?,
         (Reception::Single(_), None) => End::Stop,
         (Reception::Several(replica, _), _) => {
-            let lead = async {
-                replica.take_office().await;
-                tracing::info!("leading");
-                // The file may have changed while this server was following.
-                let policy = has_file
-                    .then(|| {
-                        (settings.reload)()
-                            .inspect_err(|error| tracing::error!(%error, "the configuration stays as it was"))
-                            .ok()
-                    })
-                    .flatten()
-                    .map_or(policy, |(policy, _)| Arc::new(policy));
-                let (cluster, ended) = start_actors(settings.clone(), policy, Some(replica.clone())).await?;
-                serve_http(&cluster)?;
-                tokio::select! {
-                    ending = ended => ending?.map(|()| End::Stop).map_err(|cause| anyhow!(cause)),
-                    () = replica.serve(cluster) => Ok(End::Restart),
-                }
-            };
+            let lead = lead(&replica, settings, policy, has_file, serve_http);
             member::run(&replica, config.join.as_deref(), application, lead, stop_requested).await?
         }
     };
@@ -157,6 +125,47 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     // The Store may be in the middle of a commit, so the lock must last as long as the process.
     std::mem::forget(lock);
     Ok(())
+}
+
+async fn serve_alone(
+    cluster: &Cluster,
+    mut ended: oneshot::Receiver<Ending>,
+    stop_requested: impl Future<Output = ()>,
+) -> anyhow::Result<End> {
+    let ending = tokio::select! {
+        biased;
+        () = stop_requested => {
+            cluster.supervisor.send(ToSupervisor::Shutdown);
+            ended.await?
+        }
+        ending = &mut ended => ending?,
+        () = cluster.growing.notified() => return Ok(End::Restart),
+    };
+    ending.map(|()| End::Stop).map_err(|cause| anyhow!(cause))
+}
+
+/// Waits to be elected, and then runs the actors for that term.
+async fn lead<T>(
+    replica: &Arc<Replica>,
+    settings: ServerSettings,
+    mut policy: Arc<Policy>,
+    has_file: bool,
+    serve_http: impl Fn(&Arc<Cluster>) -> anyhow::Result<T>,
+) -> anyhow::Result<End> {
+    replica.take_office().await;
+    tracing::info!("leading");
+    // The file may have changed while this server was following.
+    match has_file.then(|| (settings.reload)()) {
+        Some(Ok((reread, _))) => policy = Arc::new(reread),
+        Some(Err(error)) => tracing::error!(%error, "the configuration stays as it was"),
+        None => {}
+    }
+    let (cluster, ended) = start_actors(settings, policy, Some(replica.clone())).await?;
+    serve_http(&cluster)?;
+    tokio::select! {
+        ending = ended => ending?.map(|()| End::Stop).map_err(|cause| anyhow!(cause)),
+        () = replica.serve(cluster) => Ok(End::Restart),
+    }
 }
 
 async fn start_actors(
@@ -185,79 +194,6 @@ fn take_folder(folder: &Folder, launch: Launch) -> anyhow::Result<Lock> {
     };
     lock.record(&Holder::this_process(launch == Launch::Background))?;
     Ok(lock)
-}
-
-/// A free port, once chosen, is kept, so that tokens stay good across restarts.
-fn listen(wanted: Option<SocketAddr>, previous: Option<&Token>) -> anyhow::Result<TcpListener> {
-    let wanted = wanted.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
-    let kept_port = previous.and_then(|token| token.addresses.last()?.rsplit_once(':')?.1.parse().ok());
-    if let Some(port) = kept_port.filter(|_| wanted.port() == 0) {
-        match bind((wanted.ip(), port).into()) {
-            Ok(listener) => return Ok(listener),
-            Err(error) => {
-                tracing::warn!(port, %error, "cannot keep the port; nodes that joined by token need a new one")
-            }
-        }
-    }
-    bind(wanted).with_context(|| format!("cannot listen on {wanted}"))
-}
-
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
-}
-
-/// What tokens list. The last always has the port that is bound.
-fn addresses(bound: SocketAddr, advertise: Option<&str>) -> Vec<String> {
-    let at = |ip: IpAddr| SocketAddr::new(ip, bound.port()).to_string();
-    let mut addresses: Vec<String> = Vec::new();
-    match advertise.map(|host| (host, host.trim_matches(['[', ']']).parse())) {
-        Some((_, Ok(ip))) => addresses.push(at(ip)),
-        Some((host, _)) if host.contains(':') => addresses.push(host.into()),
-        Some((host, _)) => addresses.push(format!("{host}:{}", bound.port())),
-        None if bound.ip().is_unspecified() => {
-            addresses.extend(interface_addresses(bound.is_ipv6()).map(at));
-            addresses.push(format!("{}:{}", hardware::host_name(), bound.port()));
-        }
-        None => {}
-    }
-    addresses.push(at(if bound.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { bound.ip() }));
-    addresses.dedup();
-    addresses
-}
-
-fn interface_addresses(ipv6_too: bool) -> impl Iterator<Item = IpAddr> {
-    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| interface.address);
-    let addresses = interfaces.filter_map(move |address| {
-        let ipv6 =
-            address.as_sockaddr_in6().map(|address| address.ip()).filter(|ip| ipv6_too && !ip.is_unicast_link_local());
-        ipv6.map(IpAddr::from).or(address.as_sockaddr_in().map(|address| address.ip().into()))
-    });
-    addresses.filter(|ip| !ip.is_loopback())
-}
-
-fn http_starter(folder: &Folder, config: &ServerConfig) -> StartHttp {
-    let (folder, config) = (folder.clone(), config.clone());
-    Arc::new(move |cluster| {
-        let wanted = config.http.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
-        let listener =
-            bind(wanted).and_then(TcpListener::into_std).with_context(|| format!("cannot serve HTTP on {wanted}"))?;
-        let advertised = config.advertise.as_deref().map(|given| match given.trim_matches(['[', ']']) {
-            ip if ip.parse::<IpAddr>().is_ok() => ip.to_owned(),
-            _ => given.rsplit_once(':').map_or(given, |(host, _)| host).trim_matches(['[', ']']).to_owned(),
-        });
-        let mut names = Vec::from_iter(advertised.filter(|_| !wanted.ip().is_loopback()));
-        if wanted.ip().is_unspecified() {
-            names.extend([hardware::host_name(), "localhost".into(), Ipv4Addr::LOCALHOST.to_string()]);
-            names.extend(interface_addresses(wanted.is_ipv6()).map(|ip| ip.to_string()));
-        } else {
-            names.push(wanted.ip().to_string());
-        }
-        let pem_files = config.http_certificate.clone().zip(config.http_key.clone());
-        web::start(cluster, listener, web::Settings { folder: folder.clone(), names, pem_files })
-    })
 }
 
 fn reloader(in_force: Config, reread: Option<Reread>) -> Reload {

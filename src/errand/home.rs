@@ -16,7 +16,7 @@ use super::user_log::Scribe;
 use crate::client::{self, archive, staging};
 use crate::exec::{process, tree, users};
 use crate::messages::errand::HomeOrder;
-use crate::model::spec::Environment;
+use crate::model::environment::Environment;
 use crate::model::text::OsText;
 use crate::model::user_log::SCRIBE_IDLE;
 use crate::net::connection::{Connection, Stream};

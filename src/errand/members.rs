@@ -23,7 +23,8 @@ use super::pmi::LINE_BYTES;
 use super::step::Site;
 use crate::exec::premises::NODE_VARIABLES;
 use crate::messages::tunnel::{FromStep, Launch, Ranks, Terminal, Window};
-use crate::model::spec::{Stream, TASK_VARIABLES};
+use crate::model::environment::TASK_VARIABLES;
+use crate::model::spec::Stream;
 use rustix::termios::{InputModes, OptionalActions, SpecialCodeIndex, tcgetattr, tcsetattr};
 
 const READ_BYTES: usize = 64 << 10;

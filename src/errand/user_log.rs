@@ -5,13 +5,11 @@ use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{self, BufReader, Write};
 
-use jiff::tz::TimeZone;
-
 use crate::messages::errand::LogPage;
 use crate::messages::views::{JobView, TaskView};
 use crate::model::outcome::Reason;
 use crate::model::state::State;
-use crate::model::time::Timestamp;
+use crate::model::time::{Timestamp, ZONE};
 use crate::model::user_log::{
     ABORTED, ATTEMPT_LINE, EXECUTING, Endings, HELD, Heading, Logged, RELEASED, SUBMITTED, TERMINATED, endings,
 };
@@ -19,14 +17,13 @@ use crate::model::user_log::{
 const NO_USAGE: &str = "Usr 0 00:00:00, Sys 0 00:00:00";
 
 pub struct Scribe {
-    zone: TimeZone,
     /// Of logs that were in doubt, how each ended when it was read. Each entry serves once.
     read: HashMap<String, Endings>,
 }
 
 impl Scribe {
     pub fn new() -> Self {
-        Self { zone: TimeZone::system(), read: HashMap::new() }
+        Self { read: HashMap::new() }
     }
 
     pub fn write(&mut self, LogPage { job, spec, tasks, is_last }: LogPage) -> Result<(), String> {
@@ -91,7 +88,7 @@ impl Scribe {
     }
 
     fn text(&self, time: Timestamp) -> String {
-        self.zone.to_datetime(time.to_jiff()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+        ZONE.to_datetime(time.to_jiff()).strftime("%Y-%m-%d %H:%M:%S").to_string()
     }
 
     fn add_events(&self, log: &mut String, job: &JobView, host: &str, before: Logged, task: &TaskView) {

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::views::{JobView, TaskView};
+use crate::model::environment::Environment;
 use crate::model::ids::AttemptKey;
-use crate::model::spec::{Environment, JobSpec};
+use crate::model::spec::JobSpec;
 use crate::model::staging::{StagedIn, StagedOut};
 use crate::model::text::OsText;
 use crate::model::user_log::Logged;

@@ -23,8 +23,8 @@ pub struct RollQuery {
     pub newest_first: bool,
     /// Of each spec only its `brief`, which is much quicker.
     pub is_brief: bool,
-    /// Without targets, only jobs of which a task runs.
-    pub only_running: bool,
+    /// Tasks in other states may be left out, and so may jobs that have no others.
+    pub states: Vec<State>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::model::environment::Environment;
 use crate::model::ids::JobId;
-use crate::model::spec::{Environment, Stream};
+use crate::model::spec::Stream;
 use crate::model::text::OsText;
 
 /// The call of the terminal that a `--pty` job begins with.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::environment::variable_name;
 use super::need::{Counted, Gpus};
-use super::spec::{JobSpec, Program, variable_name};
+use super::spec::{JobSpec, Program};
 use super::text::OsText;
 
 /// None leaves a thing as it is, and an inner None takes it away.

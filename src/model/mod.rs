@@ -5,6 +5,7 @@ pub mod classad;
 pub mod crew;
 pub mod dependency;
 pub mod edit;
+pub mod environment;
 pub mod guise;
 pub mod hostlist;
 pub mod ids;
@@ -30,6 +31,7 @@ pub mod time;
 pub mod units;
 pub mod usage;
 pub mod user_log;
+mod validation;
 pub mod variant;
 
 /// A value that a user wrote, and what is wrong with it.

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::environment::Environment;
 use super::limits::GPUS_PER_NODE;
 use super::node::NodeSpec;
 use super::resources::Resources;
-use super::spec::{Environment, JobSpec};
+use super::spec::JobSpec;
 use super::state::named_enum;
 use super::text::OsText;
 use super::time::Timestamp;

@@ -1,8 +1,16 @@
 //! Wall-clock time as it is stored and shown. Deadlines never use it.
 
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use jiff::tz::TimeZone;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// The user's. `TimeZone::system` lists the whole database of zones first, which takes as long as the rest of a command.
+pub static ZONE: LazyLock<TimeZone> = LazyLock::new(|| {
+    let of_host = || TimeZone::tzif("local", &std::fs::read("/etc/localtime").ok()?).ok();
+    std::env::var_os("TZ").is_none().then(of_host).flatten().unwrap_or_else(TimeZone::system)
+});
 
 /// Microseconds since the Unix epoch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema)]

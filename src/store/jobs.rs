@@ -13,8 +13,9 @@ use crate::messages::client::{JobFilter, JobQuery};
 use crate::messages::roll::RollQuery;
 use crate::messages::views::JobView;
 use crate::model::dependency::Endings;
+use crate::model::environment::Environment;
 use crate::model::ids::{JobId, Position};
-use crate::model::spec::{Environment, JobDefinition, JobSpec};
+use crate::model::spec::{JobDefinition, JobSpec};
 use crate::model::state::{Counts, State};
 use crate::model::target::Jobs;
 use crate::model::task_map::TaskMap;
@@ -132,10 +133,13 @@ impl Reader {
     /// In order.
     pub fn roll(&self, query: &RollQuery, viewer: Option<&str>) -> Result<Vec<JobId>> {
         let among = |names: &'_ [String]| (!names.is_empty()).then(|| Json(names.to_vec()));
+        let has_tasks =
+            if query.states.is_empty() { "1".into() } else { state_filter(&query.states).replace(',', " + ") };
         let read = |scope: &str, first: JobId, last: JobId| {
             let sql = format!(
                 "SELECT id FROM job_records {scope} AND (finished_at IS NULL OR finished_at >= ?3 AND user = coalesce(?4, user))
-                 AND (?5 IS NULL OR user IN (SELECT value FROM json_each(?5))) AND (?6 IS NULL OR name IN (SELECT value FROM json_each(?6)))"
+                 AND (?5 IS NULL OR user IN (SELECT value FROM json_each(?5))) AND (?6 IS NULL OR name IN (SELECT value FROM json_each(?6)))
+                 AND {has_tasks} > 0"
             );
             self.all(&sql, (first, last, query.ended_since, viewer, among(&query.users), among(&query.names)), |row| {
                 row.get::<_, JobId>(0)
@@ -147,7 +151,7 @@ impl Reader {
                 ids.extend(read("WHERE id BETWEEN ?1 AND ?2", first, last)?);
             }
         }
-        let scopes: &[&str] = match query.only_running {
+        let scopes: &[&str] = match query.states == [State::Running] {
             _ if !query.targets.is_empty() => &[],
             true => &["running_jobs WHERE running > 0"],
             false => &["jobs_by_end WHERE finished_at IS NULL", "jobs_by_end WHERE finished_at >= ?3"],

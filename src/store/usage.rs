@@ -94,7 +94,7 @@ impl Reader {
             Ok((name, (attempts as u64, Load { cpus, mem, gpus })))
         })?;
         let mut totals: BTreeMap<String, (u64, Load)> = ended.into_iter().collect();
-        let sql = "SELECT id, iif(?, coalesce(account, ''), user), gpus FROM job_records WHERE finished_at IS NULL AND running > 0";
+        let sql = "SELECT id, iif(?, coalesce(account, ''), user), gpus FROM job_records WHERE running > 0";
         for (job, name, gpus) in self.all(sql, [by_account], |row| <(JobId, String, u32)>::try_from(row))? {
             let Some(spec) = self.spec(job)? else { continue };
             let (_, total) = totals.entry(name).or_default();

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::runners::start_runner;
 use crate::messages::runner::{Assignment, FromRunner, Hooks, RunnerSetup, TaskStart, ToRunner, output_charge};
+use crate::model::environment::Environment;
 use crate::model::ids::JobId;
 use crate::model::outcome::{Outcome, Reason};
-use crate::model::spec::{Environment, JobDefinition, JobSpec};
+use crate::model::spec::{JobDefinition, JobSpec};
 use crate::model::time::Timestamp;
 use crate::net::lock::Lock;
 

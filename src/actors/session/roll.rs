@@ -110,7 +110,9 @@ impl Roll {
             return Ok(0);
         }
         let mut spans = self.spans.take().map_or_else(|| self.wanted_spans(id, spec), Ok)?;
-        let (states, mut rows) = (if is_own && self.query.ended_since.is_some() { &[] } else { UNFINISHED }, 0);
+        let visible = if is_own && self.query.ended_since.is_some() { State::ALL } else { UNFINISHED };
+        let wanted = Vec::from_iter(visible.iter().copied().filter(|state| state.passes(&self.query.states)));
+        let (states, mut rows) = (if wanted.is_empty() { visible } else { &wanted }, 0);
         let mut note = |state, span| self.unstarted.entry(state).or_default().extend(array.parts_of(span));
         if let Some(state) = common {
             spans.drain(..).for_each(|span| note(state, span));

@@ -11,9 +11,10 @@ use crate::messages::client::{Flow, Reply, Submission, Submitted};
 use crate::model::dependency::{
     After, Dependency, Endings, check_counterparts, validate_flow_name, validate_step_name,
 };
+use crate::model::environment::Environment;
 use crate::model::ids::JobId;
 use crate::model::limits;
-use crate::model::spec::{Environment, Input, JobSpec};
+use crate::model::spec::{Input, JobSpec};
 use crate::model::target::{Jobs, Target};
 
 impl Exchange {

@@ -16,9 +16,10 @@ use crate::client::{Client, ClientError, pick};
 use crate::exec::hardware;
 use crate::messages::client::{Reply, Request, Submission, Submitted, Watch, Watched};
 use crate::messages::roll::{Extent, Survey};
+use crate::model::environment::Environment;
 use crate::model::guise::{Guise, System};
 use crate::model::ids::JobId;
-use crate::model::spec::{Environment, JobSpec, Sink};
+use crate::model::spec::{JobSpec, Sink};
 use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
 

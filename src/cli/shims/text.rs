@@ -1,14 +1,10 @@
 //! Times, sizes and markup, as several schedulers read and write them.
 
-use std::sync::LazyLock;
-
 use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
 
 use crate::cli::output::printable;
-use crate::model::time::Timestamp;
+use crate::model::time::{Timestamp, ZONE};
 
-pub static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
 /// As C's `ctime` writes it.
 pub const CALENDAR: &str = "%a %b %e %H:%M:%S %Y";
 

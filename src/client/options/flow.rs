@@ -9,7 +9,7 @@ use super::job::JobOptions;
 use super::keys::{self, words};
 use crate::messages::client::{Flow, Step};
 use crate::model::dependency::{After, validate_step_name};
-use crate::model::spec::Environment;
+use crate::model::environment::Environment;
 use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
 

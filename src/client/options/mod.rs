@@ -12,7 +12,7 @@ pub mod sweep;
 use std::path::{Path, PathBuf};
 
 use crate::model::Invalid;
-use crate::model::spec::Environment;
+use crate::model::environment::Environment;
 use crate::model::text::OsText;
 
 /// Where a job is submitted from.

@@ -1,20 +1,19 @@
 //! A point in time, as users write it.
 
 use jiff::civil::{DateTime, Time};
-use jiff::tz::TimeZone;
 
 use crate::model::Invalid;
-use crate::model::time::Timestamp;
+use crate::model::time::{Timestamp, ZONE};
 use crate::model::units::parse_duration;
 
 /// Times without an offset are local, and a time of day is the next such.
 pub fn parse_moment(text: &str) -> Result<Timestamp, Invalid> {
-    let (text, now, zone) = (text.trim(), Timestamp::now(), TimeZone::system());
-    let local = |time: DateTime| zone.to_timestamp(time).ok().map(|time| Timestamp(time.as_microsecond()));
+    let (text, now) = (text.trim(), Timestamp::now());
+    let local = |time: DateTime| ZONE.to_timestamp(time).ok().map(|time| Timestamp(time.as_microsecond()));
     let from_now = text.strip_prefix("now").unwrap_or(text).strip_prefix('+').or((!text.contains(':')).then_some(text));
     let time_of_day = || {
         let time: Time = format!("{text:0>5}").parse().ok().filter(|_| text.contains(':'))?;
-        let today = zone.to_datetime(now.to_jiff()).date();
+        let today = ZONE.to_datetime(now.to_jiff()).date();
         local(today.to_datetime(time))
             .filter(|at| *at > now)
             .or_else(|| local(today.tomorrow().ok()?.to_datetime(time)))

@@ -21,6 +21,7 @@ use crate::messages::roll::{Depth, RollQuery};
 use crate::model::array::Array;
 use crate::model::guise::CLUSTER_NAME;
 use crate::model::ids::JobId;
+use crate::model::state::State;
 use crate::model::time::Timestamp;
 
 /// Each is a header and a format.
@@ -240,7 +241,9 @@ pub async fn condor_history(place: Place, words: Vec<OsString>) -> Done {
         let ad = proc.ad(printer.wanted.as_ref());
         printer.write(&mut out, &proc.id(), &ad)
     };
-    let query = RollQuery { ended_since: Some(since), newest_first: !options.has("forwards"), ..RollQuery::default() };
+    let states = State::ALL.iter().copied().filter(|state| state.is_final()).collect();
+    let query =
+        RollQuery { ended_since: Some(since), newest_first: !options.has("forwards"), states, ..RollQuery::default() };
     unless_cut(selection.each(&mut client, query, true, take).await)?;
     printer.map(|printer| printer.finish(&mut out)).transpose()?;
     Ok(out.flush()?)

@@ -148,7 +148,8 @@ pub async fn main(system: System, place: Place, words: Vec<OsString>) -> Done {
             .for_each(|node| jobs.entry(node.clone()).or_default().push(job.id()));
         Ok(())
     };
-    rows::each(&mut client, RollQuery { only_running: true, is_brief: true, ..RollQuery::default() }, note).await?;
+    rows::each(&mut client, RollQuery { states: vec![State::Running], is_brief: true, ..RollQuery::default() }, note)
+        .await?;
     let described = all
         .iter()
         .map(|node| (node.name.clone(), describe(node, system, jobs.get(&node.name).map_or(&[], Vec::as_slice))));

@@ -43,6 +43,18 @@ impl Filter {
         })
     }
 
+    /// Those in which a task may be admitted.
+    pub fn native_states(&self) -> Vec<State> {
+        let native = |name: &&str| match *name {
+            "PENDING" => &[State::Waiting, State::Held][..],
+            "RUNNING" => &[State::Running],
+            "COMPLETED" => &[State::Succeeded],
+            "CANCELLED" => &[State::Cancelled],
+            _ => &[State::Failed],
+        };
+        self.states.iter().flat_map(native).copied().collect()
+    }
+
     pub fn admits(&self, row: &Row) -> bool {
         let has = |list: &[String], value: &str| list.is_empty() || list.iter().any(|one| one == value);
         (self.states.is_empty() || self.states.contains(&row.state()))

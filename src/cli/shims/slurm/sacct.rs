@@ -220,6 +220,7 @@ pub async fn main(place: Place, words: Vec<OsString>) -> Done {
     let (mut query, until) = read_query(&options)?;
     query.is_brief = layout.is_within(IN_BRIEF);
     let (since, filter, mut out) = (query.ended_since, Filter::read(&options)?, stdout());
+    query.states = filter.native_states();
     let ids = options.list("jobs");
     let wants_step = |row: &Row| {
         ids.is_empty() || ids.iter().any(|id| id.split_once('.').is_none_or(|(_, step)| step == step_name(row)))

@@ -200,6 +200,7 @@ async fn list(client: &mut Client, mut query: RollQuery, options: &Options) -> D
         |state: &&str| matches!(*state, "PENDING" | "RUNNING" | "COMPLETING" | "CONFIGURING" | "SUSPENDED");
     let (recently, mut rows) = (Timestamp::now().minus(MIN_JOB_AGE), Vec::new());
     query.ended_since = (!filter.states.iter().all(is_unfinished)).then_some(recently);
+    query.states = filter.native_states();
     let keep = |row: Row| {
         rows.extend((filter.admits(&row) && row.ended_at().is_none_or(|at| at >= recently)).then_some(row));
         Ok(())

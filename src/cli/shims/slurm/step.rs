@@ -18,10 +18,11 @@ use crate::cli::steps::{as_this_process, parts_of};
 use crate::exec::process;
 use crate::messages::client::Allocation;
 use crate::messages::tunnel::{Launch, RankEnd};
+use crate::model::environment::Environment;
 use crate::model::guise::slurm::step_variables;
 use crate::model::guise::{Guise, Seat};
 use crate::model::limits::RANKS;
-use crate::model::spec::{Environment, Stream};
+use crate::model::spec::Stream;
 use crate::model::steps::{Room, StepNeed, StepPart};
 use crate::model::{Invalid, invalid};
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use jiff::civil::{Date, DateTime, Time};
 
-use crate::cli::shims::text::{ZONE, local};
+use crate::cli::shims::text::local;
 use crate::model::signal::{Reach, TaskSignal, Warning};
-use crate::model::time::Timestamp;
+use crate::model::time::{Timestamp, ZONE};
 use crate::model::units::parse_size;
 use crate::model::{Invalid, invalid};
 
