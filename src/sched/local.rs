@@ -364,6 +364,7 @@ impl Local {
             run.span.end = from;
             job.queue.pop_back_if(|run| run.span.is_empty());
         }
+        self.successors.retain(|other| *other != id);
         self.outbox.push(Event::Returned { job: id, runs });
         self.review(id);
     }

@@ -14,6 +14,19 @@ fn jobs_and_their_tasks_start_in_submit_order() {
 }
 
 #[test]
+fn short_single_jobs_follow_each_other_in_order_and_each_has_what_it_asked_for() {
+    let cluster = Cluster::without_nodes(&[]);
+    for _ in 0..80 {
+        cluster.submit(&["--cpus", "2", "--mem", "64M"], "echo $DUNLIN_JOB_ID $DUNLIN_CPUS >> order");
+    }
+    cluster.add_node("n1", &["--cpus", "2"]);
+    cluster.ok(&["wait", "1-80"]);
+    assert_eq!(cluster.read("order"), (1..=80).map(|job| format!("{job} 2\n")).collect::<String>());
+    assert_eq!(cluster.sql("SELECT DISTINCT cpus, mem FROM attempts"), json!([{"cpus": 2, "mem": 64 << 20}]));
+    assert_eq!(cluster.json(&["nodes"])[0]["cpus_used"], 0);
+}
+
+#[test]
 fn a_small_job_uses_room_that_an_earlier_one_cannot() {
     let cluster = Cluster::with_cpus(4);
     cluster.submit(&["--cpus", "3"], UNTIL_GO);

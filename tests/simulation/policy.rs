@@ -357,3 +357,31 @@ fn a_job_with_several_nodes_preempts_on_all_of_them_or_on_none() {
     world.run_for(6000);
     assert_eq!([fixed, urgent, yielding].map(|job| starts(&world, job)), [1, 1, 2]);
 }
+
+#[test]
+fn successors_keep_nobody_from_a_slot_or_a_licence() {
+    each_seed(0..6, |seed| {
+        let licences = [("tool".to_owned(), 4)];
+        let side = |side: &str| NodeSpec {
+            capacity: Resources { cpus: 4, mem: 0 },
+            labels: [("side".into(), side.into())].into(),
+            ..NodeSpec::default()
+        };
+        let policy = Policy { licences: licences.clone().into(), ..Policy::default() };
+        let mut world = World::with_nodes(seed, 2, policy, ["left", "right"].map(side));
+        world.nodes.iter_mut().for_each(|node| node.is_erratic = false);
+        let on = |side: &str, count| JobSpec {
+            require: Some(format!("labels.side == '{side}'")),
+            counted: [("tool".into(), count)].into(),
+            ..job(1, 1, 5)
+        };
+        (0..1000).for_each(|_| _ = world.submit_as("alice", on("left", 1), false));
+        world.run_for(1000);
+        assert!(world.slots_handed_over >= 20, "{}", world.slots_handed_over);
+        for rival in [on("left", 1), on("right", 3)] {
+            let (id, submitted) = (world.submit_as("bob", rival, false), world.now);
+            world.run_for(1000);
+            assert!(world.start_of(id).is_some_and(|at| at - submitted <= Duration::from_millis(300)));
+        }
+    });
+}

@@ -167,7 +167,7 @@ impl World {
     pub fn submit_burst(&mut self) {
         let (user, cpus) = [("alice", 1), ("alice", 2), (LIMITED_USER.0, 1)][self.rng.random_range(0..3)];
         let counted = Counted::from_iter(self.rng.random_bool(0.2).then(|| (LICENCE.into(), 1)));
-        let (resources, retries) = (Resources { cpus, mem: 0 }, self.rng.random_range(0..2));
+        let (resources, retries) = (Resources { cpus, mem: MIB }, self.rng.random_range(0..2));
         let (name, array) = ("5".into(), "1".parse().unwrap());
         let spec = JobSpec { name, array, resources, counted, retries, ..JobSpec::command("task") };
         for _ in 0..if self.server.is_some() { self.rng.random_range(20..100) } else { 0 } {

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+
 use super::provider;
 use crate::actors::cluster::Cluster;
 use crate::actors::locked;
@@ -36,16 +38,17 @@ struct Keeper {
 }
 
 pub async fn keep(cluster: Arc<Cluster>, pool: Pool) {
-    let watches = cluster.watches.clone();
+    let (watches, mut is_quiet) = (cluster.watches.clone(), true);
     let mut keeper = Keeper { cluster, pool, unneeded: HashMap::new(), listed_at: None, stirred_at: Instant::now() };
     loop {
         let event = watches.events.notified();
         match keeper.tend().await {
-            // The first job should not wait for a tick.
-            Ok(true) if keeper.pool.allocations.is_empty() => {
-                tokio::join!(tokio::time::sleep(TICK / 10), tokio::time::timeout(TICK, event)).0
+            // On a quiet cluster, the first job does not wait for a tick.
+            Ok(true) if is_quiet => is_quiet = tokio::time::timeout(TICK, event).await.is_err(),
+            Ok(true) => {
+                tokio::time::sleep(TICK).await;
+                is_quiet = event.now_or_never().is_none();
             }
-            Ok(true) => tokio::time::sleep(TICK).await,
             Ok(false) => return,
             Err(error) => {
                 tracing::warn!(pool = keeper.pool.settings.name, %error, "cannot store a pool");

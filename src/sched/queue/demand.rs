@@ -8,7 +8,7 @@ use crate::model::node::{NodeRecord, NodeSpec};
 use crate::model::pool::Pool;
 use crate::model::requirement::Requirement;
 
-/// It is asked twice a second.
+/// It is asked about twice a second.
 const JOBS_LOOKED_AT: usize = 20_000;
 
 #[derive(Default)]

@@ -113,13 +113,18 @@ impl Queue {
 
     /// Whether a job ahead could use the room, or the quota, that one of these slots takes.
     fn is_outranked(&self, id: JobId, node: NodeId) -> bool {
+        let job = &self.jobs[&id];
+        let without = Load::new(job.holding(node).each, job.need.gpus).times(-1.0);
+        let ahead = self.order.ahead_of(job.entry, |share| self.shares.level(share, without, self.now));
+        self.is_contested_by(ahead, id, node)
+    }
+
+    /// The same, for any of these heads of lanes.
+    pub(super) fn is_contested_by(&self, heads: impl Iterator<Item = Entry>, id: JobId, node: NodeId) -> bool {
         let (job, member) = (&self.jobs[&id], &self.members[&node]);
         let (holding, site) = (job.holding(node), &member.site);
-        let slots = holding.empty_slots().max(1);
-        let without = Load::new(holding.each, job.need.gpus).times(-1.0);
-        let used = site.used.clone().minus(&job.need.times(holding.each, slots));
-        let ahead = self.order.ahead_of(job.entry, |share| self.shares.level(share, without, self.now));
-        ahead.enumerate().any(|(count, head)| match self.obstacle(head) {
+        let used = site.used.clone().minus(&job.need.times(holding.each, holding.empty_slots().max(1)));
+        heads.enumerate().any(|(count, head)| match self.obstacle(head) {
             _ if count == LANES_CHECKED => true,
             Err(shortage) => shortage.is_some_and(|shortage| job.draws.takes_from(shortage, holding.each)),
             Ok(()) => {
@@ -166,7 +171,7 @@ impl Queue {
 
     /// Someone waits for single tasks of this job, so its nodes must stop gathering results.
     pub fn watch_closely(&mut self, id: JobId) {
-        if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.watched) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.watched && !job.definition.spec.is_lone_task()) {
             job.watched = true;
             let nodes = job.prefetched.nodes.clone();
             nodes.into_iter().for_each(|node| self.grant(id, node, 0));
@@ -298,14 +303,16 @@ impl Queue {
             granted += span.end - span.start;
             runs.push(GrantedRun { span, fence, attempt: run.standing.tries.attempts + 1 });
         }
-        let (slots, watched, allocation) = (job.holding(node).slots, job.watched, vec![self.share(id, node, fence)]);
+        let (slots, watched) = (job.holding(node).slots, job.watched);
         if granted > 0 {
             self.change_holding(id, node, |holding| {
                 (holding.tasks, holding.queue) = (holding.tasks + granted, NodeQueue::Granted)
             });
             self.changed_jobs.insert(id);
-            self.changes.push(Change::Allocation { job: id, fence, shares: allocation.clone() });
         }
+        // Only now, since a successor had no holding before.
+        let allocation = vec![self.share(id, node, fence)];
+        self.changes.extend((granted > 0).then(|| Change::Allocation { job: id, fence, shares: allocation.clone() }));
         self.command(node, Command::Grant(Grant { job: id, slots, allocation, follows: false, runs, watched }));
     }
 

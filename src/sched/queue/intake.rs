@@ -139,9 +139,10 @@ impl Queue {
         }
         for (node, tasks) in placed {
             // How many of these hold a slot is unknown until the node's inventory, so assume as many as could.
+            // Successors share theirs.
             let (job, member) = (&self.jobs[&id], &self.members[&node]);
             let others = member.jobs.iter().map(|other| &self.jobs[other]);
-            let sharing = others.take_while(|_| job.definition.spec.passes_slots());
+            let sharing = others.take_while(|_| job.definition.spec.passes_slots() && job.started_at.is_none());
             let sharing = sharing.filter(|other| other.definition.shares_slots_with(&job.definition));
             let shared: u32 = sharing.map(|other| other.holding(node).slots).sum();
             let room = member.site.capacity.room_for(&job.need, &Default::default()).saturating_sub(shared);

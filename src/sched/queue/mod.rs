@@ -252,8 +252,15 @@ impl Queue {
 
     /// Whether the next batch has results, and neither these nor the next ones could lead to a start.
     pub fn has_only_results(&self) -> bool {
-        let are_receipts = || self.to_nodes.iter().all(|dispatch| dispatch.command == Command::Acknowledge);
-        !self.to_nodes.is_empty() && self.order.is_empty() && self.graph.is_empty() && are_receipts()
+        let is_idle_receipt = |Dispatch { link, command, .. }: &Dispatch| {
+            let jobs = self.by_link.get(link).into_iter().flat_map(|node| &self.members[node].jobs);
+            *command == Command::Acknowledge && jobs.into_iter().all(|id| self.jobs[id].tasks.unplaced() == 0)
+        };
+        // With many nodes at work, commits are shared anyway.
+        (1..=8).contains(&self.to_nodes.len())
+            && self.order.is_empty()
+            && self.graph.is_empty()
+            && self.to_nodes.iter().all(is_idle_receipt)
     }
 
     /// One slice of working out which nodes jobs may use.

@@ -329,6 +329,7 @@ impl Queue {
     fn take_slots(&mut self, shard: usize, Placed { link, job: id, shape, slots, mut claim }: Placed) {
         let node = self.by_link.get(&link).copied();
         node.into_iter().for_each(|node| self.review_if_disturbed(node));
+        let id = node.map_or(id, |node| self.taker_of_slot(id, node));
         let is_current = self.jobs.get(&id).is_some_and(|job| job.entry.shape == shape);
         if let Some(node) = node.filter(|node| is_current && self.may_start_on(id, *node)) {
             let (known, site) = (&self.shapes[shape], &self.members[&node].site);

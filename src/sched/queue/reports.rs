@@ -269,10 +269,8 @@ impl Queue {
         };
         let count = span.end - span.start;
         let job = self.job_mut(id);
-        if placed.started {
-            job.starts.remove(&span.start);
-            job.stopping.remove(&span.start);
-        }
+        job.starts.remove(&span.start);
+        job.stopping.remove(&span.start);
         job.tasks.set(span.clone(), standing);
         if standing.state().is_final() {
             self.tell_dependants(id, &span);

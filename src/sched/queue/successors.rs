@@ -2,7 +2,7 @@
 //!
 //! A *successor* is a job of one task that is granted to a node without a slot. The node starts it in the slot of a like job
 //! that has succeeded, and says so. Until then it is a prefetched task as any other: it keeps its place in the order, and is
-//! recalled for a slot that is free elsewhere.
+//! recalled for a slot that is free elsewhere, if no later job wants that.
 
 use std::time::Duration;
 
@@ -14,7 +14,6 @@ use crate::model::ids::{AttemptKey, JobId, NodeId};
 /// Over the whole cluster. One with more slots than this hides a round trip by their number, and has no successors.
 const MOST_SUCCESSORS: f64 = 512.0;
 const MOST_PER_SLOT: u32 = 32;
-const LANES_CHECKED: usize = 16;
 
 /// The jobs of one task that have lately succeeded on a node.
 #[derive(Debug, Clone, Copy)]
@@ -72,10 +71,11 @@ impl Queue {
         let alike = alike.filter(|job| job.entry.lane() == lane && job.definition.spec.passes_slots());
         let (waiting, running): (Vec<&Job>, Vec<&Job>) = alike.partition(|job| is_successor(job, node));
         let (example, shape) = (running.iter().chain(&waiting).next()?.definition.id, &self.shapes[lane.shape].shape);
-        let has_rival = self.order.heads().enumerate().any(|(count, head)| {
-            count == LANES_CHECKED || (head.lane() != lane && member.could_run(&self.shapes[head.shape].shape))
-        });
-        if has_rival || mean_runtime > PREFETCH_HORIZON || !self.may_refill(example, node) {
+        let rivals = self.order.heads().filter(|head| head.lane() != lane);
+        if mean_runtime > PREFETCH_HORIZON
+            || !self.may_refill(example, node)
+            || self.is_contested_by(rivals, example, node)
+        {
             return None;
         }
         let slots: u32 = running.iter().map(|job| job.holding(node).slots).sum();
@@ -86,13 +86,24 @@ impl Queue {
         Some(if is_due { depth - waiting.len() as u32 } else { 0 })
     }
 
-    fn add_successors(&mut self, node: NodeId, lane: Entry, count: u32) {
+    /// Those that could be successors, in order, up to the first that could not.
+    fn next_in_line(&self, lane: Entry) -> impl Iterator<Item = JobId> {
         let jobs = self.order.lane(lane).map(|entry| &self.jobs[&entry.job()]);
         let in_line = jobs.take_while(|job| job.definition.spec.passes_slots() && job.reserved == 0);
-        let unplaced = in_line.filter(|job| job.nodes().next().is_none()).take(count as usize);
-        for id in Vec::from_iter(unplaced.map(|job| job.definition.id)) {
+        in_line.filter(|job| job.nodes().next().is_none()).map(|job| job.definition.id)
+    }
+
+    fn add_successors(&mut self, node: NodeId, lane: Entry, count: u32) {
+        for id in Vec::from_iter(self.next_in_line(lane).take(count as usize)) {
             self.grant(id, node, 1);
         }
+    }
+
+    /// Who gets a slot that was found for this job. A successor on another node would start there before a recall came.
+    pub(super) fn taker_of_slot(&self, id: JobId, node: NodeId) -> JobId {
+        let waits_elsewhere = |job: &Job| job.nodes().any(|other| other != node && is_successor(job, other));
+        let job = self.jobs.get(&id).filter(|job| job.definition.spec.passes_slots() && waits_elsewhere(job));
+        job.and_then(|job| self.next_in_line(job.entry.lane()).next()).unwrap_or(id)
     }
 
     fn recall_successors(&mut self, node: NodeId) {
