@@ -30,5 +30,11 @@ fn check(path: &Path, layer: &str, allowed: &[&str]) {
 #[test]
 fn each_layer_uses_only_those_beneath_it() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    for entry in source.read_dir().unwrap().map(|entry| entry.unwrap().file_name()) {
+        assert!(
+            entry == "bin" || entry == "lib.rs" || LAYERS.iter().any(|(layer, _)| entry == *layer),
+            "{entry:?} is in no layer"
+        );
+    }
     LAYERS.iter().for_each(|(layer, allowed)| check(&source.join(layer), layer, allowed));
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 
 use super::cluster::Cluster;
-use super::locked;
 use crate::messages::tunnel::{Leg, Rendezvous};
 use crate::model::ids::JobId;
+use crate::model::locked;
 use crate::model::target::{Action, Selection};
 use crate::sched::queue::Requester;
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
-use super::locked;
 use crate::model::ids::JobId;
+use crate::model::locked;
 use crate::model::spec::JobSpec;
 use crate::store::{self, Reader};
 

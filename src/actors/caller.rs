@@ -58,7 +58,7 @@ pub struct Names(Mutex<HashMap<u32, (Instant, String)>>);
 
 impl Names {
     async fn of(&self, uid: u32) -> io::Result<String> {
-        let known = || super::locked(&self.0);
+        let known = || crate::model::locked(&self.0);
         let is_fresh = |(at, _): &(Instant, String)| at.elapsed() < users::KEPT_FOR;
         if let Some((_, name)) = known().get(&uid).filter(|entry| is_fresh(entry)) {
             return Ok(name.clone());

@@ -132,7 +132,7 @@ impl Cluster {
 
     /// Starts the HTTP server, unless it runs.
     pub fn serve_http(self: &Arc<Self>) -> anyhow::Result<Site> {
-        let mut site = super::locked(&self.site);
+        let mut site = crate::model::locked(&self.site);
         let running = site.take().map_or_else(|| (self.settings.start_http)(self.clone()), Ok)?;
         Ok(site.insert(running).clone())
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::cluster::Cluster;
-use super::locked;
+use crate::model::locked;
 use crate::store::Result;
 
 /// Only while there are archives; and never for more than a small part of the time.

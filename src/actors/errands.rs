@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::cluster::Cluster;
-use super::{locked, scribe};
+use super::scribe;
 use crate::exec::{home, users};
 use crate::messages::batch::Change;
 use crate::messages::errand::{Consignment, HomeOrder};
@@ -19,6 +19,7 @@ use crate::messages::hello::Secret;
 use crate::messages::servers::FOUNDER;
 use crate::model::environment::Environment;
 use crate::model::ids::{Digest, JobId};
+use crate::model::locked;
 use crate::model::spec::{JobSpec, OnEnd};
 use crate::model::staging::Origin;
 use crate::model::text::OsText;

@@ -44,7 +44,7 @@ impl Janitor {
     }
 
     fn uploads(&self) -> std::sync::MutexGuard<'_, HashSet<i64>> {
-        super::locked(&self.uploads)
+        crate::model::locked(&self.uploads)
     }
 }
 

@@ -7,10 +7,10 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::caller::Caller;
-use super::locked;
 use crate::messages::hello::Secret;
 use crate::model::ids::Digest;
 use crate::model::limits::LOGIN_CODE_TIME;
+use crate::model::locked;
 
 /// From its last use.
 const KEY_LIFE: Duration = Duration::from_secs(24 * 3600);

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use hdrhistogram::Histogram;
 
 use super::activity::{Activity, Saturation, Strain};
-use super::locked;
 use crate::messages::views::{ActorView, WorstActor};
+use crate::model::locked;
 
 /// Percentiles and the busy share cover the present window and the one before it.
 const WINDOW: Duration = Duration::from_secs(30);

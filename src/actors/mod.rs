@@ -31,8 +31,3 @@ pub mod store;
 pub mod supervisor;
 pub mod traffic;
 pub mod watches;
-
-/// A panic under one of these locks leaves nothing half done.
-pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

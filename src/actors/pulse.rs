@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::histogram::Histogram;
 
-use super::locked;
 use crate::messages::batch::{Batch, Change};
 use crate::messages::monitoring::{History, Point, Span};
+use crate::model::locked;
 use crate::model::outcome::Reason;
 use crate::model::time::Timestamp;
 use crate::store::{Ledger, Totals};

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::locked;
 use super::mailbox::Mailbox;
 use super::node::NodeActor;
 use crate::model::ids::LinkId;
+use crate::model::locked;
 
 /// Of joins, and of peers that were turned away.
 pub const MEMORY: Duration = Duration::from_secs(600);

@@ -9,11 +9,11 @@ use tokio::sync::oneshot;
 
 use super::cluster::Cluster;
 use super::errands::{self, RETRY_AFTER};
-use super::locked;
 use super::watches::Interest;
 use crate::messages::batch::Change;
 use crate::messages::errand::{HomeOrder, LogPage};
 use crate::model::ids::{JobId, Position};
+use crate::model::locked;
 use crate::model::staging::Origin;
 use crate::model::user_log::{Logged, SCRIBE_IDLE};
 use crate::net::connection::Connection;

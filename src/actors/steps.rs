@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
-use super::locked;
 use crate::model::ids::AttemptKey;
+use crate::model::locked;
 use crate::model::resources::Share;
 use crate::model::steps::{Room, StepNeed, StepPart};
 

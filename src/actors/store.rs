@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use super::activity::Activity;
-use super::locked;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::pulse::Pulse;
 use super::queue::{QueueActor, ToQueue};
@@ -16,6 +15,7 @@ use super::replica::Replica;
 use super::supervisor::{Supervisor, ToSupervisor};
 use super::watches::Watches;
 use crate::messages::batch::{Batch, Change, Snapshot};
+use crate::model::locked;
 use crate::store::{self, Location, Reader, Space, Writer};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);

@@ -76,7 +76,7 @@ impl Supervisor {
         let (snapshot, pools) = Reader::open(&location).and_then(|store| Ok((store.snapshot()?, store.pools()?)))?;
         let watches = Arc::new(Watches::default());
         let pulse = Arc::new(Pulse::new(
-            super::locked(&writer).ledger().map(|ledger| ledger.totals.clone()).unwrap_or_default(),
+            crate::model::locked(&writer).ledger().map(|ledger| ledger.totals.clone()).unwrap_or_default(),
         ));
 
         let mut meters = Vec::new();

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::activity::Activity;
-use super::locked;
+use crate::model::locked;
 
 /// The present window counts, and the one before it.
 pub const WINDOW: Duration = Duration::from_secs(5);

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
 
-use super::locked;
 use crate::messages::batch::{Batch, Change};
 use crate::model::ids::JobId;
+use crate::model::locked;
 
 #[derive(Default)]
 pub struct Watches {

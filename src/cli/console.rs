@@ -12,7 +12,7 @@ use super::keyboard::{self, Piece, RawMode};
 use super::output::say;
 use crate::client::ClientError;
 use crate::client::tunnel::{Heard, Tunnel};
-use crate::daemon::Signals;
+use crate::exec::signals::Signals;
 use crate::messages::tunnel::{FromStep, Launch, MAIN_CALL, Purpose, RankEnd, Rendezvous, Summons, ToStep};
 use crate::model::ids::JobId;
 use crate::model::spec::Stream;

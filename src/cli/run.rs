@@ -18,7 +18,7 @@ use super::output::{plural, say};
 use super::progress::Watcher;
 use super::submit::warn_of_misfit;
 use crate::client::Client;
-use crate::daemon::termination;
+use crate::exec::signals::termination;
 use crate::messages::client::{Follow, Request, Submission, Submitted, Watched};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;

@@ -1,9 +1,7 @@
 //! Following events across a restart of the server.
 
-use std::time::Instant;
-
-use super::watch::PATIENCE;
-use super::{Client, ClientError, RETRY_EVERY};
+use super::outage::Outage;
+use super::{Client, ClientError};
 use crate::messages::client::{Reply, Request};
 use crate::messages::monitoring::{EventStart, EventView};
 
@@ -14,8 +12,7 @@ impl Client {
         mut start: EventStart,
         mut take: impl FnMut(Result<Vec<EventView>, ClientError>) -> Result<(), E>,
     ) -> Result<(), E> {
-        // A cluster that was never reached is not waited for.
-        let (mut reached, mut lost_at) = (false, None);
+        let mut outage = Outage::default();
         loop {
             let mut answer = self.open(&Request::Events { start, limit: None }).await;
             let error = loop {
@@ -29,21 +26,14 @@ impl Client {
                         take(Ok(events))?;
                     }
                     Ok(Some(Reply::Cursor(cursor))) => {
-                        (start, reached, lost_at) = (EventStart::After(cursor), true, None)
+                        start = EventStart::After(cursor);
+                        outage.end();
                     }
                     Ok(_) => break self.cut_off("its answer was not the one expected"),
                     Err(error) => break error,
                 }
             };
-            let is_passing = reached && matches!(error, ClientError::Unreachable(_));
-            if !is_passing || lost_at.is_some_and(|at: Instant| at.elapsed() > PATIENCE) {
-                return Err(error.into());
-            }
-            if lost_at.is_none() {
-                lost_at = Some(Instant::now());
-                take(Err(error))?;
-            }
-            tokio::time::sleep(RETRY_EVERY).await;
+            outage.sit_out(error, |error| take(Err(error))).await?;
         }
     }
 }

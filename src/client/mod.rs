@@ -5,37 +5,33 @@ pub mod archive;
 pub mod details;
 mod events;
 pub mod lines;
+mod locate;
 pub mod options;
+mod outage;
 pub mod paging;
 pub mod script;
 pub mod staging;
+mod submit;
 pub mod table;
 pub mod tunnel;
 mod watch;
 
 use std::io;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::time::timeout;
 
-use crate::messages::client::{Controlled, Flow, Ground, Reply, Request, Submission, Submitted};
+pub use self::locate::{folder, locate};
+pub use self::submit::pages;
+use crate::messages::client::{Controlled, Ground, Reply, Request};
 use crate::messages::hello::Role;
 use crate::messages::servers::LOG_FILE;
-use crate::model::Invalid;
 use crate::model::target::{Action, Selector};
-use crate::model::text::OsText;
 use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
-use crate::net::folder::Folder;
-use crate::net::system;
-use crate::net::token::Token;
 
 /// For a server that has taken a connection and then says nothing.
 const PATIENCE: Duration = Duration::from_secs(30);
-const RESUBMIT_FOR: Duration = Duration::from_secs(15);
-/// A page of a sweep's rows is one commit, which other work shares. A row counts as no less than the second.
-const PAGE_BYTES: (usize, usize) = (512 << 10, 128);
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
@@ -50,38 +46,6 @@ impl ClientError {
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::Refused(Ground::Invalid, message.into())
     }
-}
-
-/// The folder that was named, or the standard one.
-pub fn folder(named: Option<PathBuf>) -> Result<Folder, Invalid> {
-    let folder = named.or_else(|| Some(Folder::standard()?.0));
-    let folder = folder.ok_or_else(|| Invalid("there is no home folder; name the cluster's with DUNLIN_DIR".into()))?;
-    std::path::absolute(&folder).map(Folder).map_err(|error| Invalid(format!("{}: {error}", folder.display())))
-}
-
-/// A named folder that holds a cluster, then `DUNLIN_TOKEN`, then `DUNLIN_SOCKET`, then the standard folder. A
-/// folder with no server but a node leads to that node's cluster. With none of these, the host's system-wide socket.
-pub fn locate(named: Option<PathBuf>) -> Result<Endpoint, Invalid> {
-    let named = named.map(Folder);
-    if let Some(folder) = named.as_ref().filter(|folder| folder.holds_cluster()) {
-        return Ok(Endpoint::Folder(folder.clone()));
-    }
-    let socket = std::env::var_os("DUNLIN_SOCKET").filter(|socket| !socket.is_empty());
-    Ok(match (Token::from_environment()?, named, socket) {
-        (Some(token), ..) => Endpoint::Token(token),
-        (None, None, Some(socket)) => Endpoint::Socket(socket.into()),
-        (None, named, _) => {
-            let is_named = named.is_some();
-            let folder = named.map_or_else(|| folder(None), Ok);
-            let node = folder.as_ref().ok().and_then(Folder::lone_node).map(|node| node.socket());
-            // A home that is not the caller's, as after `su`, holds no cluster of theirs.
-            let is_own = is_named || folder.as_ref().is_ok_and(|folder| folder.lock().exists());
-            match node.or_else(|| (!is_own).then(system::socket)?) {
-                Some(socket) => Endpoint::Socket(socket),
-                None => Endpoint::Folder(folder?),
-            }
-        }
-    })
 }
 
 pub struct Client {
@@ -221,73 +185,6 @@ impl Client {
         self.call(request, |_| Ok(())).await
     }
 
-    pub async fn submit(&mut self, mut submission: Submission) -> Result<Submitted, ClientError> {
-        let rows = std::mem::take(&mut submission.rows);
-        let request = Request::Submit { submission: Box::new(submission), nonce: rand::random(), repeated: false };
-        self.submit_once(request, &rows, async |client, request| client.ask(request, pick!(Submitted)).await).await
-    }
-
-    pub async fn submit_flow(&mut self, flow: Flow) -> Result<Submitted, ClientError> {
-        let request = Request::Flow { flow: Box::new(flow), nonce: rand::random(), repeated: false };
-        self.submit_once(request, &[], async |client, request| client.ask(request, pick!(Submitted)).await).await
-    }
-
-    /// Each is taken or rejected by itself. None can be a sweep, or stage files in.
-    pub async fn submit_many(
-        &mut self,
-        submissions: Vec<Submission>,
-    ) -> Result<Vec<Result<Submitted, String>>, ClientError> {
-        let request = Request::SubmitMany { submissions, nonce: rand::random(), repeated: false };
-        let result =
-            |reply| if let Reply::Rejected(cause) = reply { Some(Err(cause)) } else { pick!(Submitted)(reply).map(Ok) };
-        self.submit_once(request, &[], async |client, request| client.gather(request, result).await).await
-    }
-
-    /// If the answer is lost, asks again in a way that cannot make a second job.
-    async fn submit_once<T>(
-        &mut self,
-        mut request: Request,
-        rows: &[OsText],
-        ask: impl AsyncFn(&mut Self, &Request) -> Result<T, ClientError>,
-    ) -> Result<T, ClientError> {
-        self.connection = Some(self.connect().await?);
-        let mut lost_at = None;
-        loop {
-            let attempt = async {
-                self.send_files(&mut request).await?;
-                self.send_rows(rows).await?;
-                ask(self, &request).await
-            };
-            match attempt.await {
-                refusal @ Err(_) if self.was_turned_away && lost_at.is_none() => return refusal,
-                Err(ClientError::Unreachable(cause))
-                    if lost_at.get_or_insert_with(Instant::now).elapsed() > RESUBMIT_FOR =>
-                {
-                    return Err(ClientError::Unreachable(format!(
-                        "{cause}. The job may or may not have been accepted"
-                    )));
-                }
-                Err(ClientError::Unreachable(_)) => tokio::time::sleep(RETRY_EVERY).await,
-                answer => return answer,
-            }
-            if let Request::Submit { repeated, .. }
-            | Request::SubmitMany { repeated, .. }
-            | Request::Flow { repeated, .. } = &mut request
-            {
-                *repeated = true;
-            }
-        }
-    }
-
-    async fn send_rows(&mut self, rows: &[OsText]) -> Result<(), ClientError> {
-        let mut first = 1;
-        for page in pages(rows) {
-            self.tell(&Request::Rows { first, rows: page.to_vec() }).await?;
-            first += page.len() as u32;
-        }
-        Ok(())
-    }
-
     async fn connect(&mut self) -> Result<Connection, ClientError> {
         match self.connection.take() {
             Some(connection) => Ok(connection),
@@ -323,17 +220,6 @@ impl Client {
     fn cut_off(&self, cause: &str) -> ClientError {
         ClientError::Unreachable(format!("no answer from the cluster {}: {cause}", self.endpoint))
     }
-}
-
-/// A sweep's rows, in parts that are each one commit.
-pub fn pages(rows: &[OsText]) -> impl Iterator<Item = &[OsText]> {
-    let mut bytes = 0;
-    rows.split_inclusive(move |row| {
-        bytes += row.0.len().max(PAGE_BYTES.1);
-        let is_full = bytes >= PAGE_BYTES.0;
-        bytes = if is_full { 0 } else { bytes };
-        is_full
-    })
 }
 
 /// A runtime for one command or errand. A name look-up may still be under way at its end, and nothing waits for that.

@@ -1,15 +1,12 @@
 //! Watching jobs across a restart of the server.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
-use super::{Client, ClientError, RETRY_EVERY};
+use super::outage::Outage;
+use super::{Client, ClientError};
 use crate::messages::client::{Reply, Request, Watch, Watched};
 use crate::model::ids::JobId;
 use crate::model::target::Selection;
-
-/// How long a server that has gone away is waited for.
-pub(super) const PATIENCE: Duration = Duration::from_secs(300);
 
 enum Interrupted<E> {
     Client(ClientError),
@@ -31,13 +28,14 @@ impl Client {
         mut take: impl FnMut(Result<Reply, ClientError>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut seen: BTreeMap<JobId, Selection> = BTreeMap::new();
-        // A cluster that was never reached is not waited for.
-        let mut reached = self.connection.is_some();
-        let mut lost_at = None;
+        let mut outage = Outage::default();
+        if self.connection.is_some() {
+            outage.end();
+        }
         loop {
             let request = Request::Watch(watch.clone());
             let attempt = self.call(&request, |reply| {
-                (reached, lost_at) = (true, None);
+                outage.end();
                 match (&reply, &mut watch.output) {
                     (Reply::Resolved(selections), _) => {
                         seen.extend(selections.iter().map(|one| (one.job, one.clone())))
@@ -52,16 +50,7 @@ impl Client {
             match attempt.await {
                 Ok(()) => return Ok(()),
                 Err(Interrupted::Caller(error)) => return Err(error),
-                Err(Interrupted::Client(error)) => {
-                    let passing = reached && matches!(error, ClientError::Unreachable(_));
-                    if !passing || lost_at.is_some_and(|at: Instant| at.elapsed() > PATIENCE) {
-                        return Err(error.into());
-                    }
-                    if lost_at.is_none() {
-                        lost_at = Some(Instant::now());
-                        take(Err(error))?;
-                    }
-                }
+                Err(Interrupted::Client(error)) => outage.sit_out(error, |error| take(Err(error))).await?,
             }
             match watch.watched {
                 Watched::Named(_) if !seen.is_empty() => {
@@ -70,7 +59,6 @@ impl Client {
                 Watched::All(_) => watch.watched = Watched::All(seen.values().cloned().collect()),
                 _ => {}
             }
-            tokio::time::sleep(RETRY_EVERY).await;
         }
     }
 }

@@ -128,7 +128,7 @@ pub async fn start(
     let spec = join.spec.clone();
     let (agent, started) = Agent::start(Meter::single("agent"), endpoint, join, local, runners, stop);
     Runners::attend(&agent, capacity.cpus)?;
-    let mut restarts = super::Signals::catch([libc::SIGUSR2])?;
+    let mut restarts = crate::exec::signals::Signals::catch([libc::SIGUSR2])?;
     agent.send_when(async move {
         restarts.arrival().await;
         ToAgentActor::RestartOnceIdle

@@ -12,6 +12,7 @@ pub mod memory;
 pub mod premises;
 pub mod process;
 pub mod runner;
+pub mod signals;
 mod spawn;
 mod step;
 pub mod tree;

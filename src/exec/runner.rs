@@ -1,4 +1,4 @@
-//! The runner: a small, reusable child of the Agent that runs one step at a time.
+//! The runner: a small, reusable child of the Agent that runs one attempt at a time.
 //!
 //! Its stdin is its socket to the Agent, and its stdout is the node's lock, which so stays taken until the last runner
 //! has gone. When the socket closes, it kills its tree and ends.

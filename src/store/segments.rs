@@ -65,10 +65,7 @@ impl Segments {
     }
 
     pub fn remove(&self, job: JobId) -> io::Result<()> {
-        match fs::remove_dir_all(self.folder_of(job)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other,
-        }
+        remove_folder(&self.folder_of(job))
     }
 
     fn open_to_append(&self, job: JobId, segment: i64) -> io::Result<File> {
@@ -85,4 +82,10 @@ impl Segments {
     pub(super) fn path(&self, job: JobId, segment: i64) -> PathBuf {
         self.folder.join(format!("{job}/{segment:016x}"))
     }
+}
+
+/// If it is there.
+pub(super) fn remove_folder(folder: &Path) -> io::Result<()> {
+    fs::remove_dir_all(folder)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -11,6 +11,7 @@ use rusqlite::Connection;
 use tempfile::NamedTempFile;
 
 use super::apply::execute;
+use super::segments::remove_folder;
 use super::{Reader, Result};
 use crate::model::ids::{Digest, JobId};
 use crate::model::spec::JobDefinition;
@@ -64,10 +65,7 @@ impl Staged {
     }
 
     pub fn remove_results(&self, job: JobId) -> io::Result<()> {
-        match fs::remove_dir_all(self.results_of(job)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other,
-        }
+        remove_folder(&self.results_of(job))
     }
 
     /// What the user's archives take, on their way to tasks.

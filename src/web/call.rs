@@ -11,13 +11,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::actors::cluster::Cluster;
-use crate::actors::locked;
 use crate::client::options::Desk;
 use crate::client::{Client, ClientError, pick};
 use crate::messages::client::{Ground, Request};
 use crate::messages::hello::Secret;
 use crate::messages::monitoring::Profile;
 use crate::model::Invalid;
+use crate::model::locked;
 use crate::model::target::Target;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;

@@ -14,7 +14,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::each_seed;
 use crate::workload::{self, Judged, Mix};
-use crate::world::World;
+use crate::world::{LICENCE, World};
 
 fn calm(seed: u64, shards: usize, policy: Policy, nodes: usize, cpus: u64) -> World {
     let node = NodeSpec { capacity: Resources { cpus, mem: 4 * cpus }, gpus: 2, ..NodeSpec::default() };
@@ -361,7 +361,7 @@ fn a_job_with_several_nodes_preempts_on_all_of_them_or_on_none() {
 #[test]
 fn successors_keep_nobody_from_a_slot_or_a_licence() {
     each_seed(0..6, |seed| {
-        let licences = [("tool".to_owned(), 4)];
+        let licences = [(LICENCE.to_owned(), 4)];
         let side = |side: &str| NodeSpec {
             capacity: Resources { cpus: 4, mem: 0 },
             labels: [("side".into(), side.into())].into(),
@@ -372,7 +372,7 @@ fn successors_keep_nobody_from_a_slot_or_a_licence() {
         world.nodes.iter_mut().for_each(|node| node.is_erratic = false);
         let on = |side: &str, count| JobSpec {
             require: Some(format!("labels.side == '{side}'")),
-            counted: [("tool".into(), count)].into(),
+            counted: [(LICENCE.into(), count)].into(),
             ..job(1, 1, 5)
         };
         (0..1000).for_each(|_| _ = world.submit_as("alice", on("left", 1), false));

@@ -10,9 +10,9 @@ use futures_util::FutureExt;
 
 use super::provider;
 use crate::actors::cluster::Cluster;
-use crate::actors::locked;
 use crate::messages::batch::Change;
 use crate::messages::client::NodeAction;
+use crate::model::locked;
 use crate::model::node::{NodeRecord, NodeState, Presence};
 use crate::model::pool::{Allocation, Pool, Provider, Stage};
 use crate::model::time::Timestamp;

@@ -8,9 +8,9 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use super::cluster::Cluster;
-use super::locked;
 use crate::messages::batch::Change;
 use crate::messages::findings::{Finding, Trouble};
+use crate::model::locked;
 use crate::model::pool::{Pool, PoolSettings, Stage};
 use crate::model::spec::JobSpec;
 

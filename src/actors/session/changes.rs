@@ -1,10 +1,7 @@
 //! Requests that change jobs. Each is answered only once the change is on disk.
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, Hash, RandomState};
 use std::time::Duration;
-
-use tokio::sync::{Mutex, MutexGuard};
 
 use super::resolve::{Only, resolve};
 use super::{Exchange, Failure, Served, refuse};
@@ -20,24 +17,6 @@ use crate::model::time::Timestamp;
 
 /// Bulk work reaches the Queue in messages of this many jobs.
 const JOBS_PER_MESSAGE: usize = 512;
-
-/// Lets a session read the store and then act on what it read, while no other does the same for that key or job.
-pub struct Turns {
-    hasher: RandomState,
-    locks: [Mutex<()>; 1024],
-}
-
-impl Default for Turns {
-    fn default() -> Self {
-        Self { hasher: RandomState::new(), locks: std::array::from_fn(|_| Mutex::new(())) }
-    }
-}
-
-impl Turns {
-    pub(super) async fn take(&self, subject: impl Hash) -> MutexGuard<'_, ()> {
-        self.locks[self.hasher.hash_one(subject) as usize % self.locks.len()].lock().await
-    }
-}
 
 impl Exchange {
     pub(super) async fn select(&self, Selector { targets, name, user, .. }: Selector) -> Served<Vec<Selection>> {

@@ -8,6 +8,7 @@ mod backup;
 mod calls;
 mod changes;
 mod events;
+mod flow;
 mod listings;
 mod pages;
 mod resolve;
@@ -18,6 +19,7 @@ mod staging;
 mod status;
 mod submit;
 mod tokens;
+mod turns;
 mod upload;
 mod watch;
 mod web;
@@ -30,8 +32,8 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-pub use self::changes::Turns;
 pub use self::sql::QUERIES_AT_ONCE;
+pub use self::turns::Turns;
 use super::activity::{Activity, Cause, REQUEST};
 use super::admission::Place;
 use super::caller::{Caller, MONITOR, Trust};

@@ -1,10 +1,10 @@
 //! Logging in to the dashboard, and out.
 
 use super::{Exchange, Failure, Served, refuse};
-use crate::actors::locked;
 use crate::exec::users;
 use crate::messages::client::Reply;
 use crate::messages::monitoring::Profile;
+use crate::model::locked;
 
 impl Exchange {
     pub(super) fn log_in(&mut self) -> Served {

@@ -16,7 +16,7 @@ use self::screen::{Screen, Step};
 use super::Place;
 use super::error::{Done, Failure};
 use crate::client::{Client, pick};
-use crate::daemon::termination;
+use crate::exec::signals::termination;
 use crate::messages::client::Request;
 
 const REFRESH: Duration = Duration::from_secs(1);

@@ -13,7 +13,7 @@ use crate::model::array::Array;
 use crate::model::edit::Command;
 use crate::model::need::Counted;
 use crate::model::resources::Resources;
-use crate::model::spec::{Input, Intake, JobSpec, OnEnd, Program, Sink};
+use crate::model::spec::{Intake, JobSpec, OnEnd, Program, Sink};
 use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
 
@@ -165,14 +165,10 @@ impl JobOptions {
             partition: options.partition,
             account: options.account,
             priority: options.priority.unwrap_or(0),
-            lift: 0,
             preemptible: options.preemptible,
-            after: Vec::new(),
             begin: options.begin,
-            sweep: None,
             max_failures: options.max_failures,
             allowed_failures: options.allow_failures.unwrap_or(0),
-            row_mem: None,
             retry_mem: options.retry_mem,
             intake: match (options.open, options.hold) {
                 (false, _) => Intake::Fixed,
@@ -180,7 +176,6 @@ impl JobOptions {
                 (true, true) => Intake::Held,
             },
             nodes: options.nodes,
-            input: Input::Nothing,
             scratch: options.scratch,
             stage_in,
             stage_out: options.stage_out.into_iter().map(Into::into).collect(),
@@ -188,11 +183,10 @@ impl JobOptions {
                 .on_end
                 .map(|code| desk.folder(None).map(|folder| OnEnd { code: code.into(), folder }))
                 .transpose()?,
-            origin: None,
             appends: options.append,
             warning: options.warn,
-            guise: None,
             stdin: options.stdin.map(Into::into),
+            ..JobSpec::command("")
         };
         staging::keep_output_files(&mut spec);
         Ok((spec, all))

@@ -36,10 +36,6 @@ impl System {
     pub fn sole_queue(self) -> &'static str {
         if self == Self::GridEngine { "all.q" } else { SOLE_PARTITION }
     }
-
-    pub fn is_pbs(self) -> bool {
-        matches!(self, Self::Torque | Self::PbsPro)
-    }
 }
 
 /// Its JSON is the stored form. Paths of such a job's streams are in Slurm's notation, whatever its system.

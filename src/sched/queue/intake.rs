@@ -1,27 +1,20 @@
-//! How jobs enter the Queue, change, and leave it; and their place in the order meanwhile.
+//! How jobs enter the Queue, and leave it.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::Queue;
 use super::job::Job;
-use super::order::{Entry, Tier};
 use super::quotas::Draws;
 use crate::messages::batch::{Change, StoredJob};
 use crate::messages::client::{Flow, Step, Submission, Submitted};
 use crate::model::crew::Crew;
 use crate::model::dependency::{Dependency, Endings};
-use crate::model::edit::Edit;
 use crate::model::environment::Environment;
 use crate::model::ids::{JobId, NodeId};
-use crate::model::need::Need;
-use crate::model::policy::{Measure, Person};
-use crate::model::spec::{JobDefinition, JobSpec};
-use crate::model::state::Counts;
+use crate::model::policy::Measure;
+use crate::model::spec::JobDefinition;
 use crate::model::task_map::{Phase, TaskMap};
-use crate::model::units::format_duration;
-use crate::model::usage::Payer;
 use crate::model::{Invalid, invalid};
 
 impl Queue {
@@ -165,97 +158,8 @@ impl Queue {
         self.misshapen.remove(&id);
     }
 
-    /// Returns why no node could run it, if that is so. `owner` is needed only for a change of partition or time.
-    pub fn edit(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
-        if self.jobs.get(&id).is_none_or(|job| job.has_finished()) {
-            invalid!("job {id} has finished");
-        }
-        self.apply_edit(id, edit, owner, by_admin)
-    }
-
-    /// The same, for a job that is about to be retried.
-    pub fn fix(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
-        let is_retriable = |counts: Counts| counts.failed + counts.cancelled > 0;
-        match self.jobs.get(&id).filter(|job| is_retriable(job.tasks.counts())) {
-            Some(_) => self.apply_edit(id, edit, owner, by_admin),
-            None => Ok(None),
-        }
-    }
-
-    fn apply_edit(
-        &mut self,
-        id: JobId,
-        edit: &Edit,
-        owner: &Person,
-        by_admin: bool,
-    ) -> Result<Option<String>, Invalid> {
-        let job = &self.jobs[&id];
-        let (old, mut spec) = (job.definition.clone(), job.definition.spec.clone());
-        edit.apply(&mut spec);
-        let is_only_priority = *edit == Edit { priority: edit.priority, ..Edit::default() };
-        spec.lift = match edit.priority {
-            Some(priority) if by_admin && self.settings.shared => priority.max(0),
-            // An admin lifted the job as it was. Its owner can give that up, but not add to it.
-            _ if !by_admin && !is_only_priority => 0,
-            priority => priority.map_or(spec.lift, |priority| priority.clamp(0, spec.lift)),
-        };
-        if spec.partition != old.spec.partition {
-            let left = old.spec.partition.as_ref().and_then(|name| self.policy.partitions.get(name));
-            spec.preemptible &= !left.is_some_and(|partition| partition.preemptible);
-        }
-        if edit.changes_tasks() {
-            if job.nodes().next().is_some() {
-                invalid!(
-                    "job {id} has running tasks, so only its --priority and --max-running can change; \
-                     `dunlin hold {id}`, and edit it once those have ended"
-                );
-            }
-            self.policy.apply(&mut spec, owner, by_admin)?;
-            // Which has put the partition's default in the place of no limit.
-            if edit.time_limit_ms == Some(None) {
-                let partition = spec.partition.as_ref().and_then(|name| self.policy.partitions.get(name));
-                if let Some(most) = partition.and_then(|partition| partition.max_time).filter(|_| !by_admin) {
-                    invalid!("its partition allows a --time of {} at most", format_duration(most));
-                }
-                spec.time_limit_ms = None;
-            }
-        }
-        spec.validate(&old.environment)?;
-        self.revise(id, spec, edit.changes_tasks())?;
-        Ok(self.misfit(id))
-    }
-
-    /// It can fail only for a move to a partition that is at its limit.
-    pub(super) fn revise(&mut self, id: JobId, spec: JobSpec, changes_tasks: bool) -> Result<(), Invalid> {
-        let old = self.jobs[&id].definition.clone();
-        let definition = Arc::new(JobDefinition { revision: old.revision + 1, spec, ..JobDefinition::clone(&old) });
-        let draws = self.quotas.draws_of(&definition, &self.policy);
-        self.drop_claims(id, 0);
-        self.count_in_quotas(id, -1);
-        let moves = definition.spec.partition != old.spec.partition;
-        let has_room = if moves { self.check_room_in_queue(&draws, true, self.jobs[&id].queued) } else { Ok(()) };
-        if has_room.is_ok() {
-            self.job_mut(id).draws = draws;
-        }
-        self.count_in_quotas(id, 1);
-        has_room?;
-        self.changes.push(Change::Revised(definition.clone()));
-        self.changed_jobs.insert(id);
-        let job = self.job_mut(id);
-        if changes_tasks {
-            job.forget_lapsed_grants();
-        }
-        (job.need, job.definition) = (definition.spec.need(), definition);
-        self.reshape(id);
-        self.jobs[&id].nodes().collect::<Vec<_>>().into_iter().for_each(|node| {
-            self.change_holding(id, node, |holding| holding.checked = None);
-            self.resupply(id, node)
-        });
-        Ok(())
-    }
-
     /// Puts what it has queued and printed into its quotas, or with -1 takes that out.
-    fn count_in_quotas(&mut self, id: JobId, sign: i64) {
+    pub(super) fn count_in_quotas(&mut self, id: JobId, sign: i64) {
         let job = &self.jobs[&id];
         self.quotas.add_queued(&job.draws, job.queued, sign);
         self.quotas.add(&job.draws, Measure::Output, sign * job.output_bytes as i64);
@@ -269,82 +173,6 @@ impl Queue {
             self.count_in_quotas(id, -1);
             self.job_mut(id).queued = new;
             self.count_in_quotas(id, 1);
-        }
-    }
-
-    fn entry_for(&mut self, job: &JobDefinition, need: Need, avoid: Vec<NodeId>) -> Entry {
-        let payer = Payer { account: job.spec.account.clone(), user: Some(job.owner.clone()) };
-        let entry = Entry {
-            shape: self.shapes.acquire(job, need, avoid, &self.members),
-            tier: Tier::of(&job.spec),
-            payer: self.shares.id(payer, &self.policy),
-            turn: (Reverse(job.spec.urgency()), job.id),
-        };
-        self.update_levels();
-        entry
-    }
-
-    pub(super) fn update_levels(&mut self) {
-        let moved: Vec<_> = self.shares.take_moved(self.now).collect();
-        moved.into_iter().for_each(|(id, level)| self.order.set_level(id, self.shares.group_of(id), level));
-    }
-
-    /// After a change in what it needs, where it may run, or its priority.
-    pub(super) fn reshape(&mut self, id: JobId) {
-        self.line_up(id);
-        let job = &self.jobs[&id];
-        let (definition, avoid) = (job.definition.clone(), job.track.avoided.keys().copied().collect());
-        let entry = self.entry_for(&definition, job.need.clone(), avoid);
-        self.unlist(id);
-        self.release_shape(id);
-        self.job_mut(id).entry = entry;
-        self.note_whether_preemptible(id);
-        self.rerank(id);
-    }
-
-    pub(super) fn note_whether_preemptible(&mut self, id: JobId) {
-        let job = &self.jobs[&id];
-        if job.entry.tier == Tier::Preemptible && job.nodes().next().is_some() {
-            self.preemptible.insert(id);
-        } else {
-            self.preemptible.remove(&id);
-        }
-    }
-
-    fn release_shape(&mut self, id: JobId) {
-        let shape = self.jobs[&id].entry.shape;
-        if self.shapes.release(shape) {
-            self.forget_refusals(Some(shape));
-        }
-    }
-
-    fn unlist(&mut self, id: JobId) {
-        self.drop_claims(id, 0);
-        let job = self.job_mut(id);
-        if std::mem::take(&mut job.ready) {
-            let entry = job.entry;
-            self.order.set(entry, false, self.shapes[entry.shape].is_feasible());
-            // Jobs that it held back may go now.
-            self.worth_offering = true;
-        }
-    }
-
-    /// Brings the job's place among the ready up to date.
-    pub(super) fn rerank(&mut self, id: JobId) {
-        let job = self.job_mut(id);
-        job.count_alike();
-        let (demand, entry, width) = (job.demand(), job.entry, job.width());
-        if demand == 0 {
-            return self.unlist(id);
-        }
-        let was_ready = std::mem::replace(&mut job.ready, true);
-        self.worth_offering = true;
-        self.drop_claims(id, demand.saturating_mul(width));
-        if !was_ready {
-            self.order.set(entry, true, self.shapes[entry.shape].is_feasible());
-            self.arrivals += 1;
-            self.drop_claims_behind(entry);
-            self.recall_behind(entry, demand);
         }
     }
 }

@@ -59,7 +59,7 @@ impl Queue {
         (jobs.len(), jobs.iter().take(most).filter_map(describe).collect())
     }
 
-    /// Those that are being kept for a waiting job.
+    /// Those that are being kept for a waiting job. For the simulation.
     pub fn reserved_nodes(&self) -> Vec<String> {
         self.reservations.keys().map(|node| self.members[node].record.spec.name.clone()).collect()
     }

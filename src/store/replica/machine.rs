@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{Stream, TryStreamExt};
@@ -17,6 +17,7 @@ use rusqlite::{Connection, ErrorCode};
 use super::{Image, blocking, files};
 use crate::messages::codec;
 use crate::messages::servers::{Record, Servers};
+use crate::model::locked;
 use crate::store::apply::execute;
 use crate::store::columns::Json;
 use crate::store::{Ledger, Location, Result, StoreError, Writer};
@@ -34,10 +35,6 @@ pub struct Machine {
     applied: Applied,
     /// How far the store is known to be on disk.
     synced: Arc<Mutex<Option<SnapshotMetaOf<Servers>>>>,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn read_applied(db: &Connection) -> Result<Applied> {

@@ -188,7 +188,7 @@ impl Runners {
         Ok(())
     }
 
-    fn hand_over(
+    fn assign(
         &mut self,
         Start { key, attempt, job, resources, gpus, row, follows, allocation }: Start,
         login: Option<Login>,
@@ -369,7 +369,7 @@ impl Executor for Runners {
             (start, Ok(None))
         };
         let key = start.key;
-        if let Err(error) = login.and_then(|login| self.hand_over(start, login, local.lease_end(), agent)) {
+        if let Err(error) = login.and_then(|login| self.assign(start, login, local.lease_end(), agent)) {
             self.end(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()), local);
         }
     }

@@ -12,7 +12,7 @@ use crate::cli::output::{print_line, printable, stdout};
 use crate::cli::shims::getopt::{Grammar, split_list};
 use crate::cli::shims::{as_text, nodes};
 use crate::client::{Client, ClientError, pick};
-use crate::daemon::Signals;
+use crate::exec::signals::Signals;
 use crate::messages::client::{Ground, NodeAction, Request};
 use crate::messages::roll::RollQuery;
 use crate::model::edit::Edit;

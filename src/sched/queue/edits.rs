@@ -1,0 +1,104 @@
+//! Changing a job that is in the Queue.
+
+use std::sync::Arc;
+
+use super::Queue;
+use crate::messages::batch::Change;
+use crate::model::edit::Edit;
+use crate::model::ids::JobId;
+use crate::model::policy::Person;
+use crate::model::spec::{JobDefinition, JobSpec};
+use crate::model::state::Counts;
+use crate::model::units::format_duration;
+use crate::model::{Invalid, invalid};
+
+impl Queue {
+    /// Returns why no node could run it, if that is so. `owner` is needed only for a change of partition or time.
+    pub fn edit(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
+        if self.jobs.get(&id).is_none_or(|job| job.has_finished()) {
+            invalid!("job {id} has finished");
+        }
+        self.apply_edit(id, edit, owner, by_admin)
+    }
+
+    /// The same, for a job that is about to be retried.
+    pub fn fix(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
+        let is_retriable = |counts: Counts| counts.failed + counts.cancelled > 0;
+        match self.jobs.get(&id).filter(|job| is_retriable(job.tasks.counts())) {
+            Some(_) => self.apply_edit(id, edit, owner, by_admin),
+            None => Ok(None),
+        }
+    }
+
+    fn apply_edit(
+        &mut self,
+        id: JobId,
+        edit: &Edit,
+        owner: &Person,
+        by_admin: bool,
+    ) -> Result<Option<String>, Invalid> {
+        let job = &self.jobs[&id];
+        let (old, mut spec) = (job.definition.clone(), job.definition.spec.clone());
+        edit.apply(&mut spec);
+        let is_only_priority = *edit == Edit { priority: edit.priority, ..Edit::default() };
+        spec.lift = match edit.priority {
+            Some(priority) if by_admin && self.settings.shared => priority.max(0),
+            // An admin lifted the job as it was. Its owner can give that up, but not add to it.
+            _ if !by_admin && !is_only_priority => 0,
+            priority => priority.map_or(spec.lift, |priority| priority.clamp(0, spec.lift)),
+        };
+        if spec.partition != old.spec.partition {
+            let left = old.spec.partition.as_ref().and_then(|name| self.policy.partitions.get(name));
+            spec.preemptible &= !left.is_some_and(|partition| partition.preemptible);
+        }
+        if edit.changes_tasks() {
+            if job.nodes().next().is_some() {
+                invalid!(
+                    "job {id} has running tasks, so only its --priority and --max-running can change; \
+                     `dunlin hold {id}`, and edit it once those have ended"
+                );
+            }
+            self.policy.apply(&mut spec, owner, by_admin)?;
+            // Which has put the partition's default in the place of no limit.
+            if edit.time_limit_ms == Some(None) {
+                let partition = spec.partition.as_ref().and_then(|name| self.policy.partitions.get(name));
+                if let Some(most) = partition.and_then(|partition| partition.max_time).filter(|_| !by_admin) {
+                    invalid!("its partition allows a --time of {} at most", format_duration(most));
+                }
+                spec.time_limit_ms = None;
+            }
+        }
+        spec.validate(&old.environment)?;
+        self.revise(id, spec, edit.changes_tasks())?;
+        Ok(self.misfit(id))
+    }
+
+    /// It can fail only for a move to a partition that is at its limit.
+    pub(super) fn revise(&mut self, id: JobId, spec: JobSpec, changes_tasks: bool) -> Result<(), Invalid> {
+        let old = self.jobs[&id].definition.clone();
+        let definition = Arc::new(JobDefinition { revision: old.revision + 1, spec, ..JobDefinition::clone(&old) });
+        let draws = self.quotas.draws_of(&definition, &self.policy);
+        self.drop_claims(id, 0);
+        self.count_in_quotas(id, -1);
+        let moves = definition.spec.partition != old.spec.partition;
+        let has_room = if moves { self.check_room_in_queue(&draws, true, self.jobs[&id].queued) } else { Ok(()) };
+        if has_room.is_ok() {
+            self.job_mut(id).draws = draws;
+        }
+        self.count_in_quotas(id, 1);
+        has_room?;
+        self.changes.push(Change::Revised(definition.clone()));
+        self.changed_jobs.insert(id);
+        let job = self.job_mut(id);
+        if changes_tasks {
+            job.forget_lapsed_grants();
+        }
+        (job.need, job.definition) = (definition.spec.need(), definition);
+        self.reshape(id);
+        self.jobs[&id].nodes().collect::<Vec<_>>().into_iter().for_each(|node| {
+            self.change_holding(id, node, |holding| holding.checked = None);
+            self.resupply(id, node)
+        });
+        Ok(())
+    }
+}
