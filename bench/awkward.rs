@@ -12,7 +12,6 @@ use crate::report::{Goal, Report, interleaved, median};
 pub const WORKLOADS: &[Workload] = &[
     ("big-env", big_environment),
     ("long-script", long_script),
-    ("sizes", mixed_sizes),
     ("nearby", |report| in_surroundings(report, "", |system| Cluster::start(system, &[]))),
     ("slow-link", |report| in_surroundings(report, "5 ms each way: ", behind_slow_link)),
     ("slow-disk", |report| in_surroundings(report, "syncs of 10 ms: ", on_slow_disk)),
@@ -77,20 +76,16 @@ fn long_script(report: &mut Report) {
     beside_hyperqueue(report, &results, rows);
 }
 
-fn mixed_sizes(report: &mut Report) {
-    let results = interleaved(&systems(), 3, |system| {
-        let mut cluster = Cluster::start(system, &[]);
-        cluster.add_nodes(2, 16);
-        let (began, mut tasks) = (Instant::now(), 0);
-        for job in 0..200 {
-            let (count, cpus) = (1 + job * 37 % 50, (1 + job * 7 % 12).to_string());
-            timed(&mut cluster.submit(&["--array", &format!("1-{count}"), "--cpus", &cpus], TRUE));
-            tasks += count;
-        }
-        cluster.wait_for_all();
-        [per_second(tasks, millis(began))]
-    });
-    beside_hyperqueue(report, &results, [("200 arrays of 1 to 50 tasks of 1 to 12 CPUs, on 2 × 16, tasks/s", FASTER)]);
+/// Small arrays, which wait for 4 slots. Returns tasks a second.
+fn mixed_sizes(cluster: &Cluster) -> f64 {
+    let (began, mut tasks) = (Instant::now(), 0);
+    for job in 0..100 {
+        let (count, cpus) = (1 + job * 37 % 50, (1 + job * 7 % 4).to_string());
+        timed(&mut cluster.submit(&["--array", &format!("1-{count}"), "--cpus", &cpus], TRUE));
+        tasks += count;
+    }
+    cluster.wait_for_all();
+    per_second(tasks, millis(began))
 }
 
 /// As `xargs -P` would submit them.
@@ -129,7 +124,7 @@ fn in_surroundings(report: &mut Report, place: &str, start: fn(System) -> Cluste
         timed(&mut chatty);
         cluster.wait_for_all();
         let chatty = per_second(CHATTY_TASKS, millis(began));
-        [run, in_a_row, array, backlog, as_they_come, chatty, graphs::rate(&cluster, &[1; 100])]
+        [run, in_a_row, array, backlog, as_they_come, mixed_sizes(&cluster), chatty, graphs::rate(&cluster, &[1; 100])]
     });
     let rows = [
         ("`run`, median ms", SOONER),
@@ -137,6 +132,7 @@ fn in_surroundings(report: &mut Report, place: &str, start: fn(System) -> Cluste
         ("an array, tasks/s", FASTER),
         ("2,000 waiting single jobs, jobs/s", FASTER),
         ("2,000 single jobs from 8 clients, jobs/s", FASTER),
+        ("100 arrays of 1 to 50 tasks of 1 to 4 CPUs, tasks/s", FASTER),
         ("tasks that print 0.9 MiB, tasks/s", FASTER),
         ("a chain of 100, tasks/s", FASTER),
     ];

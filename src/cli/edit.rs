@@ -20,7 +20,8 @@ pub struct EditJobs {
 }
 
 impl EditJobs {
-    pub async fn execute(self, place: &Place) -> Done {
+    pub async fn execute(mut self, place: &Place) -> Done {
+        self.options.cwd = self.options.cwd.map(std::path::absolute).transpose()?;
         let edit = self.options.into_edit()?;
         let jobs = place.client()?.ask(&Request::Edit(self.targets, Box::new(edit)), pick!(Edited)).await?;
         say!("edited: {}", plural(jobs, "job"));

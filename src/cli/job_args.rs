@@ -44,7 +44,7 @@ impl JobArgs {
     pub fn into_submission(self, stays: bool) -> Result<Submission, Invalid> {
         // clap drops the `--`, which is all that tells a command from a script.
         let is_command = std::env::args_os().nth_back(self.words.len()).is_some_and(|before| before == "--");
-        let work = if is_command { Work::command(self.words) } else { Work::script_file(self.words) };
+        let work = if is_command { Work::command(self.words) } else { Work::own_script_file(self.words) };
         self.options.into_submission(work?, stays, &desk())
     }
 }

@@ -14,15 +14,13 @@ use crate::client::Client;
 use crate::client::details::JobDetail;
 use crate::client::pick;
 use crate::messages::client::{JobFilter, Reply, Request};
-use crate::messages::views::Consumption;
-use crate::messages::views::{JobView, TaskView};
+use crate::messages::views::{Consumption, JobView, TaskView};
 use crate::messages::why::Cause;
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::state::State;
 use crate::model::target::Target;
 use crate::model::time::Timestamp;
-use crate::model::units::format_duration;
-use crate::model::units::format_size;
+use crate::model::units::{format_duration, format_size, parse_duration};
 
 const RECENT: Duration = Duration::from_secs(3600);
 
@@ -37,6 +35,12 @@ pub struct ListJobs {
     /// Only this user's jobs
     #[arg(long)]
     user: Option<String>,
+    /// Only jobs of this name
+    #[arg(long)]
+    name: Option<String>,
+    /// Only jobs that have finished within this long, as in 1d
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    since: Option<Duration>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -63,10 +67,15 @@ impl Row for JobView {
 impl ListJobs {
     pub async fn execute(self, place: &Place) -> Done {
         let mut client = place.client()?;
-        let is_plain = !self.all && self.states.is_empty();
-        let filter = JobFilter { finished_too: self.all, states: self.states, user: self.user, finished_since: None };
+        let is_plain = !self.all && self.states.is_empty() && self.since.is_none() && self.name.is_none();
+        let finished_since = self.since.map(|span| Timestamp::now().minus(span));
+        let filter = JobFilter { finished_too: self.all, states: self.states, user: self.user, finished_since };
         let mut listing = Listing::new(self.json);
-        each_page(&mut client, filter.clone(), |page| listing.page(&page)).await?;
+        let take = |mut page: Vec<JobView>| {
+            page.retain(|job| self.name.as_ref().is_none_or(|name| *name == job.name));
+            listing.page(&page)
+        };
+        each_page(&mut client, filter.clone(), take).await?;
         let is_empty = listing.finish()?;
         if !self.json && io::stdout().is_terminal() {
             if is_empty {

@@ -85,12 +85,16 @@ impl Logs {
             watcher.watch(&mut client, Watched::Resolved(selections), Some(follow)).await?;
             counts = watcher.counts;
         }
+        let advice =
+            if counts.failed > 0 && !stderr { "; --stderr shows errors, and `dunlin why` the causes" } else { "" };
         match counts.total - counts.succeeded {
             0 => {}
-            _ if counts.total == 1 => say!("note: this task has not succeeded: its state is {}", counts.state()),
+            _ if counts.total == 1 => {
+                say!("note: this task has not succeeded: its state is {}{advice}", counts.state())
+            }
             others => {
                 let states = super::output::by_state(Counts { succeeded: 0, ..counts });
-                say!("note: {others} of {} tasks have not succeeded ({states}); see `dunlin tasks`", counts.total);
+                say!("note: {others} of {} tasks have not succeeded ({states}){advice}", counts.total);
             }
         }
         Ok(())

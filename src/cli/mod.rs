@@ -11,6 +11,7 @@ mod embedded;
 mod error;
 mod events;
 mod flow;
+mod guesses;
 mod job_args;
 mod jobs;
 mod keyboard;
@@ -55,7 +56,7 @@ use crate::net::endpoint::Endpoint;
 
 const AFTER_HELP: &str = "\
 Examples:
-  dunlin run --array 1-100 -- sh -c 'echo task $DUNLIN_TASK_ID'    needs no set-up
+  dunlin run --array 1-100 -- sh -c 'echo task $DUNLIN_TASK_ID'    needs no cluster
   dunlin up                                                        a lasting cluster on this host
   dunlin submit --cpus 4 --mem 8G --time 2h job.sh
 
@@ -211,7 +212,7 @@ pub fn main() -> u8 {
     if let Some(shim) = shims::named(Path::new(&name)) {
         return shims::run(shim, Place(named_folder));
     }
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| guesses::improve(error).exit());
     let place = Place(cli.dir.or(named_folder));
     let done = match cli.command {
         Command::Server(server) => server.execute(&place),

@@ -124,7 +124,12 @@ impl Watcher {
                 }
                 (1, Some(task)) => say!("{} failed: {}", task_name(task), ending(task)),
                 (_, Some(task)) if counts.failed > 0 => {
-                    say!("job {job} failed ({}); first {job}.{}: {}", by_state(*counts), task.index, ending(task));
+                    say!(
+                        "job {job} failed ({}); first {job}.{}: {}; see `dunlin why {job}`",
+                        by_state(*counts),
+                        task.index,
+                        ending(task)
+                    );
                 }
                 _ => say!("job {job} was cancelled ({})", by_state(*counts)),
             }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use clap::Args;
 
@@ -18,6 +19,7 @@ use crate::messages::client::{Reply, Request};
 use crate::model::spec::Program;
 use crate::model::state::State;
 use crate::model::target::{Action, Jobs, Selector, Target};
+use crate::model::text::OsText;
 
 #[derive(Args)]
 pub struct Retry {
@@ -38,28 +40,44 @@ pub struct Retry {
 }
 
 impl Retry {
-    pub async fn execute(self, place: &Place) -> Done {
+    pub async fn execute(mut self, place: &Place) -> Done {
         let work = match self.script {
-            Some(path) => Some(Work::script_file([path.into()].into_iter().chain(self.words))?),
+            Some(path) => Some(Work::own_script_file([path.into()].into_iter().chain(self.words))?),
             None => Work::command(self.words).ok(),
         };
+        self.fix.cwd = self.fix.cwd.map(std::path::absolute).transpose()?;
         let fix = self.fix.into_edit(work.map(|work| work.into_replacement(&desk())));
         let mut client = place.client()?;
-        if fix.command.is_none() {
-            mention_changed_scripts(&mut client, &self.targets).await?;
-        }
+        mention_changed_files(&mut client, &self.targets, fix.command.is_some()).await?;
         let selector = Selector { targets: self.targets, states: self.states, ..Selector::default() };
         let done = client.ask(&Request::Retry(selector, Box::new(fix)), pick!(Controlled)).await?;
         report(Action::Retry, done, &mut client).await
     }
 }
 
-async fn mention_changed_scripts(client: &mut Client, targets: &[Target]) -> Done {
+async fn mention_changed_files(client: &mut Client, targets: &[Target], has_new_command: bool) -> Done {
     // A range may be a great many jobs.
     for target in targets.iter().filter(|target| !target.is_range() || matches!(target.jobs, Jobs::Flow { .. })) {
         let compare = |reply| {
-            if let Reply::Job(job, spec, _) = reply
-                && job.tasks.failed + job.tasks.cancelled > 0
+            let Reply::Job(job, spec, _) = reply else { return Ok(()) };
+            if job.tasks.failed + job.tasks.cancelled == 0 {
+                return Ok(());
+            }
+            let changed_at = |path: &OsText| {
+                Path::new(path.as_os_str()).metadata().ok().filter(|file| file.is_file())?.modified().ok()
+            };
+            if let Some(source) = spec.sweep.as_ref().and_then(|sweep| sweep.source.as_ref())
+                && changed_at(source)
+                    .and_then(|at| at.duration_since(UNIX_EPOCH).ok())
+                    .is_some_and(|at| at.as_micros() as i64 > job.submitted_at.0)
+            {
+                say!(
+                    "note: {source} has changed, but job {0} keeps its own rows; for the new ones, submit again with \
+                     --array $(dunlin tasks {0} --state failed --ids)",
+                    job.id
+                );
+            }
+            if !has_new_command
                 && let (Program::Script { text, .. }, Some(source)) = (&spec.program, &spec.source)
                 && let path = Path::new(source.as_os_str())
                 && path.is_file()

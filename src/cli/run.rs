@@ -52,7 +52,13 @@ impl Run {
         } else {
             let client = place.client()?;
             if !matches!(client.endpoint(), Endpoint::Folder(folder) if !folder.holds_cluster()) {
-                return run_on(client, submission, first_input, Native { embedded: false }).await;
+                let done = run_on(client, submission, first_input, Native { embedded: false }).await;
+                return done.map_err(|failure| match failure {
+                    Failure::Unreachable(cause) if cause.ends_with("`dunlin up`") => {
+                        Failure::Unreachable(cause + ", or pass --local")
+                    }
+                    other => other,
+                });
             }
             say!("no cluster is set up, so this runs on an embedded one; `dunlin up` starts one that lasts");
         }

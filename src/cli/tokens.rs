@@ -1,6 +1,10 @@
 //! `token`.
 
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
 use clap::{Args, Subcommand};
+use rustix::fs::{FileType, Mode};
 
 use super::Place;
 use super::error::{Done, Failure};
@@ -89,6 +93,15 @@ impl Tokens {
         if kind != TokenKind::Monitor && text.parse::<Token>()?.is_for_this_host() {
             say!("note: this token works on this host only; for others, start the server with --listen 0.0.0.0:PORT");
         }
+        keep_private(io::stdout().as_fd());
         Ok(print_line(text)?)
+    }
+}
+
+/// A shell makes the file of `> node.token` readable by all. One that is not the caller's own stays as it is.
+fn keep_private(file: BorrowedFd) {
+    if rustix::fs::fstat(file).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_file() && found.st_size == 0)
+    {
+        let _ = rustix::fs::fchmod(file, Mode::RUSR | Mode::WUSR);
     }
 }

@@ -24,6 +24,8 @@ use crate::model::text::OsText;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::{Folder, read_or_create, write_durably};
 use crate::net::lock::{Holder, Lock, Stopped};
+use crate::net::system;
+use crate::net::unix::own_uid;
 
 /// For another `up` or `down` to finish, and for a node that was running already to find the new server.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -76,6 +78,11 @@ impl Up {
         let node =
             if self.no_node { String::new() } else { format!(", with {}", await_node(&mut client, &name).await?) };
         say!("the cluster in {} {state}{node}", folder.0.display());
+        if place.0.is_none() && !server_ran && own_uid() != 0 && system::socket().is_some() {
+            say!(
+                "note: this host has a shared cluster too, but your commands now go to your own, until you delete its folder"
+            );
+        }
         for flag in flags.iter().filter(|(name, value)| in_force.get(*name) != Some(value)) {
             say!("warning: {} was not applied; to change what runs, `dunlin down` first", argument(flag).display());
         }

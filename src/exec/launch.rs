@@ -34,6 +34,7 @@ use std::os::unix::fs::FileExt;
 /// For a task that has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
+const BASH: &CStr = c"/bin/bash";
 const OWN_PROGRAM: &CStr = c"/proc/self/exe";
 const PER_TASK: [&str; 4] = ["DUNLIN_TASK_ID", "DUNLIN_ATTEMPT", "DUNLIN_CPUS", "CUDA_VISIBLE_DEVICES"];
 
@@ -228,10 +229,16 @@ impl Launcher {
             }
             (Stage::Program, ..) => {
                 let exists = |program: &CString| cwd.join(as_path(program)).is_file();
+                let (name, here) = (plan.argv[0].as_bytes(), &plan.argv[0]);
                 let hint = match error.kind() {
                     io::ErrorKind::NotFound if plan.programs.iter().any(exists) => {
                         "; the file is there, so its interpreter is missing or its #! line ends in CRLF"
                     }
+                    io::ErrorKind::NotFound if name.contains(&b' ') => "; that is one word, so leave its quotes out",
+                    io::ErrorKind::NotFound if name.contains(&b'/') => "",
+                    io::ErrorKind::NotFound if exists(here) => "; it is not on PATH, so put ./ before it",
+                    io::ErrorKind::NotFound => "; it is not on PATH",
+                    io::ErrorKind::PermissionDenied if plan.programs.iter().any(exists) => "; it may need `chmod +x`",
                     _ => "",
                 };
                 format!("cannot run {} on {node}: {error}{hint}", as_path(&plan.argv[0]).display())
@@ -391,7 +398,8 @@ fn interpreter(script: &[u8]) -> Vec<CString> {
     let line = first_line.strip_prefix(b"#!").unwrap_or_default().trim_ascii();
     let (program, argument) = line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
     match (program, argument.trim_ascii()) {
-        ([], _) => vec![SHELL.into()],
+        // Most people write for bash, whose words another shell skips with only a complaint.
+        ([], _) => vec![if as_path(BASH).exists() { BASH } else { SHELL }.into()],
         (program, []) => vec![c_string(program)],
         (program, argument) => vec![c_string(program), c_string(argument)],
     }

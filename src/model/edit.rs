@@ -29,6 +29,7 @@ pub struct Edit {
     /// On top of the job's own.
     pub env: Vec<OsText>,
     pub command: Option<Command>,
+    pub cwd: Option<OsText>,
     pub name: Option<String>,
     /// For a job with a guise.
     pub notes: BTreeMap<String, String>,
@@ -51,7 +52,28 @@ impl Edit {
     /// Whether it chooses what runs, which only the job's owner may.
     pub fn changes_code(&self) -> bool {
         // A name can be part of an output file's.
-        self.command.is_some() || !self.env.is_empty() || self.name.is_some() || !self.notes.is_empty()
+        self.command.is_some()
+            || self.cwd.is_some()
+            || !self.env.is_empty()
+            || self.name.is_some()
+            || !self.notes.is_empty()
+    }
+
+    /// Whether it puts a command that names nothing of its task in the place of one that does.
+    pub fn makes_tasks_alike(&self, spec: &JobSpec) -> bool {
+        let names_its_task = |spec: &JobSpec| {
+            let script = if let Program::Script { text, .. } = &spec.program { Some(text) } else { None };
+            let has_variable = |text: &OsText| {
+                ["DUNLIN_TASK_ID", "DUNLIN_ITEM", "DUNLIN_COL_"].iter().any(|name| text.to_string().contains(name))
+            };
+            let has_value = |word: &OsText| spec.sweep.as_ref().is_some_and(|sweep| sweep.used_in(&word.0).is_some());
+            spec.command_line().chain(script).any(has_variable) || spec.command_line().chain(&spec.env).any(has_value)
+        };
+        let mut new = spec.clone();
+        self.apply(&mut new);
+        let has_own_words =
+            self.command.as_ref().and_then(|command| command.args.as_ref()).is_some_and(|args| !args.is_empty());
+        has_own_words && names_its_task(spec) && !names_its_task(&new)
     }
 
     pub fn apply(&self, spec: &mut JobSpec) {
@@ -72,9 +94,17 @@ impl Edit {
         spec.time_limit_ms = self.time_limit_ms.unwrap_or(spec.time_limit_ms);
         spec.priority = self.priority.unwrap_or(spec.priority);
         spec.max_running = self.max_running.unwrap_or(spec.max_running);
-        let replaced: HashSet<&[u8]> = self.env.iter().map(|entry| variable_name(&entry.0)).collect();
+        self.cwd.iter().for_each(|cwd| spec.cwd.clone_from(cwd));
+        let folder = self
+            .cwd
+            .as_ref()
+            .filter(|_| !spec.is_staged() && spec.sweep.as_ref().is_none_or(|sweep| sweep.cwd.is_none()));
+        let env = Vec::from_iter(
+            folder.map(|cwd| OsText([b"PWD=", &cwd.0[..]].concat())).into_iter().chain(self.env.clone()),
+        );
+        let replaced: HashSet<&[u8]> = env.iter().map(|entry| variable_name(&entry.0)).collect();
         spec.env.retain(|entry| !replaced.contains(variable_name(&entry.0)));
-        spec.env.extend(self.env.iter().cloned());
+        spec.env.extend(env);
         if let Some(Command { program, source, args }) = self.command.clone() {
             (spec.program, spec.source) = (program, source);
             spec.args = args.unwrap_or(std::mem::take(&mut spec.args));

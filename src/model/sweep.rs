@@ -43,6 +43,8 @@ pub struct Sweep {
     pub columns: Vec<String>,
     /// Of the rows, so that a submit key tells two tables apart.
     pub digest: Digest,
+    /// The file that they were read from.
+    pub source: Option<OsText>,
     /// In place of the job's folder, or below it.
     pub cwd: Option<OsText>,
     /// For stdout and stderr: whether the values give each task a file of its own.

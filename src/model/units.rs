@@ -49,12 +49,17 @@ fn unit_millis(mut text: &str) -> Option<u64> {
     loop {
         let (number, rest) = split_number(text);
         let (unit, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(rest.len()));
-        total = total.saturating_add(scale(number, units.find(|(name, _)| *name == unit)?.1)?);
+        total = total.saturating_add(scale(number, units.find(|(name, _)| *name == shortened(unit))?.1)?);
         text = rest.trim_start();
         if text.is_empty() {
             return Some(total);
         }
     }
+}
+
+fn shortened(unit: &str) -> &str {
+    let is_spelled_out = ["sec", "second", "min", "minute", "hr", "hour", "day"].contains(&unit.trim_end_matches('s'));
+    if is_spelled_out { &unit[..1] } else { unit }
 }
 
 fn split_number(text: &str) -> (&str, &str) {

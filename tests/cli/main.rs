@@ -23,6 +23,7 @@ mod interactive;
 mod launching;
 mod limits;
 mod listings;
+mod mistakes;
 mod nodes;
 mod output;
 mod parallel;

@@ -7,6 +7,15 @@ fn cluster() -> Cluster {
 }
 
 #[test]
+fn a_listing_by_state_has_just_those_tasks() {
+    let cluster = Cluster::with_cpus(1).speaking("slurm");
+    cluster.run(&["--array", "1-3"], "exit $((DUNLIN_TASK_ID % 2))").fails(1, &[]);
+    cluster.submit(&["--hold"], "true");
+    let listed = |states| Process::start(cluster.program("sacct").args(["-nXPo", "JobID", "-s", states])).finish().ok();
+    assert_eq!(["F", "CD,PD", "R"].map(listed), ["1_1\n1_3\n", "1_2\n2\n", ""]);
+}
+
+#[test]
 fn a_job_is_the_same_through_either_door() {
     let cluster = cluster();
     cluster.shell("sbatch -H -a 1-9:2%2 -c 2 --mem 1G -t 1:30 --nice=5 -J both --wrap true; dunlin submit --hold --name own -- true").ok();

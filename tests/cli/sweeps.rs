@@ -93,7 +93,7 @@ fn cells_expand_in_paths_and_a_shared_file_is_not_emptied() {
     let elsewhere = cluster.path("far away");
     cluster.shell("mkdir near 'far away'").ok();
     cluster.write("t.csv", format!("Name,dir,group\na,near,g\nb,{},g\nc,near,g\nd,near,g\n", elsewhere.display()));
-    let shared = cluster.path("{group}.err");
+    let shared = cluster.path("g.err");
     let options = ["--each-row", "t.csv", "--array", "1-2,4", "--cwd", "{dir}", "--stdout", "{name}.out", "--stderr"];
     let code = "echo $DUNLIN_COL_name $DUNLIN_COL_NAME; echo $DUNLIN_TASK_ID >&2; test -e ../fixed";
     cluster.run(&[&options[..], &[shared.to_str().unwrap()]].concat(), code).fails(1, &["3 failed"]);

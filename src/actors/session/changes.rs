@@ -95,22 +95,31 @@ impl Exchange {
             refuse!("name whole jobs to edit, not tasks");
         }
         check_requirement(edit.require.clone().flatten()).await?;
-        let (by_admin, mut edited) = (self.requester().is_admin, 0);
-        let skips_finished = targets.iter().any(Target::is_range);
+        let (by_admin, mut edited, mut skipped) = (self.requester().is_admin, 0, 0);
+        let is_range = targets.iter().any(Target::is_range);
         for Selection { job, .. } in self.resolve(targets).await? {
             let Some(view) = self.read(move |store| Ok(store.job(job)?)).await? else { continue };
-            if view.finished_at.is_some() && skips_finished {
+            if view.finished_at.is_some() && is_range {
                 continue;
             }
             if edit.changes_code() {
                 self.require_owner(job, &view.user, "change what it runs")?;
             }
             let (owner, edit) = (person(&self.cluster, view.user).await.map_err(Failure::invalid)?, edit.clone());
-            let misfit = self.change(move |queue| queue.edit(job, &edit, &owner, by_admin)).await?;
+            let editing = self.change(move |queue| {
+                (!is_range || queue.is_editable(job, &edit)).then(|| queue.edit(job, &edit, &owner, by_admin))
+            });
+            let Some(misfit) = editing.await? else {
+                skipped += 1;
+                continue;
+            };
             let so_far = if edited > 0 { format!("; the {edited} before it were edited") } else { String::new() };
             let misfit = misfit.map_err(|cause| Failure::invalid(format!("{cause}{so_far}")))?;
             misfit.into_iter().try_for_each(|misfit| self.reply(Reply::Note(misfit)))?;
             edited += 1;
+        }
+        if skipped > 0 {
+            self.reply(Reply::Note(format!("jobs left as they were, because they have started: {skipped}")))?;
         }
         self.reply(Reply::Edited(edited))
     }

@@ -22,11 +22,16 @@ impl Exchange {
         if let Some(note) = self.admit(&mut submission.spec, &submission.environment, submission.stays).await? {
             self.reply(Reply::Note(note.into()))?;
         }
-        let (leashed, has_logs) = (submission.leashed, submission.spec.has_logs());
+        let (leashed, has_logs, has_parents) =
+            (submission.leashed, submission.spec.has_logs(), !submission.after.is_empty());
         // The first try may still be on its way to the disk, in another session.
         let turn = self.cluster.turns.take(submission.key.as_ref().ok_or(nonce)).await;
         let submitted = self.submit_once(submission, nonce, repeated).await?;
         drop(turn);
+        let job = submitted.job;
+        if has_parents && self.read(move |store| Ok(store.has_abandoned(job)?)).await? {
+            self.reply(Reply::Note(format!("a dependency of job {job} can no longer be met; see `dunlin why {job}`")))?;
+        }
         if has_logs {
             scribe::begin(&self.cluster, submitted.job).await;
         }
@@ -154,7 +159,11 @@ impl Exchange {
         });
         // The inherited environment is left out: it differs from shell to shell in ways that mean nothing.
         let is_same = |mut earlier: JobSpec| {
-            earlier.sweep.iter_mut().zip(&submission.spec.sweep).for_each(|(old, new)| old.stored.id = new.stored.id);
+            earlier
+                .sweep
+                .iter_mut()
+                .zip(&submission.spec.sweep)
+                .for_each(|(old, new)| (old.stored.id, old.source) = (new.stored.id, new.source.clone()));
             // `--begin +2h` is another moment each time.
             earlier.begin = earlier.begin.and(submission.spec.begin).or(earlier.begin);
             earlier.source.clone_from(&submission.spec.source);

@@ -7,7 +7,7 @@ use crate::messages::why::{Cause, Why};
 use crate::model::dependency::{After, Verdict};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
-use crate::model::spec::{JobSpec, Sink};
+use crate::model::spec::{JobSpec, Program, Sink};
 use crate::model::state::State;
 use crate::model::target::Target;
 use crate::model::units::{format_duration, format_size};
@@ -28,7 +28,8 @@ impl Exchange {
                     refuse!(Missing: "there is no job {job}")
                 };
                 let causes = store.failures(&selection, &spec.array)?.into_iter().take(MOST_CAUSES);
-                let failures = causes.map(|(cause, task)| Cause { advice: advice(&task, &spec), ..cause });
+                let failures =
+                    causes.map(|(cause, task)| Cause { advice: advice(&task, &spec, &cause.stderr), ..cause });
                 let counts = store.counts(&selection, view.tasks)?;
                 let stopped = spec.max_failures.filter(|most| view.tasks.failed >= (*most).into());
                 let stopped = stopped.map(|most| format!("the job reached its --max-failures of {most}"));
@@ -72,11 +73,23 @@ fn unmet_dependency(store: &Reader, job: JobId) -> Served<Option<String>> {
     Ok(Some(format!("it was to run once {}, but {end}", first.describe())))
 }
 
-fn advice(task: &TaskView, spec: &JobSpec) -> Option<String> {
+fn advice(task: &TaskView, spec: &JobSpec, stderr: &[String]) -> Option<String> {
     let (job, index) = (task.job, task.index);
+    let misses_neighbour = |line: &String| {
+        line.contains("No module named") || (line.contains(&format!("scripts/{job}-")) && line.contains("No such file"))
+    };
+    if let Program::Script { file_name, .. } = &spec.program
+        && stderr.iter().any(misses_neighbour)
+    {
+        return Some(format!(
+            "a script runs from a copy, without the files beside it; if it needs those, `dunlin retry {job} -- ./{file_name}`"
+        ));
+    }
     Some(match (task.reason?, &spec.stderr) {
         (Reason::Exit | Reason::Signal, Sink::Capture) => format!("see `dunlin logs {job}.{index} --stderr`"),
-        (Reason::Exit | Reason::Signal, Sink::File(path)) => format!("see {path}"),
+        (Reason::Exit | Reason::Signal, Sink::File(path)) => {
+            format!("see {}", spec.fill_path(path, job, index, task.attempts, None))
+        }
         (Reason::OutOfMemory, _) if spec.retry_mem.is_some() => "no node or limit has room for more".into(),
         (Reason::OutOfMemory, _) if spec.resources.mem > 0 && spec.row_mem.is_none() => {
             format!("it had {}", format_size(spec.resources.mem))

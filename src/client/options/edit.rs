@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
@@ -55,6 +56,9 @@ pub struct EditOptions {
     /// Whether each task has a node to itself
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     exclusive: Option<bool>,
+    /// Another working folder
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<PathBuf>,
 }
 
 impl EditOptions {
@@ -70,6 +74,7 @@ impl EditOptions {
             time_limit_ms: self.time.map(|OrNone(time)| time.map(|time| time.as_millis() as u64)),
             priority: self.priority,
             name: self.name,
+            cwd: self.cwd.map(Into::into),
             max_running: self.max_running.map(|OrNone(most)| most.map(u32::from)),
             ..Edit::default()
         };
@@ -94,6 +99,9 @@ pub struct FixOptions {
     /// Set a variable
     #[arg(long, value_name = "K=V")]
     env: Vec<OsString>,
+    /// Another working folder
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<PathBuf>,
 }
 
 impl FixOptions {
@@ -105,6 +113,7 @@ impl FixOptions {
             time_limit_ms: self.time.map(|time| Some(time.as_millis() as u64)),
             env: self.env.into_iter().map(Into::into).collect(),
             command,
+            cwd: self.cwd.map(Into::into),
             ..Edit::default()
         }
     }

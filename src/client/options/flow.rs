@@ -54,7 +54,10 @@ fn step(
     let work = keys::take_work(&mut table, desk)?.ok_or_else(keys::no_work)?;
     let (mut spec, options) = options(table)?.into_spec(work, defaults.clone(), desk)?;
     if options.key.is_some() || options.sweep_source().is_some() || !options.dependencies().is_empty() {
-        invalid!("a step cannot have --each-line, --each-row or --key, nor its script a dependency");
+        invalid!(
+            "a step cannot have --each-line, --each-row or --key, nor its script a dependency; \
+             `dunlin submit` a sweep, and what follows it with --after"
+        );
     }
     spec.name = name.into();
     if options.cwd.is_some() {

@@ -55,7 +55,7 @@ pub struct JobOptions {
     /// CPUs for each task [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub cpus: Option<u32>,
-    /// Memory to reserve for each task, as in 512M or 4G; in a sweep also {column} or {column}G
+    /// Memory that each task gets, and may not exceed, as in 512M or 4G; in a sweep also {column} or {column}G
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_hyphen_values = true)]
     pub mem: Option<Memory>,
     /// Run a task that runs out of memory again with this much more, as in 2x, for as long as a node has that

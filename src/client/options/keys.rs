@@ -64,7 +64,7 @@ pub fn take_work(table: &mut Table, desk: &Desk) -> Result<Option<Work>, Invalid
         (Some(_), None) if table.contains_key("args") => invalid!("args goes with script; make them part of command"),
         (Some(Value::String(code)), None) => Work::command(["/bin/sh", "-c", &code])?,
         (Some(command), None) => Work::command(words("command", command)?)?,
-        (None, Some(script)) if desk.has_files => Work::script_file(words("script", script)?)?,
+        (None, Some(script)) if desk.has_files => Work::own_script_file(words("script", script)?)?,
         (None, Some(script)) => {
             let args = table.remove("args").map(|args| words("args", args)).transpose()?;
             Work::script_text(&word("script", script)?, args.unwrap_or_default())?

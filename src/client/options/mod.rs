@@ -5,6 +5,7 @@ pub mod flow;
 pub mod job;
 pub mod keys;
 pub mod moment;
+mod slips;
 pub mod spec;
 mod staging;
 pub mod sweep;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use super::job::{JobOptions, Memory};
-use super::{Desk, keys, staging, sweep};
+use super::{Desk, keys, slips, staging, sweep};
 use crate::client::script::{Directive, Scheduler, Script};
 use crate::messages::client::Submission;
 use crate::model::array::Array;
@@ -16,6 +16,10 @@ use crate::model::resources::Resources;
 use crate::model::spec::{Intake, JobSpec, OnEnd, Program, Sink};
 use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
+
+/// By the extensions of their scripts.
+const INTERPRETERS: [(&str, &str); 6] =
+    [("py", "python3"), ("r", "Rscript"), ("jl", "julia"), ("pl", "perl"), ("rb", "ruby"), ("js", "node")];
 
 /// What a job runs.
 pub struct Work {
@@ -39,6 +43,20 @@ impl Work {
         let work = Self::command(words)?;
         let source = std::path::absolute(&work.path).ok().map(Into::into);
         Ok(Self { script: Some(Script::read(&work.path)?), source, ..work })
+    }
+
+    /// For dunlin's own commands, which have no option that names an interpreter.
+    pub fn own_script_file(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, Invalid> {
+        let work = Self::script_file(words)?;
+        let (path, kind) = (work.path.display(), work.path.extension().unwrap_or_default().to_ascii_lowercase());
+        match INTERPRETERS.iter().find(|(extension, _)| kind == *extension) {
+            _ if work.script.as_ref().is_some_and(|script| script.text.starts_with(b"#!")) => Ok(work),
+            Some((_, program)) => {
+                invalid!("{path} has no #! line, so a shell would run it; add one, or write: -- {program} {path}")
+            }
+            None if kind == "toml" => invalid!("{path} is no script; `dunlin flow {path}` submits a file of steps"),
+            None => Ok(work),
+        }
     }
 
     pub fn script_text(text: &str, args: Vec<String>) -> Result<Self, Invalid> {
@@ -201,6 +219,7 @@ impl JobOptions {
         spec.validate(&environment)?;
         let leashed = stays && options.array.is_none() && spec.sweep.is_none() && !spec.is_open();
         staging::mention_shared_results(&spec, desk);
+        slips::mention(&spec, desk);
         Ok(Submission {
             spec,
             environment,

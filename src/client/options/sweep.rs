@@ -32,6 +32,10 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     let script = if let Program::Script { text, .. } = &spec.program { Some(text) } else { None };
     let variables: Vec<String> =
         templates().chain(script).flat_map(|text| column_variables(&text.to_string())).collect();
+    let file = match source {
+        Source::Lines(path) | Source::Rows(path) if path != "-" => std::path::absolute(path).ok(),
+        _ => None,
+    };
     let Table { columns, rows, title_until } = match source {
         Source::Given(table) => table.clone(),
         Source::Lines(path) => Table::of_lines(path)?,
@@ -50,6 +54,7 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     let mut sweep = Sweep {
         columns,
         digest,
+        source: file.map(Into::into),
         cwd: None,
         own_files: [false; 2],
         own_results: Vec::new(),
@@ -69,13 +74,20 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     // Rows that are added later may clash.
     let verdict = |path| if spec.is_open() { Err(None) } else { is_one_each(&sweep, path, &array, &rows) };
     let own_results = spec.stage_out.iter().filter(|path| verdict(path).is_ok()).cloned().collect();
-    sweep.own_files = files.map(|path| {
-        let verdict = path.map_or(Err(None), verdict);
-        if let (Err(Some((one, other))), Some(path), false) = (verdict, path, spec.is_staged()) {
-            desk.note(format!("note: rows {one} and {other} share a file, so all tasks append to {path}"));
+    let verdicts = files.map(|path| path.map_or(Err(None), verdict));
+    for (path, verdict) in files.into_iter().zip(verdicts).filter(|_| !spec.is_staged() && !spec.appends) {
+        match (path, verdict) {
+            // No file could then be emptied, and each would keep what earlier jobs wrote.
+            (Some(path), Err(Some((one, other)))) if sweep.used_in(&path.0).is_some() => invalid!(
+                "rows {one} and {other} would share a file by {path}; put {{task}} in its name, or pass --append"
+            ),
+            (Some(path), Err(Some((one, other)))) => {
+                desk.note(format!("note: rows {one} and {other} share a file, so all tasks append to {path}"))
+            }
+            _ => {}
         }
-        verdict.is_ok()
-    });
+    }
+    sweep.own_files = verdicts.map(|verdict| verdict.is_ok());
     sweep.own_results = own_results;
     if let Some(pattern) = &mem {
         let memory = memory_of_rows(&sweep, pattern, &array, &rows)?;

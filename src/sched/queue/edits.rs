@@ -21,10 +21,25 @@ impl Queue {
         self.apply_edit(id, edit, owner, by_admin)
     }
 
-    /// The same, for a job that is about to be retried.
+    pub fn is_editable(&self, id: JobId, edit: &Edit) -> bool {
+        self.jobs
+            .get(&id)
+            .is_some_and(|job| !job.has_finished() && (!edit.changes_tasks() || job.nodes().next().is_none()))
+    }
+
+    /// As `edit`, for a job that is about to be retried.
     pub fn fix(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
         let is_retriable = |counts: Counts| counts.failed + counts.cancelled > 0;
         match self.jobs.get(&id).filter(|job| is_retriable(job.tasks.counts())) {
+            Some(job)
+                if job.tasks.counts().succeeded + 1 < job.tasks.counts().total
+                    && edit.makes_tasks_alike(&job.definition.spec) =>
+            {
+                invalid!(
+                    "a new command is for all of the job's tasks, and unlike the old one this is the same for each; \
+                     keep its {{column}} or DUNLIN_ variable, or submit it as a job of its own"
+                )
+            }
             Some(_) => self.apply_edit(id, edit, owner, by_admin),
             None => Ok(None),
         }
@@ -53,9 +68,11 @@ impl Queue {
         }
         if edit.changes_tasks() {
             if job.nodes().next().is_some() {
+                let way =
+                    if spec.is_lone_task() { format!("and `dunlin requeue {id}`") } else { "and let those end".into() };
                 invalid!(
-                    "job {id} has running tasks, so only its --priority and --max-running can change; \
-                     `dunlin hold {id}`, and edit it once those have ended"
+                    "job {id} has running tasks, so only its --name, --priority and --max-running can change; \
+                     first `dunlin hold {id}`, {way}"
                 );
             }
             self.policy.apply(&mut spec, owner, by_admin)?;

@@ -81,8 +81,9 @@ impl Queue {
         let slots: u32 = running.iter().map(|job| job.holding(node).slots).sum();
         let to_cover = PREFETCH_HORIZON.div_duration_f64(mean_runtime).min(MOST_PER_SLOT.into()) * f64::from(slots);
         let depth = to_cover.min(MOST_SUCCESSORS * member.size.cpus / self.shares.cluster().cpus) as u32;
+        let can_grow = self.room_for(shape) > 0 && self.headroom(example, self.jobs[&example].holding(node).each) > 0;
         // Topping up only from half empty spares most walks through the lane.
-        let is_due = waiting.len() as u32 <= depth / 2 && self.room_for(shape) == 0 && !self.has_open_offer();
+        let is_due = waiting.len() as u32 <= depth / 2 && !can_grow && !self.has_open_offer();
         Some(if is_due { depth - waiting.len() as u32 } else { 0 })
     }
 

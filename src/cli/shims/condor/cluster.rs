@@ -245,6 +245,7 @@ impl Cluster {
                 self.rows.into_iter().flat_map(|(row, count)| std::iter::repeat_n(row, count as usize)).collect();
             let own_files = self.files.map(|files| files.is_some());
             spec.sweep = Some(Sweep {
+                source: None,
                 columns: Vec::new(),
                 digest: Digest::default(),
                 cwd: None,

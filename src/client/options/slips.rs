@@ -1,0 +1,39 @@
+//! What is allowed, but seldom meant.
+
+use super::Desk;
+use crate::model::spec::{JobSpec, Program, Sink};
+use crate::model::sweep::placeholders;
+
+/// Those that a script is unlikely to have too.
+const OWN_OPTIONS: [&str; 10] = [
+    "--mem",
+    "--cpus",
+    "--gpus",
+    "--time",
+    "--array",
+    "--each-line",
+    "--each-row",
+    "--after",
+    "--partition",
+    "--max-running",
+];
+
+pub fn mention(spec: &JobSpec, desk: &Desk) {
+    let mut words = spec.args.iter().map(ToString::to_string);
+    if let Program::Script { file_name, .. } = &spec.program
+        && let Some(option) = words.find(|word| OWN_OPTIONS.contains(&word.split('=').next().unwrap_or_default()))
+    {
+        desk.note(format!("warning: {option} goes to {file_name}; dunlin's own options come before the script"));
+    }
+    let is_column = spec.sweep.as_ref().is_some_and(|sweep| sweep.column(b"task").is_some());
+    if !is_column && spec.command_line().any(|word| placeholders(&word.0).contains(&"task".into())) {
+        desk.note(
+            "warning: {task} expands only in paths; a command has $DUNLIN_TASK_ID, as in sh -c './sim $DUNLIN_TASK_ID'"
+                .into(),
+        );
+    }
+    let paths = [&spec.stdout, &spec.stderr].into_iter().filter_map(Sink::path).map(ToString::to_string);
+    if let Some(path) = paths.into_iter().find(|path| ["%j", "%a", "%A"].iter().any(|pattern| path.contains(pattern))) {
+        desk.note(format!("warning: the % in {path} stays as it is; write {{job}} and {{task}}"));
+    }
+}
