@@ -334,7 +334,7 @@ impl Cluster {
                 command.args([stream, "none"]);
             }
         }
-        command.args(options).arg("--").args(task);
+        command.args(options).args((!task.is_empty()).then_some("--")).args(task);
         command
     }
 

@@ -5,6 +5,7 @@
 mod awkward;
 mod bulk;
 mod chaos;
+mod chart;
 mod cluster;
 mod commands;
 #[path = "../tests/common/mod.rs"]
@@ -37,6 +38,10 @@ pub type Workload = (&'static str, fn(&mut Report));
 
 fn main() -> ExitCode {
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if chosen == ["chart"] {
+        chart::draw().expect("the docs can be read and written");
+        return ExitCode::SUCCESS;
+    }
     let all = [
         everyday::WORKLOADS,
         awkward::WORKLOADS,

@@ -1,21 +1,22 @@
-//! Imports point one way, as docs/architecture.md draws them.
+//! Imports point one way, as the table in docs/architecture.md says.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-const LAYERS: &[(&str, &[&str])] = &[
-    ("model", &[]),
-    ("messages", &["model"]),
-    ("sched", &["model", "messages"]),
-    ("store", &["model", "messages"]),
-    ("exec", &["model", "messages"]),
-    ("net", &["model", "messages"]),
-    ("actors", &["model", "messages", "sched", "store", "exec", "net"]),
-    ("daemon", &["model", "messages", "sched", "store", "exec", "net", "actors", "web"]),
-    ("client", &["model", "messages", "net"]),
-    ("web", &["model", "messages", "net", "client", "actors"]),
-    ("errand", &["model", "messages", "exec", "net", "client"]),
-    ("cli", &["model", "messages", "exec", "net", "client", "daemon"]),
-];
+/// Each with those that it may use, which come earlier in the table.
+fn layers() -> BTreeMap<&'static str, Vec<&'static str>> {
+    let table = include_str!("../docs/architecture.md").split("## Layers").nth(1).unwrap();
+    let mut layers = BTreeMap::new();
+    for row in table.lines().filter(|line| line.starts_with("| `")) {
+        let cells = Vec::from_iter(row.split('|'));
+        let named = Vec::from_iter(cells[3].split('`').skip(1).step_by(2));
+        assert!(named.iter().all(|name| layers.contains_key(name)), "{row}");
+        let common = ["model", "messages"].into_iter().filter(|name| layers.contains_key(name));
+        let allowed = common.chain(named).collect();
+        layers.insert(cells[1].trim().trim_matches('`'), allowed);
+    }
+    layers
+}
 
 fn check(path: &Path, layer: &str, allowed: &[&str]) {
     if path.is_dir() {
@@ -29,12 +30,11 @@ fn check(path: &Path, layer: &str, allowed: &[&str]) {
 
 #[test]
 fn each_layer_uses_only_those_beneath_it() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    for entry in source.read_dir().unwrap().map(|entry| entry.unwrap().file_name()) {
-        assert!(
-            entry == "bin" || entry == "lib.rs" || LAYERS.iter().any(|(layer, _)| entry == *layer),
-            "{entry:?} is in no layer"
-        );
+    let (source, layers) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), layers());
+    for folder in source.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
+        let layer = folder.file_name().unwrap().to_str().unwrap();
+        if layer != "bin" {
+            check(&folder, layer, layers.get(layer).unwrap_or_else(|| panic!("{layer} is not in the table")));
+        }
     }
-    LAYERS.iter().for_each(|(layer, allowed)| check(&source.join(layer), layer, allowed));
 }

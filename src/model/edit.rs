@@ -71,9 +71,7 @@ impl Edit {
         };
         let mut new = spec.clone();
         self.apply(&mut new);
-        let has_own_words =
-            self.command.as_ref().and_then(|command| command.args.as_ref()).is_some_and(|args| !args.is_empty());
-        has_own_words && names_its_task(spec) && !names_its_task(&new)
+        names_its_task(spec) && !names_its_task(&new)
     }
 
     pub fn apply(&self, spec: &mut JobSpec) {
@@ -95,10 +93,7 @@ impl Edit {
         spec.priority = self.priority.unwrap_or(spec.priority);
         spec.max_running = self.max_running.unwrap_or(spec.max_running);
         self.cwd.iter().for_each(|cwd| spec.cwd.clone_from(cwd));
-        let folder = self
-            .cwd
-            .as_ref()
-            .filter(|_| !spec.is_staged() && spec.sweep.as_ref().is_none_or(|sweep| sweep.cwd.is_none()));
+        let folder = self.cwd.as_ref().filter(|_| !spec.is_staged());
         let env = Vec::from_iter(
             folder.map(|cwd| OsText([b"PWD=", &cwd.0[..]].concat())).into_iter().chain(self.env.clone()),
         );

@@ -37,7 +37,7 @@ fn a_script_without_its_first_line_runs_under_bash_unless_it_is_in_another_langu
     cluster.call(&["submit", "steps.toml"]).fails(2, &["dunlin flow"]);
     cluster.write("main.sh", "#!/bin/sh\ncat \"${0%/*}/beside\"");
     cluster.call(&["run", "main.sh"]).fails(1, &[]);
-    assert!(cluster.ok(&["why", "last"]).contains("-- ./main.sh"));
+    assert!(cluster.ok(&["why", "last"]).contains("runs from a copy"));
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn a_fix_for_one_row_does_not_become_the_result_of_all() {
     cluster.call(&["wait", "1"]).fails(1, &["`dunlin why 1`"]);
     cluster.call(&["logs", "1.2"]).fails(0, &["--stderr"]);
     cluster.write("x.csv", "x\n4\n5\n6\n");
-    cluster.call(&["retry", "1.1", "--", "echo", "1"]).fails(1, &["the same for each"]);
+    cluster.call(&["retry", "1.1", "--", "echo", "1"]).fails(1, &["other tasks too"]);
     cluster.call(&["retry", "1", "--", "echo", "{x}"]).fails(0, &["x.csv has changed"]);
     cluster.ok(&["wait", "1"]);
     assert_eq!(cluster.ok(&["logs", "1"]), "1\n2\n3\n");
@@ -78,6 +78,14 @@ fn rows_that_would_share_a_file_need_consent() {
     sweep(&[]).fails(2, &["rows 1 and 3", "--append"]);
     sweep(&["--append"]).ok();
     assert_eq!(cluster.read("1.out"), "1\n1\n");
+    let in_folders = ["submit", "--each-row", "x.csv", "--cwd", "{x}"];
+    cluster.call(&[&in_folders[..], &["--stdout", "out", "--", "true"]].concat()).fails(2, &["--append"]);
+    cluster.ok(&[&in_folders[..], &["--hold", "--", "true"]].concat());
+    cluster.call(&["edit", "last", "--cwd", "."]).fails(1, &["comes from the rows"]);
+    cluster
+        .call(&["run", "--each-row", "x.csv", "--stderr", "{x}.{job}", "--", "false"])
+        .fails(1, &["all tasks append"]);
+    assert!(cluster.ok(&["why", "last"]).contains("see 1.3"));
 }
 
 #[test]
@@ -86,7 +94,7 @@ fn an_edit_of_a_range_passes_over_what_has_started() {
     cluster.submit(&[], UNTIL_GO);
     cluster.await_count("1", "running", 1);
     cluster.submit(&["--name", "second"], "true");
-    cluster.call(&["edit", "1-2", "--mem", "1G"]).fails(0, &["have started: 1", "edited: 1 job"]);
+    cluster.call(&["edit", "1-2", "--mem", "1G"]).fails(0, &["1 of those jobs had started", "edited: 1 job"]);
     assert_eq!(cluster.sql("SELECT mem FROM jobs ORDER BY id"), json!([{"mem": 0}, {"mem": 1 << 30}]));
     assert_eq!(cluster.json(&["jobs", "--name", "second"]).as_array().unwrap().len(), 1);
     cluster.ok(&["cancel", "2"]);

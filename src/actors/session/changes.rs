@@ -119,7 +119,7 @@ impl Exchange {
             edited += 1;
         }
         if skipped > 0 {
-            self.reply(Reply::Note(format!("jobs left as they were, because they have started: {skipped}")))?;
+            self.reply(Reply::Note(format!("{skipped} of those jobs had started, and stay as they were")))?;
         }
         self.reply(Reply::Edited(edited))
     }

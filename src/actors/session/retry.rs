@@ -74,7 +74,7 @@ impl Exchange {
             let (slice, states, by) = (selection.clone(), states.to_vec(), self.requester());
             let retrying = self.change(move |queue| {
                 stored.into_iter().for_each(|stored| queue.restore_job(stored));
-                let misfit = edit.map(|(fix, owner)| queue.fix(job, &fix, &owner, by.is_admin)).transpose()?;
+                let misfit = edit.map(|(fix, owner)| queue.fix(&slice, &fix, &owner, by.is_admin)).transpose()?;
                 Ok::<_, Invalid>((misfit.flatten(), queue.control(action, &slice, &states, &by)))
             });
             let (misfit, part, rest) = match retrying.await? {

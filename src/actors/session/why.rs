@@ -29,7 +29,7 @@ impl Exchange {
                 };
                 let causes = store.failures(&selection, &spec.array)?.into_iter().take(MOST_CAUSES);
                 let failures =
-                    causes.map(|(cause, task)| Cause { advice: advice(&task, &spec, &cause.stderr), ..cause });
+                    causes.map(|(cause, task)| Cause { advice: advice(store, &task, &spec, &cause.stderr), ..cause });
                 let counts = store.counts(&selection, view.tasks)?;
                 let stopped = spec.max_failures.filter(|most| view.tasks.failed >= (*most).into());
                 let stopped = stopped.map(|most| format!("the job reached its --max-failures of {most}"));
@@ -73,22 +73,23 @@ fn unmet_dependency(store: &Reader, job: JobId) -> Served<Option<String>> {
     Ok(Some(format!("it was to run once {}, but {end}", first.describe())))
 }
 
-fn advice(task: &TaskView, spec: &JobSpec, stderr: &[String]) -> Option<String> {
+fn advice(store: &Reader, task: &TaskView, spec: &JobSpec, stderr: &[String]) -> Option<String> {
     let (job, index) = (task.job, task.index);
-    let misses_neighbour = |line: &String| {
+    let misses_a_file = |line: &String| {
         line.contains("No module named") || (line.contains(&format!("scripts/{job}-")) && line.contains("No such file"))
     };
-    if let Program::Script { file_name, .. } = &spec.program
-        && stderr.iter().any(misses_neighbour)
-    {
-        return Some(format!(
-            "a script runs from a copy, without the files beside it; if it needs those, `dunlin retry {job} -- ./{file_name}`"
-        ));
-    }
+    let copy = match spec.program {
+        Program::Script { .. } if stderr.iter().any(misses_a_file) => {
+            ". A script runs from a copy; if it needs the files beside it, submit it as a command, after --"
+        }
+        _ => "",
+    };
     Some(match (task.reason?, &spec.stderr) {
-        (Reason::Exit | Reason::Signal, Sink::Capture) => format!("see `dunlin logs {job}.{index} --stderr`"),
+        (Reason::Exit | Reason::Signal, Sink::Capture) => format!("see `dunlin logs {job}.{index} --stderr`{copy}"),
         (Reason::Exit | Reason::Signal, Sink::File(path)) => {
-            format!("see {}", spec.fill_path(path, job, index, task.attempts, None))
+            let position = spec.array.position_of(index)?;
+            let row = store.rows(spec, position..position + 1).ok()?.pop().map(|(_, row)| row);
+            format!("see {}", spec.fill_path(path, job, index, task.attempts, row.as_ref()))
         }
         (Reason::OutOfMemory, _) if spec.retry_mem.is_some() => "no node or limit has room for more".into(),
         (Reason::OutOfMemory, _) if spec.resources.mem > 0 && spec.row_mem.is_none() => {

@@ -3,6 +3,7 @@
 use super::Desk;
 use crate::model::spec::{JobSpec, Program, Sink};
 use crate::model::sweep::placeholders;
+use crate::model::text::OsText;
 
 /// Those that a script is unlikely to have too.
 const OWN_OPTIONS: [&str; 10] = [
@@ -26,7 +27,9 @@ pub fn mention(spec: &JobSpec, desk: &Desk) {
         desk.note(format!("warning: {option} goes to {file_name}; dunlin's own options come before the script"));
     }
     let is_column = spec.sweep.as_ref().is_some_and(|sweep| sweep.column(b"task").is_some());
-    if !is_column && spec.command_line().any(|word| placeholders(&word.0).contains(&"task".into())) {
+    let is_python = |word: &OsText| ["f\"", "f'"].iter().any(|start| word.to_string().contains(start));
+    let has_task = |word: &OsText| placeholders(&word.0).contains(&"task".into()) && !is_python(word);
+    if !is_column && spec.command_line().any(has_task) {
         desk.note(
             "warning: {task} expands only in paths; a command has $DUNLIN_TASK_ID, as in sh -c './sim $DUNLIN_TASK_ID'"
                 .into(),

@@ -74,13 +74,16 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     // Rows that are added later may clash.
     let verdict = |path| if spec.is_open() { Err(None) } else { is_one_each(&sweep, path, &array, &rows) };
     let own_results = spec.stage_out.iter().filter(|path| verdict(path).is_ok()).cloned().collect();
+    let varies = |path: &OsText| sweep.used_in(&path.0).is_some() || !path.0.starts_with(b"/");
     let verdicts = files.map(|path| path.map_or(Err(None), verdict));
     for (path, verdict) in files.into_iter().zip(verdicts).filter(|_| !spec.is_staged() && !spec.appends) {
         match (path, verdict) {
             // No file could then be emptied, and each would keep what earlier jobs wrote.
-            (Some(path), Err(Some((one, other)))) if sweep.used_in(&path.0).is_some() => invalid!(
-                "rows {one} and {other} would share a file by {path}; put {{task}} in its name, or pass --append"
-            ),
+            (Some(path), Err(Some((one, other)))) if varies(path) && !placeholders(&path.0).contains(&"job".into()) => {
+                invalid!(
+                    "rows {one} and {other} would share a file by {path}; put {{task}} in its name, or pass --append"
+                )
+            }
             (Some(path), Err(Some((one, other)))) => {
                 desk.note(format!("note: rows {one} and {other} share a file, so all tasks append to {path}"))
             }

@@ -9,6 +9,7 @@ use crate::model::ids::JobId;
 use crate::model::policy::Person;
 use crate::model::spec::{JobDefinition, JobSpec};
 use crate::model::state::Counts;
+use crate::model::target::Selection;
 use crate::model::units::format_duration;
 use crate::model::{Invalid, invalid};
 
@@ -28,16 +29,20 @@ impl Queue {
     }
 
     /// As `edit`, for a job that is about to be retried.
-    pub fn fix(&mut self, id: JobId, edit: &Edit, owner: &Person, by_admin: bool) -> Result<Option<String>, Invalid> {
-        let is_retriable = |counts: Counts| counts.failed + counts.cancelled > 0;
+    pub fn fix(
+        &mut self,
+        tasks: &Selection,
+        edit: &Edit,
+        owner: &Person,
+        by_admin: bool,
+    ) -> Result<Option<String>, Invalid> {
+        let (id, is_retriable) = (tasks.job, |counts: Counts| counts.failed + counts.cancelled > 0);
+        let leaves_some_out = |counts: Counts| tasks.positions.is_some() && counts.succeeded + 1 < counts.total;
         match self.jobs.get(&id).filter(|job| is_retriable(job.tasks.counts())) {
-            Some(job)
-                if job.tasks.counts().succeeded + 1 < job.tasks.counts().total
-                    && edit.makes_tasks_alike(&job.definition.spec) =>
-            {
+            Some(job) if leaves_some_out(job.tasks.counts()) && edit.makes_tasks_alike(&job.definition.spec) => {
                 invalid!(
-                    "a new command is for all of the job's tasks, and unlike the old one this is the same for each; \
-                     keep its {{column}} or DUNLIN_ variable, or submit it as a job of its own"
+                    "a new command is for the job's other tasks too, and unlike the old one this names no value of its task; \
+                 if that is meant, name the whole job, or else submit it as a job of its own"
                 )
             }
             Some(_) => self.apply_edit(id, edit, owner, by_admin),
@@ -54,6 +59,12 @@ impl Queue {
     ) -> Result<Option<String>, Invalid> {
         let job = &self.jobs[&id];
         let (old, mut spec) = (job.definition.clone(), job.definition.spec.clone());
+        // Only the submit has seen the rows, and so knows which tasks then share a file.
+        if let Some((cwd, sweep)) = edit.cwd.as_ref().zip(spec.sweep.as_ref())
+            && (sweep.cwd.is_some() || sweep.used_in(&cwd.0).is_some())
+        {
+            invalid!("a folder that comes from the rows cannot be changed or brought in; submit the sweep anew");
+        }
         edit.apply(&mut spec);
         let is_only_priority = *edit == Edit { priority: edit.priority, ..Edit::default() };
         spec.lift = match edit.priority {
