@@ -25,6 +25,8 @@ fn pool(report: &mut Report) {
             .output()
             .is_ok_and(|listing| listing.stdout.is_empty())
     };
+    // A new Slurm takes 3 s longer over its first job, which would fall on whoever goes first.
+    timed(slurm.command("sbatch").args(["--wait", "-o", "/dev/null", "--wrap", "true"]));
     let through_allocation = |system| {
         // HyperQueue's server runs `sbatch` with its own environment.
         let cluster = Cluster::start_with(system, &[("SLURM_CONF", conf.as_os_str())]);

@@ -64,7 +64,7 @@ impl Script {
             invalid!("the script {path} is over the limit of {} MiB", SUBMIT_BYTES >> 20);
         }
         // A script with a binary payload must reach the node unchanged.
-        Ok(Self { text: if is_binary { body.to_vec() } else { with_plain_line_ends(body) } })
+        Ok(Self { text: if is_binary || !body.contains(&b'\r') { body.to_vec() } else { with_plain_line_ends(body) } })
     }
 
     /// Each with its number, and whether it stands before the first command.

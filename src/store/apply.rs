@@ -4,11 +4,11 @@ use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, params};
 
 use super::columns::Json;
 use super::ledger::{Ledger, Standing};
-use super::{Result, Writer, crews, graph, notices, prune, rows, staged, usage};
+use super::{Result, Writer, crews, graph, notices, prune, rows, specs, staged, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
 use crate::messages::hello::Credential;
 use crate::messages::node::Content;
-use crate::model::ids::{Digest, Fence, JobId};
+use crate::model::ids::{Fence, JobId};
 use crate::model::node::NodeRecord;
 use crate::model::outcome::Outcome;
 use crate::model::resources::Resources;
@@ -139,17 +139,11 @@ fn write_change(
 }
 
 fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>, nonce: i64) -> Result<usize> {
-    let (variables, spec) = (&job.environment.0.0, &job.spec);
-    let (digest, Resources { cpus, mem }) = (Digest::of(variables), spec.resources);
+    let (spec, Resources { cpus, mem }) = (&job.spec, job.spec.resources);
     graph::write_dependencies(db, job)?;
     staged::write(db, job)?;
     spec.sweep.as_ref().map(|sweep| rows::claim(db, sweep.stored.id, job.id)).transpose()?;
-    execute(db, "INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)", (digest, variables))?;
-    execute(
-        db,
-        "INSERT INTO specs VALUES (?, ?, (SELECT id FROM environments WHERE digest = ?), ?)",
-        (job.id, job.revision, digest, Json(spec)),
-    )?;
+    specs::write(db, job)?;
     execute(
         db,
         "INSERT INTO job_records (id, name, user, submit_key, nonce, revision, cpus, mem, gpus, account, partition, priority,
@@ -158,12 +152,9 @@ fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>, nonce: i64
     )
 }
 
-/// Keeps the first revision, which a submit key is checked against, and the newest.
 fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
     let (id, spec) = (job.id, &job.spec);
-    execute(db, "DELETE FROM specs WHERE job = ? AND revision > 1", [id])?;
-    let sql = "INSERT INTO specs SELECT job, ?2, environment, ?3 FROM specs WHERE job = ?1";
-    execute(db, sql, (id, job.revision, Json(spec)))?;
+    specs::write(db, job)?;
     // Its output moves with it to another partition.
     usage::add_to_output_total(db, id, 0, -1)?;
     let sql = "UPDATE job_records SET revision = ?, cpus = ?, mem = ?, gpus = ?, partition = ?, priority = ?, name = ? WHERE id = ?";

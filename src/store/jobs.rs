@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rusqlite::Row;
 
 use super::columns::{Json, state_filter};
-use super::{Reader, Result};
+use super::{Reader, Result, specs};
 use crate::messages::batch::StoredJob;
 use crate::messages::client::{JobFilter, JobQuery};
 use crate::messages::roll::RollQuery;
@@ -41,8 +41,8 @@ macro_rules! select_jobs {
 macro_rules! select_definitions {
     ($rest:literal) => {
         concat!(
-            "SELECT id, job_records.revision, user, submitted_at, started_at, environment, spec, avoids NOT NULL, admin_hold,
-                output_bytes
+            "SELECT spec, (SELECT text FROM scripts WHERE scripts.id = script), id, job_records.revision, user, submitted_at,
+                started_at, environment, avoids NOT NULL, admin_hold, output_bytes
              FROM job_records JOIN specs ON job = id AND specs.revision = job_records.revision ",
             $rest
         )
@@ -61,15 +61,14 @@ impl Reader {
     }
 
     pub fn spec(&self, id: JobId) -> Result<Option<JobSpec>> {
-        let sql = "SELECT spec FROM specs WHERE job = ? ORDER BY revision DESC";
-        self.first(sql, [id], |row| row.get(0).map(|Json(spec)| spec))
+        let sql = "SELECT spec, text FROM specs LEFT JOIN scripts ON id = script WHERE job = ? ORDER BY revision DESC";
+        self.first(sql, [id], specs::read)
     }
 
     /// As it was submitted.
     pub fn first_spec(&self, id: JobId) -> Result<Option<JobSpec>> {
-        self.first("SELECT spec FROM specs WHERE job = ? ORDER BY revision", [id], |row| {
-            row.get(0).map(|Json(spec)| spec)
-        })
+        let sql = "SELECT spec, text FROM specs LEFT JOIN scripts ON id = script WHERE job = ? ORDER BY revision";
+        self.first(sql, [id], specs::read)
     }
 
     pub fn owner(&self, id: JobId) -> Result<Option<String>> {
@@ -219,18 +218,9 @@ impl Reader {
         let mut statement = self.connection.prepare_cached(sql)?;
         let mut rows = statement.query(params)?;
         while let Some(row) = rows.next()? {
-            let (
-                id,
-                revision,
-                owner,
-                submitted_at,
-                started_at,
-                environment,
-                Json(spec),
-                avoided_nodes,
-                admin_hold,
-                output_bytes,
-            ) = row.try_into()?;
+            let (spec, id, revision, owner) = (specs::read(row)?, row.get(2)?, row.get(3)?, row.get(4)?);
+            let (submitted_at, started_at, environment) = (row.get(5)?, row.get(6)?, row.get(7)?);
+            let (avoided_nodes, admin_hold, output_bytes) = (row.get(8)?, row.get(9)?, row.get(10)?);
             let environment = match environments.entry(environment) {
                 Entry::Occupied(known) => known.get().clone(),
                 Entry::Vacant(new) => {

@@ -23,6 +23,7 @@ mod review;
 mod rows;
 pub mod segments;
 mod space;
+mod specs;
 pub mod sql;
 pub mod staged;
 mod tasks;

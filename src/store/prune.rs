@@ -73,10 +73,7 @@ pub(super) fn sweep(db: &Connection, jobs: &[JobId]) -> Result<usize> {
             budget -= deleted * cost;
         }
         if !output_only {
-            let sql = "DELETE FROM environments WHERE id IN (SELECT environment FROM specs WHERE job = ?1)
-                       AND NOT EXISTS (SELECT 1 FROM specs WHERE environment = environments.id AND job != ?1)";
-            execute(db, sql, [job])?;
-            execute(db, "DELETE FROM specs WHERE job = ?", [job])?;
+            super::specs::delete(db, *job)?;
         }
         execute(db, "DELETE FROM pruned WHERE job = ?", [job])?;
         let Some(left) = budget.checked_sub(JOB_COST) else { break };

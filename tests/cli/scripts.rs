@@ -73,3 +73,30 @@ fn what_is_no_script_is_refused_with_the_cause() {
     cluster.write("job.sh", "#!/no/such/python\n");
     cluster.call(&["run", "job.sh"]).fails(1, &["/no/such/python", "No such file"]);
 }
+
+#[test]
+fn a_long_script_is_stored_once_and_for_as_long_as_a_job_has_it() {
+    let cluster = Cluster::with_cpus(1);
+    let write = |code: &str| cluster.write("long.sh", format!("#!/bin/sh\n{}\n{code}\n", "#".repeat(5000)));
+    let scripts = || cluster.stored("SELECT count(*) FROM scripts");
+    write("echo first; false");
+    for key in ["a", "b", "a"] {
+        cluster.ok(&["submit", "--hold", "--key", key, "long.sh"]);
+    }
+    assert_eq!((scripts(), cluster.stored("SELECT count(*) FROM specs")), (1, 2));
+    cluster.kill_server();
+    cluster.start_server();
+    cluster.ok(&["release", "1-2"]);
+    cluster.call(&["wait", "1-2"]).fails(1, &[]);
+    for code in ["false", "echo third"] {
+        write(code);
+        cluster.ok(&["retry", "1", "--script", "long.sh"]);
+        cluster.call(&["wait", "1"]);
+    }
+    assert_eq!((cluster.ok(&["logs", "1"]), scripts()), ("third\n".into(), 2));
+    cluster.ok(&["prune", "1"]);
+    until("its own script has gone", || scripts() == 1);
+    cluster.ok(&["retry", "2"]);
+    cluster.call(&["wait", "2"]).fails(1, &["exit code 1"]);
+    assert_eq!(cluster.call(&["logs", "2"]).ok(), "first\n");
+}
