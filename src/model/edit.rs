@@ -71,7 +71,10 @@ impl Edit {
         };
         let mut new = spec.clone();
         self.apply(&mut new);
-        names_its_task(spec) && !names_its_task(&new)
+        // A script that keeps the arguments is a mended program, not one task's values written out.
+        self.command.as_ref().is_some_and(|command| command.args.is_some())
+            && names_its_task(spec)
+            && !names_its_task(&new)
     }
 
     pub fn apply(&self, spec: &mut JobSpec) {
