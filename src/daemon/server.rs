@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use super::config::{Config, Reread};
@@ -71,12 +72,19 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
         listen: address.to_string(),
         retention: Retention { jobs: config.retention, output: config.output_retention },
     };
-    let (reception, ended) = if Log::file(&folder.0).exists() {
+    let serve_http = |cluster: &Arc<Cluster>| config.http.map(|_| cluster.serve_http()).transpose();
+    let (shards, token_file) = (settings.shards, config.join.as_deref());
+    let (reception, serving) = if Log::file(&folder.0).exists() {
         let replica = Replica::start(store, settings.has_run, owner_token.clone(), application.member.clone()).await?;
-        (Reception::Several(replica, secret), None)
+        let reception = Reception::Several(replica.clone(), secret);
+        let serving = async move {
+            let lead = lead(&replica, settings, policy, has_file, serve_http);
+            member::run(&replica, token_file, application, lead, stop_requested).await
+        };
+        (reception, serving.boxed_local())
     } else {
-        let (cluster, ended) = start_actors(settings.clone(), policy.clone(), None).await?;
-        (Reception::Single(cluster), Some(ended))
+        let (cluster, ended) = start_actors(settings, policy, None).await?;
+        (Reception::Single(cluster.clone()), serve_alone(cluster, ended, stop_requested).boxed_local())
     };
     // After the store, so that a folder with this file has had one.
     if previous.as_ref() != Some(&owner_token) {
@@ -91,7 +99,6 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     for socket in [own?].into_iter().chain(system_wide) {
         actix_rt::spawn(listener::serve_local(reception.clone(), socket));
     }
-    let serve_http = |cluster: &Arc<Cluster>| config.http.map(|_| cluster.serve_http()).transpose();
     reception.cluster().as_ref().map(serve_http).transpose()?;
     if has_file {
         let reception = reception.clone();
@@ -102,18 +109,10 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
         })?;
     }
     actix_rt::spawn(listener::serve_tls(reception.clone(), tcp, identity.for_serving()?));
-    tracing::info!(folder = %folder.0.display(), %address, shards = settings.shards, "server ready");
+    tracing::info!(folder = %folder.0.display(), %address, shards, "server ready");
     launch.announce_ready();
 
-    let end = match (reception, ended) {
-        (Reception::Single(cluster), Some(ended)) => serve_alone(&cluster, ended, stop_requested).await?,
-        (Reception::Single(_), None) => End::Stop,
-        (Reception::Several(replica, _), _) => {
-            let lead = lead(&replica, settings, policy, has_file, serve_http);
-            member::run(&replica, config.join.as_deref(), application, lead, stop_requested).await?
-        }
-    };
-    if end == End::Restart {
+    if serving.await? == End::Restart {
         return Err(super::start_afresh(process::own_binary(), open_files));
     }
     tracing::info!("server stopped");
@@ -128,7 +127,7 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
 }
 
 async fn serve_alone(
-    cluster: &Cluster,
+    cluster: Arc<Cluster>,
     mut ended: oneshot::Receiver<Ending>,
     stop_requested: impl Future<Output = ()>,
 ) -> anyhow::Result<End> {
