@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use crate::Workload;
-use crate::cluster::{Cluster, millis, systems, timed, wait_until};
+use crate::cluster::{Cluster, millis, systems, timed};
 use crate::everyday::per_second;
 use crate::report::{Goal, Report};
-use crate::slurm::Slurm;
+use crate::slurm::{Slurm, await_empty_queue};
 
 pub const WORKLOADS: &[Workload] = &[("pool", pool)];
 
@@ -17,14 +17,6 @@ const SLURMS_TASKS: u32 = 2000;
 fn pool(report: &mut Report) {
     let Some(slurm) = Slurm::start(1, 256, &[]) else { return };
     let conf = slurm.folder().join("slurm.conf");
-    let is_empty = || {
-        slurm
-            .command("squeue")
-            .arg("-h")
-            .stdout(std::process::Stdio::piped())
-            .output()
-            .is_ok_and(|listing| listing.stdout.is_empty())
-    };
     // A new Slurm takes 3 s longer over its first job, which would fall on whoever goes first.
     timed(slurm.command("sbatch").args(["--wait", "-o", "/dev/null", "--wrap", "true"]));
     let through_allocation = |system| {
@@ -50,7 +42,7 @@ fn pool(report: &mut Report) {
         let rate = per_second(TASKS, timed(&mut cluster.run(&["--array", &format!("1-{TASKS}")], &["sleep", "0.1"])));
         drop(cluster);
         timed(slurm.command("scancel").args(["-p", "batch"]));
-        wait_until("the allocation has ended", is_empty);
+        await_empty_queue(|| slurm.command("squeue"));
         rate
     };
     let (rates, began) = (Vec::from_iter(systems().into_iter().map(through_allocation)), Instant::now());
@@ -62,7 +54,7 @@ fn pool(report: &mut Report) {
         "--wrap",
         "exec sleep 0.1",
     ]));
-    wait_until("the queue is empty", is_empty);
+    await_empty_queue(|| slurm.command("squeue"));
     let (workload, plain) =
         ("10,000 × 0.1 s through an allocation of 256 CPUs, tasks/s", per_second(SLURMS_TASKS, millis(began)));
     report.row(workload, rates[0], ("plain Slurm", Some(plain)), Goal::AtLeast(10.0));

@@ -1,9 +1,15 @@
 //! A private Slurm cluster on loopback.
 
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use crate::cluster::{command, timed};
+use crate::cluster::{command, timed, wait_until};
+
+/// For Slurm's own `squeue`, or dunlin's.
+pub fn await_empty_queue(squeue: impl Fn() -> Command) {
+    let listing = || squeue().arg("-h").stdout(Stdio::piped()).output();
+    wait_until("the queue is empty", || listing().is_ok_and(|listing| listing.stdout.is_empty()));
+}
 
 pub struct Slurm(tempfile::TempDir);
 

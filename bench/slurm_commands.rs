@@ -4,9 +4,9 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::Workload;
-use crate::cluster::{Cluster, System, timed, wait_until};
+use crate::cluster::{Cluster, System, timed};
 use crate::report::{Goal, Report, interleaved, median};
-use crate::slurm::Slurm;
+use crate::slurm::{Slurm, await_empty_queue};
 
 pub const WORKLOADS: &[Workload] = &[("sbatch-array", array), ("slurm-commands", commands)];
 
@@ -29,11 +29,6 @@ impl Side<'_> {
         command.args(arguments.split_whitespace()).current_dir(folder);
         command
     }
-
-    fn await_empty_queue(self, folder: &Path) {
-        let listing = || self.command(folder, "squeue -h").stdout(std::process::Stdio::piped()).output();
-        wait_until("the queue is empty", || listing().is_ok_and(|listing| listing.stdout.is_empty()));
-    }
 }
 
 fn beside(nodes: usize, cpus: u32, settings: &[(&str, &str)], measure: impl FnOnce(&[Side], &Path)) {
@@ -53,7 +48,7 @@ fn array(report: &mut Report) {
         let rates = interleaved(sides, 3, |side| {
             let began = std::time::Instant::now();
             timed(&mut side.command(folder, &format!("sbatch --array 1-{TASKS} -o /dev/null empty.sh")));
-            side.await_empty_queue(folder);
+            await_empty_queue(|| side.command(folder, "squeue"));
             [f64::from(TASKS) / began.elapsed().as_secs_f64()]
         });
         let slurm = ("Slurm", rates.get(1).map(|rate| rate[0]));

@@ -1,9 +1,11 @@
 //! How many connections the server takes: as many as its open-file limit allows, less what its own work needs.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::model::locked;
 
 const MOST_CONNECTIONS: usize = 1_000_000;
 
@@ -37,7 +39,7 @@ impl Admission {
         if is_admin {
             return Ok(Place(vec![self.take()?]));
         }
-        let (most, mut by_user) = (self.limit.div_ceil(4), self.by_user.lock().unwrap_or_else(PoisonError::into_inner));
+        let (most, mut by_user) = (self.limit.div_ceil(4), locked(&self.by_user));
         let own = by_user.entry(user.into()).or_insert_with(|| Arc::new(Semaphore::new(most)));
         let own = own
             .clone()

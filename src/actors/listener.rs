@@ -27,7 +27,6 @@ use crate::messages::client::{Ground, Reply};
 use crate::messages::codec::{CodecError, PROTOCOL};
 use crate::messages::hello::{Credential, Hello, Join, Role, Secret, TokenKind};
 use crate::messages::node::ToAgent;
-use crate::messages::servers::Decision;
 use crate::model::ids::Digest;
 use crate::model::limits::HELLO_BYTES;
 use crate::model::staging::Origin;
@@ -209,13 +208,14 @@ async fn greet(
         Role::Peer(_) => return Ok(()),
         Role::Applicant(application) => {
             actix_rt::spawn(async move {
-                let refused = |message| Decision::Refused { message, passing: false };
                 let decision = match proof {
                     Ok(Proof::Token(_, Credential { kind: TokenKind::Server, .. })) => {
                         members::consider(&cluster, application).await
                     }
-                    Ok(_) => refused("a server needs a server's token, which `dunlin token server` makes".into()),
-                    Err(cause) => refused(cause),
+                    Ok(_) => {
+                        members::refused("a server needs a server's token, which `dunlin token server` makes", false)
+                    }
+                    Err(cause) => members::refused(cause, false),
                 };
                 connection.send(&decision).await
             });

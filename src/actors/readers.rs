@@ -1,11 +1,12 @@
 //! Read-only connections to the store, used off the Arbiters. A query never touches the Queue or the writer.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::Semaphore;
 
 use super::mailbox::Mailbox;
 use super::supervisor::{Supervisor, ToSupervisor};
+use crate::model::locked;
 use crate::store::{Location, Reader, StoreError};
 
 /// Further reads wait their turn, so a storm of queries cannot take every core from scheduling.
@@ -32,7 +33,7 @@ impl Readers {
         let _turn = self.turns.acquire().await;
         let (idle, location, supervisor) = (self.idle.clone(), self.location.clone(), self.supervisor.clone());
         let task = tokio::task::spawn_blocking(move || {
-            let idle = || idle.lock().unwrap_or_else(PoisonError::into_inner);
+            let idle = || locked(&idle);
             let reader = idle().pop();
             let reader = reader.map_or_else(|| Reader::open(&location), Ok)?;
             let result = reader.consistently(read);

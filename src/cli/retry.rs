@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
 use clap::Args;
 
@@ -16,10 +15,10 @@ use crate::client::options::spec::Work;
 use crate::client::script::Script;
 use crate::client::{Client, pick};
 use crate::messages::client::{Reply, Request};
-use crate::model::spec::Program;
 use crate::model::state::State;
 use crate::model::target::{Action, Jobs, Selector, Target};
 use crate::model::text::OsText;
+use crate::model::time::Timestamp;
 
 #[derive(Args)]
 pub struct Retry {
@@ -67,9 +66,7 @@ async fn mention_changed_files(client: &mut Client, targets: &[Target], has_new_
                 Path::new(path.as_os_str()).metadata().ok().filter(|file| file.is_file())?.modified().ok()
             };
             if let Some(source) = spec.sweep.as_ref().and_then(|sweep| sweep.source.as_ref())
-                && changed_at(source)
-                    .and_then(|at| at.duration_since(UNIX_EPOCH).ok())
-                    .is_some_and(|at| at.as_micros() as i64 > job.submitted_at.0)
+                && changed_at(source).is_some_and(|at| Timestamp::of(at) > job.submitted_at)
             {
                 say!(
                     "note: {source} has changed, but job {0} keeps its own rows; for the new ones, submit again with \
@@ -78,7 +75,7 @@ async fn mention_changed_files(client: &mut Client, targets: &[Target], has_new_
                 );
             }
             if !has_new_command
-                && let (Program::Script { text, .. }, Some(source)) = (&spec.program, &spec.source)
+                && let (Some(text), Some(source)) = (spec.program.script(), &spec.source)
                 && let path = Path::new(source.as_os_str())
                 && path.is_file()
                 && Script::read(path).is_ok_and(|now| now.text != text.0)

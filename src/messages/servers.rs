@@ -27,11 +27,13 @@ pub struct Member {
     pub addresses: Vec<String>,
 }
 
+pub fn is_loopback(address: &str) -> bool {
+    address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback())
+}
+
 impl Member {
     /// Loopback counts only if there is nothing else.
     pub fn at(addresses: &[String]) -> Self {
-        let is_loopback =
-            |address: &&String| address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback());
         let outer = Vec::from_iter(addresses.iter().filter(|address| !is_loopback(address)).cloned());
         Self { addresses: if outer.is_empty() { addresses.into() } else { outer } }
     }

@@ -62,7 +62,7 @@ impl Edit {
     /// Whether it puts a command that names nothing of its task in the place of one that does.
     pub fn makes_tasks_alike(&self, spec: &JobSpec) -> bool {
         let names_its_task = |spec: &JobSpec| {
-            let script = if let Program::Script { text, .. } = &spec.program { Some(text) } else { None };
+            let script = spec.program.script();
             let has_variable = |text: &OsText| {
                 ["DUNLIN_TASK_ID", "DUNLIN_ITEM", "DUNLIN_COL_"].iter().any(|name| text.to_string().contains(name))
             };

@@ -143,6 +143,12 @@ pub enum Program {
     },
 }
 
+impl Program {
+    pub fn script(&self) -> Option<&OsText> {
+        if let Self::Script { text, .. } = self { Some(text) } else { None }
+    }
+}
+
 /// Where an output stream goes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -113,6 +113,11 @@ impl Connection {
         self.receive_within(FRAME_BYTES).await
     }
 
+    /// For a peer that must not close first. Safe to cancel.
+    pub async fn receive_answer<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        self.receive().await?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+    }
+
     pub async fn receive_within<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
         self.input.next(&mut self.stream, limit).await
     }

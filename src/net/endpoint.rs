@@ -39,7 +39,10 @@ impl Endpoint {
             Self::Socket(path) => (Stream::Unix(unix::connect(path).await?), None),
             Self::Web(folder, secret) => (Stream::Unix(unix::connect(&folder.socket()).await?), Some(*secret)),
             Self::Token(token) => (dial(token, matches!(role, Role::Peer(_))).await?, Some(token.secret)),
-            Self::Roaming(roaming) => (dial(&roaming.token(), false).await?, Some(roaming.token().secret)),
+            Self::Roaming(roaming) => {
+                let token = roaming.token();
+                (dial(&token, false).await?, Some(token.secret))
+            }
             Self::Folder(folder) => match unix::connect(&folder.socket()).await {
                 Ok(stream) => (Stream::Unix(stream), None),
                 // The folder is shared with the host that the server runs on.

@@ -100,10 +100,6 @@ impl Unpacker {
     }
 }
 
-async fn verdict(connection: &mut Connection) -> io::Result<Verdict> {
-    connection.receive().await?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
-}
-
 fn flatten<T>(joined: Result<io::Result<T>, tokio::task::JoinError>) -> Result<T, String> {
     joined.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| error.to_string())
 }
@@ -123,7 +119,7 @@ pub async fn send<T: Send + 'static>(
         && let Some(block) = blocks.recv().await
     {
         connection.send_block(&block).await?;
-        early = verdict(connection).now_or_never().transpose()?;
+        early = connection.receive_answer::<Verdict>().now_or_never().transpose()?;
     }
     drop(blocks);
     let produced = flatten(producing.await);
@@ -131,7 +127,7 @@ pub async fn send<T: Send + 'static>(
     connection.send(&produced.as_ref().map(drop).map_err(String::clone)).await?;
     let theirs = match early {
         Some(early) => early,
-        None => verdict(connection).await?,
+        None => connection.receive_answer::<Verdict>().await?,
     };
     theirs.and(produced).map_err(ParcelError::Failed)
 }
@@ -153,10 +149,10 @@ pub async fn receive<T: Send + 'static>(
             let failure = flatten(consuming.await).err().unwrap_or_default();
             connection.send(&Verdict::Err(failure.clone())).await?;
             while !connection.receive_block(BLOCK_BYTES).await?.is_empty() {}
-            return verdict(connection).await.map(|_| Err(ParcelError::Failed(failure)))?;
+            return connection.receive_answer::<Verdict>().await.map(|_| Err(ParcelError::Failed(failure)))?;
         }
     }
-    let theirs = verdict(connection).await?;
+    let theirs = connection.receive_answer::<Verdict>().await?;
     if theirs.is_ok() {
         let _ = sender.send(Vec::new()).await;
     }

@@ -1,15 +1,16 @@
 //! A node's token, with the servers that the node has been told of since it was made.
 
 use std::path::PathBuf;
-use std::sync::{PoisonError, RwLock};
+use std::sync::Mutex;
 
 use super::folder::write_durably;
 use super::token::Token;
+use crate::model::locked;
 
 #[derive(Debug)]
 pub struct Roaming {
     given: Token,
-    learnt: RwLock<Vec<String>>,
+    learnt: Mutex<Vec<String>>,
     file: PathBuf,
 }
 
@@ -19,11 +20,11 @@ impl Roaming {
         let stored =
             std::fs::read(&file).ok().and_then(|text| serde_json::from_slice::<(Vec<u8>, Vec<String>)>(&text).ok());
         let learnt = stored.filter(|(authority, _)| *authority == given.authority).unwrap_or_default().1;
-        Self { given, learnt: RwLock::new(learnt), file }
+        Self { given, learnt: Mutex::new(learnt), file }
     }
 
     pub fn token(&self) -> Token {
-        let mut addresses = self.learnt.read().unwrap_or_else(PoisonError::into_inner).clone();
+        let mut addresses = locked(&self.learnt).clone();
         let fails_over = self.given.fails_over || !addresses.is_empty();
         let others = Vec::from_iter(self.given.addresses.iter().filter(|given| !addresses.contains(given)).cloned());
         addresses.extend(others);
@@ -31,8 +32,7 @@ impl Roaming {
     }
 
     pub fn learn(&self, addresses: Vec<String>) {
-        let old =
-            std::mem::replace(&mut *self.learnt.write().unwrap_or_else(PoisonError::into_inner), addresses.clone());
+        let old = std::mem::replace(&mut *locked(&self.learnt), addresses.clone());
         // The order changes with each leader, which is not worth a write.
         if old.len() != addresses.len() || !old.iter().all(|address| addresses.contains(address)) {
             let text = serde_json::to_vec(&(&self.given.authority, addresses)).unwrap_or_default();

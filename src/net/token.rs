@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 
 use crate::messages::hello::{Secret, TokenKind};
+use crate::messages::servers::is_loopback;
 use crate::model::Invalid;
 
 const PREFIX: &str = "dunlin1";
@@ -26,9 +27,7 @@ pub struct Token {
 
 impl Token {
     pub fn is_for_this_host(&self) -> bool {
-        self.addresses
-            .iter()
-            .all(|address| address.parse().is_ok_and(|address: std::net::SocketAddr| address.ip().is_loopback()))
+        self.addresses.iter().all(|address| is_loopback(address))
     }
 
     pub fn read(path: &Path) -> Result<Self, Invalid> {

@@ -8,6 +8,7 @@ mod checkpoint;
 mod columns;
 mod credentials;
 mod crews;
+mod disk;
 mod events;
 mod graph;
 mod jobs;

@@ -9,6 +9,7 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use super::disk::{sync_names, unless_gone};
 use crate::messages::node::{Content, Event};
 use crate::model::ids::JobId;
 
@@ -65,7 +66,7 @@ impl Segments {
     }
 
     pub fn remove(&self, job: JobId) -> io::Result<()> {
-        remove_folder(&self.folder_of(job))
+        unless_gone(fs::remove_dir_all(self.folder_of(job)))
     }
 
     fn open_to_append(&self, job: JobId, segment: i64) -> io::Result<File> {
@@ -73,8 +74,7 @@ impl Segments {
         if !path.exists() {
             fs::create_dir_all(self.folder_of(job))?;
             File::create(&path)?;
-            // The new names must last too: the file's, its folder's and that of `output`.
-            path.ancestors().skip(1).take(3).try_for_each(|folder| File::open(folder)?.sync_all())?;
+            sync_names(self.folder.parent().unwrap_or(&self.folder), &path)?;
         }
         File::options().append(true).open(path)
     }
@@ -82,10 +82,4 @@ impl Segments {
     pub(super) fn path(&self, job: JobId, segment: i64) -> PathBuf {
         self.folder.join(format!("{job}/{segment:016x}"))
     }
-}
-
-/// If it is there.
-pub(super) fn remove_folder(folder: &Path) -> io::Result<()> {
-    fs::remove_dir_all(folder)
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

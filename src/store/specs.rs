@@ -17,7 +17,7 @@ pub(super) fn write(db: &Connection, job: &JobDefinition) -> Result<usize> {
     if job.revision > 1 {
         delete_after(db, job.id, 1)?;
     }
-    if matches!(&spec.program, Program::Script { text, .. } if text.0.len() > INLINE_SCRIPT_BYTES)
+    if spec.program.script().is_some_and(|text| text.0.len() > INLINE_SCRIPT_BYTES)
         && let Program::Script { text, .. } = &mut spec.to_mut().program
     {
         let text = std::mem::take(&mut text.0);

@@ -11,7 +11,7 @@ use rusqlite::Connection;
 use tempfile::NamedTempFile;
 
 use super::apply::execute;
-use super::segments::remove_folder;
+use super::disk::{sync_names, unless_gone};
 use super::{Reader, Result};
 use crate::model::ids::{Digest, JobId};
 use crate::model::spec::JobDefinition;
@@ -65,7 +65,7 @@ impl Staged {
     }
 
     pub fn remove_results(&self, job: JobId) -> io::Result<()> {
-        remove_folder(&self.results_of(job))
+        unless_gone(fs::remove_dir_all(self.results_of(job)))
     }
 
     /// What the user's archives take, on their way to tasks.
@@ -92,12 +92,9 @@ impl Staged {
     /// When this returns, it is on disk.
     pub fn keep(&self, file: NamedTempFile, path: &Path) -> io::Result<()> {
         file.as_file().sync_data()?;
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
         file.persist(path)?;
-        let within_store =
-            folder.ancestors().take_while(|folder| self.0.parent().is_some_and(|store| folder.starts_with(store)));
-        within_store.into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
+        sync_names(self.0.parent().unwrap_or(&self.0), path)
     }
 }
 

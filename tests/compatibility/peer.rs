@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
+
+use dunlin::model::locked;
 
 /// They use fixed ports.
 static TURNS: [Mutex<()>; 2] = [Mutex::new(()), Mutex::new(())];
@@ -19,7 +21,7 @@ pub fn in_project(path: &str) -> PathBuf {
 
 impl Peer {
     pub fn start(system: &str, settings: &[(&str, &str)]) -> Self {
-        let turn = TURNS[usize::from(system == "slurm")].lock().unwrap_or_else(PoisonError::into_inner);
+        let turn = locked(&TURNS[usize::from(system == "slurm")]);
         let peer = Self {
             script: in_project(&format!("bench/peers/{system}")),
             folder: tempfile::tempdir().unwrap(),

@@ -6,7 +6,7 @@ use crate::confinement::Freezer;
 /// One at a time, since ranks spin while they wait for each other.
 fn with_program(compiler: &str) -> (Cluster, std::sync::MutexGuard<'static, ()>) {
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let turn = TURN.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let turn = dunlin::model::locked(&TURN);
     let cluster = Cluster::without_nodes(&["--shards", "3"]);
     (1..=8).for_each(|number| cluster.add_node(&format!("n{number}"), &["--cpus", "4"]));
     cluster.write("mpi.c", include_str!("../fixtures/mpi.c"));

@@ -56,7 +56,7 @@ impl HealthCheck {
         runner.send(&ToRunner::Start { task, lease_end: Duration::ZERO }).await?;
         let mut said = Vec::new();
         loop {
-            match runner.receive().await?.ok_or(io::ErrorKind::UnexpectedEof)? {
+            match runner.receive_answer().await? {
                 FromRunner::Output { data, .. } => {
                     said.extend(data.iter().take(REASON_BYTES - said.len()));
                     runner.send(&ToRunner::Credit(output_charge(data.len()))).await?;

@@ -24,7 +24,12 @@ pub(super) fn is_up(metrics: &RaftMetrics<Servers>, id: u64) -> bool {
     id == metrics.id || heard.is_some_and(|at| at.elapsed() < 2 * LEASE)
 }
 
-fn refused(message: impl ToString, passing: bool) -> Decision {
+/// The last entry that this server is known to have.
+fn reached(metrics: &RaftMetrics<Servers>, id: u64) -> Option<u64> {
+    metrics.replication.as_ref().and_then(|all| *all.get(&id)?).map(|entry| entry.index)
+}
+
+pub fn refused(message: impl ToString, passing: bool) -> Decision {
     Decision::Refused { message: message.to_string(), passing }
 }
 
@@ -94,7 +99,7 @@ pub fn list(cluster: &Cluster) -> Vec<ServerView> {
         }];
     };
     let view = |(&id, member): (&u64, &Member)| {
-        let reached = metrics.replication.as_ref().and_then(|all| *all.get(&id)?).map(|reached| reached.index);
+        let reached = reached(&metrics, id);
         let (role, reached) = match metrics.membership_config.voter_ids().any(|voter| voter == id) {
             _ if id == metrics.id => (ServerRole::Leader, metrics.last_log_index),
             true => (ServerRole::Follower, reached),
@@ -154,9 +159,7 @@ impl Replica {
         if before.membership_config.get_node(&id) != Some(&member) {
             self.raft.change_membership(ChangeMembers::SetNodes([(id, member)].into()), true).await?;
         }
-        let reached = |metrics: &RaftMetrics<Servers>| metrics.replication.as_ref().and_then(|all| *all.get(&id)?);
-        let has_caught_up =
-            |metrics: &RaftMetrics<Servers>| reached(metrics).map(|id| id.index) >= before.last_log_index;
+        let has_caught_up = |metrics: &RaftMetrics<Servers>| reached(metrics, id) >= before.last_log_index;
         if timeout(PATIENCE, self.until(has_caught_up)).await.is_err() {
             return Ok(refused("this server has yet to catch up", true));
         }

@@ -57,10 +57,6 @@ fn unreachable(error: io::Error) -> Unreachable<Servers> {
     Unreachable::new(&error)
 }
 
-async fn answer<T: DeserializeOwned>(connection: &mut Connection) -> io::Result<T> {
-    connection.receive().await?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
-}
-
 impl Peer {
     async fn send(&mut self, call: &[u8]) -> io::Result<Connection> {
         let mut connection = match self.connection.take() {
@@ -75,7 +71,7 @@ impl Peer {
             let call = codec::encode(&call)?;
             let exchange = async {
                 let mut connection = self.send(&call).await?;
-                answer(&mut connection).await.inspect(|_| self.connection = Some(connection))
+                connection.receive_answer().await.inspect(|_| self.connection = Some(connection))
             };
             timeout(PATIENCE + Duration::from_secs_f64(call.len() as f64 / SLOWEST_BYTES_PER_SECOND), exchange).await?
         };
@@ -106,7 +102,7 @@ impl Peer {
         }
         connection.send(&None::<PathBuf>).await?;
         connection.give_up_after(30 * PATIENCE)?;
-        answer(&mut connection).await
+        connection.receive_answer().await
     }
 }
 
@@ -187,7 +183,7 @@ impl Replica {
     async fn receive_image(&self, connection: &mut Connection) -> io::Result<Image> {
         tracing::info!("copying the store from the leader");
         let folder = Image::new_folder(&self.location)?;
-        while let Some(name) = answer::<Option<PathBuf>>(connection).await? {
+        while let Some(name) = connection.receive_answer::<Option<PathBuf>>().await? {
             let path = folder.path().join(name);
             path.parent().map(std::fs::create_dir_all).transpose()?;
             let file = Arc::new(File::create(path)?);

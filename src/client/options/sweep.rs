@@ -11,7 +11,7 @@ use super::job::{JobOptions, Memory};
 use crate::client::table::Table;
 use crate::model::array::Array;
 use crate::model::ids::{Digest, JobId};
-use crate::model::spec::{JobSpec, Program, Sink};
+use crate::model::spec::{JobSpec, Sink};
 use crate::model::sweep::{StoredRows, Sweep, placeholders};
 use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
@@ -29,7 +29,7 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     let (files, mem) = ([&spec.stdout, &spec.stderr].map(Sink::path), mem.map(OsText::from));
     let paths = || cwd.iter().chain(files.into_iter().flatten()).chain(&spec.stage_out).chain(&spec.stdin);
     let templates = || spec.command_line().chain(&spec.env).chain(paths()).chain(&mem);
-    let script = if let Program::Script { text, .. } = &spec.program { Some(text) } else { None };
+    let script = spec.program.script();
     let variables: Vec<String> =
         templates().chain(script).flat_map(|text| column_variables(&text.to_string())).collect();
     let file = match source {

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use crate::messages::servers::FileChange;
 use crate::store::Location;
+use crate::store::disk::{sync_names, unless_gone};
 
 /// Staged files gather here. It is copied before the folder that they move to, so that a copy misses none.
 pub(super) const UPLOADS: &str = "uploads";
@@ -46,17 +47,6 @@ pub(super) fn move_in(root: &Path, from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to).and_then(|()| sync_names(root, to))
 }
 
-fn sync_names(root: &Path, path: &Path) -> io::Result<()> {
-    path.ancestors()
-        .skip(1)
-        .take_while(|folder| folder.starts_with(root))
-        .try_for_each(|folder| File::open(folder)?.sync_all())
-}
-
 pub(super) fn remove(path: &Path) -> io::Result<()> {
     unless_gone(if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) })
-}
-
-pub(super) fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
 }

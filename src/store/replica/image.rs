@@ -11,9 +11,10 @@ use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{Connection, OpenFlags};
 use tempfile::TempDir;
 
-use super::files::{self, UPLOADS, unless_gone};
+use super::files::{self, UPLOADS};
 use super::machine::read_applied;
 use crate::messages::servers::Servers;
+use crate::store::disk::unless_gone;
 use crate::store::location::DATABASE;
 use crate::store::{Location, Reader, Result};
 

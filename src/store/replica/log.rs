@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
@@ -18,6 +18,7 @@ use tokio::sync::oneshot;
 
 use crate::messages::codec::{self, PROTOCOL};
 use crate::messages::servers::{LOG_FILE as FILE, Seat, Servers};
+use crate::model::locked;
 use crate::store::apply::execute;
 use crate::store::columns::Json;
 use crate::store::{Location, Result};
@@ -115,7 +116,7 @@ impl Log {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 
     /// Writes are done in order, each in one commit.

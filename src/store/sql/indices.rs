@@ -6,13 +6,14 @@
 use std::borrow::Cow;
 use std::ffi::{CStr, c_int};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rusqlite::vtab::{Context, Filters, IndexConstraintOp, IndexInfo, Module, VTab, VTabConnection, VTabCursor};
 use rusqlite::{Connection, Error, Result, ffi};
 
 use crate::model::array::Array;
 use crate::model::ids::{JobId, Position};
+use crate::model::locked;
 use crate::store::Reader;
 
 const ARGUMENTS: usize = 3;
@@ -107,7 +108,7 @@ unsafe impl VTabCursor for Cursor<'_> {
     fn filter(&mut self, _: c_int, bounds: Option<&CStr>, arguments: &Filters<'_>) -> Result<()> {
         let (job, first, count): (JobId, u32, u32) = (arguments.get(0)?, arguments.get(1)?, arguments.get(2)?);
         if self.job.as_ref().is_none_or(|(known, _)| *known != job) {
-            let spec = self.specs.lock().unwrap_or_else(PoisonError::into_inner).spec(job);
+            let spec = locked(self.specs).spec(job);
             self.job = spec.map_err(|error| Error::ModuleError(error.to_string()))?.map(|spec| (job, spec.array));
         }
         self.arguments = [job.0 as i64, first.into(), count.into()];
