@@ -50,15 +50,13 @@ impl Run {
         if self.local {
             say!("running on an embedded cluster, which ends with this command");
         } else {
-            let client = place.client()?;
+            let mut client = place.client()?;
             if !matches!(client.endpoint(), Endpoint::Folder(folder) if !folder.holds_cluster()) {
-                let done = run_on(client, submission, first_input, Native { embedded: false }).await;
-                return done.map_err(|failure| match failure {
-                    Failure::Unreachable(cause) if cause.ends_with("`dunlin up`") => {
-                        Failure::Unreachable(cause + ", or pass --local")
-                    }
-                    other => other,
-                });
+                // A shared cluster's login host is no place for the work.
+                if matches!(client.endpoint(), Endpoint::Folder(_)) {
+                    client.reach().await.map_err(|cause| Failure::Unreachable(format!("{cause}, or pass --local")))?;
+                }
+                return run_on(client, submission, first_input, Native { embedded: false }).await;
             }
             say!("no cluster is set up, so this runs on an embedded one; `dunlin up` starts one that lasts");
         }

@@ -185,6 +185,12 @@ impl Client {
         self.call(request, |_| Ok(())).await
     }
 
+    /// Connects ahead of the first request.
+    pub async fn reach(&mut self) -> Result<(), ClientError> {
+        self.connection = Some(self.connect().await?);
+        Ok(())
+    }
+
     async fn connect(&mut self) -> Result<Connection, ClientError> {
         match self.connection.take() {
             Some(connection) => Ok(connection),

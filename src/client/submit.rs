@@ -40,7 +40,7 @@ impl Client {
         rows: &[OsText],
         ask: impl AsyncFn(&mut Self, &Request) -> Result<T, ClientError>,
     ) -> Result<T, ClientError> {
-        self.connection = Some(self.connect().await?);
+        self.reach().await?;
         let mut lost_at = None;
         loop {
             let attempt = async {

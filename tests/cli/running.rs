@@ -34,7 +34,7 @@ fn local_ignores_the_cluster_and_a_cluster_that_is_down_is_no_excuse() {
     assert_eq!(cluster.run(&["--local"], "echo here").ok(), "here\n");
     assert_eq!(cluster.json(&["jobs", "--all"]), json!([]));
     cluster.kill_server();
-    cluster.run(&[], "true").fails(3, &["is down", "dunlin up"]);
+    cluster.run(&[], "true").fails(3, &["is down", "dunlin up", "--local"]);
     cluster.call(&["wait", "1"]).fails(3, &["is down"]);
 }
 

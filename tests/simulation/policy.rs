@@ -385,3 +385,21 @@ fn successors_keep_nobody_from_a_slot_or_a_licence() {
         }
     });
 }
+
+#[test]
+fn an_array_is_prefetched_from_the_start_after_a_short_one_like_it_but_not_for_long() {
+    // How many of its tasks a node with one slot starts, once it has been cut off.
+    let started_alone = |spec: JobSpec, cut_off_after: u64| {
+        let mut world = calm(0, 1, Policy::default(), 1, 1);
+        world.submit_as("alice", job(2, 1, 10), false);
+        world.run_for(300);
+        let id = world.submit_as("alice", spec, false);
+        world.run_for(cut_off_after);
+        world.nodes[0].cut_off = true;
+        world.run_for(1500);
+        world.started.iter().filter(|(_, key)| key.job == id).count()
+    };
+    assert_eq!(started_alone(job(5, 1, 10), 0), 5);
+    assert_eq!(started_alone(JobSpec { args: vec!["other".into()], ..job(5, 1, 10) }, 0), 1);
+    assert_eq!(started_alone(job(5, 1, 2500), 2200), 1);
+}

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 
-use super::provider;
+use super::provider::{self, Fault};
 use crate::actors::cluster::Cluster;
 use crate::messages::batch::Change;
 use crate::messages::client::NodeAction;
@@ -112,7 +112,8 @@ impl Keeper {
         self.cluster.settings.store.folder().join("pools").join(format!("{}.log", allocation.node))
     }
 
-    fn fail(&mut self, cause: String) {
+    fn fail(&mut self, cause: impl ToString) {
+        let cause = cause.to_string();
         tracing::warn!(pool = self.pool.settings.name, cause, "a pool has failed");
         self.pool.fail(cause, Timestamp::now());
     }
@@ -183,7 +184,7 @@ impl Keeper {
         }
         let listing = provider::list(&self.pool.settings, &self.cluster.settings.owner).await;
         self.listed_at = Some(Instant::now());
-        self.pool.listing_trouble = listing.as_ref().err().cloned();
+        self.pool.listing_trouble = listing.as_ref().err().map(Fault::to_string);
         let Ok(listing) = listing else { return };
         for mut allocation in std::mem::take(&mut self.pool.allocations) {
             let (age, listed) = (
@@ -214,7 +215,7 @@ impl Keeper {
                     // A start that an earlier server began may have yet to make its machine.
                     Ok(()) => has_ended = listed.is_none() && (allocation.id.is_some() || age > DOUBT),
                     // One that has just ended cannot be cancelled, and the next listing shows that.
-                    Err(cause) if listed.is_some() => tracing::debug!(cause, "cannot give up an allocation"),
+                    Err(cause) if listed.is_some() => tracing::debug!(%cause, "cannot give up an allocation"),
                     Err(cause) => self.fail(cause),
                 }
             }
@@ -249,7 +250,7 @@ impl Keeper {
                 self.pool.allocations.pop();
                 // It may have been made all the same, so it is looked for and given up. A start is known to be over.
                 let id = (settings.provider == Provider::Commands).then(|| allocation.node.clone());
-                self.pool.allocations.extend((!cause.starts_with(provider::UNRUN)).then_some(Allocation {
+                self.pool.allocations.extend(matches!(cause, Fault::Failed(_)).then_some(Allocation {
                     stage: Stage::Ending,
                     id,
                     ..allocation

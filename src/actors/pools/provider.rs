@@ -14,16 +14,24 @@ use crate::model::pool::{Allocation, LABEL, PoolSettings, Provider};
 use crate::model::text::OsText;
 
 const PATIENCE: Duration = Duration::from_secs(120);
-/// Begins the cause if the command has done nothing at all.
-pub const UNRUN: &str = "cannot run";
 
-/// Gives stdout, or else a line on what went wrong.
+/// A line on what went wrong.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    /// The command has done nothing at all.
+    #[error("{0}")]
+    Unrun(String),
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// Gives stdout.
 async fn run(
     settings: &PoolSettings,
     words: Vec<OsString>,
     variables: &[(&str, &str)],
     input: &[u8],
-) -> Result<String, String> {
+) -> Result<String, Fault> {
     let (mut command, name) = (Command::new(&words[0]), words[0].display());
     command.args(&words[1..]).env_clear().envs(settings.environment.pairs()).envs(variables.iter().copied());
     command
@@ -31,7 +39,7 @@ async fn run(
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
-    let mut child = command.process_group(0).spawn().map_err(|error| format!("{UNRUN} {name}: {error}"))?;
+    let mut child = command.process_group(0).spawn().map_err(|error| Fault::Unrun(format!("cannot run {name}: {error}")))?;
     let group = child.id().and_then(|id| Pid::from_raw(id as i32));
     let running = async {
         if let Some(mut stdin) = child.stdin.take() {
@@ -42,13 +50,13 @@ async fn run(
     };
     let Ok(ended) = tokio::time::timeout(PATIENCE, running).await else {
         group.map(|group| kill_process_group(group, Signal::KILL));
-        return Err(format!("{name} has not ended within {PATIENCE:?}"));
+        return Err(Fault::Failed(format!("{name} has not ended within {PATIENCE:?}")));
     };
-    let ended = ended.map_err(|error| format!("{name}: {error}"))?;
+    let ended = ended.map_err(|error| Fault::Failed(format!("{name}: {error}")))?;
     let [stdout, stderr] =
         [&ended.stdout, &ended.stderr].map(|text| String::from_utf8_lossy(text).replace(&settings.token, "TOKEN"));
     let said = Vec::from_iter(stderr.lines().chain(stdout.lines()).take(3)).join("; ");
-    if ended.status.success() { Ok(stdout) } else { Err(format!("{name}: {}: {said:.500}", ended.status)) }
+    if ended.status.success() { Ok(stdout) } else { Err(Fault::Failed(format!("{name}: {}: {said:.500}", ended.status))) }
 }
 
 fn words<const N: usize>(words: [&str; N]) -> Vec<OsString> {
@@ -86,7 +94,7 @@ pub async fn ask(
     settings: &PoolSettings,
     Allocation { tag, node, .. }: &Allocation,
     log: &Path,
-) -> Result<String, String> {
+) -> Result<String, Fault> {
     let (seconds, log, script) = (settings.time.as_secs(), &*log.to_string_lossy(), script(settings, node));
     let clock = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
     // The user's options come between those that they may change and those that they must not.
@@ -114,11 +122,11 @@ pub async fn ask(
         .rev()
         .find(|line| line.starts_with(char::is_numeric))
         .and_then(|line| line.trim().split(';').next());
-    id.map(Into::into).ok_or_else(|| format!("the reply has no job's id: {:.200}", reply.trim()))
+    id.map(Into::into).ok_or_else(|| Fault::Failed(format!("the reply has no job's id: {:.200}", reply.trim())))
 }
 
 /// By tag, the id of each of the user's that has not ended, and whether it is stuck. None where that cannot be known.
-pub async fn list(settings: &PoolSettings, user: &str) -> Result<Option<HashMap<String, (String, bool)>>, String> {
+pub async fn list(settings: &PoolSettings, user: &str) -> Result<Option<HashMap<String, (String, bool)>>, Fault> {
     let (command, name_at) = match settings.provider {
         Provider::Slurm => (words(["squeue", "-h", "-a", "-u", user, "-t", "PD,CF,R,S,CG", "-o", "%i %j"]), 1),
         Provider::Pbs => (words(["qstat", "-u", user]), 3),
@@ -134,7 +142,7 @@ pub async fn list(settings: &PoolSettings, user: &str) -> Result<Option<HashMap<
     Ok(Some(run(settings, command, &[], &[]).await?.lines().filter_map(entry).collect()))
 }
 
-pub async fn give_up(settings: &PoolSettings, Allocation { id, node, .. }: &Allocation) -> Result<(), String> {
+pub async fn give_up(settings: &PoolSettings, Allocation { id, node, .. }: &Allocation) -> Result<(), Fault> {
     let command = match (settings.provider, id) {
         (Provider::Commands, _) => shell(&settings.words[1]),
         (_, None) => return Ok(()),

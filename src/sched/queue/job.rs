@@ -67,6 +67,8 @@ pub struct Job {
     pub prefetched: Tally,
     pub recalled: Tally,
     mean_runtime: Option<Duration>,
+    /// Until it has a result of its own.
+    pub presumed_runtime: Option<Duration>,
 }
 
 /// What a job has on one node.
@@ -157,6 +159,7 @@ impl Job {
             prefetched: Tally::default(),
             recalled: Tally::default(),
             mean_runtime: None,
+            presumed_runtime: None,
         }
     }
 
@@ -248,7 +251,8 @@ impl Job {
 
     /// How many tasks should wait on a node behind this many slots.
     pub fn prefetch_depth(&self, slots: u32) -> u32 {
-        let Some(mean) = self.mean_runtime.filter(|mean| *mean < LONGEST_PREFETCHED && self.definition.spec.rerun)
+        let expected = self.mean_runtime.or(self.presumed_runtime);
+        let Some(mean) = expected.filter(|mean| *mean < LONGEST_PREFETCHED && self.definition.spec.rerun)
         else {
             return 0;
         };

@@ -132,6 +132,7 @@ impl Queue {
         !is_quiet
             || !self.windows.is_empty()
             || !self.successions.is_empty()
+            || !self.precedents.is_empty()
             || self.shares.needs_ticks()
             || self.graph.needs_ticks()
     }
@@ -146,6 +147,7 @@ impl Queue {
         self.worth_offering |= !self.preemptible.is_empty() || !self.windows.is_empty();
         self.age_recalls();
         self.age_successions();
+        self.age_precedents();
         self.age_suspicions();
         self.away.values_mut().for_each(|ticks| *ticks -= 1);
         let expired: Vec<NodeId> = self.away.extract_if(.., |_, ticks| *ticks == 0).map(|(node, _)| node).collect();

@@ -21,6 +21,7 @@ mod member;
 mod membership;
 mod offers;
 mod order;
+mod precedents;
 mod preemption;
 mod quotas;
 mod ranking;
@@ -53,10 +54,11 @@ use self::member::Member;
 pub use self::membership::{Refusal, TICK};
 use self::offers::ShardView;
 use self::order::Order;
+use self::precedents::Precedent;
 use self::quotas::Quotas;
 use self::reservations::{Effort, Reservation};
 use self::shapes::Shapes;
-use self::shares::Shares;
+use self::shares::{ShareId, Shares};
 use self::successors::Succession;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 use crate::messages::node::Command;
@@ -128,6 +130,7 @@ pub struct Queue {
     /// Recalls that have not been answered, and whether a tick has passed since.
     recalls: BTreeMap<(JobId, NodeId), bool>,
     successions: BTreeMap<NodeId, Succession>,
+    precedents: FxHashMap<ShareId, Precedent>,
     members: BTreeMap<NodeId, Member>,
     by_name: HashMap<String, NodeId>,
     by_link: FxHashMap<LinkId, NodeId>,
@@ -184,6 +187,7 @@ impl Queue {
             prefetching: BTreeSet::new(),
             recalls: BTreeMap::new(),
             successions: BTreeMap::new(),
+            precedents: FxHashMap::default(),
             members: BTreeMap::new(),
             by_name: HashMap::new(),
             by_link: FxHashMap::default(),
@@ -289,6 +293,7 @@ impl Queue {
 
     /// All that changed since the last call, and the commands that must wait for its commit.
     pub fn take_batch(&mut self) -> (Option<Batch>, Vec<Dispatch>) {
+        self.follow_precedents();
         self.line_up_successors();
         let (mut changes, now) = (std::mem::take(&mut self.changes), self.now);
         self.shares.take_changes(now, &mut changes);
