@@ -47,31 +47,34 @@ impl Script {
         if let Err(error) = read {
             invalid!("cannot read the script {}: {error}; to run a command, put -- before it", path.display());
         }
-        Self::clean(&text, path)
+        Self::clean(text, path)
     }
 
-    pub fn clean(text: &[u8], path: &Path) -> Result<Self, Invalid> {
+    pub fn clean(mut text: Vec<u8>, path: &Path) -> Result<Self, Invalid> {
         let path = path.display();
         if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
             invalid!("the script {path} is saved as UTF-16; save it as UTF-8");
         }
-        let body = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-        let is_binary = body.contains(&0);
-        if is_binary && !body.starts_with(b"#!") {
+        let (length, mark) = (text.len(), "\u{feff}".as_bytes());
+        if text.starts_with(mark) {
+            text.drain(..mark.len());
+        }
+        let is_binary = text.contains(&0);
+        if is_binary && !text.starts_with(b"#!") {
             invalid!("{path} is not a text file; to run it as a program, put -- before it");
         }
-        if text.len() > SUBMIT_BYTES {
+        if length > SUBMIT_BYTES {
             invalid!("the script {path} is over the limit of {} MiB", SUBMIT_BYTES >> 20);
         }
         // A script with a binary payload must reach the node unchanged.
-        Ok(Self { text: if is_binary || !body.contains(&b'\r') { body.to_vec() } else { with_plain_line_ends(body) } })
+        Ok(Self { text: if is_binary || !text.contains(&b'\r') { text } else { with_plain_line_ends(&text) } })
     }
 
     /// Each with its number, and whether it stands before the first command.
     fn lines(&self) -> impl Iterator<Item = (&[u8], usize, bool)> {
-        let mut in_header = true;
-        self.text.split(|byte| *byte == b'\n').zip(1..).map(move |(text, line)| {
-            let text = str::from_utf8(text).map_or(text.trim_ascii(), |text| text.trim().as_bytes());
+        let (mut in_header, mut start) = (true, 0);
+        memchr::memchr_iter(b'\n', &self.text).chain([self.text.len()]).zip(1..).map(move |(end, line)| {
+            let text = trim(&self.text[std::mem::replace(&mut start, end + 1)..end]);
             in_header &= text.is_empty() || text.starts_with(b"#");
             (text, line, in_header)
         })
@@ -109,6 +112,14 @@ impl Directive<'_> {
     /// Its options, with the no-break spaces of a web page made plain.
     pub fn text(&self) -> Vec<u8> {
         str::from_utf8(self.options).map_or(self.options.into(), |text| text.replace(char::is_whitespace, " ").into())
+    }
+}
+
+/// Of a web page's no-break spaces too. Most lines need no decoding for that.
+fn trim(line: &[u8]) -> &[u8] {
+    match line.trim_ascii() {
+        line @ [b'!'..=b'~', .., b'!'..=b'~'] => line,
+        line => str::from_utf8(line).map_or(line, |line| line.trim().as_bytes()),
     }
 }
 

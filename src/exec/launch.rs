@@ -393,8 +393,7 @@ fn in_memory_file(order: &TaskOrder) -> io::Result<File> {
 }
 
 /// Reads the `#!` line as the kernel would. Doing so here lets the script lie on a `noexec` mount.
-fn interpreter(script: &[u8]) -> Vec<CString> {
-    let first_line = script.split(|byte| *byte == b'\n').next().unwrap_or_default();
+fn interpreter(first_line: &[u8]) -> Vec<CString> {
     let line = first_line.strip_prefix(b"#!").unwrap_or_default().trim_ascii();
     let (program, argument) = line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
     match (program, argument.trim_ascii()) {

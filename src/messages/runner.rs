@@ -56,6 +56,7 @@ pub struct Call {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Assignment {
+    /// A runner gets only the first line of its script.
     pub job: Arc<JobDefinition>,
     /// Where its script is kept.
     pub script: Option<PathBuf>,

@@ -139,13 +139,20 @@ pub enum Program {
     Command(OsText),
     Script {
         file_name: OsText,
-        text: OsText,
+        text: Arc<OsText>,
     },
 }
 
 impl Program {
     pub fn script(&self) -> Option<&OsText> {
         if let Self::Script { text, .. } = self { Some(text) } else { None }
+    }
+
+    /// Does nothing to a command.
+    pub fn set_script(&mut self, new: Vec<u8>) {
+        if let Self::Script { text, .. } = self {
+            *text = Arc::new(OsText(new));
+        }
     }
 }
 
@@ -226,7 +233,7 @@ impl JobSpec {
     pub fn outline(&self) -> Self {
         let program = match &self.program {
             Program::Script { file_name, .. } => {
-                Program::Script { file_name: file_name.clone(), text: OsText::default() }
+                Program::Script { file_name: file_name.clone(), text: Arc::default() }
             }
             command => command.clone(),
         };
@@ -272,7 +279,7 @@ impl JobSpec {
             guise
         });
         let program = match self.program {
-            Program::Script { .. } => Program::Script { file_name: OsText::default(), text: OsText::default() },
+            Program::Script { .. } => Program::Script { file_name: OsText::default(), text: Arc::default() },
             Program::Command(_) => Program::Command(OsText::default()),
         };
         Self { name: String::new(), program, guise, ..self.public_part() }
@@ -428,6 +435,14 @@ impl JobDefinition {
             && theirs.passes_slots()
             && (&self.owner, &own.account, &own.partition) == (&other.owner, &theirs.account, &theirs.partition)
             && own.need() == theirs.need()
+    }
+
+    /// For a runner, which has the script as a file and needs only its `#!` line.
+    pub fn abridged(self: &Arc<Self>) -> Arc<Self> {
+        let Some(script) = self.spec.program.script() else { return self.clone() };
+        let mut job = Self::clone(self);
+        job.spec.program.set_script(script.0.iter().copied().take_while(|byte| *byte != b'\n').collect());
+        Arc::new(job)
     }
 
     pub fn liable(&self) -> Liable {

@@ -6,7 +6,8 @@ use super::Result;
 use super::apply::execute;
 use super::columns::Json;
 use crate::model::ids::{Digest, JobId};
-use crate::model::spec::{JobDefinition, JobSpec, Program};
+use crate::model::spec::{JobDefinition, JobSpec};
+use crate::model::text::OsText;
 
 /// SQLite reads all of a longer spec to compare its key, so one would slow the look-up of its neighbours.
 const INLINE_SCRIPT_BYTES: usize = 1024;
@@ -17,11 +18,9 @@ pub(super) fn write(db: &Connection, job: &JobDefinition) -> Result<usize> {
     if job.revision > 1 {
         delete_after(db, job.id, 1)?;
     }
-    if spec.program.script().is_some_and(|text| text.0.len() > INLINE_SCRIPT_BYTES)
-        && let Program::Script { text, .. } = &mut spec.to_mut().program
-    {
-        let text = std::mem::take(&mut text.0);
-        let digest = script.insert(Digest::of(&text));
+    if let Some(OsText(text)) = job.spec.program.script().filter(|text| text.0.len() > INLINE_SCRIPT_BYTES) {
+        spec.to_mut().program.set_script(Vec::new());
+        let digest = script.insert(Digest::of(text));
         execute(db, "INSERT OR IGNORE INTO scripts (digest, text) VALUES (?, ?)", (*digest, text))?;
     }
     let variables = &job.environment.0.0;
@@ -49,8 +48,8 @@ fn delete_after(db: &Connection, job: JobId, revision: u32) -> Result<usize> {
 /// From the first two columns, which are the spec and the text of its script.
 pub(super) fn read(row: &Row) -> rusqlite::Result<JobSpec> {
     let Json::<JobSpec>(mut spec) = row.get(0)?;
-    if let (Program::Script { text, .. }, Some(stored)) = (&mut spec.program, row.get(1)?) {
-        text.0 = stored;
+    if let Some(stored) = row.get(1)? {
+        spec.program.set_script(stored);
     }
     Ok(spec)
 }

@@ -61,7 +61,7 @@ impl Work {
 
     pub fn script_text(text: &str, args: Vec<String>) -> Result<Self, Invalid> {
         let (path, args) = (PathBuf::from("script"), args.into_iter().map(Into::into).collect());
-        Ok(Self { script: Some(Script::clean(text.as_bytes(), &path)?), path, source: None, args })
+        Ok(Self { script: Some(Script::clean(text.into(), &path)?), path, source: None, args })
     }
 
     /// One that a program has written, and that needs no cleaning.
@@ -79,7 +79,7 @@ impl Work {
 
     pub fn into_parts(self) -> (Program, Option<OsText>, Vec<OsText>) {
         let file_name = self.file_name();
-        let script = self.script.map(|script| Program::Script { file_name, text: OsText(script.text) });
+        let script = self.script.map(|script| Program::Script { file_name, text: OsText(script.text).into() });
         (script.unwrap_or(Program::Command(self.path.into())), self.source, self.args)
     }
 

@@ -232,7 +232,7 @@ impl Runners {
                 login,
                 hooks: hooks.clone(),
             };
-            runner.socket.send(ToRunner::Job(assignment.clone()));
+            runner.socket.send(ToRunner::Job(Assignment { job: assignment.job.abridged(), ..assignment.clone() }));
             runner.job = Some((assignment, script));
         }
         runner.socket.send(ToRunner::Start { task, lease_end });
