@@ -10,7 +10,7 @@ use crate::exec::users;
 use crate::messages::hello::{Credential, Secret, TokenKind};
 use crate::model::ids::{Digest, NodeId};
 use crate::model::node::validate_user;
-use crate::model::policy::Person;
+use crate::model::policy::{Person, ROOT};
 use crate::model::staging::Origin;
 use crate::net::unix;
 
@@ -179,7 +179,7 @@ impl Caller {
                 return Ok(Err("this node is not a member of the cluster"));
             };
             let own = record.spec.unprivileged.as_deref();
-            if (own.is_some() || !shared) && claimed != own.unwrap_or(users::ROOT) {
+            if (own.is_some() || !shared) && claimed != own.unwrap_or(ROOT) {
                 return Ok(Err("this node serves only the user who started it"));
             }
             // On a node that runs tasks, nothing may run for a user outside of them.

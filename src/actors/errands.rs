@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::cluster::Cluster;
 use super::scribe;
-use crate::exec::{home, users};
+use crate::exec::home;
 use crate::messages::batch::Change;
 use crate::messages::errand::{Consignment, HomeOrder};
 use crate::messages::hello::Secret;
@@ -20,6 +20,7 @@ use crate::messages::servers::FOUNDER;
 use crate::model::environment::Environment;
 use crate::model::ids::{Digest, JobId};
 use crate::model::locked;
+use crate::model::policy::ROOT;
 use crate::model::spec::{JobSpec, OnEnd};
 use crate::model::staging::Origin;
 use crate::model::text::OsText;
@@ -66,7 +67,7 @@ impl Errands {
 
 pub async fn start(cluster: &Cluster, origin: &Origin, user: &str) -> io::Result<Connection> {
     let Origin::LoginNode(node) = origin else {
-        let socket = home::start_errand(Some(user).filter(|user| cluster.settings.shared && *user != users::ROOT))?;
+        let socket = home::start_errand(Some(user).filter(|user| cluster.settings.shared && *user != ROOT))?;
         return Ok(Connection::new(Stream::Unix(UnixStream::from_std(socket)?)));
     };
     let (ticket, (waiter, arrival)) = (Secret::generate(), oneshot::channel());

@@ -267,7 +267,7 @@ fn dispatch(command: Command, place: &Place) -> LocalBoxFuture<'_, Done> {
         Command::Backup(backup) => Box::pin(backup.execute(place)),
         Command::Ping(ping) => Box::pin(ping.execute(place)),
         Command::Up(up) => Box::pin(up.execute(place)),
-        Command::Down => Box::pin(ready(up::down(place))),
+        Command::Down => Box::pin(up::down(place)),
         Command::Status(status) => Box::pin(status.execute(place)),
         Command::Doctor(doctor) => Box::pin(doctor.execute(place)),
         Command::Top => Box::pin(top::execute(place)),

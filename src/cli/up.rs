@@ -13,11 +13,12 @@ use super::Place;
 use super::daemons::{Capacity, Common, ServerFlags};
 use super::error::{Done, Failure};
 use super::output::{plural, say};
-use crate::client::Client;
+use crate::client::{Client, pick};
 use crate::daemon::agent::node_name;
 use crate::daemon::config::Config;
 use crate::daemon::launch::Launch;
 use crate::messages::client::Request;
+use crate::messages::servers::LOG_FILE;
 use crate::model::node::NodeState;
 use crate::model::resources::Resources;
 use crate::model::text::OsText;
@@ -137,7 +138,7 @@ async fn await_node(client: &mut Client, name: &str) -> Result<String, Failure> 
     }
 }
 
-pub fn down(place: &Place) -> Done {
+pub async fn down(place: &Place) -> Done {
     let folder = place.folder()?;
     if !folder.holds_cluster() {
         say!("there is no cluster in {}", folder.0.display());
@@ -156,6 +157,10 @@ pub fn down(place: &Place) -> Done {
             }
         }
     }
+    // One of several servers leaves the pools to the others.
+    if started_by_up(&folder).is_some_and(|server| server.is_alive()) && !folder.0.join(LOG_FILE).exists() {
+        vacate_pools(&folder).await;
+    }
     stopped_any |= stop(&folder)?;
     if let Some(Holder { pid, host, .. }) = Holder::current(&folder.lock()) {
         let message = format!("the server (pid {pid} on {host}) was not started by `dunlin up` here, so it goes on");
@@ -169,10 +174,27 @@ pub fn down(place: &Place) -> Done {
     Ok(())
 }
 
+/// Allocations cost their owner for as long as they last. A failure here must not keep the server from being stopped.
+async fn vacate_pools(folder: &Folder) {
+    match Client::new(Endpoint::Folder(folder.clone())).ask(&Request::VacatePools, pick!(Pools)).await {
+        Ok(pools) => pools.iter().for_each(|pool| {
+            let left = Vec::from_iter(pool.allocations.iter().filter_map(|one| one.id.as_deref())).join(", ");
+            match &*left {
+                "" => say!("the pool {} has no allocations now, and asks again after the next `dunlin up`", pool.name),
+                _ => say!("warning: these allocations of the pool {} may not have ended: {left}", pool.name),
+            }
+        }),
+        Err(cause) => say!("warning: if the cluster has pools, their allocations stay: {cause}"),
+    }
+}
+
+fn started_by_up(daemon: &Folder) -> Option<Holder> {
+    Holder::current(&daemon.lock()).filter(|holder| holder.background && !holder.is_elsewhere())
+}
+
 /// Returns whether `up` had started a daemon there.
 fn stop(daemon: &Folder) -> Result<bool, Failure> {
-    let holder = Holder::current(&daemon.lock()).filter(|holder| holder.background && !holder.is_elsewhere());
-    let Some(holder) = holder else { return Ok(false) };
+    let Some(holder) = started_by_up(daemon) else { return Ok(false) };
     if let Some(pid) = Pid::from_raw(holder.pid.max(0)).filter(|_| holder.is_alive()) {
         rustix::process::kill_process(pid, Signal::TERM).map_err(io::Error::from)?;
     }

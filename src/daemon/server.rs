@@ -20,7 +20,7 @@ use crate::exec::{hardware, process, users};
 use crate::messages::hello::TokenKind;
 use crate::messages::servers::{Application, Member};
 use crate::model::Invalid;
-use crate::model::policy::Policy;
+use crate::model::policy::{Limits, Measure, Policy};
 use crate::net::folder::{Folder, write_durably};
 use crate::net::identity::Identity;
 use crate::net::lock::{Holder, Lock, Stopped};
@@ -35,11 +35,13 @@ const FIRST_COMMIT_PATIENCE: Duration = Duration::from_secs(5);
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch: Launch) -> anyhow::Result<()> {
-    let (has_file, reload) = (reread.is_some(), reloader(config.clone(), reread));
-    let (policy, config, shared) = (Arc::new(config.policy()?), config.server, launch.serves_all());
+    let (has_file, shared) = (reread.is_some(), launch.serves_all());
     let open_files = super::prepare_process()?;
     let stop_requested = launch.stop_requested(!has_file)?;
     let lock = take_folder(folder, launch).with_context(|| format!("cannot use {}", folder.0.display()))?;
+    let safeguards = if shared { safeguards(folder)? } else { Limits::default() };
+    let policy = Arc::new(Policy { safeguards: safeguards.clone(), ..config.policy()? });
+    let (reload, config) = (reloader(config.clone(), reread, safeguards), config.server);
     let previous = Token::read(&folder.owner_token()).ok();
     let tcp = listen(config.listen, previous.as_ref())?;
     let (address, store) = (tcp.local_addr()?, Location::new(&folder.0)?);
@@ -195,9 +197,16 @@ fn take_folder(folder: &Folder, launch: Launch) -> anyhow::Result<Lock> {
     Ok(lock)
 }
 
-fn reloader(in_force: Config, reread: Option<Reread>) -> Reload {
+/// So that no one user can fill the server's disk, which would stall all others. Some file systems have no size.
+fn safeguards(folder: &Folder) -> std::io::Result<Limits> {
+    let disk = rustix::fs::statvfs(&folder.0)?;
+    let quarter = (disk.f_blocks.saturating_mul(disk.f_frsize) / 4) >> 20 << 20;
+    Ok(Limits((quarter > 0).then_some((Measure::Output, quarter)).into_iter().collect()))
+}
+
+fn reloader(in_force: Config, reread: Option<Reread>, safeguards: Limits) -> Reload {
     Arc::new(move || {
         let config = reread.as_ref().ok_or_else(|| Invalid("the server was started without --config".into()))?()?;
-        Ok((config.policy()?, in_force.changes_needing_restart(&config)))
+        Ok((Policy { safeguards: safeguards.clone(), ..config.policy()? }, in_force.changes_needing_restart(&config)))
     })
 }

@@ -7,8 +7,8 @@ use std::path::Path;
 use nix::unistd::{Group, User, getgrouplist, setgroups, setresgid, setresuid};
 
 use crate::messages::runner::Login;
+use crate::model::policy::ROOT;
 
-pub const ROOT: &str = "root";
 /// How long an answer may be used again. Short, so that a change to an account counts for the next task.
 pub const KEPT_FOR: std::time::Duration = std::time::Duration::from_secs(1);
 

@@ -155,6 +155,8 @@ pub enum Request {
         force: bool,
     },
     Pools,
+    /// For a server that is about to be stopped. The answer has the allocations that could not be given up in time.
+    VacatePools,
     Servers,
     RemoveServer(String),
     Reload,
@@ -206,7 +208,7 @@ impl Request {
             Status | History(_) => "status",
             Doctor(_) => "doctor",
             Sql { .. } => "sql",
-            AddPool(_) | RemovePool { .. } | Pools => "pool",
+            AddPool(_) | RemovePool { .. } | Pools | VacatePools => "pool",
             Servers | RemoveServer(_) => "servers",
             Prune { .. } => "prune",
             Ping(_) => "ping",

@@ -13,6 +13,8 @@ use super::state::named_enum;
 use super::units::format_duration;
 use super::{Invalid, invalid};
 
+pub const ROOT: &str = "root";
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Policy {
     pub admins: People,
@@ -20,6 +22,8 @@ pub struct Policy {
     pub backfill: bool,
     /// For each user.
     pub limits: Limits,
+    /// For each user but root, where no other limit is set.
+    pub safeguards: Limits,
     pub users: BTreeMap<String, UserRules>,
     pub accounts: BTreeMap<String, Account>,
     pub partitions: BTreeMap<String, Partition>,
@@ -34,6 +38,7 @@ impl Default for Policy {
             half_life: Duration::from_secs(7 * 86_400),
             backfill: true,
             limits: Limits::default(),
+            safeguards: Limits::default(),
             users: BTreeMap::new(),
             accounts: BTreeMap::new(),
             partitions: BTreeMap::new(),
@@ -207,7 +212,8 @@ impl Policy {
     pub fn limits_of(&self, scope: &Scope) -> Limits {
         let limits = match scope {
             Scope::User(name) => {
-                return self.users.get(name).map_or_else(|| self.limits.clone(), |user| user.limits.over(&self.limits));
+                let common = if name == ROOT { self.limits.clone() } else { self.limits.over(&self.safeguards) };
+                return self.users.get(name).map_or_else(|| common.clone(), |user| user.limits.over(&common));
             }
             Scope::Account(name) => self.accounts.get(name).map(|account| account.limits.clone()),
             Scope::Partition(name) => self.partitions.get(name).map(|partition| partition.limits.clone()),

@@ -105,6 +105,13 @@ impl PoolSettings {
     }
 }
 
+impl Allocation {
+    /// One whose submit has failed is unlikely to exist, and is cancelled if it shows.
+    pub fn is_likely(&self) -> bool {
+        self.id.is_some() || self.stage != Stage::Ending
+    }
+}
+
 impl Pool {
     pub fn new(settings: PoolSettings) -> Self {
         Self {

@@ -232,9 +232,7 @@ impl JobSpec {
     /// Without what is bulky.
     pub fn outline(&self) -> Self {
         let program = match &self.program {
-            Program::Script { file_name, .. } => {
-                Program::Script { file_name: file_name.clone(), text: Arc::default() }
-            }
+            Program::Script { file_name, .. } => Program::Script { file_name: file_name.clone(), text: Arc::default() },
             command => command.clone(),
         };
         let (args, env, sweep, row_mem, stage_in, stage_out, on_end) = Default::default();

@@ -56,6 +56,22 @@ fn nodes_come_for_waiting_work_and_go_when_idle() {
 }
 
 #[test]
+fn down_gives_up_the_allocations_and_the_pool_asks_again_after_up() {
+    let (site, cluster) = (Cluster::with_cpus(1).speaking("slurm"), Cluster::unstarted());
+    cluster.ok(&["up", "--no-node"]);
+    add_pool(&cluster, &site, "slurm --time 1h --max 2 --cpus 1");
+    cluster.submit(&["--array", "1-2"], UNTIL_GO);
+    cluster.await_count("1", "running", 1);
+    until("a second one is queued", || site.json(&["jobs"]).as_array().unwrap().len() == 2);
+    cluster.call(&["down"]).fails(0, &["slurm has no allocations now"]);
+    assert_eq!(site.json(&["jobs"]), json!([]));
+    cluster.write("go", "");
+    cluster.ok(&["up"]);
+    cluster.ok(&["wait", "1"]);
+    assert!(cluster.of_tasks("1", "attempts")[0].as_u64() > Some(1));
+}
+
+#[test]
 fn a_crash_during_a_submit_neither_doubles_nor_leaks_an_allocation() {
     let (site, cluster) = (Cluster::without_nodes(&[]).speaking("slurm"), Cluster::without_nodes(&[]));
     add_pool(&cluster, &site, "slurm --time 1h --max 5 --cpus 4");

@@ -66,6 +66,20 @@ fn output_never_takes_the_last_space_and_a_prune_makes_room_for_it() {
 
 #[test]
 #[ignore = "needs root"]
+fn by_default_a_user_other_than_root_can_fill_only_a_quarter_of_the_disk() {
+    let (_holder, disk) = small_disk("96m");
+    let cluster = cluster_on(&disk);
+    cluster.add_node("n1", &["--cpus", "2"]);
+    let as_nobody = "DUNLIN_TOKEN=$(dunlin token user nobody) env -u DUNLIN_DIR dunlin";
+    cluster.shell(&format!("{as_nobody} submit --cwd / -- head -c 60M /dev/zero")).ok();
+    cluster.call(&["wait", "1"]).fails(1, &[]);
+    cluster.assert_task("1", json!({"state": "failed", "reason": "output-limit"}));
+    cluster.shell(&format!("{as_nobody} submit --cwd / -- true")).fails(1, &["24M of captured output", "dunlin prune"]);
+    assert_eq!(cluster.run(&[], "echo others go on").ok(), "others go on\n");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_commit_that_finds_no_room_at_all_waits_for_some() {
     let (_holder, disk) = small_disk("64m");
     let cluster = cluster_on(&disk);

@@ -19,7 +19,7 @@ use crate::model::time::Timestamp;
 use crate::net::token::Token;
 use crate::sched::queue::demand::Prospect;
 
-const TICK: Duration = Duration::from_millis(500);
+pub const TICK: Duration = Duration::from_millis(500);
 /// Between listings: the least, and the most. A site's scheduler is not to be pestered.
 const LIST_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 /// After this long, a submit whose answer was lost would have shown.
@@ -76,10 +76,8 @@ impl Keeper {
         let spare = self.follow_nodes(&prospect).await;
         self.follow_provider().await;
         let (settings, now) = (&self.pool.settings, Timestamp::now());
-        // One whose submit has failed is unlikely to exist, and is cancelled if it shows.
-        let is_likely = |allocation: &&Allocation| allocation.id.is_some() || allocation.stage != Stage::Ending;
         let (queued, taken) =
-            (self.pool.count(Stage::Queued), self.pool.allocations.iter().filter(is_likely).count() as u32);
+            (self.pool.count(Stage::Queued), self.pool.allocations.iter().filter(|one| one.is_likely()).count() as u32);
         // After a failure, and until a node has shown what they are like, one is tried at a time.
         let at_once = if self.pool.failures > 0 || (self.pool.seen.is_none() && settings.cpus.is_none()) {
             1
@@ -87,7 +85,7 @@ impl Keeper {
             settings.most_queued
         };
         let has_room = taken < settings.most && queued < at_once && now >= self.pool.next_try && !self.pool.is_removed;
-        if has_room && prospect.nodes_wanted > queued + spare {
+        if has_room && !cluster.pools.is_vacating() && prospect.nodes_wanted > queued + spare {
             self.ask().await?;
         }
         self.save().await.map(|()| true)
@@ -147,6 +145,9 @@ impl Keeper {
             }
             let is_unneeded = self.unneeded.entry(tag).or_insert_with(Instant::now).elapsed() >= patience;
             let next = match (stage, record) {
+                (Stage::Queued | Stage::Running | Stage::Draining, _) if self.cluster.pools.is_vacating() => {
+                    Stage::Ending
+                }
                 (Stage::Queued, Some(record)) => {
                     (self.pool.seen, self.pool.failures, self.pool.trouble) = (Some(record.spec.clone()), 0, None);
                     (self.pool.next_try, spare) = (Timestamp(0), spare + 1);

@@ -6,17 +6,22 @@ mod provider;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::cluster::Cluster;
 use crate::messages::batch::Change;
 use crate::messages::findings::{Finding, Trouble};
 use crate::model::locked;
-use crate::model::pool::{Pool, PoolSettings, Stage};
+use crate::model::pool::{Allocation, Pool, PoolSettings, Stage};
 use crate::model::spec::JobSpec;
+
+/// Less than a client waits for an answer.
+const VACATE_WITHIN: Duration = Duration::from_secs(20);
 
 pub struct Pools {
     all: Mutex<BTreeMap<String, Pool>>,
     writing: tokio::sync::Mutex<()>,
+    vacated_at: Mutex<Option<Instant>>,
 }
 
 impl Pools {
@@ -24,6 +29,7 @@ impl Pools {
         Self {
             all: Mutex::new(stored.into_iter().map(|pool| (pool.settings.name.clone(), pool)).collect()),
             writing: Default::default(),
+            vacated_at: Default::default(),
         }
     }
 
@@ -37,6 +43,22 @@ impl Pools {
 
     pub fn awaits_nodes(&self) -> bool {
         locked(&self.all).values().any(|pool| pool.count(Stage::Queued) > 0)
+    }
+
+    /// Has the keepers give up every allocation, whatever runs there, and waits for that.
+    pub async fn vacate(&self) {
+        let began = *locked(&self.vacated_at).insert(Instant::now());
+        // A keeper may be about to store one more, so the first look comes after a tick.
+        let mut has_any = !locked(&self.all).is_empty();
+        while has_any && began.elapsed() < VACATE_WITHIN {
+            tokio::time::sleep(keeper::TICK).await;
+            has_any = locked(&self.all).values().flat_map(|pool| &pool.allocations).any(Allocation::is_likely);
+        }
+    }
+
+    /// It passes, in case the server is not stopped after all.
+    fn is_vacating(&self) -> bool {
+        locked(&self.vacated_at).is_some_and(|at| at.elapsed() < 3 * VACATE_WITHIN)
     }
 
     pub fn finding(&self) -> Option<Finding> {

@@ -39,7 +39,8 @@ async fn run(
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
-    let mut child = command.process_group(0).spawn().map_err(|error| Fault::Unrun(format!("cannot run {name}: {error}")))?;
+    let mut child =
+        command.process_group(0).spawn().map_err(|error| Fault::Unrun(format!("cannot run {name}: {error}")))?;
     let group = child.id().and_then(|id| Pid::from_raw(id as i32));
     let running = async {
         if let Some(mut stdin) = child.stdin.take() {
@@ -56,7 +57,11 @@ async fn run(
     let [stdout, stderr] =
         [&ended.stdout, &ended.stderr].map(|text| String::from_utf8_lossy(text).replace(&settings.token, "TOKEN"));
     let said = Vec::from_iter(stderr.lines().chain(stdout.lines()).take(3)).join("; ");
-    if ended.status.success() { Ok(stdout) } else { Err(Fault::Failed(format!("{name}: {}: {said:.500}", ended.status))) }
+    if ended.status.success() {
+        Ok(stdout)
+    } else {
+        Err(Fault::Failed(format!("{name}: {}: {said:.500}", ended.status)))
+    }
 }
 
 fn words<const N: usize>(words: [&str; N]) -> Vec<OsString> {

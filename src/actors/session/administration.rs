@@ -56,6 +56,15 @@ impl Exchange {
         Ok(())
     }
 
+    pub(super) fn list_pools(&mut self) -> Served {
+        self.reply(Reply::Pools(self.cluster.pools.all().into_iter().map(Into::into).collect()))
+    }
+
+    pub(super) async fn vacate_pools(&mut self) -> Served {
+        self.cluster.pools.vacate().await;
+        self.list_pools()
+    }
+
     pub(super) async fn remove_server(&mut self, name: String) -> Served {
         let Some(replica) = &self.cluster.replica else { refuse!("this cluster has only one server") };
         replica.remove(&name).await.map_err(super::Failure::invalid)?;

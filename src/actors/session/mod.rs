@@ -209,7 +209,8 @@ impl Exchange {
             Request::RemovePool { name, force } => self.remove_pool(name, force).await,
             Request::Servers => self.reply(Reply::Servers(super::replica::members::list(&self.cluster))),
             Request::RemoveServer(name) => self.remove_server(name).await,
-            Request::Pools => self.reply(Reply::Pools(self.cluster.pools.all().into_iter().map(Into::into).collect())),
+            Request::Pools => self.list_pools(),
+            Request::VacatePools => self.vacate_pools().await,
             Request::Inputs(key) => self.send_inputs(key).await,
             Request::StageOut(key) => self.stage_out(key).await,
             Request::Results(targets) => self.send_results(targets).await,
@@ -303,7 +304,9 @@ impl Exchange {
             AddPool(_) if !is_direct || self.caller.person.name != self.cluster.settings.owner => {
                 refuse!(Forbidden: "only {} can add a pool, and not through a node", self.cluster.settings.owner)
             }
-            AddPool(_) | RemovePool { .. } | Pools | Servers | RemoveServer(_) => self.require_admin("do that")?,
+            AddPool(_) | RemovePool { .. } | Pools | VacatePools | Servers | RemoveServer(_) => {
+                self.require_admin("do that")?
+            }
             Backup(_) | ChangeNodes(..) | Cap(..) | Reload | Doctor(_) => self.require_admin("do that")?,
         }
         Ok(())

@@ -186,6 +186,7 @@ impl Config {
             half_life: self.server.half_life.unwrap_or(standard.half_life),
             backfill: self.server.backfill.unwrap_or(standard.backfill),
             limits: self.limits.limits(),
+            safeguards: standard.safeguards,
             users: each(&self.users, user),
             accounts: each(&self.accounts, account),
             partitions: each(&self.partitions, partition),

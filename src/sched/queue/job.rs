@@ -252,8 +252,7 @@ impl Job {
     /// How many tasks should wait on a node behind this many slots.
     pub fn prefetch_depth(&self, slots: u32) -> u32 {
         let expected = self.mean_runtime.or(self.presumed_runtime);
-        let Some(mean) = expected.filter(|mean| *mean < LONGEST_PREFETCHED && self.definition.spec.rerun)
-        else {
+        let Some(mean) = expected.filter(|mean| *mean < LONGEST_PREFETCHED && self.definition.spec.rerun) else {
             return 0;
         };
         let slots = u64::from(slots);

@@ -21,7 +21,7 @@ use super::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
 use crate::exec::cpus::CpuPool;
 use crate::exec::process::{own_binary, since_boot};
-use crate::exec::{cgroup, premises, runner, tree, users};
+use crate::exec::{cgroup, premises, runner, tree};
 use crate::messages::node::{Content, Event, Output};
 use crate::messages::runner::{
     Assignment, FromRunner, HOOK_TIME, Hooks, Login, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, TaskStart,
@@ -30,6 +30,7 @@ use crate::messages::runner::{
 use crate::model::ids::{AttemptKey, StepId};
 use crate::model::node::StuckTask;
 use crate::model::outcome::{Outcome, Reason};
+use crate::model::policy::ROOT;
 use crate::model::resources::Resources;
 use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Duplex, Stream};
@@ -360,7 +361,7 @@ impl Executor for Runners {
         if !self.has_room() {
             return self.backlog.push_back(start);
         }
-        let (start, login) = if self.changes_user && start.job.owner != users::ROOT {
+        let (start, login) = if self.changes_user && start.job.owner != ROOT {
             let Some((start, found)) = self.logins.resolve(start, agent) else { return };
             let login =
                 found.map(Some).map_err(|cause| format!("the user {} {cause} on {}", start.job.owner, self.setup.node));
