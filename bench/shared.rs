@@ -39,7 +39,7 @@ fn many_users(report: &mut Report) {
     }
     for tasks in [1, 10] {
         let spec = JobSpec { array: format!("1-{tasks}").parse().expect("an array"), ..JobSpec::command("true") };
-        let rates = interleaved(&[1000, 1], 3, |users| {
+        let rates = interleaved(&[1000, 1], 5, |users| {
             let cluster = backlog(users, &spec);
             let began = Instant::now();
             timed(&mut cluster.command(&["resume", "sim-[0-99]"]));
