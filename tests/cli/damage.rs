@@ -169,3 +169,22 @@ fn a_folder_of_format_2_opens_whole() {
     assert_eq!(cluster.ok(&["logs", "-f", "7"]), "staged\n");
     assert_eq!(cluster.sql("SELECT mem >> 20 AS mem FROM attempts WHERE job_id = 7")[0]["mem"], 100);
 }
+
+#[test]
+fn a_folder_of_format_4_opens_whole() {
+    let cluster = Cluster::unstarted();
+    cluster.shell(&format!("cp -r {FIXTURES}/format-4 cluster; chmod -R u+w,go= cluster")).ok();
+    cluster.start_server();
+    let cluster = cluster.speaking("slurm");
+    assert_eq!(cluster.json(&["pool", "list"])[0]["name"], "cloud");
+    cluster.ok(&["pool", "remove", "cloud"]);
+    assert!(cluster.ok(&["events"]).lines().any(|line| line.contains("succeeded") && line.contains("job 1")));
+    assert_eq!(cluster.shell("squeue -h -j 3 -o '%j %k'").ok(), "wrapped kept\n");
+
+    cluster.add_node("n2", &["--cpus", "1"]);
+    cluster.ok(&["release", "2-4"]);
+    cluster.call(&["wait", "2-4"]).fails(1, &[]);
+    assert_eq!(cluster.ok(&["logs", "1-2"]), "long\nlong\n");
+    assert_eq!(cluster.of_tasks("3", "state"), json!(["succeeded", "failed"]));
+    assert_eq!(cluster.of_tasks("4", "state"), json!(["failed", "succeeded"]));
+}
