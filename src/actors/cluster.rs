@@ -23,6 +23,7 @@ use super::readers::Readers;
 use super::replica::Replica;
 use super::roster::Roster;
 use super::session::Turns;
+use super::session::allowance::StagedBytes;
 use super::steps::Steps;
 use super::supervisor::Supervisor;
 use super::traffic::Traffic;
@@ -95,6 +96,7 @@ pub struct Cluster {
     pub errands: Errands,
     pub briefs: Briefs,
     pub pools: Pools,
+    pub staged_bytes: StagedBytes,
     pub roster: Roster,
     pub logins: Logins,
     /// None while HTTP is off.

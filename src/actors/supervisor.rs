@@ -123,6 +123,7 @@ impl Supervisor {
         meters.extend([node_meter.clone(), session_meter.clone()]);
         let cluster = Arc::new(Cluster {
             pools: super::pools::Pools::new(pools),
+            staged_bytes: Default::default(),
             replica,
             growing: Default::default(),
             settings,

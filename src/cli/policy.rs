@@ -59,11 +59,7 @@ impl Row for PartitionView {
 
 impl Listed {
     pub async fn limits(self, place: &Place) -> Done {
-        Ok(print_rows(
-            &place.client()?.ask(&Request::Limits, pick!(Limits)).await?,
-            self.json,
-            "no limits apply to anyone yet",
-        )?)
+        Ok(print_rows(&place.client()?.ask(&Request::Limits, pick!(Limits)).await?, self.json, "no limits")?)
     }
 
     pub async fn partitions(self, place: &Place) -> Done {

@@ -13,12 +13,13 @@ use super::Place;
 use super::daemons::{Capacity, Common, ServerFlags};
 use super::error::{Done, Failure};
 use super::output::{plural, say};
-use crate::client::{Client, pick};
+use crate::client::{Client, ClientError, pick};
 use crate::daemon::agent::node_name;
 use crate::daemon::config::Config;
 use crate::daemon::launch::Launch;
 use crate::messages::client::Request;
 use crate::messages::servers::LOG_FILE;
+use crate::messages::views::PoolView;
 use crate::model::node::NodeState;
 use crate::model::resources::Resources;
 use crate::model::text::OsText;
@@ -32,14 +33,19 @@ use crate::net::unix::own_uid;
 const PATIENCE: Duration = Duration::from_secs(60);
 const SERVER_FLAGS: [&str; 5] = ["listen", "http", "advertise", "shards", "allow-simulated"];
 const NODE_FLAGS: [&str; 2] = ["cpus", "mem"];
+const NO_NODE: &str = "no-node";
+const RUNS_AGAIN: &str = "each runs again after the next `dunlin up`, unless it is --no-rerun";
 
 #[derive(Args)]
 pub struct Up {
     #[command(flatten)]
     capacity: Capacity,
-    /// Start only the server
-    #[arg(long, conflicts_with_all = ["cpus", "mem"])]
+    /// Start only the server, until an `up` with --node, --cpus or --mem
+    #[arg(long, conflicts_with_all = ["node", "cpus", "mem"])]
     no_node: bool,
+    /// Start a node too, after an earlier --no-node
+    #[arg(long)]
+    node: bool,
     #[command(flatten)]
     server: ServerFlags,
     #[command(flatten)]
@@ -57,27 +63,35 @@ impl Up {
         let _turn = take_turn(&folder)?;
         // A plain `up` after a crash must bring back the same cluster, on the same address and with the same capacity.
         let memory = folder.0.join("up.json");
-        let earlier: Flags = read_or_create(&memory, || Ok(Flags::new()))?;
+        let mut earlier: Flags = read_or_create(&memory, || Ok(Flags::new()))?;
+        let asks_for_node = self.node || self.capacity.cpus.is_some() || self.capacity.mem.is_some();
+        let no_node = (earlier.remove(NO_NODE).is_some() && !asks_for_node) || self.no_node;
         let flags: Flags = earlier.clone().into_iter().chain(self.flags()?).collect();
         let config = flags.get("config").map(|path| Config::load(path.as_os_str().as_ref())).transpose()?;
         let name = node_name(&config.unwrap_or_default().agent);
 
         let mut client = Client::new(Endpoint::Folder(folder.clone()));
         let server_ran = client.tell(&Request::Ping(Vec::new())).await.is_ok();
-        let node_ran = self.no_node || is_running(&folder.node(&name));
+        let node_ran = no_node || is_running(&folder.node(&name));
         let mut in_force = earlier;
+        in_force.extend(no_node.then(|| (NO_NODE.into(), OsText::default())));
+        let remember = |flags: &Flags| write_durably(&memory, &serde_json::to_vec(flags)?);
+        remember(&in_force)?;
         for (daemon, ran, foreign) in [("server", server_ran, &NODE_FLAGS[..]), ("agent", node_ran, &SERVER_FLAGS[..])]
         {
             let own: Flags = flags.clone().into_iter().filter(|(name, _)| !foreign.contains(&name.as_str())).collect();
             if !ran {
                 drop(Launch::Background.start(daemon, &folder, &own.iter().map(argument).collect::<Vec<_>>())?);
                 in_force.extend(own);
-                write_durably(&memory, &serde_json::to_vec(&in_force).map_err(io::Error::from)?)?;
+                remember(&in_force)?;
             }
         }
         let state = if server_ran && node_ran { "is up already" } else { "is up" };
-        let node =
-            if self.no_node { String::new() } else { format!(", with {}", await_node(&mut client, &name).await?) };
+        let node = match no_node {
+            true if self.no_node => String::new(),
+            true => ", without a node as before; `dunlin up --node` adds one".into(),
+            false => format!(", with {}", await_node(&mut client, &name).await?),
+        };
         say!("the cluster in {} {state}{node}", folder.0.display());
         if place.0.is_none() && !server_ran && own_uid() != 0 && system::socket().is_some() {
             say!(
@@ -117,7 +131,9 @@ fn argument((name, value): (&String, &OsText)) -> OsString {
 }
 
 fn take_turn(folder: &Folder) -> anyhow::Result<Lock> {
-    Lock::acquire(&folder.0.join("up.lock"), PATIENCE)?.context("another `dunlin up` or `dunlin down` is still at work")
+    let lock = Lock::acquire(&folder.0.join("up.lock"), PATIENCE);
+    lock.with_context(|| format!("cannot use {}", folder.0.display()))?
+        .context("another `dunlin up` or `dunlin down` is still at work")
 }
 
 fn is_running(daemon: &Folder) -> bool {
@@ -153,13 +169,18 @@ pub async fn down(place: &Place) -> Done {
             stopped_any = true;
             if let Some(count @ 1..) = Stopped::recorded(&node.lock()).map(|stopped| stopped.interrupted_tasks as u64) {
                 let tasks = plural(count, "running task");
-                say!("interrupted {tasks}; each runs again after the next `dunlin up`, unless it is --no-rerun");
+                say!("interrupted {tasks}; {RUNS_AGAIN}");
             }
         }
     }
+    let mut is_vacated = true;
     // One of several servers leaves the pools to the others.
     if started_by_up(&folder).is_some_and(|server| server.is_alive()) && !folder.0.join(LOG_FILE).exists() {
-        vacate_pools(&folder).await;
+        // A server that does not answer must be stopped all the same.
+        is_vacated = vacate_pools(&folder).await.unwrap_or_else(|cause| {
+            say!("warning: if the cluster has pools, their allocations stay: {cause}");
+            true
+        });
     }
     stopped_any |= stop(&folder)?;
     if let Some(Holder { pid, host, .. }) = Holder::current(&folder.lock()) {
@@ -171,21 +192,31 @@ pub async fn down(place: &Place) -> Done {
     } else {
         say!("the cluster in {} is down{}", folder.0.display(), if stopped_any { "" } else { " already" });
     }
-    Ok(())
+    if is_vacated { Ok(()) } else { Err(Failure::Exit(1)) }
 }
 
-/// Allocations cost their owner for as long as they last. A failure here must not keep the server from being stopped.
-async fn vacate_pools(folder: &Folder) {
-    match Client::new(Endpoint::Folder(folder.clone())).ask(&Request::VacatePools, pick!(Pools)).await {
-        Ok(pools) => pools.iter().for_each(|pool| {
-            let left = Vec::from_iter(pool.allocations.iter().filter_map(|one| one.id.as_deref())).join(", ");
-            match &*left {
-                "" => say!("the pool {} has no allocations now, and asks again after the next `dunlin up`", pool.name),
-                _ => say!("warning: these allocations of the pool {} may not have ended: {left}", pool.name),
-            }
-        }),
-        Err(cause) => say!("warning: if the cluster has pools, their allocations stay: {cause}"),
+/// Allocations cost their owner for as long as they last. Returns whether none is left.
+async fn vacate_pools(folder: &Folder) -> Result<bool, ClientError> {
+    let mut client = Client::new(Endpoint::Folder(folder.clone()));
+    let names = |pool: &PoolView| {
+        let likely = pool.allocations.iter().filter(|one| one.is_likely());
+        Vec::from_iter(likely.map(|one| one.id.clone().unwrap_or_else(|| one.node.clone())))
+    };
+    for pool in client.ask(&Request::Pools, pick!(Pools)).await?.iter().filter(|pool| !names(pool).is_empty()) {
+        let allocations = plural(names(pool).len() as u64, "allocation");
+        say!("giving up {allocations} of the pool {}; tasks there are interrupted, and {RUNS_AGAIN}", pool.name);
     }
+    let mut left = client.ask(&Request::VacatePools, pick!(Pools)).await?;
+    left.retain(|pool| !names(pool).is_empty());
+    for pool in &left {
+        let cause = pool.trouble.as_deref().unwrap_or("it took too long");
+        say!(
+            "error: the pool {} could not give up {}, so end that yourself: {cause}",
+            pool.name,
+            names(pool).join(", ")
+        );
+    }
+    Ok(left.is_empty())
 }
 
 fn started_by_up(daemon: &Folder) -> Option<Holder> {

@@ -155,7 +155,7 @@ pub enum Request {
         force: bool,
     },
     Pools,
-    /// For a server that is about to be stopped. The answer has the allocations that could not be given up in time.
+    /// For a server that is about to be stopped. The answer has the allocations that could not be given up.
     VacatePools,
     Servers,
     RemoveServer(String),
@@ -229,6 +229,7 @@ impl Request {
                 | Self::Edit(..)
                 | Self::Flow { .. }
                 | Self::Backup(_)
+                | Self::VacatePools
                 | Self::Meet(..)
                 | Self::Inputs(_)
                 | Self::Step(..)

@@ -63,12 +63,31 @@ fn down_gives_up_the_allocations_and_the_pool_asks_again_after_up() {
     cluster.submit(&["--array", "1-2"], UNTIL_GO);
     cluster.await_count("1", "running", 1);
     until("a second one is queued", || site.json(&["jobs"]).as_array().unwrap().len() == 2);
-    cluster.call(&["down"]).fails(0, &["slurm has no allocations now"]);
+    cluster.call(&["down"]).fails(0, &["giving up 2 allocations of the pool slurm"]);
     assert_eq!(site.json(&["jobs"]), json!([]));
     cluster.write("go", "");
-    cluster.ok(&["up"]);
+    cluster.call(&["up"]).fails(0, &["without a node"]);
     cluster.ok(&["wait", "1"]);
     assert!(cluster.of_tasks("1", "attempts")[0].as_u64() > Some(1));
+    assert!(cluster.of_tasks("1", "node")[0].as_str().unwrap().starts_with("slurm-"));
+    cluster.call(&["up", "--node"]).fails(0, &["with node"]);
+}
+
+#[test]
+fn down_waits_for_a_start_and_stops_machines_side_by_side_and_names_those_that_stay() {
+    let cluster = Cluster::unstarted();
+    cluster.ok(&["up", "--no-node"]);
+    let start = format!("echo >> started; [ $(wc -l < started) = 1 ] || {UNTIL_GO}");
+    let stop = "echo >> stopping; until [ $(wc -l < stopping) -ge 2 ]; do sleep 0.01; done; echo no access >&2; false";
+    cluster.ok(&[
+        "pool", "add", "commands", "--time", "1h", "--max", "2", "--cpus", "1", "--start", &start, "--stop", stop,
+    ]);
+    cluster.submit(&["--array", "1-2"], "true");
+    until("the second is being started", || cluster.path("started").exists() && cluster.read("started") == "\n\n");
+    let down = cluster.spawn(&["down"]);
+    until("it has begun", || down.stderr().contains("giving up 2 allocations"));
+    cluster.write("go", "");
+    down.finish().fails(1, &["could not give up commands-", "no access", "is down"]);
 }
 
 #[test]

@@ -70,10 +70,14 @@ fn by_default_a_user_other_than_root_can_fill_only_a_quarter_of_the_disk() {
     let (_holder, disk) = small_disk("96m");
     let cluster = cluster_on(&disk);
     cluster.add_node("n1", &["--cpus", "2"]);
+    assert_eq!(cluster.json(&["limits"])[0]["most"], f64::from(24 << 20));
     let as_nobody = "DUNLIN_TOKEN=$(dunlin token user nobody) env -u DUNLIN_DIR dunlin";
+    let stage = format!("head -c 10M /dev/urandom > input; {as_nobody} submit --hold --stage-in input -- true");
+    cluster.shell(&format!("{stage} && {stage}")).ok();
+    cluster.shell(&stage).fails(1, &["limited to 24M"]);
     cluster.shell(&format!("{as_nobody} submit --cwd / -- head -c 60M /dev/zero")).ok();
-    cluster.call(&["wait", "1"]).fails(1, &[]);
-    cluster.assert_task("1", json!({"state": "failed", "reason": "output-limit"}));
+    cluster.call(&["wait", "3"]).fails(1, &[]);
+    cluster.assert_task("3", json!({"state": "failed", "reason": "output-limit"}));
     cluster.shell(&format!("{as_nobody} submit --cwd / -- true")).fails(1, &["24M of captured output", "dunlin prune"]);
     assert_eq!(cluster.run(&[], "echo others go on").ok(), "others go on\n");
 }

@@ -401,5 +401,6 @@ fn an_array_is_prefetched_from_the_start_after_a_short_one_like_it_but_not_for_l
     };
     assert_eq!(started_alone(job(5, 1, 10), 0), 5);
     assert_eq!(started_alone(JobSpec { args: vec!["other".into()], ..job(5, 1, 10) }, 0), 1);
+    assert_eq!(started_alone(JobSpec { max_failures: Some(1), ..job(5, 1, 10) }, 0), 1);
     assert_eq!(started_alone(job(5, 1, 2500), 2200), 1);
 }

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+use futures_util::{FutureExt, StreamExt, stream};
 
 use super::provider::{self, Fault};
 use crate::actors::cluster::Cluster;
@@ -26,6 +27,7 @@ const LIST_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from
 const DOUBT: Duration = Duration::from_secs(150);
 /// For a node that a command has started.
 const JOIN_WITHIN: Duration = Duration::from_secs(20 * 60);
+const GIVEN_UP_AT_ONCE: usize = 32;
 
 struct Keeper {
     cluster: Arc<Cluster>,
@@ -187,13 +189,14 @@ impl Keeper {
         self.listed_at = Some(Instant::now());
         self.pool.listing_trouble = listing.as_ref().err().map(Fault::to_string);
         let Ok(listing) = listing else { return };
+        let mut reviewed = Vec::new();
         for mut allocation in std::mem::take(&mut self.pool.allocations) {
             let (age, listed) = (
                 Timestamp::now().since(allocation.asked_at),
                 listing.as_ref().map(|listing| listing.get(&allocation.tag)),
             );
             allocation.id = allocation.id.or(listed.flatten().map(|(id, _)| id.clone()));
-            let (mut has_ended, is_stuck) = match listed {
+            let (has_ended, is_stuck) = match listed {
                 Some(found) => (
                     found.is_none() && (allocation.id.is_some() || age > DOUBT),
                     found.is_some_and(|(_, is_stuck)| *is_stuck),
@@ -211,14 +214,23 @@ impl Keeper {
             if has_ended || is_stillborn {
                 allocation.stage = Stage::Ending;
             }
-            if allocation.stage == Stage::Ending && !has_ended {
-                match provider::give_up(&self.pool.settings, &allocation).await {
-                    // A start that an earlier server began may have yet to make its machine.
-                    Ok(()) => has_ended = listed.is_none() && (allocation.id.is_some() || age > DOUBT),
-                    // One that has just ended cannot be cancelled, and the next listing shows that.
-                    Err(cause) if listed.is_some() => tracing::debug!(%cause, "cannot give up an allocation"),
-                    Err(cause) => self.fail(cause),
+            reviewed.push((allocation, has_ended, is_stillborn));
+        }
+        let giving_up = reviewed.iter().map(async |(allocation, has_ended, _)| {
+            let is_due = allocation.stage == Stage::Ending && !has_ended;
+            OptionFuture::from(is_due.then(|| provider::give_up(&self.pool.settings, allocation))).await
+        });
+        let results: Vec<_> = stream::iter(giving_up).buffered(GIVEN_UP_AT_ONCE).collect().await;
+        for ((allocation, mut has_ended, is_stillborn), result) in reviewed.into_iter().zip(results) {
+            match result {
+                // A start that an earlier server began may have yet to make its machine.
+                Some(Ok(())) if listing.is_none() => {
+                    has_ended = allocation.id.is_some() || Timestamp::now().since(allocation.asked_at) > DOUBT;
                 }
+                // One that has just ended cannot be cancelled, and the next listing shows that.
+                Some(Err(cause)) if listing.is_some() => tracing::debug!(%cause, "cannot give up an allocation"),
+                Some(Err(cause)) => self.fail(cause),
+                _ => {}
             }
             if has_ended && self.change_node(NodeAction::Remove, &allocation.node).await {
                 self.unneeded.remove(&allocation.tag);

@@ -15,8 +15,8 @@ use crate::model::locked;
 use crate::model::pool::{Allocation, Pool, PoolSettings, Stage};
 use crate::model::spec::JobSpec;
 
-/// Less than a client waits for an answer.
-const VACATE_WITHIN: Duration = Duration::from_secs(20);
+/// How long pools ask for nothing after they were vacated, in case the server is not stopped after all.
+const VACANT_FOR: Duration = Duration::from_secs(30);
 
 pub struct Pools {
     all: Mutex<BTreeMap<String, Pool>>,
@@ -45,20 +45,28 @@ impl Pools {
         locked(&self.all).values().any(|pool| pool.count(Stage::Queued) > 0)
     }
 
-    /// Has the keepers give up every allocation, whatever runs there, and waits for that.
+    /// Has the keepers give up every allocation, whatever runs there. Waits for that, or for a pool to fail at it.
     pub async fn vacate(&self) {
-        let began = *locked(&self.vacated_at).insert(Instant::now());
+        let (began, before) = (Instant::now(), self.all());
+        let is_at_work = |pool: &Pool| {
+            let has_failed =
+                before.iter().any(|old| old.settings.name == pool.settings.name && pool.failures > old.failures);
+            let is_stuck = pool.listing_trouble.is_some()
+                || (has_failed && pool.allocations.iter().all(|one| one.stage == Stage::Ending));
+            pool.allocations.iter().any(Allocation::is_likely) && !is_stuck
+        };
         // A keeper may be about to store one more, so the first look comes after a tick.
-        let mut has_any = !locked(&self.all).is_empty();
-        while has_any && began.elapsed() < VACATE_WITHIN {
+        let mut goes_on = !before.is_empty();
+        // Enough for a start that is under way, and then its stop.
+        while goes_on && began.elapsed() < 2 * provider::PATIENCE + VACANT_FOR {
+            *locked(&self.vacated_at) = Some(Instant::now());
             tokio::time::sleep(keeper::TICK).await;
-            has_any = locked(&self.all).values().flat_map(|pool| &pool.allocations).any(Allocation::is_likely);
+            goes_on = locked(&self.all).values().any(is_at_work);
         }
     }
 
-    /// It passes, in case the server is not stopped after all.
     fn is_vacating(&self) -> bool {
-        locked(&self.vacated_at).is_some_and(|at| at.elapsed() < 3 * VACATE_WITHIN)
+        locked(&self.vacated_at).is_some_and(|at| at.elapsed() < VACANT_FOR)
     }
 
     pub fn finding(&self) -> Option<Finding> {

@@ -13,7 +13,7 @@ use tokio::process::Command;
 use crate::model::pool::{Allocation, LABEL, PoolSettings, Provider};
 use crate::model::text::OsText;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A line on what went wrong.
 #[derive(Debug, thiserror::Error)]

@@ -4,6 +4,7 @@
 
 mod additions;
 mod administration;
+pub mod allowance;
 mod backup;
 mod calls;
 mod changes;

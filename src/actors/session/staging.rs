@@ -5,17 +5,16 @@ use std::io::{self, Write};
 
 use tempfile::NamedTempFile;
 
+use super::allowance::Allowance;
 use super::resolve::spec_of;
 use super::{Exchange, Failure, Served, refuse};
 use crate::actors::errands;
 use crate::messages::client::Reply;
 use crate::messages::errand::{Consignment, HomeOrder};
 use crate::model::ids::{AttemptKey, Digest, JobId};
-use crate::model::policy::{Measure, Scope};
 use crate::model::spec::JobSpec;
 use crate::model::target::Target;
 use crate::model::text::OsText;
-use crate::model::units::format_size;
 use crate::net::parcel::{self, ParcelError};
 use crate::store::staged::{input_name, start_writing_out};
 
@@ -138,24 +137,17 @@ impl Exchange {
         Ok(handed?)
     }
 
-    /// The caller's staged files may take as much as their captured output.
     async fn receive_file(&mut self, beginning: Vec<u8>) -> Served<NamedTempFile> {
         let (user, cluster) = (self.caller.person.name.clone(), self.cluster.clone());
-        let limit = cluster.policy().limits_of(&Scope::User(user.clone())).0.get(&Measure::Output).copied();
         self.connection.send(&Reply::Ready).await?;
         let receiving = parcel::receive(&mut self.connection, move |unpacker| {
             let staged = cluster.settings.store.staged();
             let (mut file, mut length) = (staged.begin()?, 0);
-            let earlier = if limit.is_some() { staged.input_bytes_of(&user)? } else { 0 };
+            let mut allowance = Allowance::new(&cluster, &user);
             file.write_all(&beginning)?;
             unpacker.drain(|block| {
                 let bytes = block.len() as u64;
-                if let Some(limit) = limit.filter(|limit| earlier + length + bytes > *limit) {
-                    return Err(io::Error::other(format!(
-                        "the staged files of {user} are limited to {}",
-                        format_size(limit)
-                    )));
-                }
+                allowance.check(length + bytes)?;
                 let _room =
                     cluster.space.promise_output(bytes).ok_or(io::Error::other("the server's disk is too full"))?;
                 file.write_all(block)?;
@@ -163,6 +155,7 @@ impl Exchange {
                 length += bytes;
                 Ok(())
             })?;
+            allowance.spend(beginning.len() as u64 + length);
             Ok(file)
         });
         Ok(receiving.await?)

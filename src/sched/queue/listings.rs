@@ -16,7 +16,7 @@ impl Queue {
     }
 
     pub fn limits(&self) -> Vec<LimitView> {
-        self.quotas.views()
+        self.quotas.views(&self.policy)
     }
 
     pub fn jobs_with_logs(&self) -> Vec<JobId> {

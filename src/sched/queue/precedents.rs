@@ -18,9 +18,9 @@ pub struct Precedent {
 impl Precedent {
     fn runtime_for(&self, job: &Job) -> Option<Duration> {
         let (earlier, spec) = (&self.job.spec, &job.definition.spec);
-        let applies =
-            self.mean_runtime <= PREFETCH_HORIZON && earlier.args == spec.args && earlier.program == spec.program;
-        applies.then_some(self.mean_runtime)
+        let is_alike = earlier.args == spec.args && earlier.program == spec.program;
+        // A job that is to stop at its first failures must show that it works.
+        (is_alike && self.mean_runtime <= PREFETCH_HORIZON && spec.max_failures.is_none()).then_some(self.mean_runtime)
     }
 }
 

@@ -233,24 +233,31 @@ impl Quotas {
         }
     }
 
-    pub fn views(&self) -> Vec<LimitView> {
+    pub fn views(&self, policy: &Policy) -> Vec<LimitView> {
+        let in_units =
+            |measure, amount: u64| amount as f64 / if measure == Measure::Gpus { WHOLE_GPU.into() } else { 1.0 };
         let mut quotas: Vec<&Quota> = self.all.iter().collect();
         quotas.sort_by_key(|quota| &quota.scope);
         let view = |quota: &Quota, measure: Measure| {
-            let unit = if measure == Measure::Gpus { WHOLE_GPU.into() } else { 1.0 };
             let [used, most] = [quota.used, quota.most].map(|amounts| amounts[measure as usize]);
             (most < u64::MAX).then(|| LimitView {
                 scope: quota.scope.to_string(),
                 limit: Some(measure).filter(|_| !matches!(quota.scope, Scope::Licence(_))),
-                used: used as f64 / unit,
-                most: most as f64 / unit,
+                used: in_units(measure, used),
+                most: in_units(measure, most),
                 capped: self.cap(&quota.scope).is_some_and(|cap| cap.0.contains_key(&measure)),
             })
         };
-        quotas
-            .into_iter()
-            .flat_map(|quota| Measure::ALL.iter().filter_map(move |measure| view(quota, *measure)))
-            .collect()
+        let of_newcomers = policy.limits.over(&policy.safeguards).0.into_iter().map(|(measure, most)| LimitView {
+            scope: "any other user".into(),
+            limit: Some(measure),
+            used: 0.0,
+            most: in_units(measure, most),
+            capped: false,
+        });
+        let known =
+            quotas.into_iter().flat_map(|quota| Measure::ALL.iter().filter_map(move |measure| view(quota, *measure)));
+        known.chain(of_newcomers).collect()
     }
 }
 
