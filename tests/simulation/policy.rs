@@ -404,3 +404,16 @@ fn an_array_is_prefetched_from_the_start_after_a_short_one_like_it_but_not_for_l
     assert_eq!(started_alone(JobSpec { max_failures: Some(1), ..job(5, 1, 10) }, 0), 1);
     assert_eq!(started_alone(job(5, 1, 2500), 2200), 1);
 }
+
+#[test]
+fn an_array_is_prefetched_for_on_the_node_that_is_reserved_for_it() {
+    let mut world = calm(0, 1, Policy::default(), 1, 4);
+    let wide = world.submit_as("alice", job(ENDLESS, 3, 10), false);
+    world.submit_as("alice", job(ENDLESS, 1, 10), false);
+    world.run_for(3000);
+    let started = |world: &World| world.started.iter().filter(|(_, key)| key.job == wide).count();
+    let before = started(&world);
+    world.nodes[0].cut_off = true;
+    world.run_for(1000);
+    assert!(started(&world) > before);
+}

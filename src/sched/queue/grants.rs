@@ -99,7 +99,7 @@ impl Queue {
             && job.allowance() >= 0
             && !job.has_own_grants()
             && capacity.covers(used)
-            && door.gate.is_none()
+            && (door.gate.is_none() || self.is_reserved_only_for(id, node))
             && door.closes_at.is_none()
             && !door.expires_at.zip(job.definition.spec.time_limit()).is_some_and(outlasts)
             && !self.quotas.is_overdrawn(&job.draws, job.holding(node).each)

@@ -103,6 +103,12 @@ impl Queue {
         }
     }
 
+    /// Such a job delays nobody else by refilling the slots that it has there.
+    pub(super) fn is_reserved_only_for(&self, id: JobId, node: NodeId) -> bool {
+        let claims = self.reservations.get(&node).map(|reservation| &reservation.claims[..]);
+        matches!(claims, Some([only]) if only.job == id)
+    }
+
     /// Those that are not for a task with several nodes, which have no limit.
     pub(super) fn lone_reservations(&self) -> usize {
         self.reservations.keys().filter(|node| self.gang_at(**node).is_none()).count()
