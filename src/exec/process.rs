@@ -113,6 +113,13 @@ pub fn take_over_signals() -> io::Result<OwnedFd> {
     }
 }
 
+/// Whether SIGTERM, which must be blocked, has come since the last call.
+pub fn take_sigterm() -> bool {
+    let (sigterm, at_once) = (1u64 << (libc::SIGTERM - 1), libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: the kernel only reads these values.
+    unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &sigterm, 0usize, &at_once, size_of::<u64>()) > 0 }
+}
+
 /// Children inherit the session's keys, such as the Kerberos tickets of whoever started the Agent. Where this fails, the kernel has no
 /// keyrings or forbids them.
 pub fn leave_session_keyring() {

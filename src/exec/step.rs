@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, getpid};
 
 use super::cgroup::TaskCgroup;
 use super::launch::{Launched, Prepared};
-use super::process::{Reaped, reap, send_signal, since_boot};
+use super::process::{Reaped, reap, send_signal, since_boot, take_sigterm};
 use super::runner::AgentSocket;
 use super::tree;
 use super::visits::Visits;
@@ -29,6 +29,8 @@ const LEFTOVER_WAIT: Duration = Duration::from_millis(100);
 const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
 /// SIGKILL is repeated, ever less often, since a process can fork between being listed and being killed.
 const KILL_INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_secs(1));
+/// For the Agent to pass on a SIGTERM that has reached the runner and the task directly.
+const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A warning that is due at the start waits this long, or it would find no handler in place.
 const SETTLING_MS: u64 = 10_000;
@@ -62,6 +64,7 @@ pub struct Step<'a> {
     stage: Stage,
     frozen: Vec<Pid>,
     cause: Option<StopCause>,
+    node_shuts_down: bool,
     status: Option<ExitStatus>,
     usage: Usage,
 }
@@ -129,6 +132,7 @@ impl<'a> Step<'a> {
             stage: Stage::Running,
             frozen: Vec::new(),
             cause: None,
+            node_shuts_down: false,
             status: None,
             usage: Usage::default(),
         }
@@ -159,7 +163,24 @@ impl<'a> Step<'a> {
                 }
             }
         }
+        if self.cause.is_none() && self.status.is_some_and(|status| !status.success()) && take_sigterm() {
+            self.await_shutdown(agent, child_ended)?;
+        }
         Ok((!reported).then(|| self.conclude(agent, false)))
+    }
+
+    /// Whoever ends a node's allocation or service may signal all of its processes at once. The task has then not failed.
+    fn await_shutdown(&mut self, agent: &mut AgentSocket, child_ended: BorrowedFd) -> io::Result<()> {
+        let until = since_boot() + SHUTDOWN_WAIT;
+        self.announce(agent);
+        (self.stage, self.memory_check_at, self.lease_end) = (Stage::Lingering { until }, None, None);
+        while !self.node_shuts_down && !agent.closed && since_boot() < until {
+            agent.flush();
+            self.wait(agent, child_ended, since_boot())?;
+            self.heed(agent, since_boot());
+        }
+        self.cause = self.node_shuts_down.then_some(StopCause::Shutdown);
+        Ok(())
     }
 
     fn heed(&mut self, agent: &mut AgentSocket, now: Duration) {
@@ -323,6 +344,7 @@ impl<'a> Step<'a> {
     }
 
     fn stop(&mut self, cause: StopCause, now: Duration) {
+        self.node_shuts_down |= cause == StopCause::Shutdown;
         // A command that has already ended by itself keeps its own result.
         if self.status.is_none() {
             self.cause.get_or_insert(cause);

@@ -149,6 +149,21 @@ fn a_node_with_little_time_starts_only_what_can_end_and_hands_the_rest_back() {
 }
 
 #[test]
+fn a_task_that_is_signalled_along_with_its_node_runs_again() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.add_node("n1", &["--cpus", "1"]);
+    cluster.submit(&[], &format!("echo $PPID > pids; echo $$ >> pids; {UNTIL_GO}"));
+    let pids = cluster.pids("pids", 2);
+    // In the order that is worst for it.
+    pids.iter().for_each(|pid| signal(*pid, Signal::TERM));
+    until("it has ended", || process_state(pids[1]).is_none());
+    signal(cluster.node_pid("n1"), Signal::TERM);
+    cluster.await_count("1", "waiting", 1);
+    cluster.await_node("n1", "lost");
+    cluster.assert_task("1", json!({"state": "waiting", "attempts": 1}));
+}
+
+#[test]
 fn an_agent_restarts_as_the_new_binary_once_its_tasks_have_ended() {
     let mut cluster = Cluster::without_nodes(&[]);
     cluster.shell(&format!("cp {BINARY} dunlin")).ok();
