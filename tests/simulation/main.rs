@@ -10,12 +10,12 @@ mod world;
 
 use world::World;
 
-fn each_seed(default: std::ops::Range<u64>, scenario: impl Fn(u64)) {
+fn each_seed(default: impl IntoIterator<Item = u64>, scenario: impl Fn(u64)) {
     let chosen = std::env::var("SEEDS").ok().map(|text| {
         let (first, last) = text.split_once('-').unwrap_or((&text, &text));
         first.parse().unwrap()..last.parse::<u64>().unwrap() + 1
     });
-    for seed in chosen.unwrap_or(default) {
+    for seed in chosen.map_or_else(|| Vec::from_iter(default), Vec::from_iter) {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| scenario(seed)));
         assert!(outcome.is_ok(), "failed with SEEDS={seed}");
     }
@@ -23,7 +23,8 @@ fn each_seed(default: std::ops::Range<u64>, scenario: impl Fn(u64)) {
 
 #[test]
 fn the_promises_hold_through_crashes_and_partitions() {
-    each_seed(0..300, |seed| {
+    // In the last, a removed node's lease ends at the same tick as that of another node of its task.
+    each_seed((0..300).chain([1003]), |seed| {
         let mut world = World::new(seed, 1 + seed as usize % 3, 4, seed % 2 == 1);
         for _ in 0..400 {
             world.maybe_use();

@@ -150,8 +150,12 @@ impl Queue {
         self.age_precedents();
         self.age_suspicions();
         self.away.values_mut().for_each(|ticks| *ticks -= 1);
-        let expired: Vec<NodeId> = self.away.extract_if(.., |_, ticks| *ticks == 0).map(|(node, _)| node).collect();
-        expired.into_iter().for_each(|node| self.lose(node, Loss::Lease));
+        for node in Vec::from_iter(self.away.iter().filter(|(_, ticks)| **ticks == 0).map(|(node, _)| *node)) {
+            // One that was removed is forgotten with the last task that it shared with another of these.
+            if self.away.remove(&node).is_some() {
+                self.lose(node, Loss::Lease);
+            }
+        }
     }
 
     /// For a server that is stopping: lets tasks go on for longer than usual without it.
