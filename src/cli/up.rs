@@ -65,7 +65,8 @@ impl Up {
         let memory = folder.0.join("up.json");
         let mut earlier: Flags = read_or_create(&memory, || Ok(Flags::new()))?;
         let asks_for_node = self.node || self.capacity.cpus.is_some() || self.capacity.mem.is_some();
-        let no_node = (earlier.remove(NO_NODE).is_some() && !asks_for_node) || self.no_node;
+        let had_no_node = earlier.remove(NO_NODE).is_some();
+        let no_node = (had_no_node && !asks_for_node) || self.no_node;
         let flags: Flags = earlier.clone().into_iter().chain(self.flags()?).collect();
         let config = flags.get("config").map(|path| Config::load(path.as_os_str().as_ref())).transpose()?;
         let name = node_name(&config.unwrap_or_default().agent);
@@ -76,7 +77,9 @@ impl Up {
         let mut in_force = earlier;
         in_force.extend(no_node.then(|| (NO_NODE.into(), OsText::default())));
         let remember = |flags: &Flags| write_durably(&memory, &serde_json::to_vec(flags)?);
-        remember(&in_force)?;
+        if no_node != had_no_node {
+            remember(&in_force)?;
+        }
         for (daemon, ran, foreign) in [("server", server_ran, &NODE_FLAGS[..]), ("agent", node_ran, &SERVER_FLAGS[..])]
         {
             let own: Flags = flags.clone().into_iter().filter(|(name, _)| !foreign.contains(&name.as_str())).collect();

@@ -209,10 +209,15 @@ impl Policy {
         self.names().filter_map(|name| name.strip_prefix('@')).collect()
     }
 
+    /// For a user other than root who has no rules of their own.
+    pub fn ordinary_limits(&self) -> Limits {
+        self.limits.over(&self.safeguards)
+    }
+
     pub fn limits_of(&self, scope: &Scope) -> Limits {
         let limits = match scope {
             Scope::User(name) => {
-                let common = if name == ROOT { self.limits.clone() } else { self.limits.over(&self.safeguards) };
+                let common = if name == ROOT { self.limits.clone() } else { self.ordinary_limits() };
                 return self.users.get(name).map_or_else(|| common.clone(), |user| user.limits.over(&common));
             }
             Scope::Account(name) => self.accounts.get(name).map(|account| account.limits.clone()),

@@ -305,10 +305,17 @@ impl Exchange {
             AddPool(_) if !is_direct || self.caller.person.name != self.cluster.settings.owner => {
                 refuse!(Forbidden: "only {} can add a pool, and not through a node", self.cluster.settings.owner)
             }
-            AddPool(_) | RemovePool { .. } | Pools | VacatePools | Servers | RemoveServer(_) => {
-                self.require_admin("do that")?
-            }
-            Backup(_) | ChangeNodes(..) | Cap(..) | Reload | Doctor(_) => self.require_admin("do that")?,
+            AddPool(_)
+            | RemovePool { .. }
+            | Pools
+            | VacatePools
+            | Servers
+            | RemoveServer(_)
+            | Backup(_)
+            | ChangeNodes(..)
+            | Cap(..)
+            | Reload
+            | Doctor(_) => self.require_admin("do that")?,
         }
         Ok(())
     }

@@ -248,7 +248,7 @@ impl Quotas {
                 capped: self.cap(&quota.scope).is_some_and(|cap| cap.0.contains_key(&measure)),
             })
         };
-        let of_newcomers = policy.limits.over(&policy.safeguards).0.into_iter().map(|(measure, most)| LimitView {
+        let of_newcomers = policy.ordinary_limits().0.into_iter().map(|(measure, most)| LimitView {
             scope: "any other user".into(),
             limit: Some(measure),
             used: 0.0,
