@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::cluster::Cluster;
 use super::scribe;
-use crate::exec::home;
+use crate::exec::{context, home};
 use crate::messages::batch::Change;
 use crate::messages::errand::{Consignment, HomeOrder};
 use crate::messages::hello::Secret;
@@ -28,6 +28,7 @@ use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Stream};
 use crate::net::parcel::{self, ParcelError};
 use crate::store::{self, StoreError};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -65,15 +66,18 @@ impl Errands {
     }
 }
 
-pub async fn start(cluster: &Cluster, origin: &Origin, user: &str) -> io::Result<Connection> {
+pub async fn start(cluster: &Cluster, origin: &Origin, user: &str, job: JobId) -> io::Result<Connection> {
+    let environment = cluster.readers.read(move |store| store.environment(job)).await.map_err(io::Error::other)?;
+    let group = environment.as_ref().and_then(context::group).map(String::from);
     let Origin::LoginNode(node) = origin else {
-        let socket = home::start_errand(Some(user).filter(|user| cluster.settings.shared && *user != ROOT))?;
+        let changes_user = cluster.settings.shared && (user != ROOT || group.is_some());
+        let socket = home::start_errand(changes_user.then_some((user, group.as_deref())))?;
         return Ok(Connection::new(Stream::Unix(UnixStream::from_std(socket)?)));
     };
     let (ticket, (waiter, arrival)) = (Secret::generate(), oneshot::channel());
     locked(&cluster.errands.expected).insert(ticket.digest(), waiter);
     let (name, user) = (node.clone(), user.to_owned());
-    let connection = match cluster.queue.change(move |queue| queue.send_errand(&name, user, ticket)).await {
+    let connection = match cluster.queue.change(move |queue| queue.send_errand(&name, user, group, ticket)).await {
         Some(true) => tokio::time::timeout(ARRIVAL_TIMEOUT, arrival).await.ok().and_then(Result::ok),
         _ => None,
     };
@@ -92,13 +96,31 @@ pub async fn deliver(cluster: &Cluster, job: JobId, index: u32, user: &str, spec
     let Some(origin) = spec.origin.as_ref().filter(|origin| !(is_elsewhere && **origin == Origin::Server)) else {
         return Ok(());
     };
-    let mut errand = start(cluster, origin, user).await?;
+    let mut errand = start(cluster, origin, user, job).await?;
     errand.send(&HomeOrder::Deliver { folder: spec.cwd.clone(), umask: spec.umask }).await?;
     verdict(&mut errand).await?.map_err(ParcelError::Failed)?;
     hand_over(cluster, &mut errand, job, index).await
 }
 
-/// The server's copy, whose first line is the targets, goes once the receiver has it on disk.
+/// Sends a file whose first line is the targets of the archive that follows, and returns it. None, with nothing sent, if there
+/// is no such file.
+pub async fn send_archive(receiver: &mut Connection, task: String, path: PathBuf) -> Result<Option<File>, ParcelError> {
+    let opening = tokio::task::spawn_blocking(move || {
+        let (mut file, mut line) = (BufReader::new(File::open(&path)?), String::new());
+        file.read_line(&mut line)?;
+        io::Result::Ok((serde_json::from_str::<Vec<OsText>>(&line)?, file))
+    });
+    let (targets, mut file) = match opening.await.map_err(io::Error::from)? {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => {
+            opened.map_err(|error| ParcelError::Failed(format!("the server cannot read the results: {error}")))?
+        }
+    };
+    receiver.send(&Some(Consignment { task, targets })).await?;
+    parcel::send(receiver, move |packer| packer.pour(&mut file).map(|_| Some(file.into_inner()))).await
+}
+
+/// Does nothing if someone else has fetched the results meanwhile. The server's copy goes once the receiver has it on disk.
 pub async fn hand_over(
     cluster: &Cluster,
     receiver: &mut Connection,
@@ -106,20 +128,7 @@ pub async fn hand_over(
     index: u32,
 ) -> Result<(), ParcelError> {
     let path = cluster.settings.store.staged().result(job, index);
-    let opening = tokio::task::spawn_blocking(move || {
-        let (mut file, mut line) = (BufReader::new(File::open(&path)?), String::new());
-        file.read_line(&mut line)?;
-        io::Result::Ok((serde_json::from_str::<Vec<OsText>>(&line)?, file, path))
-    });
-    let (targets, mut file, path) = match opening.await.map_err(io::Error::from)? {
-        // Someone else has fetched it meanwhile.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        opened => {
-            opened.map_err(|error| ParcelError::Failed(format!("the server cannot read the results: {error}")))?
-        }
-    };
-    receiver.send(&Some(Consignment { task: format!("{job}.{index}"), targets })).await?;
-    let file = parcel::send(receiver, move |packer| packer.pour(&mut file).map(|_| file.into_inner())).await?;
+    let Some(file) = send_archive(receiver, format!("{job}.{index}"), path.clone()).await? else { return Ok(()) };
     let removing = async {
         let removed = tokio::task::spawn_blocking(move || store::staged::remove_if_same(path, &file)).await??;
         io::Result::Ok(((), Vec::from_iter(removed)))
@@ -199,7 +208,7 @@ async fn notify(cluster: &Cluster, job: JobId, ended: Timestamp) -> Result<Resul
             .0
             .extend([b"DUNLIN_DIR=", cluster.settings.store.folder().as_os_str().as_encoded_bytes(), b"\0"].concat());
     }
-    let mut errand = start(cluster, &origin, &view.user).await?;
+    let mut errand = start(cluster, &origin, &view.user, job).await?;
     errand.send(&HomeOrder::Notify { code, folder, umask, environment: Environment(variables) }).await?;
     Ok(verdict(&mut errand).await.unwrap_or_else(|error| Err(error.to_string())))
 }

@@ -113,7 +113,10 @@ impl Pulse {
             match if let Change::StepEnded { outcome, .. } = change { outcome.reason } else { continue } {
                 None => succeeded += 1,
                 Some(reason) => {
-                    failed += u64::from(!matches!(reason, Reason::Cancelled | Reason::Preempted | Reason::Requeued));
+                    failed += u64::from(!matches!(
+                        reason,
+                        Reason::Cancelled | Reason::Preempted | Reason::Requeued | Reason::Evicted
+                    ));
                     *attempts.entry(Some(reason)).or_default() += 1;
                 }
             }

@@ -168,6 +168,8 @@ impl QueueActor {
 
     fn commit(&mut self) {
         let (batch, dispatches) = self.queue.take_batch();
+        let held = self.queue.jobs_with_held_output();
+        self.peers.watches.held_output.send_if_modified(|known| std::mem::replace(known, held) != *known);
         self.answering = !self.consequences.is_empty();
         let mut consequences = std::mem::take(&mut self.consequences);
         let mut by_link: HashMap<LinkId, Vec<Dispatch>> = HashMap::new();

@@ -129,7 +129,7 @@ async fn write(
     }
     let mut errand = match scribe.take().filter(|(_, used)| used.elapsed() < SCRIBE_IDLE / 2) {
         Some((errand, _)) => errand,
-        None => errands::start(cluster, origin, &page.job.user).await?,
+        None => errands::start(cluster, origin, &page.job.user, page.job.id).await?,
     };
     errand.send(&HomeOrder::Log(Box::new(page))).await?;
     let verdict = errands::verdict(&mut errand).await?;

@@ -18,6 +18,8 @@ pub struct Watches {
     pub commits: Notify,
     /// For the one that runs `--on-end` commands.
     pub notices: Notify,
+    /// The jobs whose output waits on their nodes for a limit.
+    pub held_output: tokio::sync::watch::Sender<BTreeSet<JobId>>,
     /// For the Queue.
     pub subscribed: Notify,
 }

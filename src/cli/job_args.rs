@@ -34,6 +34,7 @@ pub fn desk() -> Desk {
         folder: std::env::current_dir().map_err(|error| error.to_string()),
         umask: crate::exec::process::umask(),
         variables: std::env::vars_os().map(|(name, value)| (name.into(), value.into())).collect(),
+        context: crate::exec::context::capture(),
         has_files: true,
         on_note: Box::new(|text| note(&text)),
     }

@@ -50,12 +50,13 @@ impl Logs {
         let stream = if stderr { Stream::Stderr } else { Stream::Stdout };
         let mut client = place.client()?;
         let (mut selections, mut cursor, mut counts, mut is_empty) = (Vec::new(), 0, Counts::default(), true);
-        let mut out = stdout();
+        let (mut out, mut incomplete) = (stdout(), None);
         let take = |reply| {
             match reply {
                 Reply::Resolved(resolved) => selections = resolved,
                 Reply::Cursor(newest) => cursor = newest,
                 Reply::Progress(now) => counts = now,
+                Reply::Incomplete(cause) => incomplete = Some(cause),
                 Reply::Output(chunks) => {
                     is_empty = false;
                     out.write_all(&lines.add(&chunks))?;
@@ -74,7 +75,7 @@ impl Logs {
         if let Some(attempt) = attempt.filter(|_| is_empty && !follow) {
             say!("note: there is no output of an attempt {attempt}; `dunlin tasks` shows how many there were");
         }
-        if is_empty {
+        if is_empty && incomplete.is_none() {
             explain_silence(&mut client, target, stream).await?;
         }
         if follow {
@@ -83,7 +84,8 @@ impl Logs {
             (watcher.lines, watcher.all_to_stdout) = (lines, true);
             let follow = Follow { streams: vec![stream], attempt, after: cursor };
             watcher.watch(&mut client, Watched::Resolved(selections), Some(follow)).await?;
-            counts = watcher.counts;
+            // A task that was lost before may have run again since.
+            (counts, incomplete) = (watcher.counts, watcher.incomplete.take());
         }
         let advice =
             if counts.failed > 0 && !stderr { "; --stderr shows errors, and `dunlin why` the causes" } else { "" };
@@ -97,7 +99,7 @@ impl Logs {
                 say!("note: {others} of {} tasks have not succeeded ({states}){advice}", counts.total);
             }
         }
-        Ok(())
+        incomplete.map_or(Ok(()), |cause| Err(Failure::Refused(cause)))
     }
 }
 
@@ -105,7 +107,6 @@ async fn explain_silence(client: &mut Client, target: Target, stream: Stream) ->
     let explain = |reply| {
         if let Reply::Job(job, spec, _) = reply {
             match if stream == Stream::Stdout { spec.stdout } else { spec.stderr } {
-                Sink::Capture if job.output_pruned => say!("note: the output of job {} has been pruned", job.id),
                 Sink::Capture => {}
                 Sink::Discard => say!("note: job {} discards this output", job.id),
                 Sink::File(path) => say!("note: job {} writes this output to {path} on its nodes", job.id),

@@ -145,7 +145,7 @@ impl Add {
             gpus: self.gpus,
             labels: self.labels.into_iter().collect(),
             words: self.start.into_iter().chain(self.stop).chain(self.options).map(Into::into).collect(),
-            environment: desk.environment(None),
+            environment: desk.environment(),
             folder: desk.folder(None)?,
             binary: std::env::current_exe()?.into(),
             token: String::new(),

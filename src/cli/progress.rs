@@ -22,6 +22,8 @@ const MOST_JOBS_NAMED: usize = 10;
 pub struct Watcher {
     pub counts: Counts,
     pub unsuccessful: BTreeMap<JobId, Unsuccessful>,
+    /// Why the output that was shown is not whole.
+    pub incomplete: Option<String>,
     pub lines: Lines,
     /// For `logs`, where the chosen stream is the result.
     pub all_to_stdout: bool,
@@ -72,6 +74,7 @@ impl Watcher {
                     say!("note: job {job} now avoids {}, and goes on elsewhere: {}", avoided.node, avoided.cause)
                 });
             }
+            Ok(Reply::Incomplete(cause)) => self.incomplete = Some(cause),
             Ok(_) => {}
             Err(error) => self.aside(|_| say!("{error}; waiting for it to come back")),
         }

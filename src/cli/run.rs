@@ -297,7 +297,7 @@ pub fn conclude(watcher: &Watcher, is_single: bool, signal: Option<i32>) -> Done
         if watcher.counts.failed > 0 {
             say!("note: {} failed, which --allow-failures allows", plural(watcher.counts.failed, "task"));
         }
-        return Ok(());
+        return watcher.incomplete.clone().map_or(Ok(()), |cause| Err(Failure::Refused(cause)));
     };
     let task = ended.example.as_ref().filter(|_| is_single);
     // A lone task that exits speaks for itself, as it would in a shell.

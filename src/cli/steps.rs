@@ -136,13 +136,14 @@ pub fn parts_of(shares: &[Share], placed: Vec<StepPart>, launch: &Launch) -> Vec
     let (total, space, mapping) =
         (counts.iter().sum(), format!("dunlin_{:x}", rand::random::<u64>()), mapping(&counts));
     let mut next = 0;
-    let parts = placed.into_iter().map(|StepPart { place, ranks: count, gpus, .. }| {
+    let parts = placed.into_iter().map(|StepPart { place, ranks: count, cpus, gpus }| {
         let (first, space, mapping) = (next, space.clone(), mapping.clone());
         next += count;
         let ranks = Some(Ranks {
             first,
             count,
             total,
+            cpus,
             space,
             mapping,
             counters: Vec::new(),

@@ -9,8 +9,9 @@ use std::io::{self, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
@@ -19,12 +20,30 @@ use crate::net::parcel::BLOCK_BYTES;
 
 /// Beyond this many, syncing the whole file system is quicker, although that writes other users' files too.
 const SYNCED_ONE_BY_ONE: usize = 64;
+/// As many as the kernel follows.
+const MOST_LINKS: usize = 40;
 
 fn about(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-/// The same content gives the same bytes: times and owners are left out.
+/// To the nanosecond, since tools such as `make` and `samtools` compare the times of files. The header has no field for the
+/// fraction, so that goes where GNU tar has the time of the last change of status.
+fn set_modified(header: &mut Header, metadata: &Metadata) {
+    header.set_mtime(metadata.mtime().max(1) as u64);
+    header.as_gnu_mut().into_iter().for_each(|header| header.set_ctime(metadata.mtime_nsec() as u64));
+}
+
+/// A server may still have archives without times. Their files get one that differs from that of the task's first write.
+fn modified(header: &Header) -> Option<SystemTime> {
+    let nanoseconds = header.as_gnu().and_then(|header| header.ctime().ok()).unwrap_or(0).min(999_999_999);
+    match header.mtime().unwrap_or(0) {
+        0 => SystemTime::now().checked_sub(Duration::from_secs(2)),
+        seconds => SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds as u32)),
+    }
+}
+
+/// The same files give the same bytes: owners are left out.
 struct Packing<W: Write, F> {
     archive: Builder<W>,
     /// Whether to leave this file, or this folder's own entry, out.
@@ -97,6 +116,7 @@ impl<W: Write, F: Fn(&Path, &Metadata) -> bool> Packing<W, F> {
             Found::File(_) if is_omitted => Ok(()),
             Found::File(file) => {
                 header.set_size(length);
+                set_modified(&mut header, &metadata);
                 // The header has promised that length.
                 let contents = (&file).chain(io::repeat(0)).take(length);
                 self.archive.append_data(
@@ -160,7 +180,10 @@ pub fn unpack(source: impl Read, targets: &[PathBuf]) -> io::Result<Vec<PathBuf>
 
 /// With the folders that they are in, up to the present one.
 pub fn sync(paths: &[PathBuf]) -> io::Result<()> {
-    let all: BTreeSet<&Path> = paths.iter().flat_map(|path| path.ancestors()).collect();
+    let behind_links: Vec<PathBuf> =
+        paths.iter().filter(|path| path.is_symlink()).map(|path| follow_links(path)).collect::<io::Result<_>>()?;
+    let mut all: BTreeSet<&Path> = paths.iter().flat_map(|path| path.ancestors()).collect();
+    all.extend(behind_links.iter().filter_map(|path| path.parent()));
     let (mut systems, is_many) = (BTreeSet::new(), all.len() > SYNCED_ONE_BY_ONE);
     all.into_iter().map(|path| Path::new(".").join(path)).try_for_each(|path| match is_many {
         true if systems.insert(path.metadata()?.dev()) => Ok(rustix::fs::syncfs(File::open(path)?)?),
@@ -177,6 +200,7 @@ struct Place {
     is_folder: bool,
     /// The umask applies to it.
     mode: Mode,
+    modified: Option<SystemTime>,
 }
 
 impl Place {
@@ -192,6 +216,7 @@ impl Place {
                 within: parts.as_path().into(),
                 is_folder: kind.is_dir(),
                 mode,
+                modified: modified(header),
             })
         };
         known()
@@ -202,29 +227,59 @@ impl Place {
         self.target.iter().chain(&self.within).collect()
     }
 
-    /// A file replaces whatever has its name only once it is whole.
+    /// A file replaces the one of its name only once it is whole. It never replaces a link.
     fn fill(&self, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
         let path = self.path();
         let filling = || {
-            let folder = match self.within.parent() {
-                Some(within) => enter(&self.target, within)?,
-                None => enter(self.target.parent().unwrap_or(&self.target), Path::new(""))?,
+            let (folder, path) = match self.within.parent() {
+                Some(within) => (enter(&self.target, within)?, path.clone()),
+                None => {
+                    let real = follow_links(&self.target)?;
+                    (enter(real.parent().unwrap_or(&real), Path::new(""))?, real)
+                }
             };
+            let name = path.file_name().unwrap_or_default();
             if self.is_folder {
                 // Whatever is in the way shows on entering it.
-                let _ = rustix::fs::mkdirat(&folder, path.file_name().unwrap_or_default(), self.mode | Mode::RWXU);
+                let _ = rustix::fs::mkdirat(&folder, name, self.mode | Mode::RWXU);
                 return enter(&self.target, &self.within).map(drop);
             }
+            let mode = match rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+                Ok(old) if FileType::from_raw_mode(old.st_mode) == FileType::Symlink => {
+                    return Err(io::Error::other(
+                        "it is a link, which is neither followed nor replaced below the path that was named",
+                    ));
+                }
+                // A private file stays private.
+                Ok(old) => self.mode & (Mode::from_bits_truncate(old.st_mode) | Mode::RWXU),
+                Err(_) => self.mode,
+            };
             let unfinished = format!(".dunlin-{:016x}", rand::random::<u64>());
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let written =
-                write(&mut rustix::fs::openat(&folder, &unfinished, flags, self.mode)?.into()).and_then(|()| {
-                    Ok(rustix::fs::renameat(&folder, &unfinished, &folder, path.file_name().unwrap_or_default())?)
-                });
+            let mut file = File::from(rustix::fs::openat(&folder, &unfinished, flags, mode)?);
+            let written = write(&mut file).and_then(|()| {
+                self.modified.map(|time| file.set_modified(time)).transpose()?;
+                Ok(rustix::fs::renameat(&folder, &unfinished, &folder, name)?)
+            });
             written.inspect_err(|_| _ = rustix::fs::unlinkat(&folder, &unfinished, AtFlags::empty()))
         };
         filling().map_err(about(&path))
     }
+}
+
+/// Where a write to this path would go, even if nothing is there yet. It must not be a device or a pipe.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MOST_LINKS {
+        match path.read_link() {
+            Ok(next) => path = path.parent().unwrap_or(&path).join(next),
+            Err(_) if path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) => {
+                return Err(io::Error::other(format!("{} is neither a file nor a folder", path.display())));
+            }
+            Err(_) => return Ok(path),
+        }
+    }
+    Err(Errno::LOOP.into())
 }
 
 /// Makes the folders on the way. No link is followed below `target`.

@@ -75,14 +75,8 @@ pub async fn run(
                 // So that a user whose DUNLIN_DIR is this folder finds the node in it.
                 std::fs::set_permissions(folder.nodes(), std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
             }
-            let host = Host {
-                home: &home,
-                config: &config,
-                reread,
-                gpus: found.gpus,
-                open_files,
-                serves_all: launch.serves_all(),
-            };
+            let host =
+                Host { home: &home, config: &config, reread, gpus: found, open_files, serves_all: launch.serves_all() };
             let (started, doors) = real_node::start(host, join, endpoint, stop_requested).await?;
             (vec![started], Some(doors))
         }
@@ -162,7 +156,11 @@ fn node_spec(config: &AgentConfig, found: &gpus::Found, simulated: bool) -> anyh
             cpus: config.cpus.map_or_else(hardware::cpus, u64::from),
             mem: config.mem.unwrap_or_else(hardware::memory),
         },
-        gpus: config.gpus.unwrap_or(found.gpus.offered.len() as u32),
+        // A count past the limit is kept, to be refused below.
+        gpus: config
+            .gpus
+            .filter(|count| simulated || *count > GPUS_PER_NODE)
+            .unwrap_or(found.gpus.offered.len() as u32),
         facts: Facts { gpu_model: found.model.clone(), gpu_mem: found.mem, ..hardware::facts() },
         unprivileged: own_user.transpose().context("cannot look up this user")?,
         resources: config.resources.clone(),

@@ -14,9 +14,10 @@ use crate::actors::agent::{
 use crate::actors::mailbox::Mailbox;
 use crate::actors::meter::Meter;
 use crate::exec::cpus::CpuPool;
+use crate::exec::gpus::{self, GpuWatch};
 use crate::exec::{cgroup, hardware, premises, process, tree};
 use crate::messages::hello::Join;
-use crate::messages::runner::{NodeCgroup, NodeGpus, RunnerSetup};
+use crate::messages::runner::{NodeCgroup, RunnerSetup};
 use crate::model::node::{Enforcement, NodeSpec};
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
@@ -28,7 +29,9 @@ use crate::store::journal::Journal;
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 /// Unlike /tmp, it is seldom kept in memory.
 const DEFAULT_SCRATCH: &str = "/var/tmp";
-const TRIM_INTERVAL: Duration = Duration::from_secs(60);
+const GPU_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// Free space is looked at this often, and the age of cached files every so many times.
+const TRIM_INTERVAL: (Duration, u64) = (Duration::from_millis(500), 120);
 const DEFAULT_HEALTH_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The node's own folder, once its lock is taken.
@@ -50,7 +53,7 @@ pub struct Host<'a> {
     pub home: &'a Home,
     pub config: &'a AgentConfig,
     pub reread: Option<Reread>,
-    pub gpus: NodeGpus,
+    pub gpus: gpus::Found,
     pub open_files: Option<u64>,
     pub serves_all: bool,
 }
@@ -80,7 +83,8 @@ pub async fn start(
         tree::kill_strays(&socket);
     }
     let memory = capacity.mem.min(hardware::memory());
-    let cgroup = confine(&unique, config, memory, gpus != NodeGpus::default());
+    let gpus::Found { gpus, watch: gpu_watch, .. } = gpus;
+    let cgroup = confine(&unique, config, memory, gpus.can_be_confined());
     join.spec.enforcement = cgroup
         .as_ref()
         .map_or(Enforcement::Watch, |cgroup| if cgroup.v2 { Enforcement::CgroupV2 } else { Enforcement::CgroupV1 });
@@ -90,7 +94,7 @@ pub async fn start(
     let binds = !has_cpuset && cpus.numa_nodes() > 1;
     join.spec.confines_cpus = binds || (has_cpuset && cpus.numa_nodes() > 0);
     join.spec.confines_gpus = cgroup.as_ref().is_some_and(|cgroup| cgroup.devices.is_some());
-    let confinement = Confinement { memory, cpus, hooks: config.hooks() };
+    let confinement = Confinement { memory, offered_memory: capacity.mem, cpus, hooks: config.hooks() };
     let scratch =
         config.scratch.clone().or_else(|| std::env::var_os("TMPDIR").map(Into::into)).filter(|path| path.is_absolute());
     let scratch = scratch.unwrap_or(DEFAULT_SCRATCH.into()).join(&unique);
@@ -137,6 +141,9 @@ pub async fn start(
         let agent = agent.clone();
         super::on_hangup(async move || reload(&reread, &spec, &agent))?;
     }
+    if let Some(watch) = gpu_watch {
+        actix_rt::spawn(watch_gpus(Arc::new(watch), agent.clone()));
+    }
     if let Some(check) = check {
         let interval = config.health_interval.unwrap_or(DEFAULT_HEALTH_INTERVAL);
         actix_rt::spawn(async move {
@@ -152,11 +159,22 @@ pub async fn start(
     Ok((started, (public, claim)))
 }
 
-async fn trim_caches(scratch: PathBuf) {
+async fn watch_gpus(watch: Arc<GpuWatch>, agent: Mailbox<Agent<Runners>>) {
     loop {
-        tokio::time::sleep(TRIM_INTERVAL).await;
+        tokio::time::sleep(GPU_CHECK_INTERVAL).await;
+        let watch = watch.clone();
+        if let Ok(lost) = tokio::task::spawn_blocking(move || watch.lost()).await {
+            agent.send(ToAgentActor::LostGpus(lost));
+        }
+    }
+}
+
+async fn trim_caches(scratch: PathBuf) {
+    for round in 1u64.. {
+        tokio::time::sleep(TRIM_INTERVAL.0).await;
+        let trim = if round % TRIM_INTERVAL.1 == 0 { premises::trim_caches } else { premises::trim_caches_if_tight };
         let scratch = scratch.clone();
-        let _ = tokio::task::spawn_blocking(move || premises::trim_caches(&scratch)).await;
+        let _ = tokio::task::spawn_blocking(move || trim(&scratch)).await;
     }
 }
 

@@ -26,10 +26,10 @@ use std::path::PathBuf;
 const NOTICE_TIME: Duration = Duration::from_secs(60);
 
 /// Returns the exit code.
-pub fn at_home(user: Option<String>) -> u8 {
+pub fn at_home(user: Option<String>, group: Option<String>) -> u8 {
     let changed = process::close_inherited_descriptors().map_err(|error| error.to_string()).and_then(|()| {
         let Some(user) = user else { return Ok(()) };
-        let login = users::login(&user)
+        let login = users::login_with_group(&user, group.as_deref())
             .map_err(|cause| format!("the user {user} {cause} on the host that the job came from"))?;
         users::become_user(&login).map_err(|error| format!("cannot become {user}: {error}"))
     });

@@ -1,5 +1,6 @@
 //! Starting the processes of a step, and carrying their streams.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -22,8 +23,9 @@ use tokio::task::spawn_local;
 use super::pmi::LINE_BYTES;
 use super::step::Site;
 use crate::exec::premises::NODE_VARIABLES;
+use crate::exec::{context, hardware, threads};
 use crate::messages::tunnel::{FromStep, Launch, Ranks, Terminal, Window};
-use crate::model::environment::TASK_VARIABLES;
+use crate::model::environment::{Environment, NO_LONE_RANKS, SHORT_TASK_FOLDER, TASK_VARIABLES};
 use crate::model::spec::Stream;
 use rustix::termios::{InputModes, OptionalActions, SpecialCodeIndex, tcgetattr, tcsetattr};
 
@@ -34,7 +36,7 @@ const GPU_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 pub struct Recipe {
     words: Vec<OsString>,
     folder: PathBuf,
-    environment: Option<Vec<(OsString, OsString)>>,
+    environment: Option<Environment>,
 }
 
 pub struct Started {
@@ -65,10 +67,18 @@ impl Recipe {
         if words.is_empty() {
             words.push(std::env::var_os("SHELL").unwrap_or("/bin/sh".into()));
         }
-        let environment = launch.environment.as_ref().map(|environment| {
+        let environment = launch.environment.as_ref().map(|callers| {
+            let mut variables: BTreeMap<OsString, OsString> =
+                callers.pairs().map(|(name, value)| (name.into(), local(value))).collect();
+            variables.extract_if(.., |name, value| is_callers_own(name, value)).for_each(drop);
             let is_local = |name: &OsString| TASK_VARIABLES.iter().chain(&NODE_VARIABLES).any(|local| name == local);
-            let own = std::env::vars_os().filter(|(name, _)| is_local(name));
-            environment.pairs().map(|(name, value)| (name.into(), local(value))).chain(own).collect()
+            let replaces_callers =
+                |name: &OsString| callers.pairs().any(|(own, value)| own == name && is_callers_own(own, &local(value)));
+            variables.extend(std::env::vars_os().filter(|(name, _)| is_local(name) || replaces_callers(name)));
+            for name in context::HOST_NAME_VARIABLES {
+                variables.entry(name.into()).and_modify(|value| *value = hardware::host_name().into());
+            }
+            Environment::of(variables)
         });
         let folder = launch.folder.as_ref().map_or(site.folder.clone(), |folder| local(folder.as_os_str()).into());
         Self { words, folder, environment }
@@ -77,7 +87,8 @@ impl Recipe {
     fn command(&self) -> Command {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]).current_dir(&self.folder);
-        self.environment.iter().for_each(|environment| _ = command.env_clear().envs(environment.clone()));
+        self.environment.iter().for_each(|environment| _ = command.env_clear().envs(environment.pairs()));
+        command.env("PWD", &self.folder);
         command
     }
 
@@ -105,14 +116,26 @@ impl Recipe {
         Ok(Started { pid: Pid::from_child(&child), input: Some(master), pmi: None })
     }
 
-    /// `place` counts from 0 on this node. Each rank is bound to its part of `cpus`, if there is one for each.
-    pub fn start(&self, place: usize, ranks: Option<&Ranks>, cpus: &[usize], outlets: &Outlets) -> io::Result<Started> {
+    /// The thread counts that dunlin has set are for the whole task, and a rank has only its part.
+    fn thread_variables(&self, cpus: u64) -> Vec<(&'static str, String)> {
+        let Some(environment) = &self.environment else { return Vec::new() };
+        let is_default = environment.thread_defaults();
+        let is_set =
+            |name: &str| environment.get(name).is_some_and(|value| !is_default(name.as_bytes(), value.as_bytes()));
+        threads::defaults(cpus, false, is_set)
+    }
+
+    /// `place` counts from 0 on this node. Each rank is bound to its part of the site's CPUs, if there is one for each.
+    pub fn start(&self, place: usize, ranks: Option<&Ranks>, site: &Site, outlets: &Outlets) -> io::Result<Started> {
+        let cpus = &site.cpus;
         let (mut command, rank) = (self.command(), ranks.map_or(0, |ranks| ranks.first) + place as u32);
         command.process_group(0).stdin(if rank == 0 { Stdio::piped() } else { Stdio::null() });
         let pmi = ranks.map(|ranks| offer_pmi(&mut command, ranks, rank)).transpose()?;
         if let Some(ranks) = ranks {
             command.envs(ranks.counters.iter().map(|(name, first)| (name, (*first as usize + place).to_string())));
             command.envs(own_gpus(ranks, place).map(|names| (GPU_VARIABLE, names)));
+            let claimed = Some(ranks.cpus).filter(|cpus| *cpus > 0).unwrap_or(site.cpu_count);
+            command.envs(self.thread_variables(claimed / u64::from(ranks.count.max(1))));
         }
         let each = ranks.map_or(0, |ranks| cpus.len() / ranks.count as usize);
         let mut child =
@@ -124,6 +147,12 @@ impl Recipe {
         let pmi = pmi.map(|(ours, _)| carry_requests(ours, place, outlets));
         Ok(Started { pid: Pid::from_child(&child), input: child.stdin.take().map(OwnedFd::from), pmi })
     }
+}
+
+/// Whether a variable of the caller's is a path that only the caller's node has.
+fn is_callers_own(name: &OsStr, value: &OsStr) -> bool {
+    let is_path = context::PATH_VARIABLES.iter().any(|(known, _)| name == *known);
+    is_path && (value.as_bytes().starts_with(SHORT_TASK_FOLDER.as_bytes()) || !Path::new(value).exists())
 }
 
 /// None for a rank that has all of the task's.
@@ -158,8 +187,10 @@ fn offer_pmi(command: &mut Command, ranks: &Ranks, rank: u32) -> io::Result<(Uni
     ];
     numbers.iter().for_each(|(names, number)| _ = command.envs(names.map(|name| (name, number.to_string()))));
     command.env("PMI_FD", theirs.as_raw_fd().to_string());
-    // Open MPI does not speak PMI-1. Each rank would take itself for the whole program, and nobody would notice.
-    command.envs((ranks.total > 1).then_some(("OMPI_MCA_schizo", "^orte")));
+    if ranks.total > 1 {
+        // The namespace is refused only without a rank, and an agent that runs under PMIx has one.
+        command.envs(NO_LONE_RANKS).env_remove("PMIX_RANK");
+    }
     Ok((UnixStream::from_std(ours)?, theirs.into()))
 }
 

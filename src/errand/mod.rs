@@ -46,8 +46,8 @@ async fn carry_out(TaskOrder { key, socket, folder, work }: TaskOrder) -> anyhow
     };
     match work {
         Work::Wait => std::future::pending().await,
-        Work::Step { call, command, cpus } => {
-            return step::serve(answer(call).await?, step::Site { folder, command, cpus }).await;
+        Work::Step { call, command, cpus, cpu_count } => {
+            return step::serve(answer(call).await?, step::Site { folder, command, cpus, cpu_count }).await;
         }
         Work::Feed { call } => feed(answer(call).await?).await?,
         Work::StageIn { cache, ledger, items } => {
@@ -58,9 +58,13 @@ async fn carry_out(TaskOrder { key, socket, folder, work }: TaskOrder) -> anyhow
             std::env::set_current_dir(folder)?;
             staging::transfer(Client::new(endpoint), key, &ledger, names, program).await?
         }
-        Work::StageOut { items, ledger, all_required } => {
+        Work::Restore { items } => {
             std::env::set_current_dir(folder)?;
-            staging::hand_in(Client::new(endpoint), key, items, ledger, all_required).await?
+            staging::restore(Client::new(endpoint), key, &items).await?
+        }
+        Work::StageOut { items, ledger, ending } => {
+            std::env::set_current_dir(folder)?;
+            staging::hand_in(Client::new(endpoint), key, items, ledger, ending).await?
         }
     }
     Ok(0)

@@ -7,25 +7,28 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, bail};
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use tempfile::NamedTempFile;
 
 use super::TRIES;
 use crate::client::{Client, ClientError, archive};
+use crate::exec::premises;
 use crate::messages::client::Request;
+use crate::messages::errand::Consignment;
 use crate::model::ids::{AttemptKey, JobId};
-use crate::model::staging::{Haul, StagedIn, StagedOut};
+use crate::model::staging::{Ending, Haul, StagedIn, StagedOut, beneath};
 use crate::model::text::OsText;
 use crate::net::parcel::{self, BLOCK_BYTES};
 
+const ROOM_CHECKED_EVERY: usize = 64 << 20;
+
 /// Differs once a file has been changed or replaced. Of a folder only its being there counts.
-type Stamp = Option<(u64, i64, i64, i64)>;
+type Stamp = Option<(u64, i64, i64, i64, i64)>;
 
 fn stamp(found: &Metadata) -> Stamp {
-    found.is_file().then(|| (found.ino(), found.mtime(), found.ctime(), found.ctime_nsec()))
+    found.is_file().then(|| (found.ino(), found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec()))
 }
 
 fn here(name: &OsText) -> PathBuf {
@@ -67,20 +70,33 @@ pub async fn transfer(
     Ok(write_ledger(ledger, written)?)
 }
 
+/// Puts what an interrupted attempt has handed in back where that attempt had it.
+pub async fn restore(mut client: Client, key: AttemptKey, items: &[StagedOut]) -> anyhow::Result<()> {
+    // A target is the name in the scratch folder, in some jobs beneath a folder of the task's own.
+    let name_of = |(target, item): (&OsText, &StagedOut)| {
+        let depth = |text: &OsText| Path::new(text.as_os_str()).components().count();
+        let name: PathBuf =
+            Path::new(target.as_os_str()).components().skip(depth(&item.target) - depth(&item.name)).collect();
+        Some(here(&beneath(&name)?.into()))
+    };
+    let fetch = async |client: &mut Client| {
+        let mut connection = client.begin(&Request::Checkpoint(key)).await?;
+        let receiving = async {
+            let Some(Consignment { targets, .. }) = connection.receive::<Option<Consignment>>().await?.flatten() else {
+                return Ok(());
+            };
+            let names: Vec<PathBuf> = targets.iter().zip(items).map_while(name_of).collect();
+            parcel::receive(&mut connection, move |unpacker| archive::unpack(unpacker, &names).map(drop)).await
+        };
+        receiving.await.map_err(|error| client.parcel_error(error))?;
+        client.finish(connection).await
+    };
+    client.persist(TRIES, fetch).await.context("the checkpoint of an earlier attempt")
+}
+
 /// Sent back unchanged, these would undo whatever their owner has done to them since the submit.
 fn write_ledger(ledger: &Path, paths: Vec<PathBuf>) -> io::Result<()> {
-    // The clock of files is coarse, so a change in the next instant would not show otherwise.
-    let earlier = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(Duration::from_secs(2));
-    let earlier = Timespec { tv_sec: earlier.as_secs() as i64, tv_nsec: 0 };
-    let entry = |path: PathBuf| {
-        rustix::fs::utimensat(
-            CWD,
-            &path,
-            &Timestamps { last_access: earlier, last_modification: earlier },
-            AtFlags::empty(),
-        )?;
-        Ok((stamp(&path.metadata()?), OsText::from(path)))
-    };
+    let entry = |path: PathBuf| Ok((stamp(&path.metadata()?), OsText::from(path)));
     std::fs::write(ledger, serde_json::to_vec(&paths.into_iter().map(entry).collect::<io::Result<Vec<_>>>()?)?)
 }
 
@@ -93,7 +109,12 @@ fn read_ledger(ledger: PathBuf) -> io::Result<HashMap<PathBuf, Stamp>> {
 async fn bring(client: &mut Client, request: &Request, cached: &Path, target: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let turn = File::create(cached.with_extension("lock"))?;
     turn.lock()?;
-    let Ok(file) = File::open(cached) else {
+    // The task's own copy needs as much room again.
+    let has_room = |file: &File| {
+        file.metadata().is_ok_and(|found| premises::has_room_for_cache(cached.parent().unwrap_or(cached), found.len()))
+    };
+    let Some(file) = File::open(cached).ok().filter(has_room) else {
+        let _ = std::fs::remove_file(cached);
         return Ok(client
             .persist(TRIES, async |client| download(client, request, cached.into(), target.into()).await)
             .await?);
@@ -104,13 +125,24 @@ async fn bring(client: &mut Client, request: &Request, cached: &Path, target: &P
     Ok(archive::unpack_file(&file, target)?)
 }
 
-/// Writes to the second whatever is read from the first.
-struct Tee<R, W>(R, W);
+/// Copies whatever is read into a new file of the cache, for as long as the disk has room to spare.
+struct Tee<R> {
+    source: R,
+    copy: Option<BufWriter<NamedTempFile>>,
+    /// Since the room was last looked at.
+    copied: usize,
+}
 
-impl<R: Read, W: Write> Read for Tee<R, W> {
+impl<R: Read> Read for Tee<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        self.1.write_all(&buffer[..length]).map(|()| length)
+        let length = self.source.read(buffer)?;
+        self.copied += length;
+        self.copy.take_if(|copy| copy.write_all(&buffer[..length]).is_err());
+        if self.copied >= ROOM_CHECKED_EVERY {
+            self.copied = 0;
+            self.copy.take_if(|copy| !premises::has_room_for_cache(copy.get_ref().path(), 0));
+        }
+        Ok(length)
     }
 }
 
@@ -123,11 +155,14 @@ async fn download(
 ) -> Result<Vec<PathBuf>, ClientError> {
     let mut connection = client.begin(request).await?;
     let receiving = parcel::receive(&mut connection, move |unpacker| {
-        let copy = NamedTempFile::new_in(cached.parent().unwrap_or(&cached))?;
-        let mut tee = Tee(unpacker, BufWriter::with_capacity(BLOCK_BYTES / 2, copy));
+        let cache = cached.parent().unwrap_or(&cached);
+        let copy = premises::has_room_for_cache(cache, 0).then(|| NamedTempFile::new_in(cache).ok()).flatten();
+        let mut tee =
+            Tee { source: unpacker, copy: copy.map(|copy| BufWriter::with_capacity(BLOCK_BYTES / 2, copy)), copied: 0 };
         let written = archive::unpack(&mut tee, &[target])?;
         io::copy(&mut tee, &mut io::sink())?;
-        tee.1.into_inner()?.persist(cached)?;
+        // The agent may have removed it meanwhile to make room, which only costs the next task a download.
+        let _ = tee.copy.and_then(|copy| copy.into_inner().ok()).map(|copy| copy.persist(&cached));
         Ok(written)
     });
     let written = receiving.await.map_err(|error| client.parcel_error(error))?;
@@ -140,8 +175,9 @@ pub async fn hand_in(
     key: AttemptKey,
     items: Vec<StagedOut>,
     ledger: Option<PathBuf>,
-    all_required: bool,
+    ending: Ending,
 ) -> anyhow::Result<()> {
+    let all_required = ending == Ending::Success;
     let (mut found, mut missing) = (Vec::new(), None);
     for (number, item) in items.iter().enumerate().filter(|(_, item)| all_required || !item.only_on_success) {
         let (name, path) = (PathBuf::from(number.to_string()), here(&item.name));
@@ -166,7 +202,7 @@ pub async fn hand_in(
     let unchanged = Arc::new(unchanged);
     let send = async |client: &mut Client| {
         let (mut connection, found, unchanged) =
-            (client.begin(&Request::StageOut(key)).await?, found.clone(), unchanged.clone());
+            (client.begin(&Request::StageOut(key, ending)).await?, found.clone(), unchanged.clone());
         let omits = move |path: &Path, found: &Metadata| unchanged.get(path) == Some(&stamp(found));
         let sending = parcel::send(&mut connection, move |packer| archive::salvage(&found, omits, packer));
         let troubles = sending.await.map_err(|error| client.parcel_error(error))?;

@@ -1,5 +1,6 @@
 //! A step that a client has called for: a shell on a terminal, a command, or one node's ranks of a parallel program.
 
+use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -16,14 +17,13 @@ use tokio::time::{Instant, sleep_until};
 use super::members::{self, Outlets, Recipe, Started};
 use super::pmi::{BARRIER_OUT, Pmi, Response};
 use crate::client::tunnel::{Heard, Tunnel};
-use crate::exec::process::{self, Reaped};
+use crate::exec::leftovers::{self, Leftovers};
+use crate::exec::process::{self, Reaped, since_boot};
 use crate::exec::tree;
 use crate::messages::runner::STUCK_AFTER;
 use crate::messages::tunnel::{FromStep, Launch, RankEnd, ToStep};
 use crate::model::text::OsText;
 
-/// For what the members leave behind, such as a `tee` that has yet to flush.
-const LEFTOVER_WAIT: Duration = Duration::from_millis(200);
 /// Once another rank has ended, one that waits in the kernel without ever getting to run is given up after this long.
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,6 +35,7 @@ pub struct Site {
     pub folder: PathBuf,
     pub command: Vec<OsText>,
     pub cpus: Vec<usize>,
+    pub cpu_count: u64,
 }
 
 struct Member {
@@ -80,7 +81,7 @@ pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, site: Site) -> anyhow::
     // A plain command may leave a daemon in the task, as it could through ssh.
     let ends_leftovers = launch.terminal.is_some() || launch.ranks.is_some();
     let (mut is_printing, mut check_at, mut pressure) = (true, None, [Signal::TERM, Signal::KILL].into_iter());
-    let mut gives_up = false;
+    let (mut gives_up, mut leftovers) = (false, None);
     while !gives_up && (is_printing || !step.has_ended() || (ends_leftovers && step.has_children)) {
         tokio::select! {
             biased;
@@ -90,7 +91,8 @@ pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, site: Site) -> anyhow::
                 let had_ended = step.has_ended();
                 step.reap();
                 if step.has_ended() && !had_ended {
-                    check_at = Some(Instant::now() + LEFTOVER_WAIT);
+                    leftovers = Some(Leftovers::new(since_boot())).filter(|_| ends_leftovers);
+                    check_at = Some(Instant::now() + leftovers::CHECK_INTERVAL);
                 }
             }
             heard = step.tunnel.next() => match heard {
@@ -106,7 +108,10 @@ pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, site: Site) -> anyhow::
             () = until(check_at) => {
                 check_at = Some(Instant::now() + CHECK_INTERVAL);
                 step.look_for_hung();
-                if step.has_ended() && ends_leftovers {
+                leftovers.take_if(|leftovers| step.gives_up_on(leftovers));
+                if leftovers.is_some() {
+                    check_at = Some(Instant::now() + leftovers::CHECK_INTERVAL);
+                } else if step.has_ended() && ends_leftovers {
                     match pressure.next() {
                         Some(signal) => _ = tree::signal_descendants(getpid(), signal),
                         // What outlives those cannot be waited for.
@@ -176,7 +181,7 @@ impl Step {
                 (None, Some(terminal)) => {
                     recipe.start_on_terminal(terminal, outlets).map_err(|error| recipe.explain(&error))
                 }
-                (None, None) => recipe.start(place, ranks, &site.cpus, outlets).map_err(|error| recipe.explain(&error)),
+                (None, None) => recipe.start(place, ranks, site, outlets).map_err(|error| recipe.explain(&error)),
             };
             match started {
                 Ok(Started { pid, input, pmi }) => {
@@ -195,6 +200,16 @@ impl Step {
 
     fn has_ended(&self) -> bool {
         self.members.iter().all(|member| member.end.is_some())
+    }
+
+    /// If so, it names them to its runner for the task's record. A step that is being killed waits for none.
+    fn gives_up_on(&self, leftovers: &mut Leftovers) -> bool {
+        let processes = tree::with_descendants(tree::children(getpid()));
+        let is_time_up = leftovers.is_time_up(&processes, since_boot());
+        if is_time_up && let Some(note) = leftovers::describe(&processes) {
+            let _ = writeln!(std::io::stdout(), "{note}");
+        }
+        is_time_up || self.killed_at.is_some()
     }
 
     fn end(&mut self, place: usize, end: RankEnd) {
@@ -250,6 +265,10 @@ impl Step {
             (ToStep::Signal(libc::SIGKILL), _) => {
                 tree::signal_descendants(getpid(), Signal::KILL);
                 self.killed_at.get_or_insert_with(Instant::now);
+            }
+            // These are how `--warn` and users tell a program to save its state.
+            (ToStep::Signal(signal @ (libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM)), _) => {
+                self.members.iter().filter_map(|member| member.pid).for_each(|pid| drop(tree::notify(pid, signal)))
             }
             (ToStep::Signal(signal), _) => self.signal(signal),
             (ToStep::Released(entries), _) => {

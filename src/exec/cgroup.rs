@@ -14,7 +14,9 @@ use std::sync::OnceLock;
 use rustix::process::{Pid, Signal};
 
 use super::devices::deny_gpus;
-use crate::messages::runner::NodeCgroup;
+use super::memory_gauge::MemoryGauge;
+use super::oom::OomWatch;
+use crate::messages::runner::{NodeCgroup, TaskStart};
 
 /// On v2 a group with processes of its own can give its children no controllers, so the Agent moves here.
 const AGENT_LEAF: &str = "agent";
@@ -146,6 +148,41 @@ fn runner_name(runner: Pid) -> String {
     format!("runner-{runner}")
 }
 
+/// The bytes that are charged to a group and those beneath it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct GroupMemory {
+    /// What only a kill or a deletion frees: anonymous memory, and `shared`.
+    pub held: u64,
+    /// Files in a tmpfs such as `/dev/shm`, and shared memory segments.
+    pub shared: u64,
+    /// The page cache, and the kernel's own caches.
+    pub reclaimable: u64,
+}
+
+pub fn memory_of(group: &Path, v2: bool) -> io::Result<GroupMemory> {
+    let stat = fs::read_to_string(group.join("memory.stat"))?;
+    let field = |name: &str| stat.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
+    let [anonymous, shared, cache] =
+        if v2 { ["anon", "shmem", "file"] } else { ["total_rss", "total_shmem", "total_cache"] }
+            .map(|name| field(name).unwrap_or(0u64));
+    // Cgroup v1 does not tell the kernel's caches from the rest of its memory, which is small.
+    let of_kernel = match v2 {
+        true => field("slab_reclaimable"),
+        false => {
+            fs::read_to_string(group.join("memory.kmem.usage_in_bytes")).ok().and_then(|text| text.trim().parse().ok())
+        }
+    };
+    Ok(GroupMemory {
+        held: anonymous + shared,
+        shared,
+        reclaimable: cache.saturating_sub(shared) + of_kernel.unwrap_or(0),
+    })
+}
+
+pub fn memory_of_runner(node: &NodeCgroup, runner: Pid) -> GroupMemory {
+    memory_of(&node.memory.join(runner_name(runner)), node.v2).unwrap_or_default()
+}
+
 /// Does nothing while a process is in them.
 pub fn remove_runners_groups(node: &NodeCgroup, runner: Pid) {
     folders(node).for_each(|parent| drop(fs::remove_dir(parent.join(runner_name(runner)))));
@@ -161,45 +198,46 @@ pub struct TaskCgroup {
     node: NodeCgroup,
     memory: PathBuf,
     limit: u64,
+    is_unreserved: bool,
     cpus: Vec<usize>,
     denied_gpus: Vec<u32>,
     /// A task joins by writing "0" to these.
     entrances: Vec<File>,
     usage: File,
-    events: File,
-    kills_seen: u64,
+    pub oom: OomWatch,
+    pub gauge: MemoryGauge,
 }
 
 impl TaskCgroup {
-    /// Makes `group` fit for a task with this limit and these CPUs, where zero and none mean any; and that may not open
-    /// the GPUs with these minor numbers.
+    /// Makes `group` fit for a task that may not open the GPUs with these minor numbers.
     pub fn prepare(
         group: &mut Option<Self>,
         node: &NodeCgroup,
-        limit: u64,
-        cpus: &[usize],
+        task: &TaskStart,
         denied_gpus: &[u32],
     ) -> io::Result<()> {
+        let (limit, cpus) = (task.mem, &task.cpus[..]);
         // What earlier tasks left charged to the group, such as files in /dev/shm, must not count against the next.
         let is_fit = |group: &Self| {
             let is_clean =
                 || limit == 0 || number(&group.usage, "").is_ok_and(|used| used <= (limit / 32).max(1 << 20));
-            group.limit == limit
+            (group.limit, group.is_unreserved) == (limit, task.is_unreserved)
                 && group.cpus.is_empty() == cpus.is_empty()
                 && group.denied_gpus == denied_gpus
                 && is_clean()
         };
-        let mut fit =
-            group.take().filter(is_fit).map_or_else(|| Self::create(node, limit, !cpus.is_empty(), denied_gpus), Ok)?;
+        let mut fit = group.take().filter(is_fit).map_or_else(|| Self::create(node, task, denied_gpus), Ok)?;
         if let Some(cpuset) = fit.cpuset().filter(|_| fit.cpus != cpus) {
             fs::write(cpuset.join("cpuset.cpus"), cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))?;
             fit.cpus = cpus.into();
         }
+        fit.gauge.reset();
         *group = Some(fit);
         Ok(())
     }
 
-    fn create(node: &NodeCgroup, limit: u64, with_cpus: bool, denied_gpus: &[u32]) -> io::Result<Self> {
+    fn create(node: &NodeCgroup, task: &TaskStart, denied_gpus: &[u32]) -> io::Result<Self> {
+        let (limit, is_unreserved, with_cpus) = (task.mem, task.is_unreserved, !task.cpus.is_empty());
         let name = runner_name(rustix::process::getpid());
         let memory = node.memory.join(&name);
         fs::create_dir(&memory).or_else(|error| if memory.exists() { Ok(()) } else { Err(error) })?;
@@ -207,13 +245,10 @@ impl TaskCgroup {
         // Tasks inherit this. The runner itself is too small ever to be the kernel's choice.
         static INHERITED: OnceLock<Vec<u8>> = OnceLock::new();
         let inherited = INHERITED.get_or_init(|| fs::read(OOM_SCORE).unwrap_or_default());
-        fs::write(OOM_SCORE, if limit == 0 { b"1000" } else { &inherited[..] })?;
+        fs::write(OOM_SCORE, if is_unreserved { b"1000" } else { &inherited[..] })?;
         // On v1, joining as a thread spares the kernel's global lock. The task has only one at that point.
-        let [entrance, usage, events] = if node.v2 {
-            ["cgroup.procs", "memory.current", "memory.events"]
-        } else {
-            ["tasks", "memory.usage_in_bytes", "memory.oom_control"]
-        };
+        let [entrance, usage] =
+            if node.v2 { ["cgroup.procs", "memory.current"] } else { ["tasks", "memory.usage_in_bytes"] };
         let enter = |group: &Path| File::options().write(true).open(group.join(entrance));
         let mut entrances = vec![enter(&memory)?];
         if let Some(cpuset) = node.cpuset.as_ref().filter(|_| with_cpus && !node.v2).map(|parent| parent.join(&name)) {
@@ -225,18 +260,17 @@ impl TaskCgroup {
             deny_gpus(&devices, node.v2, denied_gpus)?;
             entrances.extend((!node.v2).then(|| enter(&devices)).transpose()?);
         }
-        let (usage, events) = (File::open(memory.join(usage))?, File::open(memory.join(events))?);
-        let kills_seen = number(&events, "oom_kill ")?;
         Ok(Self {
             node: node.clone(),
-            memory,
             limit,
+            is_unreserved,
             cpus: Vec::new(),
             denied_gpus: denied_gpus.into(),
             entrances,
-            usage,
-            events,
-            kills_seen,
+            usage: File::open(memory.join(usage))?,
+            oom: OomWatch::new(node, &memory)?,
+            gauge: MemoryGauge::new(&memory, node.v2),
+            memory,
         })
     }
 
@@ -247,11 +281,6 @@ impl TaskCgroup {
     pub fn entrances(&self) -> Vec<BorrowedFd<'_>> {
         self.entrances.iter().map(AsFd::as_fd).collect()
     }
-
-    /// Whether the kernel has killed a process here for memory since the last call.
-    pub fn take_memory_kill(&mut self) -> bool {
-        number(&self.events, "oom_kill ").is_ok_and(|kills| std::mem::replace(&mut self.kills_seen, kills) != kills)
-    }
 }
 
 impl Drop for TaskCgroup {
@@ -261,7 +290,7 @@ impl Drop for TaskCgroup {
 }
 
 /// The number on the line of a control file that begins with `label`.
-fn number(file: &File, label: &str) -> io::Result<u64> {
+pub(super) fn number(file: &File, label: &str) -> io::Result<u64> {
     let mut text = [0; 256];
     let length = file.read_at(&mut text, 0)?;
     let number = str::from_utf8(&text[..length])

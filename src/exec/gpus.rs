@@ -5,65 +5,163 @@ use nvml_wrapper::error::NvmlError;
 
 use crate::messages::runner::{Gpu, NodeGpus};
 
-#[derive(Debug, Default)]
+/// NVML and `nvidia-smi` number devices in this order. By default CUDA has another.
+const PCI_ORDER: &str = "PCI_BUS_ID";
+
+#[derive(Default)]
 pub struct Found {
     pub gpus: NodeGpus,
     pub model: String,
     /// Of the smallest.
     pub mem: u64,
+    /// Only if NVML has found any.
+    pub watch: Option<GpuWatch>,
 }
 
+/// Tells which of the offered GPUs have fallen off the bus since the agent started.
+pub struct GpuWatch {
+    nvml: Nvml,
+    /// NVML's index of each offered GPU, unless it is a MIG instance.
+    indices: Vec<Option<u32>>,
+}
+
+#[derive(Clone)]
 struct Device {
-    gpu: Gpu,
+    nvml_index: u32,
+    /// As CUDA counts in PCI order.
+    index: usize,
+    uuid: String,
+    minor: u32,
     model: String,
     mem: u64,
 }
 
-fn devices() -> Result<Vec<Device>, NvmlError> {
-    let nvml = Nvml::init()?;
-    let describe = |index| {
-        let device = nvml.device_by_index(index)?;
-        // By UUID, because CUDA numbers devices in an order of its own, and counts only those that it may open.
-        let gpu = Gpu { name: device.uuid()?, minor: device.minor_number().unwrap_or(index) };
-        Ok(Device { gpu, model: device.name()?, mem: device.memory_info().map_or(0, |memory| memory.total) })
+fn describe(nvml: &Nvml, nvml_index: u32, index: usize) -> Result<Device, NvmlError> {
+    let device = nvml.device_by_index(nvml_index)?;
+    let mem = match device.memory_info() {
+        Err(NvmlError::GpuLost) => return Err(NvmlError::GpuLost),
+        info => info.map_or(0, |memory| memory.total),
     };
-    let usable =
-        |found: Result<Device, NvmlError>| found.inspect_err(|error| tracing::warn!(%error, "a GPU is left out")).ok();
-    Ok((0..nvml.device_count()?).map(describe).filter_map(usable).collect())
+    let minor = device.minor_number().unwrap_or(nvml_index);
+    Ok(Device { nvml_index, index, uuid: device.uuid()?, minor, model: device.name()?, mem })
 }
 
-/// Those in the Agent's own `CUDA_VISIBLE_DEVICES`, if that is set. A `declared` count takes the first of them; if there
-/// are too few, the devices are simply numbered.
-pub fn find(declared: Option<u32>) -> Found {
-    let mut devices = devices().unwrap_or_else(|error| {
-        if !matches!(error, NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) {
-            tracing::warn!(%error, "cannot detect GPUs; declare them with --gpus");
+/// In PCI order. One that does not work is None, so that the others keep their indices.
+fn devices(nvml: &Nvml) -> Result<Vec<Option<Device>>, NvmlError> {
+    let mut devices = Vec::new();
+    for nvml_index in 0..nvml.device_count()? {
+        match describe(nvml, nvml_index, devices.len()) {
+            Ok(device) => devices.push(Some(device)),
+            // CUDA does not count a device that it may not open.
+            Err(NvmlError::NoPermission) => {}
+            Err(error) => {
+                tracing::warn!(%error, index = nvml_index, "a GPU is left out");
+                devices.push(None);
+            }
         }
-        Vec::new()
-    });
-    let mut others: Vec<u32> = devices.iter().map(|device| device.gpu.minor).collect();
-    if let Ok(visible) = std::env::var("CUDA_VISIBLE_DEVICES") {
-        let names = |index: usize, device: &Device| {
-            let is_named = |name: &str| {
-                name == index.to_string() || (name.starts_with("GPU-") && device.gpu.name.starts_with(name))
-            };
-            visible.split(',').map(str::trim).any(is_named)
-        };
-        devices = devices
-            .into_iter()
-            .enumerate()
-            .filter(|(index, device)| names(*index, device))
-            .map(|(_, device)| device)
-            .collect();
     }
-    let count = declared.unwrap_or(devices.len() as u32);
-    devices.truncate(count as usize);
-    let (model, mem) =
-        (devices.first().map(|device| device.model.clone()), devices.iter().map(|device| device.mem).min());
-    let offered: Vec<Gpu> = match devices.len() == count as usize {
-        true => devices.into_iter().map(|device| device.gpu).collect(),
-        false => (0..count).map(|minor| Gpu { name: minor.to_string(), minor }).collect(),
+    Ok(devices)
+}
+
+/// The agent's own `CUDA_VISIBLE_DEVICES`, if it is set. As for CUDA, the list ends at an entry that is not valid, such as -1.
+fn visible() -> Option<Vec<String>> {
+    let is_valid = |name: &&str| name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-");
+    let list = std::env::var("CUDA_VISIBLE_DEVICES").ok()?;
+    let mut names: Vec<String> = Vec::new();
+    for name in list.split(',').map(str::trim).take_while(is_valid) {
+        if !names.iter().any(|known| known == name) {
+            names.push(name.into());
+        }
+    }
+    Some(names)
+}
+
+/// The minor numbers of `/dev/nvidia0` and on.
+fn device_files() -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("nvidia")?.parse().ok())
+}
+
+/// The working ones within the agent's own `CUDA_VISIBLE_DEVICES`. A `declared` count takes the first of them.
+pub fn find(declared: Option<u32>) -> Found {
+    let detected = Nvml::init().and_then(|nvml| Ok((devices(&nvml)?, nvml)));
+    if let Err(error) = &detected
+        && !matches!(error, NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded)
+    {
+        tracing::warn!(%error, "cannot detect GPUs; declare them with --gpus");
+    }
+    let mut found = match detected {
+        Ok((devices, nvml)) if !devices.is_empty() => choose(devices, nvml, declared),
+        _ => undetected(declared.unwrap_or(0)),
     };
-    others.retain(|minor| offered.iter().all(|gpu| gpu.minor != *minor));
-    Found { gpus: NodeGpus { offered, others }, model: model.unwrap_or_default(), mem: mem.unwrap_or(0) }
+    let NodeGpus { offered, others, .. } = &mut found.gpus;
+    if let Some(declared) = declared.filter(|declared| *declared as usize > offered.len()) {
+        let usable = offered.len();
+        tracing::warn!(declared, usable, "fewer GPUs than declared work and are in the agent's CUDA_VISIBLE_DEVICES");
+    }
+    others.extend(device_files());
+    others.sort_unstable();
+    others.dedup();
+    others.retain(|minor| offered.iter().all(|gpu| gpu.minor != Some(*minor)));
+    found
+}
+
+fn choose(devices: Vec<Option<Device>>, nvml: Nvml, declared: Option<u32>) -> Found {
+    let working = || devices.iter().flatten();
+    let names = visible().unwrap_or_else(|| working().map(|device| device.index.to_string()).collect());
+    let resolve = |name: String| {
+        if name.starts_with("MIG-") {
+            return Some((Gpu { name, minor: None }, None));
+        }
+        let is_named = |device: &&Device| name == device.index.to_string() || device.uuid.starts_with(&name);
+        let device = working().find(is_named)?;
+        Some((Gpu { name: device.index.to_string(), minor: Some(device.minor) }, Some(device)))
+    };
+    let mut chosen: Vec<(Gpu, Option<&Device>)> = names.into_iter().filter_map(resolve).collect();
+    // A confined task sees its GPUs in PCI order, and so must any other.
+    chosen.sort_by_key(|(_, device)| device.map(|device| device.index));
+    chosen.dedup_by(|a, b| a.0 == b.0);
+    chosen.truncate(declared.map_or(usize::MAX, |count| count as usize));
+    let whole = || chosen.iter().filter_map(|(_, device)| *device);
+    // The minor number of one that has fallen off the bus is not known, but it is below their count.
+    let others = working().map(|device| device.minor).chain(0..devices.len() as u32).collect();
+    Found {
+        model: whole()
+            .chain(working())
+            .next()
+            .filter(|_| !chosen.is_empty())
+            .map(|device| device.model.clone())
+            .unwrap_or_default(),
+        mem: whole().map(|device| device.mem).min().unwrap_or(0),
+        watch: Some(GpuWatch {
+            nvml,
+            indices: chosen.iter().map(|(_, device)| Some(device.as_ref()?.nvml_index)).collect(),
+        }),
+        gpus: NodeGpus { offered: chosen.into_iter().map(|(gpu, _)| gpu).collect(), others, order: PCI_ORDER.into() },
+    }
+}
+
+/// Without NVML, nothing says which device file an entry of the agent's list stands for.
+fn undetected(count: u32) -> Found {
+    let offered = match visible() {
+        Some(names) => names.into_iter().take(count as usize).map(|name| Gpu { name, minor: None }).collect(),
+        None => (0..count).map(|index| Gpu { name: index.to_string(), minor: Some(index) }).collect(),
+    };
+    let order = std::env::var("CUDA_DEVICE_ORDER").unwrap_or(PCI_ORDER.into());
+    Found { gpus: NodeGpus { offered, others: Vec::new(), order }, ..Found::default() }
+}
+
+impl NodeGpus {
+    /// Whether there are GPUs to keep tasks from, and each offered one has a device file of its own.
+    pub fn can_be_confined(&self) -> bool {
+        self.offered.len() + self.others.len() > 0 && self.offered.iter().all(|gpu| gpu.minor.is_some())
+    }
+}
+
+impl GpuWatch {
+    /// By their places among the offered ones. The driver may block.
+    pub fn lost(&self) -> Vec<u32> {
+        let is_lost = |index: u32| matches!(describe(&self.nvml, index, 0), Err(NvmlError::GpuLost));
+        (0..).zip(&self.indices).filter(|(_, index)| index.is_some_and(is_lost)).map(|(place, _)| place).collect()
+    }
 }

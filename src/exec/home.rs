@@ -8,12 +8,16 @@ use std::process::Stdio;
 use super::process::own_binary;
 use crate::messages::errand::HOME_ERRAND;
 
-/// Returns the other end of its stdin. It becomes `user` before it reads anything.
-pub fn start_errand(user: Option<&str>) -> io::Result<UnixStream> {
+/// Returns the other end of its stdin. It becomes `user`, with that primary group if one is given, before it reads anything.
+pub fn start_errand(user: Option<(&str, Option<&str>)>) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     let mut command = own_binary();
-    command.arg(HOME_ERRAND).args(user).env_clear().current_dir("/");
+    command
+        .arg(HOME_ERRAND)
+        .args(user.into_iter().flat_map(|(user, group)| [user].into_iter().chain(group)))
+        .env_clear()
+        .current_dir("/");
     let mut child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     std::thread::Builder::new().spawn(move || child.wait())?;
     Ok(ours)

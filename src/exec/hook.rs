@@ -22,8 +22,8 @@ const KILL_INTERVAL: Duration = Duration::from_millis(20);
 const REASON_BYTES: usize = 600;
 
 pub struct Hook<'a> {
-    /// Whether it is to end when its task is, for this cause.
-    pub heeds: fn(StopCause) -> bool,
+    /// How long it may go on once its task is stopped for this cause. None is to its own end.
+    pub grace: fn(StopCause) -> Option<Duration>,
     pub time_limit: Option<Duration>,
     pub child_ended: BorrowedFd<'a>,
 }
@@ -42,8 +42,10 @@ pub fn start_shell(command: &str, variables: &[CString], null: BorrowedFd, outpu
         programs: &argv[..1],
         argv: &argv,
         envp: variables.iter().map(CString::as_c_str).chain([PATH]).collect(),
+        checked_variables: &[],
         cwd: c"/",
         umask: 0o022,
+        limits: &[],
         lease_end: None,
         cgroups: &[],
         affinity: None,
@@ -70,18 +72,25 @@ impl Hook<'_> {
         };
         agent.flush();
         let time_limit = self.time_limit.map_or(Duration::MAX / 2, |limit| since_boot() + limit);
-        let (mut deadline, mut status) = (time_limit, None);
+        let (mut deadline, mut status, mut stop) = (time_limit, None, None);
         loop {
+            let mut causes = Vec::from_iter(agent.closed.then_some(StopCause::Disowned));
             while let Some(message) = agent.take_message() {
                 match message {
-                    ToRunner::Stop(cause) => {
-                        heard.stop = heard.stop.or(Some(cause).filter(|cause| (self.heeds)(*cause)))
-                    }
+                    ToRunner::Stop(cause) => causes.push(cause),
                     ToRunner::Lease(end) => heard.lease_end = end,
                     _ => {}
                 }
             }
-            heard.stop = heard.stop.or(Some(StopCause::Disowned).filter(|cause| agent.closed && (self.heeds)(*cause)));
+            for cause in causes {
+                let Some(end) = (self.grace)(cause).map(|grace| since_boot() + grace) else { continue };
+                if stop.is_none() || end < deadline {
+                    (deadline, stop) = (end.min(deadline), Some(cause));
+                }
+            }
+            if status.is_none() && since_boot() >= deadline {
+                heard.stop = heard.stop.or(stop);
+            }
             match reap() {
                 Reaped::Child(child, ended, _) => {
                     status = status.or((child == pid).then_some(ended));
@@ -91,7 +100,7 @@ impl Hook<'_> {
                 Reaped::NoneEnded => {}
             }
             let now = since_boot();
-            if status.is_some() || heard.stop.is_some_and(self.heeds) {
+            if status.is_some() {
                 deadline = deadline.min(now);
             }
             if now >= deadline + STUCK_AFTER {
@@ -102,12 +111,14 @@ impl Hook<'_> {
             }
             self.wait(agent, deadline.saturating_sub(now).max(KILL_INTERVAL))?;
         }
+        // The task itself must not start after a stop, even if this got to its end.
+        heard.stop = heard.stop.or(stop.filter(|cause| (self.grace)(*cause) == Some(Duration::ZERO)));
         let mut text = [0; REASON_BYTES];
         let length = said.read_at(&mut text, 0)?;
         let text = String::from_utf8_lossy(&text[..length]);
         Ok(match (status.and_then(|status| status.code()), text.lines().map(str::trim).find(|line| !line.is_empty())) {
             (Some(0), _) => None,
-            (None, _) if heard.stop.is_some_and(self.heeds) => None,
+            (None, _) if stop.is_some() && heard.stop.is_some() => None,
             (None, _) if since_boot() < time_limit => Some("it was killed".into()),
             (None, _) => Some(format!("it took over {:?}", self.time_limit.unwrap_or_default())),
             (Some(_), Some(line)) => Some(line.into()),

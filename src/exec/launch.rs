@@ -1,5 +1,6 @@
 //! Turns a job and a task into a started process, or into the reason why there is none.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
@@ -10,11 +11,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Gid, Pid, Uid};
+use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
 use rustix::thread::CpuSet;
 
 use super::premises::Premises;
-use super::spawn::{Outlet, Plan, SHELL, Stage, spawn};
+use super::spawn::{CheckedVariable, Outlet, Plan, SHELL, Stage, spawn};
+use super::{context, hardware, threads};
 use crate::messages::codec;
 use crate::messages::errand::{TASK_ERRAND, TaskOrder, Work};
 use crate::messages::runner::{Assignment, Hooks, Login, RunnerSetup, TaskStart};
@@ -34,6 +36,7 @@ use std::os::unix::fs::FileExt;
 /// For a task that has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
+const NOTE_BYTES: usize = 400;
 const BASH: &CStr = c"/bin/bash";
 const OWN_PROGRAM: &CStr = c"/proc/self/exe";
 const PER_TASK: [&str; 4] = ["DUNLIN_TASK_ID", "DUNLIN_ATTEMPT", "DUNLIN_CPUS", "CUDA_VISIBLE_DEVICES"];
@@ -47,6 +50,7 @@ pub struct Launcher {
     script: Option<PathBuf>,
     /// The variables that dunlin sets for the whole job.
     own_variables: [Vec<u8>; 3],
+    limits: Vec<(Resource, Rlimit)>,
     /// A task with a row, or with premises, has its own instead.
     invocation: Invocation,
 }
@@ -56,6 +60,7 @@ struct Invocation {
     programs: Vec<CString>,
     argv: Vec<CString>,
     env: Vec<CString>,
+    checked_variables: Vec<CheckedVariable>,
     cwd: CString,
 }
 
@@ -75,6 +80,10 @@ pub struct Prepared<'a> {
     pub variant: Option<Variant>,
     own_invocation: Option<Invocation>,
     variables: Vec<CString>,
+    /// How many of those the invocation surely lacks. The rest replace the invocation's.
+    new_variables: usize,
+    /// Where the errands of its steps name the leftover processes that they had to kill.
+    step_notes: OnceCell<File>,
     null: BorrowedFd<'a>,
 }
 
@@ -86,7 +95,8 @@ impl Launcher {
             [b"DUNLIN_SOCKET=", setup.socket.as_os_str().as_bytes()].concat(),
         ];
         let (setup, invocation) = (setup.clone(), Invocation::default());
-        let mut launcher = Self { job, hooks, login, setup, script, own_variables, invocation };
+        let limits = context::limits(&job.environment);
+        let mut launcher = Self { job, hooks, login, setup, script, own_variables, limits, invocation };
         launcher.invocation = launcher.invocation(None, None, None);
         launcher
     }
@@ -102,14 +112,42 @@ impl Launcher {
         })?;
         let own_invocation = (row.is_some() || premises.is_some() || variant.is_some())
             .then(|| self.invocation(row.filter(|_| variant.is_none()), premises.as_ref(), variant.as_ref()));
-        let mut variables = Vec::from(self.task_variables(task));
+        let confines_gpus = self.setup.cgroup.as_ref().is_some_and(|node| node.devices.is_some());
+        let mut variables = Vec::from(self.task_variables(task, confines_gpus));
+        variables.extend(self.thread_variables(task, own_invocation.as_ref().unwrap_or(&self.invocation)));
+        let new_variables = variables.len();
+        variables.extend(self.device_order(task));
         if spec.guise.is_some() {
             let own = || (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
             let (uid, gid) = self.login.as_ref().map_or_else(own, |login| (login.uid, login.gid));
             let all = BTreeMap::from_iter(self.with_occasion(task, |occasion| occasion.command_variables(uid, gid)));
             variables.extend(all.into_iter().map(|(name, value)| c_string(format!("{name}={value}"))));
         }
-        Ok(Prepared { launcher: self, task, premises, variant, own_invocation, variables, null })
+        let step_notes = OnceCell::new();
+        Ok(Prepared {
+            launcher: self,
+            task,
+            premises,
+            variant,
+            own_invocation,
+            variables,
+            new_variables,
+            step_notes,
+            null,
+        })
+    }
+
+    fn thread_variables(&self, task: &TaskStart, invocation: &Invocation) -> impl Iterator<Item = CString> {
+        let has_cpuset = self.setup.cgroup.as_ref().is_some_and(|node| node.cpuset.is_some());
+        let is_confined = !task.cpus.is_empty() && (has_cpuset || self.setup.binds);
+        let is_set = |name: &str| {
+            invocation
+                .env
+                .iter()
+                .any(|entry| entry.as_bytes().strip_prefix(name.as_bytes()).is_some_and(|rest| rest.starts_with(b"=")))
+        };
+        let defaults = threads::defaults(task.cpu_count, is_confined, is_set);
+        defaults.into_iter().map(|(name, value)| c_string(format!("{name}={value}")))
     }
 
     fn with_occasion<T>(&self, task: &TaskStart, use_it: impl FnOnce(Occasion) -> T) -> T {
@@ -148,7 +186,13 @@ impl Launcher {
         let own_folder = own_folder.map(|cwd| OsText::from(Path::new(spec.cwd.as_os_str()).join(cwd.as_os_str())));
         let own_folder = variant.map(|variant| (&variant.folder).into()).or(own_folder);
         let own_folder = premises.filter(|_| spec.is_staged()).map(|premises| premises.scratch().into()).or(own_folder);
-        let mut set: Vec<Vec<u8>> = own_folder.iter().map(|cwd| [b"PWD=", &cwd.0[..]].concat()).collect();
+        let cwd = own_folder.as_ref().unwrap_or(&spec.cwd);
+        let mut set = vec![[b"PWD=", &cwd.0[..]].concat()];
+        if premises.is_some() {
+            set.push([b"DUNLIN_SUBMIT_DIR=", &spec.cwd.0[..]].concat());
+        }
+        let host_names = context::HOST_NAME_VARIABLES.iter().filter(|name| self.job.environment.get(name).is_some());
+        set.extend(host_names.map(|name| format!("{name}={}", hardware::host_name()).into_bytes()));
         set.extend(premises.iter().flat_map(|premises| &premises.variables).map(|entry| entry.as_bytes().to_vec()));
         set.extend(spec.env.iter().map(|entry| {
             let (name, value) = entry.0.split_at(variable_name(&entry.0).len());
@@ -157,7 +201,19 @@ impl Launcher {
         set.extend(variant.iter().flat_map(|variant| &variant.env).map(|entry| entry.clone().into_bytes()));
         set.extend(row.into_iter().flat_map(|(sweep, row)| sweep.variables(row)));
         let set = set.iter().chain(&self.own_variables).map(Vec::as_slice);
-        let mut entries: Vec<&[u8]> = self.job.environment.entries().chain(set).collect();
+        let foreign = context::foreign_variables(&self.job.environment);
+        let is_named = |entry: &[u8], name: &str| variable_name(entry) == name.as_bytes();
+        let mut entries: Vec<&[u8]> = self.job.environment.entries().collect();
+        entries.retain(|entry| !foreign.iter().any(|name| is_named(entry, name)));
+        let mut checked_variables = Vec::new();
+        for (name, fallback) in context::PATH_VARIABLES {
+            let inherited = entries.extract_if(.., |entry| is_named(entry, name)).last();
+            if let Some(entry) = inherited.filter(|_| !set.clone().any(|entry| is_named(entry, name))) {
+                let path = c_string(entry.get(name.len() + 1..).unwrap_or_default());
+                checked_variables.push(CheckedVariable { entry: c_string(entry), path, fallback });
+            }
+        }
+        entries.extend(set);
         // The last of a name wins.
         let mut seen = HashSet::from(PER_TASK.map(str::as_bytes));
         entries.reverse();
@@ -168,14 +224,22 @@ impl Launcher {
         let is_own_program = spec.guise.as_ref().is_some_and(|guise| guise.is_own_program);
         let programs = if is_own_program { vec![OWN_PROGRAM.into()] } else { candidates(argv[0].as_bytes(), path) };
         let env = entries.into_iter().map(c_string).collect();
-        Invocation { programs, argv, env, cwd: c_string(&own_folder.as_ref().unwrap_or(&spec.cwd).0) }
+        Invocation { programs, argv, env, checked_variables, cwd: c_string(&cwd.0) }
     }
 
-    fn task_variables(&self, task: &TaskStart) -> [CString; 4] {
-        let gpus: Vec<&str> =
-            task.gpus.iter().filter_map(|at| Some(&*self.setup.gpus.offered.get(*at as usize)?.name)).collect();
+    /// CUDA counts only the devices that a process may open, so a task that is confined to its own has them from 0 on.
+    fn task_variables(&self, task: &TaskStart, confines_gpus: bool) -> [CString; 4] {
+        let own = task.gpus.iter().filter_map(|at| self.setup.gpus.offered.get(*at as usize));
+        let gpus: Vec<String> = own
+            .enumerate()
+            .map(|(place, gpu)| if confines_gpus { place.to_string() } else { gpu.name.clone() })
+            .collect();
         let values = [task.index.to_string(), task.attempt.to_string(), task.cpu_count.to_string(), gpus.join(",")];
         std::array::from_fn(|at| c_string(format!("{}={}", PER_TASK[at], values[at])))
+    }
+
+    fn device_order(&self, task: &TaskStart) -> Option<CString> {
+        (!task.gpus.is_empty()).then(|| c_string(format!("CUDA_DEVICE_ORDER={}", self.setup.gpus.order)))
     }
 
     /// None of them is a text that the user chose.
@@ -188,7 +252,7 @@ impl Launcher {
             format!("DUNLIN_ACCOUNT={}", spec.account.as_deref().unwrap_or_default()),
             format!("DUNLIN_PARTITION={}", spec.partition.as_deref().unwrap_or_default()),
         ];
-        own.map(c_string).into_iter().chain(self.task_variables(task)).collect()
+        own.map(c_string).into_iter().chain(self.task_variables(task, false)).chain(self.device_order(task)).collect()
     }
 
     fn pipe(&self) -> rustix::io::Result<(OwnedFd, OwnedFd)> {
@@ -285,6 +349,7 @@ impl Prepared<'_> {
         let cause = match outcome.reason? {
             Reason::TimeLimit => "CANCELLED DUE TO TIME LIMIT".into(),
             Reason::OutOfMemory => "KILLED FOR BEING OUT OF MEMORY (oom-kill)".into(),
+            Reason::Evicted => "KILLED BECAUSE ITS NODE RAN OUT OF MEMORY".into(),
             Reason::Launch => format!("DID NOT START: {}", outcome.error.as_deref()?),
             _ => return None,
         };
@@ -296,15 +361,15 @@ impl Prepared<'_> {
     }
 
     fn plan<'a>(&'a self, cgroups: &'a [BorrowedFd<'a>]) -> Plan<'a> {
-        let (launcher, Invocation { programs, argv, env, cwd }) = (self.launcher, self.invocation());
+        let (launcher, Invocation { programs, argv, env, checked_variables, cwd }) = (self.launcher, self.invocation());
         let affinity = (launcher.setup.binds && !self.task.cpus.is_empty()).then(|| {
             let mut cpus = CpuSet::new();
             self.task.cpus.iter().for_each(|cpu| cpus.set(*cpu));
             cpus
         });
-        let of_guise: HashSet<&[u8]> =
-            self.variables[PER_TASK.len()..].iter().map(|entry| variable_name(entry.as_bytes())).collect();
-        let is_replaced = |entry: &CString| !of_guise.is_empty() && of_guise.contains(variable_name(entry.as_bytes()));
+        let replaced: HashSet<&[u8]> =
+            self.variables[self.new_variables..].iter().map(|entry| variable_name(entry.as_bytes())).collect();
+        let is_replaced = |entry: &CString| !replaced.is_empty() && replaced.contains(variable_name(entry.as_bytes()));
         Plan {
             programs,
             argv,
@@ -314,8 +379,10 @@ impl Prepared<'_> {
                 .chain(&self.variables)
                 .map(CString::as_c_str)
                 .collect(),
+            checked_variables,
             cwd,
             umask: launcher.job.spec.umask,
+            limits: &launcher.limits,
             lease_end: None,
             cgroups,
             affinity,
@@ -349,10 +416,12 @@ impl Prepared<'_> {
             _ => (Reason::Launch, launcher.explain(plan, stage, &error)),
         };
         let pid = match spec.input {
-            _ if self.task.follows => self.spawn_errand(Work::Wait, plan, explain),
+            _ if self.task.follows => self.spawn_errand(Work::Wait, Plan { limits: &[], ..plan }, explain),
             Input::Terminal => {
                 let command = plan.argv.iter().map(|word| OsText(word.as_bytes().into())).collect();
-                self.spawn_errand(Work::Step { call: MAIN_CALL, command, cpus: Vec::new() }, plan, explain)
+                let (cpus, cpu_count) = (Vec::new(), self.task.cpu_count);
+                let plan = Plan { stdout: Outlet::Descriptor(self.step_notes()), ..plan };
+                self.spawn_errand(Work::Step { call: MAIN_CALL, command, cpus, cpu_count }, plan, explain)
             }
             _ => spawn(&plan).map_err(|failure| explain(&plan, failure)),
         }?;
@@ -361,12 +430,33 @@ impl Prepared<'_> {
         Ok(Launched { pid, pipes, input })
     }
 
-    /// With the task's user and environment.
+    /// With the task's user and environment. Only a step has the task's limits, which it passes on to the user's processes.
     pub fn send_errand(&self, work: Work, cgroups: &[BorrowedFd], output: Option<BorrowedFd>) -> io::Result<Pid> {
-        let [stdout, stderr] = [(); 2].map(|()| Outlet::Descriptor(output.unwrap_or(self.null)));
-        // What a feeder says must not be taken for input.
-        let stderr = if matches!(work, Work::Feed { .. }) { Outlet::Descriptor(self.null) } else { stderr };
-        self.spawn_errand(work, Plan { stdout, stderr, ..self.plan(cgroups) }, |_, (_, error)| error)
+        let (plan, output) = (self.plan(cgroups), output.unwrap_or(self.null));
+        let (stdout, stderr, limits) = match work {
+            Work::Step { .. } => (self.step_notes(), self.null, plan.limits),
+            // What a feeder says must not be taken for input.
+            Work::Feed { .. } => (output, self.null, &[][..]),
+            _ => (output, output, &[][..]),
+        };
+        let [stdout, stderr] = [stdout, stderr].map(Outlet::Descriptor);
+        self.spawn_errand(work, Plan { stdout, stderr, limits, ..plan }, |_, (_, error)| error)
+    }
+
+    fn step_notes(&self) -> BorrowedFd<'_> {
+        if self.step_notes.get().is_none()
+            && let Ok(file) = memfd_create(c"notes", MemfdFlags::CLOEXEC)
+        {
+            let _ = self.step_notes.set(file.into());
+        }
+        self.step_notes.get().map_or(self.null, AsFd::as_fd)
+    }
+
+    /// The first thing that a step has said of its leftover processes.
+    pub fn step_note(&self) -> Option<String> {
+        let mut text = [0; NOTE_BYTES];
+        let length = self.step_notes.get()?.read_at(&mut text, 0).ok()?;
+        Some(String::from_utf8_lossy(&text[..length]).lines().next()?.replace(char::is_control, ""))
     }
 
     fn spawn_errand<E>(

@@ -1,6 +1,7 @@
 //! Running tasks on a node: the runner process, and what it needs of the operating system.
 
 pub mod cgroup;
+pub mod context;
 pub mod cpus;
 pub mod devices;
 pub mod gpus;
@@ -8,13 +9,18 @@ pub mod hardware;
 pub mod home;
 mod hook;
 mod launch;
+pub mod leftovers;
 pub mod memory;
+mod memory_gauge;
+mod oom;
 pub mod premises;
 pub mod process;
 pub mod runner;
+pub mod shared_memory;
 pub mod signals;
 mod spawn;
 mod step;
+pub mod threads;
 pub mod tree;
 pub mod users;
 mod visits;

@@ -2,25 +2,34 @@
 //! lies each user's cache of staged files.
 
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rand::distr::{Alphanumeric, SampleString};
+
 use crate::messages::errand::REMOTE_SHELL;
 use crate::messages::runner::{Login, RunnerSetup, TaskStart};
+use crate::model::environment::{MPI_BINDINGS, MPI_SETTINGS, SHORT_TASK_FOLDER};
 use crate::model::guise::System;
 use crate::model::spec::JobSpec;
 
 const CACHE: &str = "cache-";
-const TASK: &str = "task-";
+const TASK: &str = "t";
+/// A Unix socket's path has 107 bytes at most, of which Ray needs 69 beneath `TMPDIR`.
+const TMPDIR_BYTES: usize = 38;
+/// A link to the short link to the task's folder, by which that is found and removed.
+const SHORT_LINK: &str = "short";
 /// Where Open MPI keeps its shared memory and its other files.
 pub const NODE_VARIABLES: [&str; 2] = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_orte_tmpdir_base"];
 /// A link to a folder in memory.
 const SHARED_MEMORY: &str = "shm";
-/// Or less, once under a tenth of the file system is free.
 const CACHED_FOR: Duration = Duration::from_secs(24 * 3600);
+/// The caches leave a tenth of the file system free, within these bounds. The lower one is more than tasks write between two
+/// of the agent's looks.
+const KEPT_FREE: (u64, u64) = (2 << 30, 8 << 30);
 
 /// Removed when dropped.
 pub struct Premises {
@@ -81,11 +90,12 @@ impl Premises {
             premises.ledger = Some(premises.folder.join("ledger/files"));
         }
         premises.point("DUNLIN_SCRATCH", "scratch");
+        let tmp = premises.short_tmp();
         if wants_scratch {
-            premises.point("TMPDIR", "tmp");
+            premises.set("TMPDIR", &tmp);
         }
         match spec.system() {
-            Some(System::GridEngine) => premises.point("TMP", "tmp"),
+            Some(System::GridEngine) => premises.set("TMP", &tmp),
             Some(System::Condor) => premises.point("_CONDOR_SCRATCH_DIR", "scratch"),
             _ => {}
         }
@@ -114,9 +124,22 @@ impl Premises {
         fs::set_permissions(self.folder.join(name), Permissions::from_mode(0o644))
     }
 
+    fn set(&mut self, variable: &str, path: &Path) {
+        self.variables.push(OsString::from_iter([variable.as_ref(), "=".as_ref(), path.as_os_str()]));
+    }
+
     fn point(&mut self, variable: &str, name: &str) {
-        let entry = OsString::from_iter([variable.as_ref(), "=".as_ref(), self.folder.join(name).as_os_str()]);
-        self.variables.push(entry);
+        self.set(variable, &self.folder.join(name));
+    }
+
+    /// The temporary folder, by a path that leaves room for sockets in it. The link leads to the folder above it, since
+    /// `cp -r $TMPDIR` would copy only a link.
+    fn short_tmp(&self) -> PathBuf {
+        let real = self.folder.join("tmp");
+        let link = PathBuf::from(format!("{SHORT_TASK_FOLDER}{}", Alphanumeric.sample_string(&mut rand::rng(), 10)));
+        let is_linked = real.as_os_str().len() > TMPDIR_BYTES
+            && symlink(&link, self.folder.join(SHORT_LINK)).and_then(|()| symlink(&self.folder, &link)).is_ok();
+        if is_linked { link.join("tmp") } else { real }
     }
 
     /// `mpirun` starts its helpers through what it takes for `rsh`. Open MPI 5 reads the names with PRTE.
@@ -156,23 +179,14 @@ impl Premises {
             ("PRTE_MCA_plm_ssh_agent", REMOTE_SHELL),
         ];
         paths.into_iter().for_each(|(variable, name)| self.point(variable, name));
-        let settings = [
-            "HYDRA_LAUNCHER=rsh",
-            // Our `rsh` passes the environment on, and unlike Hydra leaves each node its own GPUs and folders.
-            "HYDRA_ENV=none",
-            // Or the allocation that the node itself runs in would be taken for the task's.
-            "HYDRA_RMK=user",
-            "OMPI_MCA_plm=rsh",
-            "OMPI_MCA_ras=^slurm,gridengine,tm,lsf",
-            "OMPI_MCA_orte_keep_fqdn_hostnames=1",
-        ];
+        let [unbound, yields_when_idle, by_hardware_threads] = MPI_BINDINGS;
         let binding: &[&str] = match task.cpus[..] {
-            [] => &["OMPI_MCA_hwloc_base_binding_policy=none", "OMPI_MCA_mpi_yield_when_idle=1"],
-            _ if has_cpuset => &["OMPI_MCA_hwloc_base_use_hwthreads_as_cpus=1"],
+            [] => &[unbound, yields_when_idle],
+            _ if has_cpuset => &[by_hardware_threads],
             // It would give every task the host's first cores.
-            _ => &["OMPI_MCA_hwloc_base_binding_policy=none"],
+            _ => &[unbound],
         };
-        self.variables.extend(settings.iter().chain(binding).map(OsString::from));
+        self.variables.extend(MPI_SETTINGS.iter().chain(binding).map(OsString::from));
         Ok(())
     }
 }
@@ -185,11 +199,12 @@ impl Drop for Premises {
 
 /// With a random part, since other users can pass through to it.
 fn folder_name(runner: i32) -> String {
-    format!("{TASK}{runner}-{:012x}", rand::random::<u64>() >> 16)
+    format!("{TASK}{runner}-{}", Alphanumeric.sample_string(&mut rand::rng(), 8))
 }
 
 fn vacate(premises: &Path) {
     premises.join(SHARED_MEMORY).read_link().iter().for_each(|folder| remove(folder));
+    premises.join(SHORT_LINK).read_link().iter().for_each(|link| drop(fs::remove_file(link)));
     remove(premises);
 }
 
@@ -226,19 +241,30 @@ pub fn remove_those_of(base: &Path, runner: i32) {
     entries_named(base, &format!("{TASK}{runner}-")).iter().for_each(|folder| vacate(folder));
 }
 
-/// Removes staged files that no task has used for long, the oldest first. One that is being read stays readable.
+/// Whether the file system of this path leaves tasks enough room once this many more bytes are on it.
+pub fn has_room_for_cache(path: &Path, more: u64) -> bool {
+    rustix::fs::statvfs(path).is_ok_and(|system| {
+        let kept_free = (system.f_blocks.saturating_mul(system.f_frsize) / 10).clamp(KEPT_FREE.0, KEPT_FREE.1);
+        system.f_bavail.saturating_mul(system.f_frsize) >= kept_free + more
+    })
+}
+
+pub fn trim_caches_if_tight(base: &Path) {
+    if !has_room_for_cache(base, 0) {
+        trim_caches(base);
+    }
+}
+
+/// Removes staged files that no task has used for long, and more while the disk is tight, the oldest first. One that is being
+/// read stays readable.
 pub fn trim_caches(base: &Path) {
     let files =
         entries_named(base, CACHE).into_iter().flat_map(|cache| cache.read_dir().into_iter().flatten().flatten());
     let mut files: Vec<_> =
         files.filter_map(|file| Some((file.metadata().ok()?.modified().ok()?, file.path()))).collect();
     files.sort_unstable();
-    let is_tight = || {
-        let system = File::open(base).and_then(|base| Ok(rustix::fs::fstatvfs(base)?));
-        system.is_ok_and(|system| system.f_bavail < system.f_blocks / 10)
-    };
     for (used_at, file) in files {
-        if used_at.elapsed().is_ok_and(|age| age > CACHED_FOR) || is_tight() {
+        if used_at.elapsed().is_ok_and(|age| age > CACHED_FOR) || !has_room_for_cache(base, 0) {
             let _ = fs::remove_file(file);
         }
     }

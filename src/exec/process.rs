@@ -152,6 +152,36 @@ pub fn send_signal(id: i32, signal: libc::c_int) {
     unsafe { libc::kill(id, signal) };
 }
 
+/// Whether the two have one address space.
+pub fn share_memory(one: Pid, other: Pid) -> bool {
+    const KCMP_VM: libc::c_int = 1;
+    // SAFETY: it touches no memory.
+    unsafe { libc::syscall(libc::SYS_kcmp, one.as_raw_pid(), other.as_raw_pid(), KCMP_VM, 0usize, 0usize) == 0 }
+}
+
+/// Until this is dropped, the thread gets a CPU ahead of all ordinary ones. Its children do not.
+pub struct RealTime(());
+
+impl RealTime {
+    /// None where that is not allowed, or the process has a policy that someone chose.
+    pub fn begin() -> Option<Self> {
+        // SAFETY: it touches no memory.
+        let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
+        (is_ordinary && set_scheduler(libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, 1)).then(|| Self(()))
+    }
+}
+
+impl Drop for RealTime {
+    fn drop(&mut self) {
+        set_scheduler(libc::SCHED_OTHER, 0);
+    }
+}
+
+fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
+    // SAFETY: the kernel only reads the parameter.
+    unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
+}
+
 pub fn is_ignored(signal: libc::c_int) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: with no new action this only writes the present one, and all zeroes is a valid `sigaction`.

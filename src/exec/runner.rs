@@ -14,19 +14,23 @@ use rustix::net::SendFlags;
 use super::cgroup::TaskCgroup;
 use super::hook::{Heard, Hook, start_shell};
 use super::launch::{Launcher, Prepared};
-use super::process;
 use super::step::Step;
+use super::{premises, process};
 use crate::messages::codec;
 use crate::messages::errand::Work;
+use crate::messages::node::EndSummary;
 use crate::messages::runner::{
     Call, FromRunner, HOOK_TIME, OUTPUT_WINDOW, RunnerSetup, StopCause, TaskStart, ToRunner,
 };
 use crate::model::limits::FRAME_BYTES;
 use crate::model::outcome::{Outcome, Reason};
+use crate::model::staging::Ending;
 use crate::model::time::Timestamp;
 
 /// The first argument of a runner process.
 pub const ARGUMENT: &str = "__runner";
+/// A node that shuts down waits this long for results to reach the server, which may be down too.
+const STAGE_OUT_AT_SHUTDOWN: Duration = Duration::from_secs(45);
 /// What `ps` shows.
 pub const NAME: &std::ffi::CStr = c"dunlin-runner";
 
@@ -41,7 +45,8 @@ pub fn main() -> io::Result<()> {
     let mut agent = AgentSocket::new();
     let Some(ToRunner::Setup(setup)) = agent.wait_for_message() else { return Ok(()) };
     process::set_open_file_limit(setup.open_files)?;
-    let (mut launcher, mut runner) = (None, Runner { setup, agent, cgroup: None, null: null.as_fd(), child_ended });
+    let (mut launcher, mut runner) =
+        (None, Runner { setup, agent, cgroup: None, summary: EndSummary::default(), null: null.as_fd(), child_ended });
     let mut uid = None;
     while let Some(message) = runner.agent.wait_for_message() {
         match (message, &launcher) {
@@ -53,8 +58,9 @@ pub fn main() -> io::Result<()> {
             }
             (ToRunner::Start { task, lease_end }, Some(launcher)) => {
                 runner.agent.calls.clear();
+                runner.summary = EndSummary::default();
                 let last_word = match runner.run(launcher, &task, lease_end)? {
-                    Some(outcome) => FromRunner::Ended { outcome, stuck: false },
+                    Some(outcome) => FromRunner::Ended { outcome, summary: runner.summary, stuck: false },
                     None => FromRunner::Freed,
                 };
                 runner.agent.queue(&last_word);
@@ -73,6 +79,8 @@ struct Runner<'a> {
     setup: RunnerSetup,
     agent: AgentSocket,
     cgroup: Option<TaskCgroup>,
+    /// Of the task that it runs.
+    summary: EndSummary,
     null: BorrowedFd<'a>,
     child_ended: OwnedFd,
 }
@@ -114,32 +122,49 @@ impl Runner<'_> {
                 items: job.spec.stage_in.clone(),
             }),
         });
-        if let Some(work) = bringing {
-            match (self.stage(prepared, work, |_| true, heard)?, heard.stop) {
+        let has_checkpoints = !results.is_empty() && !task.follows && prepared.variant.is_none();
+        let restoring = (has_checkpoints && task.attempt > 1).then(|| Work::Restore { items: results.clone() });
+        if prepared.premises.is_some() {
+            premises::trim_caches_if_tight(&self.setup.scratch);
+        }
+        for work in bringing.into_iter().chain(restoring) {
+            match (self.stage(prepared, work, no_grace, None, heard)?, heard.stop) {
                 (_, Some(cause)) => return Ok(Some(cause.before_start())),
                 (Some(error), _) => return Ok(Some(unstarted(Reason::Staging, format!("cannot stage in: {error}")))),
                 (None, None) => {}
             }
         }
-        let Some(outcome) = self.run_step(prepared, heard.lease_end)? else { return Ok(None) };
+        let Some(mut outcome) = self.run_step(prepared, heard.lease_end)? else { return Ok(None) };
         if let Some(write) = prepared.epitaph(&outcome) {
-            let hook = Hook { heeds: |_| true, time_limit: None, child_ended: self.child_ended.as_fd() };
+            let hook = Hook { grace: no_grace, time_limit: None, child_ended: self.child_ended.as_fd() };
             hook.run(|_| write(), &mut self.agent, heard)?;
         }
-        let was_cut_short = matches!(outcome.reason, Some(Reason::Cancelled | Reason::NodeLost | Reason::Preempted));
-        if results.is_empty() || task.follows || was_cut_short || outcome.started_at.is_none() {
+        let runs_again = outcome.interrupted || matches!(outcome.reason, Some(Reason::Preempted | Reason::Evicted));
+        let is_wanted = match outcome.reason {
+            _ if runs_again => has_checkpoints,
+            // A node that has lost the task must not overwrite what another attempt hands in.
+            Some(Reason::Cancelled | Reason::NodeLost) => false,
+            _ => !results.is_empty() && !task.follows,
+        };
+        if !is_wanted || outcome.started_at.is_none() {
             return Ok(Some(outcome));
         }
-        let work = Work::StageOut { items: results, ledger: ledger(), all_required: outcome.reason.is_none() };
-        // The command has ended, so its other nodes are of no more use anyway.
-        Ok(Some(match (self.stage(prepared, work, |cause| cause != StopCause::Disbanded, heard)?, heard.stop) {
-            (_, Some(cause)) => cause.overrule(outcome),
+        let ending = match outcome.reason {
+            None => Ending::Success,
+            Some(_) if runs_again || (has_checkpoints && job.spec.warning.is_some()) => Ending::Interruption,
+            Some(_) => Ending::Failure,
+        };
+        let work = Work::StageOut { items: results, ledger: ledger(), ending };
+        let time_limit = outcome.interrupted.then_some(STAGE_OUT_AT_SHUTDOWN);
+        match (self.stage(prepared, work, stage_out_grace, time_limit, heard)?, heard.stop) {
+            (_, Some(cause)) => outcome = cause.overrule(outcome),
             (Some(error), _) => {
-                let error = Some(format!("cannot stage out: {error}"));
-                Outcome { reason: outcome.reason.or(Some(Reason::Staging)), error, ..outcome }
+                outcome.reason.get_or_insert(Reason::Staging);
+                outcome.add_error(format!("cannot stage out: {error}"));
             }
-            (None, None) => outcome,
-        }))
+            (None, None) => {}
+        }
+        Ok(Some(outcome))
     }
 
     /// Outside the task's cgroup, whose limit is not meant for the files that pass through.
@@ -147,22 +172,22 @@ impl Runner<'_> {
         &mut self,
         prepared: &Prepared,
         work: Work,
-        heeds: fn(StopCause) -> bool,
+        grace: fn(StopCause) -> Option<Duration>,
+        time_limit: Option<Duration>,
         heard: &mut Heard,
     ) -> io::Result<Option<String>> {
-        let hook = Hook { heeds, time_limit: None, child_ended: self.child_ended.as_fd() };
+        let hook = Hook { grace, time_limit, child_ended: self.child_ended.as_fd() };
         hook.run(|output| prepared.send_errand(work, &[], Some(output)), &mut self.agent, heard)
     }
 
     fn run_step(&mut self, prepared: &Prepared, lease_end: Duration) -> io::Result<Option<Outcome>> {
-        let Self { setup, agent, cgroup, child_ended, .. } = self;
+        let Self { setup, agent, cgroup, summary, child_ended, .. } = self;
         let (launcher, task, started_at) = (prepared.launcher, prepared.task, Timestamp::now());
         let spec = &launcher.job.spec;
         let foreign =
-            (0..).zip(&setup.gpus.offered).filter(|(at, _)| !task.gpus.contains(at)).map(|(_, gpu)| gpu.minor);
+            (0..).zip(&setup.gpus.offered).filter(|(at, _)| !task.gpus.contains(at)).filter_map(|(_, gpu)| gpu.minor);
         let denied: Vec<u32> = foreign.chain(setup.gpus.others.iter().copied()).collect();
-        let confined =
-            setup.cgroup.iter().try_for_each(|node| TaskCgroup::prepare(cgroup, node, task.mem, &task.cpus, &denied));
+        let confined = setup.cgroup.iter().try_for_each(|node| TaskCgroup::prepare(cgroup, node, task, &denied));
         let launched = match confined {
             Ok(()) => prepared.launch(
                 spec.rerun.then_some(lease_end),
@@ -177,7 +202,13 @@ impl Runner<'_> {
                     // Or the Agent would take whatever follows the command for a start that hangs.
                     step.announce(agent);
                 }
-                step.supervise(agent, child_ended.as_fd())
+                let end = step.supervise(agent, child_ended.as_fd())?;
+                *summary = end.summary;
+                if end.left_shared_memory {
+                    // It stays charged to the group, and would count as the next task's.
+                    *cgroup = None;
+                }
+                Ok(end.outcome)
             }
             Err((reason, error)) => Ok(Some(unstarted(reason, error))),
         }
@@ -195,13 +226,26 @@ impl Runner<'_> {
             if is_prolog { ("prolog", &launcher.hooks.prolog) } else { ("epilog", &launcher.hooks.epilog) };
         let Some(command) = command else { return Ok(None) };
         let variables = launcher.hook_variables(task);
-        let heeds = if is_prolog { |_| true } else { |_| false };
-        let hook = Hook { heeds, time_limit: Some(HOOK_TIME), child_ended: self.child_ended.as_fd() };
+        let grace = if is_prolog { no_grace } else { |_| None };
+        let hook = Hook { grace, time_limit: Some(HOOK_TIME), child_ended: self.child_ended.as_fd() };
         let failure = hook.run(|output| start_shell(command, &variables, self.null, output), &mut self.agent, heard)?;
         let failure =
             failure.map(|cause| format!("the {name} failed for task {}.{}: {cause}", launcher.job.id, task.index));
         failure.iter().for_each(|failure| self.agent.queue(&FromRunner::Unfit(failure.clone())));
         Ok(failure)
+    }
+}
+
+fn no_grace(_: StopCause) -> Option<Duration> {
+    Some(Duration::ZERO)
+}
+
+/// The results of a command that has ended are worth waiting for, unless nobody wants them.
+fn stage_out_grace(cause: StopCause) -> Option<Duration> {
+    match cause {
+        StopCause::Cancel | StopCause::Disowned => Some(Duration::ZERO),
+        StopCause::Shutdown => Some(STAGE_OUT_AT_SHUTDOWN),
+        _ => None,
     }
 }
 

@@ -13,9 +13,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 use std::{io, ptr};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, Pid, Signal};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, Signal};
 use rustix::thread::CpuSet;
 
 use super::process::{drop_capabilities, set_signal_mask, since_boot};
@@ -29,8 +29,11 @@ pub struct Plan<'a> {
     pub programs: &'a [CString],
     pub argv: &'a [CString],
     pub envp: Vec<&'a CStr>,
+    /// Further variables, which the child keeps only if it can write to their path.
+    pub checked_variables: &'a [CheckedVariable],
     pub cwd: &'a CStr,
     pub umask: u32,
+    pub limits: &'a [(Resource, Rlimit)],
     /// As time since boot. Any step can hang on a file system for longer than that.
     pub lease_end: Option<Duration>,
     /// The child joins its cgroups by writing to these.
@@ -43,6 +46,13 @@ pub struct Plan<'a> {
     pub stdin_file: Option<CString>,
     pub stdout: Outlet<'a>,
     pub stderr: Outlet<'a>,
+}
+
+pub struct CheckedVariable {
+    pub entry: CString,
+    pub path: CString,
+    /// None drops the variable.
+    pub fallback: Option<&'static CStr>,
 }
 
 pub enum Outlet<'a> {
@@ -76,6 +86,7 @@ struct Child<'a> {
     plan: &'a Plan<'a>,
     /// The shell, a place for the program's path, then the arguments; from its second entry on, the plain argv.
     argv: Vec<*const c_char>,
+    /// Ends with a null pointer for each checked variable, and one more.
     envp: Vec<*const c_char>,
     failure: Option<(Stage, Errno)>,
 }
@@ -86,7 +97,9 @@ struct Stack([MaybeUninit<u8>; STACK_BYTES]);
 /// On a failure the child has been reaped.
 pub fn spawn(plan: &Plan) -> Result<Pid, (Stage, io::Error)> {
     let argv = [SHELL].into_iter().chain(plan.argv.iter().map(CString::as_c_str));
-    let mut child = Child { plan, argv: pointers(argv), envp: pointers(plan.envp.iter().copied()), failure: None };
+    let mut envp = pointers(plan.envp.iter().copied());
+    envp.resize(envp.len() + plan.checked_variables.len(), ptr::null());
+    let mut child = Child { plan, argv: pointers(argv), envp, failure: None };
     let mut stack = Stack([MaybeUninit::uninit(); STACK_BYTES]);
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
     // SAFETY: this thread is suspended until the child has executed or ended, so `stack` and `child` outlive their use
@@ -105,11 +118,12 @@ fn pointers<'a>(strings: impl Iterator<Item = &'a CStr>) -> Vec<*const c_char> {
 extern "C" fn enter(child: *mut c_void) -> c_int {
     // SAFETY: `spawn` passes its `Child`, and does not run until this process is done with it.
     let child = unsafe { &mut *child.cast::<Child>() };
-    child.failure = Some(prepare(child.plan).err().unwrap_or_else(|| (Stage::Program, execute(child))));
+    child.failure =
+        Some(prepare(child.plan, &mut child.envp).err().unwrap_or_else(|| (Stage::Program, execute(child))));
     127
 }
 
-fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
+fn prepare(plan: &Plan, envp: &mut [*const c_char]) -> Result<(), (Stage, Errno)> {
     let at = |stage| move |errno| (stage, errno);
     rustix::process::setsid().map_err(at(Stage::Process))?;
     for cgroup in plan.cgroups {
@@ -134,6 +148,10 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
         let file = rustix::fs::open(path.as_c_str(), OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty());
         file.and_then(rustix::stdio::dup2_stdin).map_err(at(Stage::Stdin))?;
     }
+    let kept = plan.checked_variables.iter().filter_map(|CheckedVariable { entry, path, fallback }| {
+        if rustix::fs::access(path.as_c_str(), Access::WRITE_OK).is_ok() { Some(entry.as_c_str()) } else { *fallback }
+    });
+    envp.iter_mut().skip(plan.envp.len()).zip(kept).for_each(|(place, entry)| *place = entry.as_ptr());
     if plan.lease_end.is_some_and(|end| since_boot() >= end) {
         return Err((Stage::Lease, Errno::TIMEDOUT));
     }
@@ -145,6 +163,9 @@ fn prepare(plan: &Plan) -> Result<(), (Stage, Errno)> {
             rustix::fs::ftruncate(stream, 0)
                 .or_else(|errno| if errno == Errno::INVAL { Ok(()) } else { Err((stage, errno)) })?;
         }
+    }
+    for (resource, limit) in plan.limits {
+        rustix::process::setrlimit(*resource, *limit).map_err(at(Stage::Process))?;
     }
     set_signal_mask(0);
     Ok(())

@@ -12,10 +12,13 @@ use rustix::process::{Pid, Signal, getpid};
 
 use super::cgroup::TaskCgroup;
 use super::launch::{Launched, Prepared};
-use super::process::{Reaped, reap, send_signal, since_boot, take_sigterm};
+use super::leftovers::{self, Leftovers};
+use super::oom::Shortage;
+use super::process::{RealTime, Reaped, reap, send_signal, since_boot, take_sigterm};
 use super::runner::AgentSocket;
 use super::tree;
 use super::visits::Visits;
+use crate::messages::node::EndSummary;
 use crate::messages::runner::{FromRunner, STUCK_AFTER, StopCause, ToRunner, output_charge};
 use crate::model::outcome::{Outcome, Reason, Usage};
 use crate::model::signal::{Reach, TaskSignal, Warning};
@@ -24,14 +27,16 @@ use crate::model::time::Timestamp;
 
 /// A step that ends sooner reports its start and its end in one message.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(10);
-/// For what the command left behind, such as a `tee` that has yet to flush: first to end unasked, then after SIGTERM.
-const LEFTOVER_WAIT: Duration = Duration::from_millis(100);
-const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
+/// Between SIGTERM and SIGKILL, once the command has ended or another of the task's nodes has.
+const SHORT_GRACE: Duration = Duration::from_secs(1);
 /// SIGKILL is repeated, ever less often, since a process can fork between being listed and being killed.
 const KILL_INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_secs(1));
 /// For the Agent to pass on a SIGTERM that has reached the runner and the task directly.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
-const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// When the node runs out of memory, the kernel's choice of a victim is awaited for this long, with checks this far apart.
+const VICTIM_WAIT: (Duration, Duration) = (Duration::from_secs(1), Duration::from_millis(1));
+const SHARED_MEMORY_IGNORED: u64 = 1 << 20;
 /// A warning that is due at the start waits this long, or it would find no handler in place.
 const SETTLING_MS: u64 = 10_000;
 const READ_BYTES: usize = 64 << 10;
@@ -40,9 +45,15 @@ const FILL_FOR: Duration = Duration::from_micros(300);
 
 /// Times are since boot.
 pub struct Step<'a> {
+    prepared: &'a Prepared<'a>,
     cgroup: Option<&'a mut TaskCgroup>,
-    /// When next to ask the cgroup whether the kernel has killed for memory, after which the rest of the task must go.
+    /// When next to sample the cgroup's memory, and to ask whether the kernel has killed for it.
     memory_check_at: Option<Duration>,
+    /// Until then the kernel may be choosing a victim on the node.
+    awaits_victim_until: Duration,
+    /// After an alarm, the runner must kill the task before the task's shell starts its next command.
+    _real_time: Option<RealTime>,
+    launched_at: Duration,
     pid: Pid,
     /// That process is then an errand, and the command its child.
     has_terminal: bool,
@@ -52,6 +63,12 @@ pub struct Step<'a> {
     is_step: bool,
     /// Until it has been given.
     warning: Option<Warning>,
+    /// The warning's signal, and the processes that handled it.
+    warned: Option<(i32, Vec<Pid>)>,
+    /// From the command's end until its leftover processes end or are told to. With when to look at them next.
+    leftovers: Option<(Leftovers, Duration)>,
+    /// Names the leftovers that had to be killed.
+    killed: Option<String>,
     visits: Visits<'a>,
     started_at: Timestamp,
     pipes: [Option<Pipe>; 2],
@@ -67,25 +84,23 @@ pub struct Step<'a> {
     node_shuts_down: bool,
     status: Option<ExitStatus>,
     usage: Usage,
+    summary: EndSummary,
+    left_shared_memory: bool,
+}
+
+pub struct StepEnd {
+    /// None if the step was stuck, and its end has been reported for that reason.
+    pub outcome: Option<Outcome>,
+    pub summary: EndSummary,
+    pub left_shared_memory: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Running,
-    Frozen {
-        since: Duration,
-    },
-    /// The command has ended, but not all that it started.
-    Lingering {
-        until: Duration,
-    },
-    Terminating {
-        until: Duration,
-    },
-    Killing {
-        since: Duration,
-        again_at: Duration,
-    },
+    Frozen { since: Duration },
+    Terminating { until: Duration },
+    Killing { since: Duration, again_at: Duration },
 }
 
 struct Pipe {
@@ -109,8 +124,13 @@ impl<'a> Step<'a> {
             end.map(|end| Pipe { descriptor: Some(end), stream, offset: 0, mid_line: false })
         };
         let [stdout, stderr] = launched.pipes;
+        let has_alarm = prepared.task.mem > 0 && cgroup.as_ref().is_some_and(|cgroup| cgroup.oom.alarm().is_some());
         Self {
+            prepared,
             memory_check_at: cgroup.is_some().then(|| now + MEMORY_CHECK_INTERVAL),
+            awaits_victim_until: now,
+            _real_time: has_alarm.then(RealTime::begin).flatten(),
+            launched_at: now,
             cgroup,
             pid: launched.pid,
             has_terminal: spec.input == Input::Terminal,
@@ -121,6 +141,9 @@ impl<'a> Step<'a> {
                     if warning.lead_ms < limit { warning.lead_ms } else { limit - SETTLING_MS.min(limit / 2) };
                 Warning { lead_ms, ..warning }
             }),
+            warned: None,
+            leftovers: None,
+            killed: None,
             visits: Visits::new(prepared, launched.input),
             started_at,
             pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],
@@ -135,11 +158,12 @@ impl<'a> Step<'a> {
             node_shuts_down: false,
             status: None,
             usage: Usage::default(),
+            summary: EndSummary::default(),
+            left_shared_memory: false,
         }
     }
 
-    /// None if it was stuck, and its end has been reported for that reason.
-    pub fn supervise(mut self, agent: &mut AgentSocket, child_ended: BorrowedFd) -> io::Result<Option<Outcome>> {
+    pub fn supervise(mut self, agent: &mut AgentSocket, child_ended: BorrowedFd) -> io::Result<StepEnd> {
         let mut reported = false;
         loop {
             let now = since_boot();
@@ -148,10 +172,10 @@ impl<'a> Step<'a> {
             if matches!(self.stage, Stage::Killing { since, .. } if now >= since + STUCK_AFTER) {
                 if !std::mem::replace(&mut reported, true) {
                     let outcome = self.conclude(agent, true);
-                    agent.queue(&FromRunner::Ended { outcome, stuck: true });
+                    agent.queue(&FromRunner::Ended { outcome, summary: self.summary, stuck: true });
                 }
                 if agent.closed {
-                    return Ok(None);
+                    break;
                 }
             }
             agent.flush();
@@ -163,23 +187,27 @@ impl<'a> Step<'a> {
                 }
             }
         }
-        if self.cause.is_none() && self.status.is_some_and(|status| !status.success()) && take_sigterm() {
+        if !reported && self.cause.is_none() && self.status.is_some_and(|status| !status.success()) && take_sigterm() {
             self.await_shutdown(agent, child_ended)?;
         }
-        Ok((!reported).then(|| self.conclude(agent, false)))
+        let outcome = (!reported).then(|| self.conclude(agent, false));
+        Ok(StepEnd { outcome, summary: self.summary, left_shared_memory: self.left_shared_memory })
     }
 
     /// Whoever ends a node's allocation or service may signal all of its processes at once. The task has then not failed.
     fn await_shutdown(&mut self, agent: &mut AgentSocket, child_ended: BorrowedFd) -> io::Result<()> {
         let until = since_boot() + SHUTDOWN_WAIT;
         self.announce(agent);
-        (self.stage, self.memory_check_at, self.lease_end) = (Stage::Lingering { until }, None, None);
+        (self.stage, self.memory_check_at, self.lease_end) = (Stage::Terminating { until }, None, None);
+        self.leftovers = None;
         while !self.node_shuts_down && !agent.closed && since_boot() < until {
             agent.flush();
             self.wait(agent, child_ended, since_boot())?;
             self.heed(agent, since_boot());
         }
         self.cause = self.node_shuts_down.then_some(StopCause::Shutdown);
+        // The signal may have ended them before the runner could look.
+        self.summary.had_steps |= self.node_shuts_down;
         Ok(())
     }
 
@@ -200,24 +228,36 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn signal(&self, TaskSignal { number, reach }: TaskSignal) {
+    /// The processes that a signal of this reach starts from. Each leads a process group.
+    fn leaders(&self, reach: Reach) -> Vec<Pid> {
         // SIGCONT must not wake what has no lease.
         if self.status.is_some() || matches!(self.stage, Stage::Frozen { .. }) {
-            return;
+            return Vec::new();
         }
-        let commands = match (self.follows, self.has_terminal) {
+        let mut leaders = match (self.follows, self.has_terminal) {
+            _ if reach == Reach::Steps && !self.is_step => Vec::new(),
             (true, _) => Vec::new(),
             (false, true) => tree::children(self.pid),
             (false, false) => vec![self.pid],
         };
-        if reach != Reach::Steps || self.is_step {
-            commands.iter().for_each(|command| {
-                send_signal(command.as_raw_pid() * if reach == Reach::Command { 1 } else { -1 }, number)
-            });
-        }
         if matches!(reach, Reach::Steps | Reach::All) {
-            self.visits.ranks().for_each(|rank| send_signal(-rank.as_raw_pid(), number));
+            leaders.extend(self.visits.ranks());
         }
+        leaders
+    }
+
+    fn signal(&self, TaskSignal { number, reach }: TaskSignal) {
+        for leader in self.leaders(reach).into_iter().map(Pid::as_raw_pid) {
+            send_signal(if reach == Reach::Command { leader } else { -leader }, number);
+        }
+    }
+
+    fn warn(&mut self, signal @ TaskSignal { number, reach }: TaskSignal) {
+        if reach == Reach::Command {
+            return self.signal(signal);
+        }
+        let handlers = self.leaders(reach).into_iter().flat_map(|leader| tree::notify(leader, number));
+        self.warned = Some((number, handlers.collect()));
     }
 
     fn warn_at(&self) -> Option<Duration> {
@@ -230,15 +270,19 @@ impl<'a> Step<'a> {
         let may_read = agent.credit > 0 && self.pipes_fill_until.is_none();
         let timeout = self.next_deadline().and_then(|at| Timespec::try_from(at.saturating_sub(now)).ok());
         let pipe = |at: usize| self.pipes[at].as_ref()?.descriptor.as_ref().filter(|_| may_read).map(AsFd::as_fd);
-        let sources = [Some(child_ended), (!agent.closed).then(|| agent.as_fd()), pipe(0), pipe(1)];
+        let alarm = self.cgroup.as_ref().and_then(|cgroup| cgroup.oom.alarm());
+        let sources = [alarm, Some(child_ended), (!agent.closed).then(|| agent.as_fd()), pipe(0), pipe(1)];
         let mut polled: Vec<PollFd> = sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         match rustix::event::poll(&mut polled, timeout.as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),
         }
         let mut events = polled.iter().map(PollFd::revents);
-        let [child, socket, stdout, stderr] =
+        let [alarm, child, socket, stdout, stderr] =
             sources.map(|source| source.and_then(|_| events.next()).unwrap_or(PollFlags::empty()));
+        if !alarm.is_empty() {
+            self.on_memory_alarm(since_boot());
+        }
         if !socket.is_empty() {
             agent.read();
         }
@@ -272,13 +316,14 @@ impl<'a> Step<'a> {
                         self.status.get_or_insert(status);
                         self.visits.stop_feeding();
                     } else if self.visits.note_end(pid, status) && self.status.is_none() {
-                        self.was_killed_for_memory();
+                        self.check_memory_kill(since_boot());
                         self.stop(StopCause::InputLost, since_boot());
                     }
                 }
                 Reaped::NoneEnded => {
                     if self.status.is_some() && matches!(self.stage, Stage::Running | Stage::Frozen { .. }) {
-                        self.stage = Stage::Lingering { until: since_boot() + LEFTOVER_WAIT };
+                        let now = since_boot();
+                        self.leftovers.get_or_insert((Leftovers::new(now), now + leftovers::CHECK_INTERVAL));
                     }
                     return false;
                 }
@@ -288,13 +333,14 @@ impl<'a> Step<'a> {
     }
 
     fn next_deadline(&self) -> Option<Duration> {
-        let (stage, lease) = match self.stage {
-            Stage::Running => (self.warn_at().or(self.time_limit_at), self.lease_end),
-            Stage::Frozen { .. } => (None, None),
-            Stage::Lingering { until } | Stage::Terminating { until } => (Some(until), self.lease_end),
-            Stage::Killing { again_at, .. } => (Some(again_at), None),
+        let leftovers_check_at = self.leftovers.map(|(_, at)| at);
+        let stage = match self.stage {
+            Stage::Running => [self.warn_at().or(self.time_limit_at), self.lease_end, leftovers_check_at],
+            Stage::Frozen { .. } => [None; 3],
+            Stage::Terminating { until } => [Some(until), self.lease_end, None],
+            Stage::Killing { again_at, .. } => [Some(again_at), None, None],
         };
-        [self.announce_at, self.memory_check_at, self.pipes_fill_until, stage, lease].into_iter().flatten().min()
+        [self.announce_at, self.memory_check_at, self.pipes_fill_until].into_iter().chain(stage).flatten().min()
     }
 
     fn keep_deadlines(&mut self, agent: &mut AgentSocket, now: Duration) {
@@ -303,13 +349,13 @@ impl<'a> Step<'a> {
             self.announce(agent);
         }
         if passed(self.memory_check_at) {
-            self.memory_check_at = Some(now + MEMORY_CHECK_INTERVAL);
-            if self.was_killed_for_memory() {
-                self.stop(StopCause::OutOfMemory, now);
-            }
+            self.check_memory(now);
         }
-        if self.stage == Stage::Running && passed(self.warn_at()) {
-            self.warning.take().inspect(|warning| self.signal(warning.signal));
+        if self.stage == Stage::Running
+            && passed(self.warn_at())
+            && let Some(warning) = self.warning.take()
+        {
+            self.warn(warning.signal);
         }
         match self.stage {
             Stage::Running if passed(self.time_limit_at) => self.stop(StopCause::TimeLimit, now),
@@ -317,19 +363,75 @@ impl<'a> Step<'a> {
                 self.frozen = tree::freeze_descendants(getpid());
                 self.stage = Stage::Frozen { since: now };
             }
-            Stage::Lingering { .. } | Stage::Terminating { .. } if passed(self.lease_end) => self.kill(now, now),
-            Stage::Lingering { until } if now >= until => self.terminate(now + LEFTOVER_GRACE.min(self.grace)),
+            Stage::Running if passed(self.leftovers.map(|(_, at)| at)) => self.check_leftovers(now),
+            Stage::Terminating { .. } if passed(self.lease_end) => self.kill(now, now),
             Stage::Terminating { until } if now >= until => self.kill(now, now),
             Stage::Killing { since, again_at } if now >= again_at => self.kill(since, now),
             _ => {}
         }
     }
 
-    /// If so that is the cause of its end, even if its command has not noticed.
-    fn was_killed_for_memory(&mut self) -> bool {
-        let killed = self.cgroup.as_mut().is_some_and(|cgroup| cgroup.take_memory_kill());
-        self.cause = self.cause.or(killed.then_some(StopCause::OutOfMemory));
-        killed
+    /// What the command has left running. A shell that someone has attached is not among it, and just ends with the task.
+    fn leftover_processes(&self) -> Vec<Pid> {
+        tree::with_descendants(
+            tree::children(getpid()).into_iter().filter(|pid| !self.visits.is_errand(*pid)).collect(),
+        )
+    }
+
+    fn check_leftovers(&mut self, now: Duration) {
+        let processes = self.leftover_processes();
+        // A program whose shell has died of the warning is no leftover: it has until the time limit to save its state.
+        let is_saving = self.warned.as_ref().is_some_and(|(signal, handlers)| {
+            let died_of_it =
+                |status: ExitStatus| status.signal().or(status.code().map(|code| code - 128)) == Some(*signal);
+            self.status.is_some_and(died_of_it) && handlers.iter().any(|pid| processes.contains(pid))
+        });
+        let Some((leftovers, check_at)) = &mut self.leftovers else { return };
+        *check_at = now + leftovers::CHECK_INTERVAL;
+        // With the ranks, since a leftover `exec` only waits for them.
+        let is_time_up = leftovers.is_time_up(&tree::with_descendants(tree::children(getpid())), now);
+        if processes.is_empty() || (is_time_up && !is_saving) {
+            self.give_up_leftovers();
+            self.terminate(now + SHORT_GRACE.min(self.grace));
+        }
+    }
+
+    fn give_up_leftovers(&mut self) {
+        if self.leftovers.take().is_some() {
+            self.killed = leftovers::describe(&self.leftover_processes());
+        }
+    }
+
+    fn on_memory_alarm(&mut self, now: Duration) {
+        if self.cgroup.as_ref().is_some_and(|cgroup| cgroup.oom.take_alarm()) {
+            self.stop(StopCause::OutOfMemory, now);
+        } else {
+            self.awaits_victim_until = now + VICTIM_WAIT.0;
+            self.memory_check_at = self.memory_check_at.map(|_| now);
+        }
+    }
+
+    fn check_memory(&mut self, now: Duration) {
+        self.check_memory_kill(now);
+        if now < self.awaits_victim_until {
+            self.memory_check_at = Some(now + VICTIM_WAIT.1);
+        } else if let Some(cgroup) = &mut self.cgroup {
+            cgroup.gauge.sample();
+            self.memory_check_at = Some(now + MEMORY_CHECK_INTERVAL);
+        }
+    }
+
+    fn check_memory_kill(&mut self, now: Duration) {
+        if let Some(cause) = self.take_memory_kill() {
+            self.stop(cause, now);
+        }
+    }
+
+    fn take_memory_kill(&mut self) -> Option<StopCause> {
+        Some(match self.cgroup.as_mut()?.oom.take_kill()? {
+            Shortage::OfTask => StopCause::OutOfMemory,
+            Shortage::OfNode => StopCause::Eviction,
+        })
     }
 
     fn renew_lease(&mut self, end: Duration, now: Duration) {
@@ -338,27 +440,52 @@ impl<'a> Step<'a> {
             && now < end
         {
             self.time_limit_at = self.time_limit_at.map(|at| at + (now - since));
+            self.leftovers = self.leftovers.map(|_| (Leftovers::new(now), now));
             self.stage = Stage::Running;
             tree::thaw(getpid(), &self.frozen);
         }
     }
 
-    fn stop(&mut self, cause: StopCause, now: Duration) {
-        self.node_shuts_down |= cause == StopCause::Shutdown;
-        // A command that has already ended by itself keeps its own result.
-        if self.status.is_none() {
+    /// Makes `cause` the reason for the step's end, unless that is settled already.
+    fn blame(&mut self, cause: StopCause, now: Duration) {
+        let overrules = match (cause, self.leftovers) {
+            // A process was killed, whether or not the command has noticed.
+            (StopCause::OutOfMemory | StopCause::Eviction, _) => {
+                self.cause.take_if(|cause| *cause == StopCause::Disbanded);
+                true
+            }
+            _ if self.status.is_none() => true,
+            // A daemon that the command has left must not cost it its result.
+            (StopCause::TimeLimit, Some((leftovers, _))) => leftovers.are_working(now),
+            // Otherwise a command that has ended keeps its result, unless its leftovers are cut short.
+            (_, leftovers) => leftovers.is_some(),
+        };
+        if overrules {
             self.cause.get_or_insert(cause);
         }
+    }
+
+    fn stop(&mut self, cause: StopCause, now: Duration) {
+        // The lead's leftovers need no other node.
+        if cause == StopCause::Disbanded && self.leftovers.is_some() {
+            return;
+        }
+        self.node_shuts_down |= cause == StopCause::Shutdown;
+        self.summary.had_steps |= self.visits.has_steps();
+        self.blame(cause, now);
+        self.give_up_leftovers();
+        let has_no_grace = matches!(
+            cause,
+            StopCause::Disowned | StopCause::OutOfMemory | StopCause::Eviction | StopCause::OutputLimit
+        );
         match self.stage {
             Stage::Killing { .. } => {}
             // Without a lease it may be running elsewhere, and must not be woken to handle SIGTERM.
             Stage::Frozen { .. } => self.kill(now, now),
-            _ if matches!(cause, StopCause::Disowned | StopCause::OutOfMemory | StopCause::OutputLimit) => {
-                self.kill(now, now)
-            }
-            Stage::Running if cause == StopCause::Disbanded => self.terminate(now + LEFTOVER_GRACE.min(self.grace)),
+            _ if has_no_grace => self.kill(now, now),
+            Stage::Running if cause == StopCause::Disbanded => self.terminate(now + SHORT_GRACE.min(self.grace)),
             Stage::Running => self.terminate(now + self.grace),
-            Stage::Lingering { .. } | Stage::Terminating { .. } => {}
+            Stage::Terminating { .. } => {}
         }
     }
 
@@ -410,15 +537,27 @@ impl<'a> Step<'a> {
             {
                 left = left.saturating_sub(read);
             }
+            self.summary.printed[at] = self.pipes[at].as_ref().map_or(0, |pipe| pipe.offset);
             if let Some(mut pipe) = self.pipes[at].take().filter(|pipe| pipe.mid_line) {
                 pipe.send(&[], agent);
             }
         }
-        self.was_killed_for_memory();
+        let now = since_boot();
+        if let Some(cause) = self.take_memory_kill() {
+            self.blame(cause, now);
+        }
+        // A shorter task has had no time to take much, and keeps the peak of its largest process.
+        if let Some(cgroup) = self.cgroup.as_mut().filter(|_| now >= self.launched_at + ANNOUNCE_AFTER) {
+            self.left_shared_memory = cgroup.gauge.sample().shared > SHARED_MEMORY_IGNORED;
+            self.usage.peak_mem = cgroup.gauge.peak() as i64;
+        }
         let (exit_code, signal) = self.status.map_or((None, None), |status| (status.code(), status.signal()));
         let reason =
             if signal.is_some() { Some(Reason::Signal) } else { (exit_code != Some(0)).then_some(Reason::Exit) };
-        let error = stuck.then(|| "it left a process that cannot be killed".into());
+        let error = match stuck {
+            true => Some("it left a process that cannot be killed".into()),
+            false => self.killed.take().or_else(|| self.prepared.step_note()),
+        };
         let (started_at, usage) = (Some(self.started_at), Some(self.usage));
         let outcome = Outcome { started_at, finished_at, reason, exit_code, signal, error, usage, interrupted: false };
         let outcome = self.cause.into_iter().fold(outcome, |outcome, cause| cause.overrule(outcome));

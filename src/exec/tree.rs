@@ -40,6 +40,11 @@ fn walk(roots: Vec<Pid>, mut visit: impl FnMut(Pid)) -> HashSet<Pid> {
     seen
 }
 
+/// The roots, and all that descends from them.
+pub fn with_descendants(roots: Vec<Pid>) -> Vec<Pid> {
+    walk(roots, |_| {}).into_iter().collect()
+}
+
 pub fn descendants(parent: Pid) -> HashSet<Pid> {
     walk(children(parent), |_| {})
 }
@@ -151,7 +156,66 @@ pub fn thaw(parent: Pid, frozen: &[Pid]) {
     }
 }
 
-fn state(pid: Pid) -> Option<char> {
+/// The fields of the process's `stat` that follow its name, beginning with its state.
+fn stat(pid: Pid) -> Option<String> {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    stat.rsplit(|byte| *byte == b')').next()?.get(1).map(|state| char::from(*state))
+    Some(String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?).trim().into())
+}
+
+fn state(pid: Pid) -> Option<char> {
+    stat(pid)?.chars().next()
+}
+
+/// None once it has ended. The process chooses its name, so control characters are escaped.
+pub fn name(pid: Pid) -> Option<String> {
+    let name = std::fs::read(format!("/proc/{pid}/comm")).ok().filter(|_| state(pid) != Some('Z'))?;
+    Some(String::from_utf8_lossy(name.trim_ascii_end()).escape_debug().to_string())
+}
+
+/// Whether it runs, waits for a CPU, or waits for a disk or a file server.
+pub fn is_busy(pid: Pid) -> bool {
+    matches!(state(pid), Some('R' | 'D'))
+}
+
+/// A number that changes when the process uses the CPU for a clock tick, or writes anything.
+pub fn work_done(pid: Pid) -> u64 {
+    // utime and stime are the 14th and 15th fields, and the state is the 3rd.
+    let ticks =
+        stat(pid).map_or(0, |stat| stat.split(' ').skip(11).take(2).filter_map(|n| n.parse::<u64>().ok()).sum());
+    let io = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+    ticks + io.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok()).unwrap_or(0)
+}
+
+/// Whether it has a handler for the signal, or blocks it, as a program does that takes it with `sigwait`.
+fn handles(pid: Pid, signal: i32) -> bool {
+    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let mut masks = status.lines().filter_map(|line| line.strip_prefix("SigCgt:").or(line.strip_prefix("SigBlk:")));
+    masks.any(|mask| u64::from_str_radix(mask.trim(), 16).is_ok_and(|mask| mask >> (signal - 1) & 1 == 1))
+}
+
+/// Sends a signal that is meant for the program in the process group `leader`, and not for the shell or the `tee` around it,
+/// which would die of it. Only the processes that handle it get it, and they are returned. If none does, the group gets it.
+pub fn notify(leader: Pid, signal: i32) -> Vec<Pid> {
+    // A wrapper such as `timeout` puts the program in a group of its own. So does `mpirun`, but that passes signals on.
+    let is_launcher = |pid: Pid| name(pid).is_some_and(|name| !name.ends_with("sh"));
+    let (mut pending, mut handlers) = (vec![(leader, false)], Vec::new());
+    while let Some((pid, is_passed_on)) = pending.pop() {
+        let is_in_group = rustix::process::getpgid(Some(pid)) == Ok(leader);
+        let gets_it = (is_in_group || !is_passed_on) && handles(pid, signal);
+        if gets_it {
+            handlers.push(pid);
+        }
+        let is_passed_on = is_passed_on || (gets_it && is_launcher(pid));
+        pending.extend(children(pid).into_iter().map(|child| (child, is_passed_on)));
+    }
+    // A member of the group whose parent has ended is no longer beneath the leader.
+    let orphans = children(rustix::process::getpid()).into_iter().filter(|pid| *pid != leader);
+    let orphans = orphans.filter(|pid| rustix::process::getpgid(Some(*pid)) == Ok(leader));
+    handlers.extend(with_descendants(orphans.collect()).into_iter().filter(|pid| handles(*pid, signal)));
+    if handlers.is_empty() {
+        super::process::send_signal(-leader.as_raw_pid(), signal);
+    }
+    handlers.iter().for_each(|pid| super::process::send_signal(pid.as_raw_pid(), signal));
+    handlers
 }

@@ -40,6 +40,14 @@ pub fn login(name: &str) -> Result<Login, String> {
     }
 }
 
+/// The same, with the submitter's primary group if the user is in a group of that name here.
+pub fn login_with_group(name: &str, group: Option<&str>) -> Result<Login, String> {
+    let login = login(name)?;
+    let group = group.map(Group::from_name).transpose().map_err(|error| format!("cannot be looked up ({error})"))?;
+    let gid = group.flatten().map(|group| group.gid.into()).filter(|gid| login.uid == 0 || login.groups.contains(gid));
+    Ok(Login { gid: gid.unwrap_or(login.gid), ..login })
+}
+
 /// For good. Only for a process with one thread.
 pub fn become_user(Login { uid, gid, groups }: &Login) -> io::Result<()> {
     super::process::leave_session_keyring();

@@ -32,7 +32,8 @@ impl<'a> Visits<'a> {
         }
         let started = match (purpose, &self.input) {
             (Purpose::Step, _) => {
-                let work = Work::Step { call, command: Vec::new(), cpus: self.prepared.task.cpus.clone() };
+                let (cpus, cpu_count) = (self.prepared.task.cpus.clone(), self.prepared.task.cpu_count);
+                let work = Work::Step { call, command: Vec::new(), cpus, cpu_count };
                 self.prepared.send_errand(work, cgroups, None).ok().inspect(|errand| _ = self.steps.insert(*errand))
             }
             (Purpose::Input { .. }, Some(input)) if self.feeder.is_none() => {
@@ -55,6 +56,15 @@ impl<'a> Visits<'a> {
     /// Each leads a process group.
     pub fn ranks(&self) -> impl Iterator<Item = Pid> {
         self.steps.iter().flat_map(|errand| super::tree::children(*errand))
+    }
+
+    /// Whether this child of the runner is one of the errands, rather than a process of the command's.
+    pub fn is_errand(&self, pid: Pid) -> bool {
+        self.steps.contains(&pid) || self.feeder == Some(pid)
+    }
+
+    pub fn has_steps(&self) -> bool {
+        !self.steps.is_empty()
     }
 
     /// Once the command has ended.

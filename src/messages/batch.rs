@@ -44,6 +44,7 @@ pub struct Counters {
     pub chunk: u64,
 }
 
+/// Raft's log stores these by position, so a new one goes at the end.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Submitted {
@@ -134,6 +135,12 @@ pub enum Change {
     Revoked(Digest),
     /// By its name, as JSON. None removes it.
     Pool(String, Option<String>),
+    /// The step has printed this many bytes in all. None if its node has not said.
+    OutputEnded {
+        step: StepKey,
+        stream: Stream,
+        length: Option<u64>,
+    },
 }
 
 impl Change {

@@ -28,6 +28,7 @@ use crate::model::pool::PoolSettings;
 use crate::model::resources::Share;
 use crate::model::signal::TaskSignal;
 use crate::model::spec::{JobSpec, Stream};
+use crate::model::staging::Ending;
 use crate::model::state::{Counts, State};
 use crate::model::steps::{StepNeed, StepPart};
 use crate::model::target::{Action, Selection, Selector, Target};
@@ -66,7 +67,9 @@ pub enum Request {
     /// After `Ready` comes the archive of the inputs of the attempt's variant.
     Inputs(AttemptKey),
     /// After `Ready` the client sends the archive of the attempt's results.
-    StageOut(AttemptKey),
+    StageOut(AttemptKey, Ending),
+    /// After `Ready` comes a `Consignment` or None, and with the former the archive of the task's checkpoint.
+    Checkpoint(AttemptKey),
     /// After `Ready` come the results that the server still has, each of which the client confirms.
     Results(Vec<Target>),
     /// After `Ready` the connection is one end of a tunnel.
@@ -185,7 +188,7 @@ impl Request {
         match self {
             Submit { .. } | SubmitMany { .. } | Rows { .. } => "submit",
             Flow { .. } => "flow",
-            StageIn | Staged(..) | Inputs(_) | StageOut(_) | Results(_) => "staging",
+            StageIn | Staged(..) | Inputs(_) | StageOut(..) | Checkpoint(_) | Results(_) => "staging",
             Meet(..) | Allocation(_) | Step(..) => "attach or exec",
             Signal(..) => "signal",
             Add(..) | Close(_) => "add or close",
@@ -295,6 +298,8 @@ pub enum Reply {
     Pruned(u64),
     Edited(u64),
     Pong(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The output that was sent is not all that the tasks have printed, for this reason.
+    Incomplete(String),
 }
 
 /// Why a request is refused, for a front end whose answer depends on that.

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::model::limits::FRAME_BYTES;
 
-pub const PROTOCOL: u16 = 2;
+pub const PROTOCOL: u16 = 3;
 const MAGIC: &[u8; 6] = b"DUNLIN";
 const HEADER: usize = size_of::<u32>();
 /// bincode charges each integer at full width, however short it is on the wire.

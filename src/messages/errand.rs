@@ -8,7 +8,7 @@ use super::views::{JobView, TaskView};
 use crate::model::environment::Environment;
 use crate::model::ids::AttemptKey;
 use crate::model::spec::JobSpec;
-use crate::model::staging::{StagedIn, StagedOut};
+use crate::model::staging::{Ending, StagedIn, StagedOut};
 use crate::model::text::OsText;
 use crate::model::user_log::Logged;
 
@@ -38,6 +38,8 @@ pub enum Work {
         command: Vec<OsText>,
         /// For ranks to be bound to.
         cpus: Vec<usize>,
+        /// How many the task is charged for, bound or not.
+        cpu_count: u64,
     },
     /// Copies the caller's input to stdout. It exits with 0 only if none was lost.
     Feed { call: u64 },
@@ -54,8 +56,10 @@ pub enum Work {
         /// Which of them must be executable.
         program: Option<OsText>,
     },
-    /// After a failure, whatever is there.
-    StageOut { items: Vec<StagedOut>, ledger: Option<PathBuf>, all_required: bool },
+    /// Brings back what an interrupted attempt has handed in of these, if there was one.
+    Restore { items: Vec<StagedOut> },
+    /// Without success, whatever is there.
+    StageOut { items: Vec<StagedOut>, ledger: Option<PathBuf>, ending: Ending },
 }
 
 /// From the server. The answer is a `Result<(), String>`.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::hello::Secret;
 use super::runner::{Call, StopCause};
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
+use crate::model::memory::MemoryUse;
 use crate::model::node::StuckTask;
 use crate::model::outcome::Outcome;
 use crate::model::resources::Share;
@@ -77,12 +78,19 @@ pub enum Command {
     /// The node is to start an errand as this user, and connect it to the server with this ticket.
     Errand {
         user: String,
+        /// The primary group that the job was submitted with.
+        group: Option<String>,
         ticket: Secret,
     },
     /// The server is stopping, and will allow for a lease this long. The node hangs up.
     Extend(Duration),
     /// The last report is on disk, and the next may be sent.
     Acknowledge,
+    /// The job is at a limit on captured output, of this many bytes, so its output waits on the node. None lets it go on.
+    HoldOutput {
+        job: JobId,
+        limit: Option<u64>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +137,8 @@ pub enum Event {
         key: AttemptKey,
         step: StepId,
         outcome: Outcome,
+        #[serde(default)]
+        summary: EndSummary,
     },
     Returned {
         job: JobId,
@@ -151,6 +161,18 @@ pub enum Event {
     Leaving,
     /// Nothing runs on the node any more.
     Goodbye,
+    Memory(MemoryUse),
+    /// The GPUs that have fallen off the bus, by their places among the node's.
+    LostGpus(Vec<u32>),
+}
+
+/// What the server needs to know of an attempt's end, besides the outcome that it records.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EndSummary {
+    /// The bytes of stdout and stderr that the task printed. The store has a gap if it has fewer.
+    pub printed: [u64; 2],
+    /// Steps were running on the node when the attempt was stopped.
+    pub had_steps: bool,
 }
 
 impl Event {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::node::EndSummary;
 use super::tunnel::Purpose;
 use crate::model::ids::AttemptKey;
 use crate::model::outcome::{Outcome, Reason};
@@ -89,6 +90,8 @@ pub struct TaskStart {
     pub cpu_count: u64,
     /// Its limit. Zero is none.
     pub mem: u64,
+    /// The node has no memory set aside for it, so it is the first to be killed when the node runs out.
+    pub is_unreserved: bool,
     /// The job's command runs on another node.
     pub follows: bool,
     /// Only with `--nodes`: this node's part, and on the lead the others' after it.
@@ -107,14 +110,16 @@ pub struct NodeGpus {
     pub offered: Vec<Gpu>,
     /// The minor numbers of the host's other ones.
     pub others: Vec<u32>,
+    /// The `CUDA_DEVICE_ORDER` under which the offered ones have their names.
+    pub order: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
-    /// As `CUDA_VISIBLE_DEVICES` takes it.
+    /// As `CUDA_VISIBLE_DEVICES` takes it in a process that can open what the agent can.
     pub name: String,
-    /// Of its device file.
-    pub minor: u32,
+    /// Of its device file. None if that is not known, or is shared as among MIG instances: it cannot be confined then.
+    pub minor: Option<u32>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -149,7 +154,9 @@ pub enum StopCause {
     TimeLimit,
     /// It gets no grace: the memory is needed now.
     OutOfMemory,
-    /// Nor does this, since it may go on printing.
+    /// The same, for a task within its own limit.
+    Eviction,
+    /// It gets no grace either, since it may go on printing.
     OutputLimit,
     Preemption,
     /// Another of the task's nodes has given it up.
@@ -172,6 +179,7 @@ pub enum FromRunner {
     /// If `stuck`, some process survived SIGKILL, and the runner stays with it until it sends `Freed`.
     Ended {
         outcome: Outcome,
+        summary: EndSummary,
         stuck: bool,
     },
     Freed,
@@ -191,6 +199,7 @@ impl StopCause {
             Self::InputLost => (Reason::Input, None),
             Self::TimeLimit => (Reason::TimeLimit, None),
             Self::OutOfMemory => (Reason::OutOfMemory, None),
+            Self::Eviction => (Reason::Evicted, None),
             Self::OutputLimit => (Reason::OutputLimit, None),
             Self::Preemption => (Reason::Preempted, None),
             Self::Shutdown => (Reason::NodeLost, Some("its node shut down".into())),

@@ -60,6 +60,8 @@ pub struct Site {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Door {
     pub open: bool,
+    /// Its memory is nearly all in use, so even a task that reserves none must wait.
+    pub is_out_of_memory: bool,
     /// For maintenance: only tasks that end before then.
     pub closes_at: Option<Timestamp>,
     /// The same, but tasks without a limit may try.
@@ -89,7 +91,15 @@ impl Site {
     }
 
     pub fn room_despite_gate(&self, shape: &Shape, now: Timestamp) -> u32 {
-        if self.admits(shape, now) { self.capacity.room_for(&shape.need, &self.used) } else { 0 }
+        if self.admits(shape, now) && !self.is_out_of_memory() {
+            self.capacity.room_for(&shape.need, &self.used)
+        } else {
+            0
+        }
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        self.door.is_out_of_memory || self.used.resources.mem > self.capacity.resources.mem
     }
 
     /// If it had the room.

@@ -108,6 +108,8 @@ pub struct Ranks {
     pub first: u32,
     pub count: u32,
     pub total: u32,
+    /// The CPUs that these ranks have claimed together. Zero is all of the task's.
+    pub cpus: u64,
     /// The same on all nodes: the name of the program's key-value space, and its `PMI_process_mapping`.
     pub space: String,
     pub mapping: String,

@@ -21,6 +21,56 @@ pub const TASK_VARIABLES: [&str; 9] = [
     "CUDA_VISIBLE_DEVICES",
 ];
 
+/// `COUNT:NAME,NAME`: the thread counts that dunlin has set for a task, so that a rank or a job that it starts gets its own.
+pub const THREAD_DEFAULTS: &str = "DUNLIN_THREAD_DEFAULTS";
+/// The beginning of a link to a task's folder, for a `TMPDIR` whose real path is too long.
+pub const SHORT_TASK_FOLDER: &str = "/tmp/dunlin.";
+
+/// What a task with `--nodes` gets for `mpirun`, besides the paths of its host files and launcher.
+pub const MPI_SETTINGS: [&str; 6] = [
+    "HYDRA_LAUNCHER=rsh",
+    // Our `rsh` passes the environment on, and unlike Hydra leaves each node its own GPUs and folders.
+    "HYDRA_ENV=none",
+    // Or the allocation that the node itself runs in would be taken for the task's.
+    "HYDRA_RMK=user",
+    "OMPI_MCA_plm=rsh",
+    "OMPI_MCA_ras=^slurm,gridengine,tm,lsf",
+    "OMPI_MCA_orte_keep_fqdn_hostnames=1",
+];
+/// It also gets some of these, by how its CPUs are confined.
+pub const MPI_BINDINGS: [&str; 3] = [
+    "OMPI_MCA_hwloc_base_binding_policy=none",
+    "OMPI_MCA_mpi_yield_when_idle=1",
+    "OMPI_MCA_hwloc_base_use_hwthreads_as_cpus=1",
+];
+/// Open MPI 4 and 5 do not speak PMI-1, and each rank would take itself for the whole program. With these they fail in
+/// `MPI_Init` instead, and 5 says to use `mpirun`. An `mpirun` within the rank replaces the namespace for its own ranks.
+pub const NO_LONE_RANKS: [(&str, &str); 2] = [("OMPI_MCA_schizo", "^orte"), ("PMIX_NAMESPACE", "dunlin-has-no-pmix")];
+
+const LEFT_OUT: [&str; 18] = [
+    "CUDA_VISIBLE_DEVICES",
+    // The node sets it to the task's folder.
+    "PWD",
+    "OLDPWD",
+    "SSH_CLIENT",
+    "SSH_CONNECTION",
+    "SSH_TTY",
+    "GPG_TTY",
+    "TMUX",
+    "TMUX_PANE",
+    "STY",
+    "WINDOWID",
+    "XDG_SEAT",
+    "XDG_VTNR",
+    "OMPI_MCA_schizo",
+    "PMIX_NAMESPACE",
+    "PMIX_RANK",
+    "MPI_LOCALRANKID",
+    "MPI_LOCALNRANKS",
+];
+const LEFT_OUT_PREFIXES: [&str; 8] =
+    ["DUNLIN_", "SLURM_ARRAY_", "SGE_TASK_", "PBS_ARRAY", "PMI_", "PMIX_SERVER_", "OMPI_COMM_WORLD_", "XDG_SESSION_"];
+
 pub fn variable_name(entry: &[u8]) -> &[u8] {
     entry.split(|byte| *byte == b'=').next().unwrap_or(entry)
 }
@@ -30,27 +80,45 @@ pub fn variable_name(entry: &[u8]) -> &[u8] {
 pub struct Environment(pub OsText);
 
 impl Environment {
-    /// Leaves out what belongs to the scheduler or the job that the submitter itself runs under.
-    pub fn inherit(variables: impl IntoIterator<Item = (OsText, OsText)>) -> Self {
-        const PREFIXES: [&str; 5] = ["DUNLIN_", "SLURM_ARRAY_", "SGE_TASK_", "PBS_ARRAY", "PMI_"];
-        let variables = Vec::from_iter(variables);
-        let scratch = variables.iter().find(|(name, value)| name.0 == b"DUNLIN_SCRATCH" && !value.0.is_empty());
-        // The folder around the scratch folder has the files that MPI is pointed at.
-        let doomed = scratch
-            .and_then(|(_, folder)| Path::new(folder.as_os_str()).parent())
-            .filter(|around| around.parent().is_some());
-        let is_foreign = |OsText(name): &OsText, value: &OsText| {
-            name == b"CUDA_VISIBLE_DEVICES"
-                || PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
-                || doomed
-                    .is_some_and(|doomed| !value.0.contains(&b':') && Path::new(value.as_os_str()).starts_with(doomed))
+    /// Leaves out what belongs to the submitter's login session, and to the task or job that the submitter itself runs in.
+    /// `context` is from `exec::context`, and is added as it is.
+    pub fn inherit(variables: impl IntoIterator<Item = (OsText, OsText)>, context: &[(OsText, OsText)]) -> Self {
+        let all = Self::of(
+            variables.into_iter().map(|(name, value)| (name.as_os_str().to_owned(), value.as_os_str().to_owned())),
+        );
+        let (task_folder, is_thread_default) = (all.task_folder(), all.thread_defaults());
+        let is_left_out = |name: &OsStr, value: &OsStr| {
+            let (name, text) = (name.as_bytes(), value.as_bytes());
+            let is_one_path = !text.contains(&b':');
+            LEFT_OUT.iter().any(|known| known.as_bytes() == name)
+                || LEFT_OUT_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+                || is_thread_default(name, text)
+                || task_folder.is_some_and(|folder| {
+                    (is_one_path && Path::new(value).starts_with(folder))
+                        || text.starts_with(SHORT_TASK_FOLDER.as_bytes())
+                        || MPI_SETTINGS
+                            .iter()
+                            .chain(&MPI_BINDINGS)
+                            .any(|entry| entry.as_bytes() == [name, b"=", text].concat())
+                })
         };
-        Self::of(
-            variables
-                .iter()
-                .filter(|(name, value)| !is_foreign(name, value))
-                .map(|(name, value)| (name.as_os_str(), value.as_os_str())),
-        )
+        let context = context.iter().map(|(name, value)| (name.as_os_str(), value.as_os_str()));
+        Self::of(all.pairs().filter(|(name, value)| !is_left_out(name, value)).chain(context))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.pairs().find(|(own, _)| *own == name)?.1.to_str()
+    }
+
+    /// Inside a task that has one, its folder on the node: the scratch folder and MPI's files lie in it. It goes with the task.
+    pub fn task_folder(&self) -> Option<&Path> {
+        Path::new(self.get("DUNLIN_SCRATCH")?).parent().filter(|folder| folder.parent().is_some())
+    }
+
+    /// Tells by its name and value whether a variable is still a thread count that dunlin has set, and not the user.
+    pub fn thread_defaults(&self) -> impl Fn(&[u8], &[u8]) -> bool {
+        let (count, names) = self.get(THREAD_DEFAULTS).and_then(|list| list.split_once(':')).unwrap_or_default();
+        move |name, value| value == count.as_bytes() && names.split(',').any(|known| known.as_bytes() == name)
     }
 
     pub fn of(variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>) -> Self {

@@ -1,10 +1,11 @@
-//! Memory that differs from task to task: by a sweep's values, or because a task has run out of it.
+//! Memory beyond one `--mem` for a whole job: sizes that differ from task to task, and what is in use without a reservation.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::ids::JobId;
 use super::{Invalid, invalid, limits};
 
 const MIB: u64 = 1 << 20;
@@ -73,5 +74,33 @@ impl FromStr for Growth {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let factor = text.trim().strip_suffix(['x', 'X', '×']).and_then(|factor| factor.parse::<f64>().ok());
         Self((factor.unwrap_or(0.0) * 100.0).round() as u32).validate()
+    }
+}
+
+/// What is taken of a node's memory although no `--mem` has reserved it. Its agent measures it, in bytes.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryUse {
+    /// By the running tasks of each job that has no `--mem`.
+    pub by_job: BTreeMap<JobId, u64>,
+    /// By files in memory that belong to no running task, as in `/dev/shm`.
+    pub left_behind: u64,
+    /// The largest of those files.
+    pub files: Vec<MemoryFile>,
+    /// So little is really free that one more task would likely get another killed.
+    pub is_exhausted: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryFile {
+    pub path: String,
+    pub owner: String,
+    pub bytes: u64,
+}
+
+impl MemoryUse {
+    /// What it takes beyond the reservations. `reserved` gives a job's on the node, or None once the job has left it.
+    pub fn beyond(&self, reserved: impl Fn(JobId) -> Option<u64>) -> u64 {
+        let excess = self.by_job.iter().filter_map(|(job, used)| Some(used.saturating_sub(reserved(*job)?)));
+        excess.fold(self.left_behind, u64::saturating_add)
     }
 }

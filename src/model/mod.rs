@@ -16,6 +16,7 @@ pub mod node;
 pub mod outcome;
 pub mod policy;
 pub mod pool;
+pub mod protocol_2;
 pub mod requirement;
 pub mod resources;
 pub mod signal;

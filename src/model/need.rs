@@ -22,6 +22,14 @@ impl Gpus {
         (self.0.div_ceil(WHOLE_GPU), self.0.min(WHOLE_GPU))
     }
 
+    /// What a task holds that has asked for this much and got this many devices. An exclusive one gets further ones, whole.
+    pub fn on_devices(self, devices: usize) -> Self {
+        match devices as u32 {
+            devices @ 1.. if (1..WHOLE_GPU).contains(&self.0) => Self(self.0 + (devices - 1) * WHOLE_GPU),
+            devices => Self(devices * WHOLE_GPU),
+        }
+    }
+
     pub fn count(self) -> f64 {
         f64::from(self.0) / f64::from(WHOLE_GPU)
     }
@@ -79,9 +87,11 @@ impl Need {
         Amount { resources: each.times(count), gpus: Vec::new(), counted: counted.collect() }
     }
 
-    /// What one task takes of these devices.
+    /// What one task takes of these devices. An exclusive one has more than it has asked for, and takes those whole.
     pub fn of_devices(&self, devices: &[u32]) -> Amount {
-        Amount::of_devices(devices, self.gpus.split().1)
+        let (count, each) = self.gpus.split();
+        let (asked_for, others) = devices.split_at(devices.len().min(count as usize));
+        Amount::of_devices(asked_for, each).plus(&Amount::of_devices(others, WHOLE_GPU))
     }
 }
 

@@ -21,6 +21,8 @@ named_enum!(
         OutputLimit = "output-limit",
         Input = "input",
         Staging = "staging",
+        // Killed within its own limit, because its node ran out of memory.
+        Evicted = "evicted",
     }
 );
 
@@ -33,6 +35,7 @@ pub struct Outcome {
     pub reason: Option<Reason>,
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
+    /// More on the failure. With success, it names the leftover processes that had to be killed.
     pub error: Option<String>,
     pub usage: Option<Usage>,
     /// The node shut down, or its prolog failed, which is no mark against the task.
@@ -43,9 +46,21 @@ pub struct Outcome {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub cpu_micros: i64,
-    /// The peak resident bytes of the largest process.
+    /// The most bytes that they held together on one node, counted as `--mem` counts them.
     pub peak_mem: i64,
 }
+
+impl Usage {
+    /// With that of another node of the same task.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            cpu_micros: self.cpu_micros.saturating_add(other.cpu_micros),
+            peak_mem: self.peak_mem.max(other.peak_mem),
+        }
+    }
+}
+
+const OUT_OF_MEMORY: &str = "it ran out of memory";
 
 impl Reason {
     /// In words.
@@ -54,11 +69,12 @@ impl Reason {
             (Self::Exit, Some(code), _) => format!("exit code {code}"),
             (Self::Signal, _, Some(signal)) => format!("killed by signal {signal}"),
             (Self::TimeLimit, ..) => "it reached its time limit".into(),
-            (Self::OutOfMemory, ..) => "it ran out of memory; ask for more with --mem".into(),
+            (Self::OutOfMemory, ..) => return format!("{}; ask for more with --mem", error.unwrap_or(OUT_OF_MEMORY)),
+            (Self::Evicted, ..) => return error.unwrap_or("its node ran out of memory").into(),
             (Self::Dependency, ..) => "a dependency can no longer be met".into(),
             (Self::Input, ..) => "its input was cut off".into(),
             (Self::Preempted, ..) => "it gave way to other work".into(),
-            (Self::OutputLimit, ..) => "the limit on captured output was reached; free some with `dunlin prune`".into(),
+            (Self::OutputLimit, ..) => "it printed more than the limit on captured output; use --stdout FILE".into(),
             _ => return error.unwrap_or(self.name()).into(),
         };
         error.map_or(cause.clone(), |error| format!("{cause}; {error}"))
@@ -70,6 +86,19 @@ impl Outcome {
         self.reason
             .map(|reason| reason.describe(self.exit_code, self.signal, self.error.as_deref()))
             .unwrap_or_default()
+    }
+
+    /// Keeps what `error` says already.
+    pub fn add_error(&mut self, more: String) {
+        self.error = Some(match self.error.take() {
+            Some(first) => format!("{first}; {more}"),
+            None => more,
+        });
+    }
+
+    /// The task used more than its `--mem`, or without one all that the node has.
+    pub fn out_of_memory(self, node: &str) -> Self {
+        Self { reason: Some(Reason::OutOfMemory), error: Some(format!("{OUT_OF_MEMORY} on {node}")), ..self }
     }
 
     /// An end that no exit status describes.

@@ -347,7 +347,7 @@ impl JobSpec {
 
     /// Whether each task has a slot and a grant to itself, so that slots are neither refilled nor prefetched for.
     pub fn has_own_grants(&self) -> bool {
-        self.gpus.0 > 0 || self.nodes.is_some() || self.varies_in_memory()
+        self.gpus.0 > 0 || self.exclusive || self.nodes.is_some() || self.varies_in_memory()
     }
 
     /// Whether it may take over the slot of another job on a node, or leave its own to one.

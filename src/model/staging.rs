@@ -42,6 +42,15 @@ pub enum Haul {
     LooseFiles,
 }
 
+/// How the attempt ended whose results are handed in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Success,
+    Failure,
+    /// It is to go on in another attempt, which gets these results as its checkpoint.
+    Interruption,
+}
+
 /// A host with a daemon that can act for a job's owner.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

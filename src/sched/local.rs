@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::outbox::Outbox;
-use crate::messages::node::{Command, Event, Grant, GrantedRun};
+use crate::messages::node::{Command, EndSummary, Event, Grant, GrantedRun};
 use crate::messages::runner::{StopCause, ToRunner};
 use crate::model::ids::{AttemptKey, Fence, JobId, Position, StepId};
+use crate::model::memory::MemoryUse;
 use crate::model::node::StuckTask;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::resources::{Resources, Share};
@@ -38,6 +39,8 @@ pub struct Local {
     running: BTreeMap<AttemptKey, Vec<u32>>,
     stuck: Vec<StuckTask>,
     ailment: Option<String>,
+    memory: MemoryUse,
+    lost_gpus: Vec<u32>,
     outbox: Outbox,
     contact: Option<Contact>,
     /// As time since boot. No task starts after it.
@@ -108,6 +111,8 @@ impl Local {
         self.lease_end = self.lease_end.min(hello_at + lease);
         self.outbox.push(Event::Stuck(self.stuck.clone()));
         self.outbox.push(Event::Health(self.ailment.clone()));
+        self.outbox.push(Event::Memory(self.memory.clone()));
+        self.outbox.push(Event::LostGpus(self.lost_gpus.clone()));
         if self.departure != Departure::Staying {
             self.departure = Departure::Leaving;
             self.outbox.push(Event::Leaving);
@@ -184,6 +189,11 @@ impl Local {
                 let meant: Vec<_> = self.running_of(job).filter(|key| spans_contain(&spans, key.position)).collect();
                 self.pokes.extend(meant.into_iter().map(|key| (key, ToRunner::Signal(signal))));
             }
+            Command::HoldOutput { job, limit } => {
+                self.outbox.hold_job(job, limit);
+                let own: BTreeSet<_> = self.running_of(job).chain(self.outbox.backlogged()).collect();
+                own.into_iter().for_each(|key| self.stop_if_past_output_limit(key));
+            }
             // It concerns no task.
             Command::Errand { .. } => {}
         }
@@ -225,20 +235,45 @@ impl Local {
     /// For a start or for output.
     pub fn record(&mut self, job: JobId, event: Event) {
         let may_gather = self.jobs.get(&job).is_some_and(|job| job.patience > 0 && !job.queue.is_empty());
+        let printer = if let Event::Output(output) = &event { Some(output.key) } else { None };
         if may_gather && self.outbox.output_bytes() < GATHER_BYTES {
             self.outbox.gather(event);
         } else {
             self.outbox.push(event);
         }
+        if let Some(key) = printer {
+            self.stop_if_past_output_limit(key);
+        }
     }
 
-    pub fn ended(&mut self, key: AttemptKey, outcome: Outcome) {
+    fn stop_if_past_output_limit(&mut self, key: AttemptKey) {
+        if self.outbox.is_past_limit(key) {
+            self.stop(key, StopCause::OutputLimit);
+        }
+    }
+
+    /// Gives back a task that `next_start` has given out but that cannot start here, with the rest of its job's queue.
+    pub fn decline(&mut self, Start { key, attempt, .. }: &Start) {
+        if self.running.remove(key).is_some()
+            && let Some(job) = self.jobs.get_mut(&key.job)
+        {
+            job.running -= 1;
+            job.queue.push_front(GrantedRun {
+                span: key.position..key.position + 1,
+                fence: key.fence,
+                attempt: *attempt,
+            });
+            self.give_back(key.job, u32::MAX);
+        }
+    }
+
+    pub fn ended(&mut self, key: AttemptKey, outcome: Outcome, summary: EndSummary) {
         if self.running.remove(&key).is_some() {
             // Only after a success, so that a node on which tasks fail is not fed more of them.
             if outcome.reason.is_none() {
                 self.hand_over(key);
             }
-            self.record(key.job, Event::Ended { key, step: StepId::MAIN, outcome });
+            self.record(key.job, Event::Ended { key, step: StepId::MAIN, outcome, summary });
             if let Some(job) = self.jobs.get_mut(&key.job) {
                 (job.running, job.patience) = (job.running - 1, job.patience.saturating_sub(1));
             }
@@ -267,6 +302,23 @@ impl Local {
         if self.ailment != ailment {
             self.ailment = ailment;
             self.tell(Event::Health(self.ailment.clone()));
+        }
+    }
+
+    /// As the server has it, or will.
+    pub fn memory(&self) -> &MemoryUse {
+        &self.memory
+    }
+
+    pub fn set_memory(&mut self, memory: MemoryUse) {
+        self.memory = memory;
+        self.tell(Event::Memory(self.memory.clone()));
+    }
+
+    pub fn set_lost_gpus(&mut self, lost: Vec<u32>) {
+        if self.lost_gpus != lost {
+            self.lost_gpus = lost;
+            self.tell(Event::LostGpus(self.lost_gpus.clone()));
         }
     }
 
@@ -386,6 +438,8 @@ impl Local {
             self.stops.push((key, cause));
         }
         match cause {
+            // The slot is needed, and would stay taken until the output has been stored.
+            StopCause::Preemption if self.outbox.is_held(key) => self.outbox.abandon(key, runs, Reason::Preempted),
             StopCause::Preemption | StopCause::Disbanded => {}
             StopCause::OutputLimit => self.outbox.abandon(key, runs, Reason::OutputLimit),
             _ => self.outbox.abandon(key, runs, Reason::Cancelled),

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::messages::node::Event;
 use crate::messages::runner::output_charge;
-use crate::model::ids::AttemptKey;
+use crate::model::ids::{AttemptKey, JobId};
 use crate::model::outcome::Reason;
 use crate::model::units::format_size;
 
@@ -30,6 +30,10 @@ pub struct Outbox {
     due: bool,
     /// The server has refused output, so only the rest is sent.
     output_held: bool,
+    /// Jobs that are at a limit on captured output, with that limit. Their output is not sent.
+    held_jobs: BTreeMap<JobId, u64>,
+    /// The bytes of stdout and stderr that each attempt has printed, until its end is acknowledged.
+    printed: BTreeMap<AttemptKey, [u64; 2]>,
     /// The backlog that had the last turn.
     last_served: Option<AttemptKey>,
     /// Over all backlogs.
@@ -74,15 +78,41 @@ impl Outbox {
         self.backlogs.keys().copied()
     }
 
-    /// Events are numbered as they come. All before this range have been acknowledged, and none after it exists.
-    pub fn open_numbers(&self) -> Range<u64> {
-        let firsts =
-            self.backlogs.values().map(|backlog| &backlog.entries).chain([&self.main]).filter_map(VecDeque::front);
-        firsts.map(|entry| entry.number).min().unwrap_or(self.next_number)..self.next_number
+    /// Events are numbered as they come.
+    pub fn next_number(&self) -> u64 {
+        self.next_number
+    }
+
+    /// Whether any event with one of these numbers has yet to be acknowledged.
+    pub fn has_any_of(&self, numbers: Range<u64>) -> bool {
+        self.backlogs.values().map(|backlog| &backlog.entries).chain([&self.main]).any(|entries| {
+            let first = entries.partition_point(|entry| entry.number < numbers.start);
+            entries.get(first).is_some_and(|entry| entry.number < numbers.end)
+        })
+    }
+
+    /// Whether the attempt's output waits for its job's limit.
+    pub fn is_held(&self, key: AttemptKey) -> bool {
+        self.held_jobs.contains_key(&key.job) && !self.abandoned.contains_key(&key)
+    }
+
+    /// None lets the job's output go on.
+    pub fn hold_job(&mut self, job: JobId, limit: Option<u64>) {
+        match limit {
+            Some(limit) => self.held_jobs.insert(job, limit),
+            None => self.held_jobs.remove(&job),
+        };
+        self.due = true;
+    }
+
+    /// Whether the attempt has by itself printed more than its job's limit, so that no prune could make room for it.
+    pub fn is_past_limit(&self, key: AttemptKey) -> bool {
+        let printed = self.printed.get(&key).map_or(0, |streams| streams.iter().sum());
+        self.is_held(key) && printed > self.held_jobs[&key.job]
     }
 
     pub fn is_gathering(&self) -> bool {
-        !self.due && !self.is_empty() && !self.output_held
+        !self.due && !self.output_held && (!self.main.is_empty() || self.backlogged().any(|key| !self.is_held(key)))
     }
 
     pub fn hurry(&mut self) {
@@ -99,7 +129,11 @@ impl Outbox {
         let (number, cost) = (self.next_number, charge(&event));
         self.next_number += 1;
         let key = match &event {
-            Event::Output(output) => output.key,
+            Event::Output(output) => {
+                self.printed.entry(output.key).or_default()[output.stream as usize] =
+                    output.offset + output.content.length();
+                output.key
+            }
             Event::Ended { key, .. } if self.backlogs.contains_key(key) => *key,
             _ => return self.main.push_back(Entry { number, event }),
         };
@@ -123,7 +157,8 @@ impl Outbox {
             return;
         };
         // Once anything is dropped, all that follows is too: what is kept has no gap.
-        if *dropped == 0 && *reason == Reason::Cancelled && !self.output_held && backlog.charge <= CANCEL_BYTES {
+        let is_taken = !self.output_held && !self.held_jobs.contains_key(&key.job);
+        if *dropped == 0 && *reason == Reason::Cancelled && is_taken && backlog.charge <= CANCEL_BYTES {
             return;
         }
         let sent = self.in_flight.as_ref().and_then(|report| report.backlogs.get(&key)).copied().unwrap_or(0);
@@ -163,10 +198,10 @@ impl Outbox {
         let horizon = self.main.get(report.len()).map_or(u64::MAX, |entry| entry.number);
         let keys: Vec<AttemptKey> = match (self.output_held, self.last_served) {
             (true, _) => self.abandoned.keys().copied().filter(|key| self.backlogs.contains_key(key)).collect(),
-            (false, None) => self.backlogged().take(REPORT_EVENTS).collect(),
+            (false, None) => self.backlogged().filter(|key| !self.is_held(*key)).take(REPORT_EVENTS).collect(),
             (false, Some(last)) => {
                 let in_turn = self.backlogs.range(last..).chain(self.backlogs.range(..last));
-                in_turn.map(|(key, _)| *key).take(REPORT_EVENTS).collect()
+                in_turn.map(|(key, _)| *key).filter(|key| !self.is_held(*key)).take(REPORT_EVENTS).collect()
             }
         };
         let (share, mut total, mut taken) = (REPORT_BYTES / keys.len().max(1) as u64, 0, BTreeMap::new());
@@ -196,7 +231,7 @@ impl Outbox {
         {
             outcome.reason.get_or_insert(*reason);
             let agent = if *reason == Reason::Cancelled { "the cancel" } else { "that" };
-            outcome.error = Some(format!("{agent} dropped its last {} of output, not yet sent", format_size(*dropped)));
+            outcome.add_error(format!("{agent} dropped its last {} of output, not yet sent", format_size(*dropped)));
         }
     }
 
@@ -205,6 +240,7 @@ impl Outbox {
         let mut forget = |entry: Entry| {
             if let Event::Ended { key, .. } = entry.event {
                 self.abandoned.remove(&key);
+                self.printed.remove(&key);
             }
         };
         self.main.drain(..main).for_each(&mut forget);
@@ -235,6 +271,7 @@ impl Outbox {
     /// The connection is gone. What happened to tasks will be sent again; what described that connection will not.
     pub fn rewind(&mut self) {
         self.in_flight = None;
+        self.held_jobs.clear();
         self.main.retain(|entry| matches!(entry.event, Event::Started { .. } | Event::Ended { .. } | Event::Unfit(_)));
     }
 }

@@ -1,10 +1,10 @@
 //! Applies a batch: the store's only writer. It decides nothing, and reads no clock.
 
-use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, params};
+use rusqlite::{CachedStatement, Connection, Params, params};
 
 use super::columns::Json;
 use super::ledger::{Ledger, Standing};
-use super::{Result, Writer, crews, graph, notices, prune, rows, specs, staged, usage};
+use super::{Result, Writer, crews, gaps, graph, notices, prune, rows, specs, staged, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
 use crate::messages::hello::Credential;
 use crate::messages::node::Content;
@@ -108,7 +108,8 @@ fn write_change(
                 share.resources.mem,
                 (!share.gpus.is_empty()).then_some(Json(&share.gpus)),
             );
-            execute(db, "INSERT INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+            let sql = "INSERT INTO allocations VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, (SELECT time_limit_ms FROM job_records WHERE id = ?1))";
+            execute(db, sql, values)
         }),
         Change::Crew(job, fence, crew) => crews::write(db, *job, *fence, crew.as_deref()),
         Change::Notice(job, ended, result) => notices::write(db, *job, *ended, result.as_ref()),
@@ -117,12 +118,15 @@ fn write_change(
             "INSERT INTO steps (job, task_index, attempt, step, fence, started_at) VALUES (?, ?, ?, ?, ?, ?)",
             (step.job, step.index, step.attempt, step.step, fence, at),
         ),
-        Change::StepResumed(step) => execute(
-            db,
-            "UPDATE steps SET finished_at = NULL, reason = NULL, error = NULL
-             WHERE job = ? AND task_index = ? AND attempt = ? AND step = ?",
-            (step.job, step.index, step.attempt, step.step),
-        ),
+        Change::StepResumed(step) => {
+            gaps::forget_lost_end(db, step)?;
+            let sql = "UPDATE steps SET finished_at = NULL, reason = NULL, error = NULL
+                       WHERE job = ? AND task_index = ? AND attempt = ? AND step = ?";
+            execute(db, sql, (step.job, step.index, step.attempt, step.step))
+        }
+        Change::OutputEnded { step, stream, length } => {
+            gaps::note(db, step, *stream, gaps::stored_length(db, step, *stream)?, *length)
+        }
         Change::StepEnded { step, fence, outcome } => write_end(end_step, step, *fence, outcome),
         Change::Output { id, step, stream, offset, content } => write_output(db, *id, step, *stream, *offset, content),
         Change::Pruned { job, output_only } => prune::mark(db, *job, *output_only),
@@ -147,8 +151,9 @@ fn write_job(db: &Connection, job: &JobDefinition, key: Option<&str>, nonce: i64
     execute(
         db,
         "INSERT INTO job_records (id, name, user, submit_key, nonce, revision, cpus, mem, gpus, account, partition, priority,
-            submitted_at, state) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'waiting')",
-        (job.id, &spec.name, &job.owner, key, nonce, job.revision, cpus, mem, spec.gpus.0, &spec.account, &spec.partition, spec.priority, job.submitted_at),
+            submitted_at, nodes, time_limit_ms, state) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'waiting')",
+        (job.id, &spec.name, &job.owner, key, nonce, job.revision, cpus, mem, spec.gpus.0, &spec.account, &spec.partition, spec.priority, job.submitted_at,
+            spec.width(), spec.time_limit_ms),
     )
 }
 
@@ -157,7 +162,8 @@ fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
     specs::write(db, job)?;
     // Its output moves with it to another partition.
     usage::add_to_output_total(db, id, 0, -1)?;
-    let sql = "UPDATE job_records SET revision = ?, cpus = ?, mem = ?, gpus = ?, partition = ?, priority = ?, name = ? WHERE id = ?";
+    let sql = "UPDATE job_records SET revision = ?, cpus = ?, mem = ?, gpus = ?, partition = ?, priority = ?, name = ?,
+               nodes = ?, time_limit_ms = ? WHERE id = ?";
     execute(
         db,
         sql,
@@ -169,6 +175,8 @@ fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
             &spec.partition,
             spec.priority,
             &spec.name,
+            spec.width(),
+            spec.time_limit_ms,
             id,
         ),
     )?;
@@ -210,12 +218,9 @@ fn write_output(
     offset: u64,
     content: &Content,
 ) -> Result<usize> {
-    let StepKey { job, index, attempt, step } = step;
-    let sql = "SELECT offset + length FROM output WHERE job = ? AND stream = ? AND task_index = ? AND attempt = ? AND step = ?
-               ORDER BY offset DESC LIMIT 1";
-    let stored: Option<u64> =
-        db.prepare_cached(sql)?.query_row((job, stream, index, attempt, step), |row| row.get(0)).optional()?;
-    let known = stored.unwrap_or(0).saturating_sub(offset);
+    let stored = gaps::stored_length(db, step, stream)?;
+    gaps::note(db, step, stream, stored, Some(offset))?;
+    let (StepKey { job, index, attempt, step }, known) = (step, stored.saturating_sub(offset));
     if known > 0 && known >= content.length() {
         return Ok(0);
     }

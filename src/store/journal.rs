@@ -40,7 +40,8 @@ struct Segment {
     output: File,
     events_length: u64,
     output_length: u64,
-    /// The outbox's number for the first event after this segment, once it is closed.
+    /// The outbox's numbers for its first event, and once it is closed for the first one after it.
+    start: u64,
     end: Option<u64>,
 }
 
@@ -56,7 +57,7 @@ impl Segment {
         };
         let (events, output) = (open("events")?, open("output")?);
         let (events_length, output_length) = (events.metadata()?.len(), output.metadata()?.len());
-        Ok(Self { number, events, output, events_length, output_length, end: None })
+        Ok(Self { number, events, output, events_length, output_length, start: 0, end: None })
     }
 
     /// Stops at a line that was torn, or whose output is not all there.
@@ -84,10 +85,14 @@ impl Journal {
         let (mut segments, mut events) = (VecDeque::new(), Vec::new());
         for number in &numbers {
             let segment = Segment::open(&folder, *number)?;
+            let start = events.len() as u64;
             events.extend(segment.read());
-            segments.push_back(Segment { end: Some(events.len() as u64), ..segment });
+            segments.push_back(Segment { start, end: Some(events.len() as u64), ..segment });
         }
-        segments.push_back(Segment::open(&folder, numbers.last().map_or(0, |last| last + 1))?);
+        segments.push_back(Segment {
+            start: events.len() as u64,
+            ..Segment::open(&folder, numbers.last().map_or(0, |last| last + 1))?
+        });
         end_unfinished(&mut events);
         Ok((Self { folder, segments, unwritten: Vec::new(), incomplete: BTreeSet::new(), failing: false }, events))
     }
@@ -121,9 +126,14 @@ impl Journal {
         event
     }
 
-    /// Writes what was appended, and removes what the server has. `open` gives the outbox's unacknowledged numbers.
-    pub fn flush(&mut self, outbox_is_empty: bool, open: impl FnOnce() -> Range<u64>) {
-        let flushed = self.write(outbox_is_empty).and_then(|()| self.rotate(open));
+    pub fn size_on_disk(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.output_length + segment.events_length).sum()
+    }
+
+    /// Writes what was appended, and removes what the server has. `next` is the outbox's number for its next event, and
+    /// `is_open` tells whether it still has any of these numbers.
+    pub fn flush(&mut self, outbox_is_empty: bool, next: u64, is_open: impl Fn(Range<u64>) -> bool) {
+        let flushed = self.write(outbox_is_empty).and_then(|()| self.rotate(next, is_open));
         if flushed.is_err() || outbox_is_empty {
             self.note(flushed);
         }
@@ -145,18 +155,16 @@ impl Journal {
         Ok(())
     }
 
-    fn rotate(&mut self, open: impl FnOnce() -> Range<u64>) -> io::Result<()> {
+    fn rotate(&mut self, next: u64, is_open: impl Fn(Range<u64>) -> bool) -> io::Result<()> {
         let is_full = |segment: &Segment| segment.output_length + 16 * segment.events_length >= SEGMENT_BYTES;
-        if self.segments.len() == 1 && !is_full(&self.segments[0]) {
-            return Ok(());
-        }
-        let open = open();
         if let Some(full) = self.segments.back_mut().filter(|segment| is_full(segment)) {
-            let next = Segment::open(&self.folder, full.number + 1)?;
-            full.end = Some(open.end);
-            self.segments.push_back(next);
+            let following = Segment { start: next, ..Segment::open(&self.folder, full.number + 1)? };
+            full.end = Some(next);
+            self.segments.push_back(following);
         }
-        while let Some(done) = self.segments.pop_front_if(|segment| segment.end.is_some_and(|end| end <= open.start)) {
+        // Not only the oldest: output that waits for a prune may keep that one for days.
+        let is_done = |segment: &Segment| segment.end.is_some_and(|end| !is_open(segment.start..end));
+        while let Some(done) = self.segments.iter().position(is_done).and_then(|at| self.segments.remove(at)) {
             for kind in ["events", "output"] {
                 fs::remove_file(self.folder.join(format!("{}.{kind}", done.number)))?;
             }
@@ -226,5 +234,10 @@ fn end_unfinished(events: &mut Vec<Event>) {
         };
     }
     let outcome = Outcome::without_status(Reason::NodeLost, "its node restarted".into(), Timestamp::now());
-    events.extend(unfinished.into_iter().map(|key| Event::Ended { key, step: StepId::MAIN, outcome: outcome.clone() }));
+    events.extend(unfinished.into_iter().map(|key| Event::Ended {
+        key,
+        step: StepId::MAIN,
+        outcome: outcome.clone(),
+        summary: Default::default(),
+    }));
 }

@@ -10,6 +10,7 @@ mod credentials;
 mod crews;
 mod disk;
 mod events;
+mod gaps;
 mod graph;
 mod jobs;
 pub mod journal;
@@ -52,6 +53,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/002-shared.sql"),
     include_str!("migrations/003-events.sql"),
     include_str!("migrations/004-servers.sql"),
+    include_str!("migrations/005-gaps.sql"),
 ];
 const CHECKED_BYTES: u64 = 16 << 20;
 

@@ -5,6 +5,7 @@ use rusqlite::Connection;
 use super::apply::execute;
 use super::{Reader, Result};
 use crate::model::ids::JobId;
+use crate::model::policy::Scope;
 use crate::model::time::Timestamp;
 
 /// What one sweep deletes, in rows. A row of output may hold several pages, and each job costs some look-ups.
@@ -34,7 +35,8 @@ macro_rules! delete_first {
 }
 
 const OUTPUT: (&str, usize) = (delete_first!("output", "id"), OUTPUT_ROW_COST);
-const RECORDS: [(&str, usize); 3] = [
+const RECORDS: [(&str, usize); 4] = [
+    (delete_first!("output_gaps", "task_index"), 1),
     (delete_first!("steps", "task_index"), 1),
     (delete_first!("allocations", "fence"), 1),
     (delete_first!("task_runs", "first"), 1),
@@ -99,6 +101,21 @@ impl Reader {
     pub fn has_output(&self, job: JobId) -> Result<bool> {
         Ok(self.first("SELECT 1 FROM output WHERE job = ?", [job], |_| Ok(()))?.is_some()
             && !self.is_being_pruned(job)?)
+    }
+
+    /// The finished jobs of a user, an account or a partition that have the most captured output.
+    pub fn largest_outputs(&self, scope: &Scope, limit: usize) -> Result<Vec<JobId>> {
+        let (column, name) = match scope {
+            Scope::User(name) => ("user", name),
+            Scope::Account(name) => ("account", name),
+            Scope::Partition(name) => ("partition", name),
+            Scope::Licence(_) => return Ok(Vec::new()),
+        };
+        let sql = format!(
+            "SELECT id FROM job_records WHERE {column} = ? AND output_bytes > 0 AND finished_at NOT NULL
+             ORDER BY output_bytes DESC LIMIT ?"
+        );
+        self.all(&sql, (name, limit), |row| row.get(0))
     }
 
     /// How often the job's output has been pruned, or None if the job itself has.

@@ -54,6 +54,14 @@ impl Reader {
         Ok(lines[lines.len().saturating_sub(STDERR_LINES)..].iter().map(|line| line.to_string()).collect())
     }
 
+    /// Up to `limit` attempts that were evicted, or whose leftover processes were killed: each one's task, whether it was
+    /// evicted, and what happened.
+    pub fn notes(&self, job: JobId, limit: usize) -> Result<Vec<(u32, bool, String)>> {
+        let sql = "SELECT task_index, reason IS 'evicted', error FROM steps INDEXED BY steps_with_notes
+                   WHERE job = ? AND error NOT NULL AND (reason IS NULL OR reason = 'exit' OR reason = 'evicted') LIMIT ?";
+        self.all(sql, (job, limit), |row| row.try_into())
+    }
+
     /// None until an attempt has ended.
     pub fn consumption(&self, job: JobId) -> Result<Option<Consumption>> {
         let sql = "SELECT count(*), total(cpu_micros) / total(micros), max(peak_mem), max(micros) / 1e6

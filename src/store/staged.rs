@@ -56,6 +56,17 @@ impl Staged {
         self.results_of(job).join(index.to_string())
     }
 
+    /// What the task's last interrupted attempt has handed in, in the form of its results.
+    pub fn checkpoint(&self, job: JobId, index: u32) -> PathBuf {
+        self.result(job, index).with_extension("checkpoint")
+    }
+
+    /// A second name for a file from `begin`, which can be kept in another place.
+    pub fn duplicate(&self, file: &NamedTempFile) -> io::Result<NamedTempFile> {
+        let link = |path: &Path| fs::hard_link(file.path(), path).and_then(|()| File::open(path));
+        tempfile::Builder::new().make_in(self.arriving(), link)
+    }
+
     /// The indices of the job's tasks whose results are here, in order.
     pub fn results(&self, job: JobId) -> io::Result<Vec<u32>> {
         let mut indices: Vec<u32> =
@@ -117,6 +128,11 @@ pub fn start_writing_out(file: &File, added: Range<u64>) -> io::Result<()> {
         done.checked_sub(BEHIND).map(|old| sync(old, libc::SYNC_FILE_RANGE_WAIT_BEFORE)).transpose()?;
     }
     Ok(())
+}
+
+/// Returns the path if there was such a file.
+pub fn remove(path: PathBuf) -> io::Result<Option<PathBuf>> {
+    unless_gone(fs::remove_file(&path).map(|()| Some(path)))
 }
 
 /// A later attempt may have put its results in that place.

@@ -99,11 +99,14 @@ impl Reader {
             let Some(spec) = self.spec(job)? else { continue };
             let (_, total) = totals.entry(name).or_default();
             for task in self.running_tasks(job, &spec.array, None)? {
-                let sql = "SELECT cpus, mem FROM allocations WHERE job = ? AND fence = ?";
-                let held =
-                    self.first(sql, (job, task.fence), |row| Ok(Resources { cpus: row.get(0)?, mem: row.get(1)? }))?;
+                let sql = "SELECT cpus, mem, coalesce(json_array_length(gpus), 0) FROM allocations WHERE job = ? AND fence = ?";
                 let seconds = now.since(task.started_at.max(since)).as_secs_f64();
-                *total = total.plus(Load::new(held.unwrap_or_default(), Gpus(gpus)).times(seconds));
+                for (cpus, mem, devices) in
+                    self.all(sql, (job, task.fence), |row| <(u64, u64, usize)>::try_from(row))?
+                {
+                    *total =
+                        total.plus(Load::new(Resources { cpus, mem }, Gpus(gpus).on_devices(devices)).times(seconds));
+                }
             }
         }
         let view = |(name, (attempts, load)): (String, (u64, Load))| {

@@ -205,6 +205,7 @@ impl Call {
             folder: home.map(Into::into).ok_or("you have no home on the server's host".into()),
             umask: 0o022,
             variables: variables.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect(),
+            context: Vec::new(),
             has_files: false,
             on_note: Box::new(move |note| notes.borrow_mut().push(note)),
         }

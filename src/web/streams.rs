@@ -93,6 +93,7 @@ struct OutputWanted {
 struct Output {
     feed: Feed,
     lines: Lines,
+    must_be_whole: bool,
     /// What is to be followed once the stored output has been sent.
     sequel: Option<(Vec<Selection>, Follow)>,
 }
@@ -104,6 +105,8 @@ impl Output {
                 (Some(Reply::Output(chunks)), _) => return Ok(Some(self.lines.add(&chunks))),
                 (Some(Reply::Cursor(newest)), Some((_, follow))) => follow.after = newest,
                 (Some(Reply::Progress(counts)), Some(_)) => self.lines.whole = counts.total > 1,
+                // The status has been sent, so a body that breaks off is the only way to say this.
+                (Some(Reply::Incomplete(cause)), None) if self.must_be_whole => return Err(Problem::invalid(cause)),
                 (Some(_), _) => {}
                 (None, sequel) => {
                     let Some((selections, follow)) = sequel.take() else {
@@ -134,9 +137,10 @@ async fn logs(call: &mut Call, wanted: OutputWanted) -> Handled<Text> {
             .await?;
     let sequel =
         first.and_then(pick!(Resolved)).zip(follow.then(|| Follow { streams: vec![stream], attempt, after: 0 }));
-    let pieces = stream::try_unfold(Output { feed, lines: Lines::new(prefix), sequel }, async |mut output| {
-        Ok(output.next().await?.map(|bytes| (Bytes::from(bytes), output)))
-    });
+    let pieces = stream::try_unfold(
+        Output { feed, lines: Lines::new(prefix), must_be_whole: tail.or(tail_bytes).is_none(), sequel },
+        async |mut output| Ok(output.next().await?.map(|bytes| (Bytes::from(bytes), output))),
+    );
     Ok(Text(pieces.boxed_local()))
 }
 

@@ -156,7 +156,11 @@ impl Node {
         let interrupted = process.stop == Some(StopCause::Shutdown);
         // Its usage carries how much it printed, for the disk to check.
         let usage = Some(Usage { cpu_micros: 0, peak_mem: process.printed as i64 });
-        self.local.ended(key, Outcome { started_at, finished_at, reason, interrupted, usage, ..Outcome::default() });
+        self.local.ended(
+            key,
+            Outcome { started_at, finished_at, reason, interrupted, usage, ..Outcome::default() },
+            Default::default(),
+        );
     }
 
     pub fn used(&self) -> Amount {

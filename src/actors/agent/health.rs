@@ -35,7 +35,7 @@ impl HealthCheck {
             ..JobSpec::command("/bin/sh")
         };
         let environment =
-            Arc::new(Environment::inherit(std::env::vars_os().map(|(name, value)| (name.into(), value.into()))));
+            Arc::new(Environment::inherit(std::env::vars_os().map(|(name, value)| (name.into(), value.into())), &[]));
         let owner = String::new();
         let job = JobDefinition { id: JobId(0), revision: 0, owner, submitted_at: Timestamp::now(), spec, environment };
         // It sees every GPU of the node.

@@ -73,6 +73,7 @@ pub enum ToAgentActor<E: Executor> {
     Beat(u64),
     Executor(E::Event),
     Health(Option<String>),
+    LostGpus(Vec<u32>),
     /// Its labels and its counted resources.
     Redescribe(BTreeMap<String, String>, Counted),
     StopGathering,
@@ -222,9 +223,13 @@ impl<E: Executor> Agent<E> {
                 self.local.obey(command);
                 self.reconnect("the server is stopping".into(), this);
             }
-            ToAgent::Command(Command::Errand { user, ticket }) => {
+            ToAgent::Command(Command::Errand { user, group, ticket }) => {
                 let changes_user = self.server.as_ref().is_some_and(|server| server.shared) && unix::own_uid() == 0;
-                actix_rt::spawn(relay::connect_errand(self.endpoint.clone(), changes_user.then_some(user), ticket));
+                actix_rt::spawn(relay::connect_errand(
+                    self.endpoint.clone(),
+                    changes_user.then_some((user, group)),
+                    ticket,
+                ));
             }
             ToAgent::Command(command) => self.local.obey(command),
             ToAgent::Servers(servers) => learn(&self.endpoint, servers),
@@ -352,6 +357,7 @@ impl<E: Executor> Behaviour for Agent<E> {
             }
             ToAgentActor::Health(_) if self.restarts_once_idle => {}
             ToAgentActor::Health(ailment) => self.local.set_ailment(ailment),
+            ToAgentActor::LostGpus(lost) => self.local.set_lost_gpus(lost),
             ToAgentActor::Redescribe(labels, resources) => {
                 let spec = &mut self.join.spec;
                 let is_new = (&spec.labels, &spec.resources) != (&labels, &resources);

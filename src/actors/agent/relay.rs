@@ -58,9 +58,10 @@ async fn pass_on(mut client: UnixStream, uid: u32, Relay { endpoint, node, key }
 }
 
 /// Starts an errand for the server, and passes on whatever the two say.
-pub async fn connect_errand(endpoint: Arc<Endpoint>, user: Option<String>, ticket: Secret) {
+pub async fn connect_errand(endpoint: Arc<Endpoint>, user: Option<(String, Option<String>)>, ticket: Secret) {
     let connecting = async {
-        let mut errand = UnixStream::from_std(home::start_errand(user.as_deref())?)?;
+        let mut errand =
+            UnixStream::from_std(home::start_errand(user.as_ref().map(|(user, group)| (&**user, group.as_deref())))?)?;
         splice(&mut errand, &mut dial(&endpoint, Role::Errand(ticket)).await?).await
     };
     if let Err(error) = connecting.await {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
 use crate::exec::process::since_boot;
-use crate::messages::node::Event;
+use crate::messages::node::{EndSummary, Event};
 use crate::messages::runner::StopCause;
 use crate::model::ids::{AttemptKey, StepId};
 use crate::model::outcome::Outcome;
@@ -50,7 +50,11 @@ impl Simulated {
     fn end(&mut self, key: AttemptKey, cause: Option<StopCause>, local: &mut Local) {
         if let Some(sleeper) = self.sleeping.remove(&key) {
             self.by_end.remove(&(sleeper.ends, key));
-            local.ended(key, outcome(sleeper.started_at, Timestamp::now(), cause.or(sleeper.cause)));
+            local.ended(
+                key,
+                outcome(sleeper.started_at, Timestamp::now(), cause.or(sleeper.cause)),
+                EndSummary::default(),
+            );
         }
     }
 }
@@ -61,7 +65,9 @@ impl Executor for Simulated {
 
     fn start(&mut self, Start { key, job, .. }: Start, local: &mut Local, _: &Mailbox<Agent<Self>>) {
         let started_at = Timestamp::now();
-        let Some(length) = length(&job.spec) else { return local.ended(key, outcome(started_at, started_at, None)) };
+        let Some(length) = length(&job.spec) else {
+            return local.ended(key, outcome(started_at, started_at, None), EndSummary::default());
+        };
         let limit = job.spec.time_limit_ms.map(Duration::from_millis).filter(|limit| *limit < length);
         let ends = since_boot() + limit.unwrap_or(length);
         self.sleeping.insert(key, Sleeper { started_at, ends, cause: limit.map(|_| StopCause::TimeLimit) });

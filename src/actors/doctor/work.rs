@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::actors::cluster::Cluster;
+use crate::actors::session::notes::what_to_prune;
 use crate::messages::client::JobFilter;
 use crate::messages::findings::{Finding, Trouble};
 use crate::messages::views::NodeTotals;
@@ -13,6 +14,8 @@ use crate::model::time::Timestamp;
 use crate::store::Result;
 
 const MOST_UNFIT_JOBS: usize = 5;
+/// The advice on each reads all jobs.
+const MOST_OUTPUT_LIMITS: usize = 5;
 const WAITING_FOR: Duration = Duration::from_secs(10);
 /// CPUs count as idle if this part of them is, at two looks this far apart.
 const IDLE: (u64, Duration) = (4, Duration::from_millis(200));
@@ -24,7 +27,38 @@ pub async fn examine(cluster: &Cluster) -> Result<Vec<Finding>> {
         "`dunlin why JOB` says what to change with `dunlin edit`; or add a node, raise the limit, or cancel it";
     let unfit = Finding::of(Trouble::UnfitJobs, format!("jobs that can never run: {count}"), misfits, advice)
         .filter(|_| !cluster.pools.awaits_nodes());
-    Ok(unfit.into_iter().chain(idle_cpus(cluster).await?).collect())
+    let (gpus, files, outputs) = cluster
+        .queue
+        .peek(|queue| (queue.lost_gpus(), queue.memory_left_behind(), queue.output_limits_reached()))
+        .await
+        .unwrap_or_default();
+    let outputs = cluster.readers.read(|store| {
+        let advise = |(scope, limit)| Ok(format!("{limit}; {}", what_to_prune(store, &scope)?));
+        outputs.into_iter().take(MOST_OUTPUT_LIMITS).map(advise).collect::<Result<Vec<_>>>()
+    });
+    let findings = [
+        unfit,
+        Finding::of(
+            Trouble::LostGpus,
+            "GPUs have fallen off the bus, and are not offered",
+            gpus,
+            "drain the node, and reset it",
+        ),
+        Finding::of(
+            Trouble::FilesInMemory,
+            "files in memory take room that tasks could use",
+            files,
+            "delete them, or have their owners do so; `ipcs -m` lists shared memory that is no file",
+        ),
+        Finding::of(
+            Trouble::OutputLimit,
+            "limits on captured output are reached, so output and tasks wait",
+            outputs.await?,
+            "prune, or raise the limit with `dunlin limit USER --output SIZE`",
+        ),
+        idle_cpus(cluster).await?,
+    ];
+    Ok(findings.into_iter().flatten().collect())
 }
 
 async fn idle_cpus(cluster: &Cluster) -> Result<Option<Finding>> {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::notes;
 use super::resolve::{Only, Unpruned, resolve, spec_of};
 use super::{Exchange, Served, refuse};
 use crate::messages::client::{JobFilter, LogQuery, Reply};
@@ -151,9 +152,17 @@ impl Exchange {
     pub(super) async fn job(&mut self, target: Target) -> Served {
         for selection in self.resolve(vec![target]).await? {
             let job = selection.job;
-            let reading = self.read(move |store| Ok((store.job(job)?.zip(store.spec(job)?), store.consumption(job)?)));
-            if let (Some((mut view, spec)), used) = reading.await? {
+            let reading = self.read(move |store| {
+                Ok((
+                    store.job(job)?.zip(store.spec(job)?),
+                    store.consumption(job)?,
+                    notes::on_attempts(store, &selection)?,
+                ))
+            });
+            if let (Some((mut view, spec)), used, notes) = reading.await? {
                 self.prepare_jobs([&mut view]).await;
+                self.mention_held_output(job).await?;
+                notes.into_iter().try_for_each(|note| self.reply(Reply::Note(note)))?;
                 if spec.needs_origin() {
                     self.mention_what_is_left(job).await?;
                 }
@@ -210,7 +219,8 @@ impl Exchange {
         self.reply(Reply::Resolved(selections.clone()))?;
         self.reply(Reply::Cursor(newest))?;
         let mut walk = Walk::new(selections.clone());
-        let mut cursors = VecDeque::new();
+        let (mut cursors, stream, attempt, states) =
+            (VecDeque::new(), query.stream, query.attempt, query.states.clone());
         self.send_pages(move |store| {
             loop {
                 while let Some(cursor) = cursors.front_mut() {
@@ -229,15 +239,23 @@ impl Exchange {
             }
         })
         .await?;
-        let counts = self.read(move |store| {
-            let mut sum = Counts::default();
+        let first = selections.first().map(|selection| selection.job);
+        let reading = self.read(move |store| {
+            let (mut sum, mut missing) = (Counts::default(), None);
             for selection in &selections {
                 let whole = store.job(selection.job)?.map(|job| job.tasks).unwrap_or_default();
                 sum.replace(Counts::default(), store.counts(selection, whole)?);
+                if missing.is_none() {
+                    missing = notes::on_gap(store, selection, &[stream], attempt, &states)?;
+                }
             }
-            Ok(sum)
+            Ok((sum, missing))
         });
-        let counts = counts.await?;
+        let (counts, missing) = reading.await?;
+        if let Some(job) = first {
+            self.mention_held_output(job).await?;
+        }
+        missing.into_iter().try_for_each(|cause| self.reply(Reply::Incomplete(cause)))?;
         self.reply(Reply::Progress(counts))
     }
 

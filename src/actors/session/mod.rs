@@ -11,6 +11,7 @@ mod changes;
 mod events;
 mod flow;
 mod listings;
+pub mod notes;
 mod pages;
 mod resolve;
 mod retry;
@@ -213,7 +214,8 @@ impl Exchange {
             Request::Pools => self.list_pools(),
             Request::VacatePools => self.vacate_pools().await,
             Request::Inputs(key) => self.send_inputs(key).await,
-            Request::StageOut(key) => self.stage_out(key).await,
+            Request::StageOut(key, ending) => self.stage_out(key, ending).await,
+            Request::Checkpoint(key) => self.send_checkpoint(key).await,
             Request::Results(targets) => self.send_results(targets).await,
             Request::Meet(rendezvous, summons) => self.meet(rendezvous, summons).await,
             Request::Allocation(target) => self.allocation(target).await,
@@ -289,8 +291,8 @@ impl Exchange {
                 self.caller.person.name
             ),
             Submit { .. } | Flow { .. } | Rows { .. } | Control(..) | Retry(..) | Edit(..) | Prune { .. } => {}
-            StageIn | Staged(..) | Inputs(_) | StageOut(_) | Results(_) | Meet(..) | Allocation(_) | Signal(..)
-            | Add(..) | Close(_) => {}
+            StageIn | Staged(..) | Inputs(_) | StageOut(..) | Checkpoint(_) | Results(_) | Meet(..) | Allocation(_)
+            | Signal(..) | Add(..) | Close(_) => {}
             Watch(_) | AwaitNotice(_) | Job(_) | Why(_) | Tasks { .. } | TaskIds { .. } | Logs(_) | Sql { .. } => {}
             SubmitMany { .. } | TaskPage { .. } | Timeline(_) | Step(..) => {}
             Token { .. } | Tokens | Revoke(_) | Backup(_) if !is_direct => {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 
 use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
 
 use super::allowance::Allowance;
 use super::resolve::spec_of;
@@ -13,10 +14,11 @@ use crate::messages::client::Reply;
 use crate::messages::errand::{Consignment, HomeOrder};
 use crate::model::ids::{AttemptKey, Digest, JobId};
 use crate::model::spec::JobSpec;
+use crate::model::staging::Ending;
 use crate::model::target::Target;
 use crate::model::text::OsText;
 use crate::net::parcel::{self, ParcelError};
-use crate::store::staged::{input_name, start_writing_out};
+use crate::store::staged::{self, input_name, start_writing_out};
 
 impl From<ParcelError> for Failure {
     fn from(error: ParcelError) -> Self {
@@ -52,7 +54,7 @@ impl Exchange {
     }
 
     /// Answers only once the results are on the server's disk, and in the submitter's folder if the server can get there.
-    pub(super) async fn stage_out(&mut self, key: AttemptKey) -> Served {
+    pub(super) async fn stage_out(&mut self, key: AttemptKey, ending: Ending) -> Served {
         let job = key.job;
         self.own_job(job, "hand in its results").await?;
         let (spec, attempt, row) = self.task_of(key).await?;
@@ -65,11 +67,35 @@ impl Exchange {
         let file = self.receive_file(first_line).await?;
         self.current_attempt(key).await?;
         let staged = self.cluster.settings.store.staged();
+        // A task that has asked to be requeued may exit before it is told to.
+        let is_requeued =
+            self.cluster.queue.look(move |queue| queue.is_requeued(key)).await.ok_or(Failure::Connection)?;
+        let checkpoint = staged.checkpoint(job, index);
+        if ending == Ending::Interruption || is_requeued {
+            let copy = staged.duplicate(&file).map_err(unusable)?;
+            self.cluster.keep_staged(copy, checkpoint.clone(), false).await.map_err(unusable)?;
+        }
         self.cluster.keep_staged(file, staged.result(job, index), false).await.map_err(unusable)?;
+        if ending == Ending::Success && !is_requeued && attempt > 1 {
+            let removing =
+                async { io::Result::Ok(((), Vec::from_iter(spawn_blocking(|| staged::remove(checkpoint)).await??))) };
+            self.cluster.remove_everywhere(removing).await.map_err(unusable)?;
+        }
         match errands::deliver(&self.cluster, job, index, &self.caller.person.name, &spec).await {
             Ok(()) => Ok(()),
             Err(error) => refuse!("{error}; the server keeps the results for `dunlin fetch {job}`"),
         }
+    }
+
+    pub(super) async fn send_checkpoint(&mut self, key: AttemptKey) -> Served {
+        self.own_job(key.job, "read its files").await?;
+        let index = self.task_of(key).await?.0.array.index_at(key.position);
+        let path = self.cluster.settings.store.staged().checkpoint(key.job, index);
+        self.connection.send(&Reply::Ready).await?;
+        if errands::send_archive(&mut self.connection, format!("{}.{index}", key.job), path).await?.is_none() {
+            self.connection.send(&None::<Consignment>).await?;
+        }
+        Ok(())
     }
 
     /// Straight from the submitter's host. While that is away, hanging up makes the task ask again.
@@ -80,7 +106,7 @@ impl Exchange {
             (spec.variant(key.job, attempt, row.as_ref().map(|row| &*row.0))?, &self.caller.person.name);
         let Some((variant, origin)) = variant.zip(spec.origin) else { refuse!("job {} transfers no files", key.job) };
         let _turn = self.cluster.errands.at_home(&origin, user).sending.clone().acquire_owned().await;
-        let mut errand = errands::start(&self.cluster, &origin, user).await?;
+        let mut errand = errands::start(&self.cluster, &origin, user, key.job).await?;
         errand.send(&HomeOrder::Send(variant.inputs.into_iter().map(|(source, _)| source.into()).collect())).await?;
         errands::verdict(&mut errand).await?.map_err(Failure::invalid)?;
         let (from_errand, mut to_node) = io::pipe()?;
@@ -163,7 +189,7 @@ impl Exchange {
 }
 
 async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Served<T> {
-    let done = tokio::task::spawn_blocking(work).await.unwrap_or_else(|panic| Err(panic.into()));
+    let done = spawn_blocking(work).await.unwrap_or_else(|panic| Err(panic.into()));
     done.map_err(unusable)
 }
 

@@ -1,9 +1,10 @@
 //! Requests that wait: for tasks to end, for their output, or for nodes to fall idle. Commits wake them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::listings::existing_node;
+use super::notes;
 use super::resolve::{Unpruned, array_of, check_access};
 use super::{Exchange, Failure, Served, refuse};
 use crate::actors::watches::Interest;
@@ -62,6 +63,12 @@ impl Entry {
             let chunks;
             (chunks, self.behind) = store.output_after(job, after, wanted)?;
             replies.extend((!chunks.is_empty()).then_some(Reply::Output(chunks)));
+        }
+        if self.is_over() {
+            replies.extend(notes::on_attempts(store, &self.selection)?.into_iter().map(Reply::Note));
+            if let Some(Follow { streams, attempt, .. }) = &self.follow {
+                replies.extend(notes::on_gap(store, &self.selection, streams, *attempt, &[])?.map(Reply::Incomplete));
+            }
         }
         if self.is_over() && !has_succeeded {
             replies.push(Reply::Unsuccessful(Unsuccessful {
@@ -140,7 +147,8 @@ impl Exchange {
             selections.into_iter().map(|selection| (selection.job, entry(selection))).collect();
         let interest = Interest { progress: partial, output: output.is_some() };
         let subscription = self.cluster.watches.subscribe(open.keys().copied().collect(), interest);
-        let mut shown = *total;
+        let (mut shown, mut held_output, mut known_held) =
+            (*total, self.cluster.watches.held_output.subscribe(), BTreeSet::new());
         loop {
             let mut changed: Vec<Entry> =
                 subscription.take_changed().iter().rev().filter_map(|job| open.remove(job)).collect();
@@ -158,12 +166,19 @@ impl Exchange {
             if open.is_empty() {
                 return Ok(());
             }
+            let held: BTreeSet<JobId> =
+                held_output.borrow_and_update().iter().copied().filter(|job| open.contains_key(job)).collect();
+            if let Some(job) = held.difference(&known_held).next() {
+                self.mention_held_output(*job).await?;
+            }
+            known_held = held;
             if progress && std::mem::replace(&mut shown, *total) != *total {
                 self.reply(Reply::Progress(*total))?;
             }
             self.connection.flush().await?;
             tokio::select! {
                 () = subscription.woken() => {}
+                _ = held_output.changed() => {}
                 () = async { tokio::time::sleep(PROGRESS_EVERY).await }, if progress => {}
                 () = self.connection.interrupted() => return Err(Failure::Connection),
             }

@@ -96,7 +96,7 @@ fn advice(store: &Reader, task: &TaskView, spec: &JobSpec, stderr: &[String]) ->
             format!("it had {}", format_size(spec.resources.mem))
         }
         (Reason::TimeLimit, _) => format!("it had {}; ask for more with --time", format_duration(spec.time_limit()?)),
-        (Reason::OutputLimit, _) => format!("only then `dunlin retry {job}`"),
+        (Reason::Evicted, _) => format!("`dunlin retry {job} --mem SIZE` reserves memory for it"),
         (Reason::NodeLost, _) => format!("`dunlin retry {job}` queues it again"),
         _ => return None,
     })

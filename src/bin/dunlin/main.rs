@@ -16,7 +16,7 @@ fn run() -> u8 {
             runner::main().inspect_err(|error| eprintln!("dunlin: a runner failed: {error}")).is_err().into()
         }
         Some(TASK_ERRAND) => dunlin::errand::within_task(),
-        Some(HOME_ERRAND) => dunlin::errand::at_home(std::env::args().nth(2)),
+        Some(HOME_ERRAND) => dunlin::errand::at_home(std::env::args().nth(2), std::env::args().nth(3)),
         _ => dunlin::cli::main(),
     }
 }

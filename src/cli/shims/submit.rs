@@ -13,14 +13,13 @@ use crate::cli::output::say;
 use crate::client::options::spec::Work;
 use crate::client::script::Directive;
 use crate::client::{Client, ClientError, pick};
-use crate::exec::hardware;
+use crate::exec::{context, hardware};
 use crate::messages::client::{Reply, Request, Submission, Submitted, Watch, Watched};
 use crate::messages::roll::{Extent, Survey};
 use crate::model::environment::Environment;
 use crate::model::guise::{Guise, System};
 use crate::model::ids::JobId;
 use crate::model::spec::{JobSpec, Sink};
-use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -130,12 +129,8 @@ pub fn origin_variables(prefix: &str, guise: &Guise) -> impl Iterator<Item = (Os
     own.into_iter().chain(noted).filter_map(move |(name, value)| Some((format!("{prefix}{name}").into(), value?)))
 }
 
-/// `folder` is where the job starts, unless that is here.
-pub fn environment(variables: impl IntoIterator<Item = (OsString, OsString)>, folder: Option<&OsText>) -> Environment {
-    Environment::inherit(variables.into_iter().map(|(name, value)| {
-        let value = folder.filter(|_| name == "PWD").cloned().unwrap_or(value.into());
-        (name.into(), value)
-    }))
+pub fn environment(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Environment {
+    Environment::inherit(variables.into_iter().map(|(name, value)| (name.into(), value.into())), &context::capture())
 }
 
 /// For a path in Slurm's notation.

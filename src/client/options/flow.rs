@@ -22,7 +22,7 @@ pub fn assemble(
 ) -> Result<Flow, (Option<usize>, String)> {
     let defaults = options(defaults).map_err(|cause| (None, format!("[defaults]: {cause}")))?;
     let places = steps.iter().enumerate().map(|(at, (name, _))| (name.clone(), at)).collect();
-    let environment = desk.environment(None);
+    let environment = desk.environment();
     let steps = steps.into_iter().enumerate().map(|(at, (name, table))| {
         step(&name, table, &defaults, &places, &environment, desk)
             .map_err(|cause| (Some(at), format!("step {name:?}: {cause}")))

@@ -22,6 +22,8 @@ pub struct Desk {
     pub folder: Result<PathBuf, String>,
     pub umask: u32,
     pub variables: Vec<(OsText, OsText)>,
+    /// From `exec::context`.
+    pub context: Vec<(OsText, OsText)>,
     /// Whether this process is the submitter's. If not, no file may be read on their word.
     pub has_files: bool,
     pub on_note: Box<dyn Fn(String)>,
@@ -44,12 +46,27 @@ impl Desk {
             .map_err(|error| Invalid(format!("{}: {error}", folder.display())))
     }
 
-    /// For tasks that run in another folder, `PWD` is that.
-    pub fn environment(&self, other_folder: Option<&OsText>) -> Environment {
-        Environment::inherit(
-            self.variables.iter().map(|(name, value)| {
-                (name.clone(), other_folder.filter(|_| name.0 == b"PWD").unwrap_or(value).clone())
-            }),
-        )
+    pub fn environment(&self) -> Environment {
+        Environment::inherit(self.variables.iter().cloned(), &self.context)
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&OsText> {
+        self.variables.iter().find(|(own, _)| own.0 == name.as_bytes()).map(|(_, value)| value)
+    }
+
+    /// Where a job starts that names no folder. A task's scratch folder is on one node and goes with the task, so a job that
+    /// is submitted from there starts where that task was submitted; or if this node lacks that folder, in the user's home.
+    pub fn default_folder(&self) -> Result<OsText, Invalid> {
+        let present = self.folder(None)?;
+        let scratch = self.variable("DUNLIN_SCRATCH").and_then(|path| Path::new(path.as_os_str()).canonicalize().ok());
+        if !scratch.is_some_and(|scratch| Path::new(present.as_os_str()).starts_with(scratch)) {
+            return Ok(present);
+        }
+        let mut lasting = ["DUNLIN_SUBMIT_DIR", "HOME"].into_iter().filter_map(|name| self.variable(name));
+        let folder = lasting.find(|folder| Path::new(folder.as_os_str()).is_dir()).cloned().unwrap_or("/".into());
+        self.note(format!(
+            "note: this scratch folder goes with its task, so the job's folder is {folder}; --cwd names another"
+        ));
+        Ok(folder)
     }
 }

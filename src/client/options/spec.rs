@@ -148,7 +148,10 @@ impl JobOptions {
             );
         }
         let options = all.clone();
-        let cwd = desk.folder(options.cwd.as_deref())?;
+        let cwd = match &options.cwd {
+            Some(given) => desk.folder(Some(given))?,
+            None => desk.default_folder()?,
+        };
         let mem = match &all.mem {
             Some(Memory::Size(size)) => *size,
             Some(Memory::Pattern(pattern)) if all.sweep_source().is_none() => {
@@ -199,7 +202,7 @@ impl JobOptions {
             stage_out: options.stage_out.into_iter().map(Into::into).collect(),
             on_end: options
                 .on_end
-                .map(|code| desk.folder(None).map(|folder| OnEnd { code: code.into(), folder }))
+                .map(|code| desk.default_folder().map(|folder| OnEnd { code: code.into(), folder }))
                 .transpose()?,
             appends: options.append,
             warning: options.warn,
@@ -212,10 +215,12 @@ impl JobOptions {
 
     /// `stays` says that the client stays to the job's end.
     pub fn into_submission(self, work: Work, stays: bool, desk: &Desk) -> Result<Submission, Invalid> {
-        let (mut spec, options) = self.into_spec(work, Self::default(), desk)?;
+        // The results of a staged `run` come back to its caller, even in a scratch folder.
+        let cwd = (stays && !self.stage_out.is_empty()).then(|| PathBuf::from("."));
+        let (mut spec, options) = self.into_spec(work, Self { cwd, ..Self::default() }, desk)?;
         let rows = options.sweep_source().map(|source| sweep::apply(&mut spec, source, &options, desk));
         let rows = rows.transpose()?.unwrap_or_default();
-        let environment = desk.environment(options.cwd.as_ref().map(|_| &spec.cwd));
+        let environment = desk.environment();
         spec.validate(&environment)?;
         let leashed = stays && options.array.is_none() && spec.sweep.is_none() && !spec.is_open();
         staging::mention_shared_results(&spec, desk);

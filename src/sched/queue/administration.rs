@@ -46,10 +46,12 @@ impl Queue {
     /// For output that has been pruned.
     pub fn free_output(&mut self, liable: Liable, bytes: u64) {
         self.quotas.add_output(liable, -(bytes as i64), &self.policy);
+        self.review_output_holds();
         self.worth_offering = true;
     }
 
     fn reconsider_limits(&mut self) {
+        self.review_output_holds();
         self.reservations.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.drop_reservation(node));
         self.catch_up();
         let holdings =

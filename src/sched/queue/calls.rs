@@ -68,6 +68,11 @@ impl Queue {
         Some(standing.tries.attempts + u32::from(!placed.started))
     }
 
+    pub fn is_requeued(&self, key: AttemptKey) -> bool {
+        let standing = self.jobs.get(&key.job).and_then(|job| job.tasks.get(key.position));
+        standing.and_then(|standing| standing.placement()).is_some_and(Placement::is_requeued)
+    }
+
     pub fn summon(&mut self, id: JobId, call: u64, Summons { index, node, purpose }: &Summons) -> Summoned {
         let Some((position, placed)) = self.placement(id, *index) else {
             let waits = self.jobs.get(&id).is_some_and(|job| !job.has_finished());
@@ -124,8 +129,8 @@ impl Queue {
     }
 
     /// Returns whether the node is in contact.
-    pub fn send_errand(&mut self, node: &str, user: String, ticket: Secret) -> bool {
+    pub fn send_errand(&mut self, node: &str, user: String, group: Option<String>, ticket: Secret) -> bool {
         let node = self.by_name.get(node).copied().filter(|node| self.members[node].admitted);
-        node.map(|node| self.command(node, Command::Errand { user, ticket })).is_some()
+        node.map(|node| self.command(node, Command::Errand { user, group, ticket })).is_some()
     }
 }

@@ -31,6 +31,7 @@ enum Condition {
     Closed,
     Maintenance,
     Busy(Dimension),
+    OutOfMemory,
     InUse,
     Kept,
 }
@@ -116,6 +117,7 @@ impl Queue {
                 .filter(|_| !site.admits(shape, self.now))
                 .map(|at| (Condition::Maintenance, time_left(at))))
             .or_else(|| busy().map(|(dimension, have)| (Condition::Busy(dimension), have)))
+            .or(plain(Condition::OutOfMemory, site.is_out_of_memory()))
             .or_else(|| plain(Condition::InUse, site.room_despite_gate(shape, self.now) == 0))
             .or_else(|| {
                 let until = site.door.gate.as_ref().filter(|_| site.room_for(shape, self.now) == 0)?.until;
@@ -164,6 +166,7 @@ impl Queue {
             (Condition::Busy(what), _) => {
                 format!("busy: needs {}; the most that is free is {}", what.needed(&shape.need), what.amount(nearest))
             }
+            (Condition::OutOfMemory, _) => "busy: its memory is all in use".into(),
             (Condition::InUse, _) => "in use, and it needs a node of its own".into(),
             (Condition::Kept, _) => "kept for a job that it could delay".into(),
         };

@@ -24,14 +24,21 @@ impl Queue {
     }
 
     /// The node must be aboard. `outcome` is None if it never began its part.
-    pub(super) fn leave_crew(&mut self, id: JobId, fence: Fence, node: NodeId, outcome: Option<Outcome>) {
+    pub(super) fn leave_crew(
+        &mut self,
+        id: JobId,
+        fence: Fence,
+        node: NodeId,
+        outcome: Option<Outcome>,
+        had_steps: bool,
+    ) {
         let name = self.members[&node].record.spec.name.clone();
         self.changed_jobs.insert(id);
         let job = self.job_mut(id);
         job.changed_crews.insert(fence);
         let Some(crew) = job.crews.get_mut(&fence) else { return };
         let to_stop = if crew.is_breaking_up() { BTreeSet::new() } else { crew.aboard.clone() };
-        crew.leave(node, &name, outcome);
+        crew.leave(node, &name, outcome, had_steps);
         let (position, lead, is_last) = (crew.position, crew.lead(), crew.aboard.is_empty());
         // The lead's slot goes with the task.
         if node != lead {
@@ -59,8 +66,9 @@ impl Queue {
         let Some((standing, placed)) = standing.and_then(|standing| Some((standing, standing.placement()?))) else {
             return;
         };
+        let held = crew.held;
         match crew.outcome(placed.order == Some(Order::Cancel), now) {
-            Some(outcome) => self.end_attempt(id, position, standing, placed, outcome),
+            Some(outcome) => self.end_attempt(id, position, standing, placed, outcome, held),
             None => self.unplace(id, position..position + 1, standing, Phase::Waiting),
         }
     }
@@ -74,8 +82,11 @@ impl Queue {
                 let may_have_run = placed.started || (loss != Loss::Accounted && !job.definition.spec.rerun);
                 // One that says nothing of its part was never given it, since the grant went down with a connection.
                 let interrupted = loss == Loss::Accounted && node != placed.node;
+                if placed.started && node == placed.node {
+                    self.record_printed(id, position, None);
+                }
                 let outcome = may_have_run.then(|| Outcome { interrupted, ..loss.outcome(self.now) });
-                self.leave_crew(id, fence, node, outcome);
+                self.leave_crew(id, fence, node, outcome, false);
             } else if job.crews[&fence].is_breaking_up() || placed.order == Some(Order::Cancel) {
                 self.disband(id, position, node);
             }

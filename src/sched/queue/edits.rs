@@ -120,8 +120,10 @@ impl Queue {
         let job = self.job_mut(id);
         if changes_tasks {
             job.forget_lapsed_grants();
+            job.assumed_mem = 0;
         }
         (job.need, job.definition) = (definition.spec.need(), definition);
+        job.need.resources.mem = job.need.resources.mem.max(job.assumed_mem);
         self.reshape(id);
         self.jobs[&id].nodes().collect::<Vec<_>>().into_iter().for_each(|node| {
             self.change_holding(id, node, |holding| holding.checked = None);

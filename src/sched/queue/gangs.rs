@@ -14,6 +14,7 @@ use crate::model::crew::Crew;
 use crate::model::ids::{Fence, JobId, NodeId};
 use crate::model::task_map::{Phase, Placement};
 use crate::model::time::Timestamp;
+use crate::model::usage::Load;
 
 /// The nodes that are reserved for a job's next task.
 pub struct Muster {
@@ -76,6 +77,7 @@ impl Queue {
             let (fence, position) = (Fence(self.counters.fence), run.span.start);
             nodes.iter().for_each(|node| self.take_berth(id, *node, fence));
             let shares: Vec<_> = nodes.iter().map(|node| self.share(id, *node, fence)).collect();
+            let held = nodes.iter().fold(Load::default(), |sum, node| sum.plus(self.load_held(id, *node, fence)));
             let runs =
                 vec![GrantedRun { span: position..position + 1, fence, attempt: run.standing.tries.attempts + 1 }];
             for (rank, &node) in nodes.iter().enumerate() {
@@ -89,7 +91,7 @@ impl Queue {
             let job = self.job_mut(id);
             let placed = Phase::Placed(Placement { node: nodes[0], fence, started: false, order: None });
             job.tasks.set(position..position + 1, run.standing.with(placed));
-            job.crews.insert(fence, Crew::new(position, nodes));
+            job.crews.insert(fence, Crew::new(position, nodes, held));
             job.changed_crews.insert(fence);
         }
         // Only now, or a shard could give their room away before it hears of the charge.
@@ -105,7 +107,7 @@ impl Queue {
         self.change_holding(id, node, |holding| {
             (holding.slots, holding.tasks) = (holding.slots + 1, holding.tasks + 1)
         });
-        self.seat(id, node, fence, gpus);
+        self.seat_new_task(id, node, fence, gpus);
     }
 
     /// Returns the nodes, whose gates are still up.

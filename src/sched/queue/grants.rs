@@ -34,7 +34,7 @@ impl Queue {
         if job.has_own_grants() {
             let mem = if job.definition.spec.varies_in_memory() { job.need.resources.mem } else { 0 };
             for _ in 0..slots {
-                self.seat(
+                self.seat_new_task(
                     id,
                     node,
                     Fence(self.counters.fence + 1),
@@ -310,6 +310,9 @@ impl Queue {
                 used.add(&amount)
             } else {
                 used.remove(&amount)
+            }
+            if self.members[&node].withheld.memory.by_job.contains_key(&id) {
+                self.charge_withheld(node);
             }
             self.changed_nodes.insert(node);
             self.worth_offering = true;

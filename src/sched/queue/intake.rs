@@ -154,6 +154,9 @@ impl Queue {
         if let Some(job) = self.jobs.remove(&id) {
             self.leave_graph(*job);
         }
+        if self.output_holds.iter().any(|(held, _)| *held == id) {
+            self.review_output_holds();
+        }
         self.avoiding.remove(&id);
         self.misshapen.remove(&id);
     }

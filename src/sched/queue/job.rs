@@ -34,6 +34,8 @@ pub struct Job {
     pub started_at: Option<Timestamp>,
     /// Of the tasks that are next, where their memory differs.
     pub need: Need,
+    /// What each task reserves since one was evicted, although the job has no `--mem`.
+    pub assumed_mem: u64,
     pub lineup: Lineup,
     /// Of its attempts that have several nodes.
     pub crews: BTreeMap<Fence, Crew>,
@@ -132,6 +134,7 @@ impl Job {
     pub fn new(definition: Arc<JobDefinition>, tasks: TaskMap, entry: Entry, draws: Draws) -> Self {
         Self {
             need: definition.spec.need(),
+            assumed_mem: 0,
             lineup: Lineup::default(),
             crews: BTreeMap::new(),
             changed_crews: BTreeSet::new(),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::suspicion::Reputation;
+use super::withheld::Withheld;
 use crate::messages::shard::{Shape, Site, ToShard};
 use crate::model::ids::{Fence, JobId, LinkId};
 use crate::model::need::Amount;
@@ -24,6 +25,7 @@ pub struct Member {
     pub instance: i64,
     pub leaving: bool,
     pub reputation: Reputation,
+    pub withheld: Withheld,
     /// Those with a holding here.
     pub jobs: BTreeSet<JobId>,
     /// What each task with a grant of its own has beyond its slot: its GPUs, and memory that differs from task to task.
@@ -54,6 +56,7 @@ impl Member {
             restarted: false,
             leaving: false,
             reputation: Reputation::default(),
+            withheld: Withheld::default(),
             jobs: BTreeSet::new(),
             seats: BTreeMap::new(),
             class: 0,

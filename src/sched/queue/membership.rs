@@ -250,6 +250,7 @@ impl Queue {
         let closes_at = member.record.window.as_ref().map(|window| window.from);
         Door {
             open: member.is_open(),
+            is_out_of_memory: member.withheld.memory.is_exhausted,
             closes_at,
             expires_at: member.record.spec.expires_at,
             gate: member.site.door.gate.clone(),
@@ -283,6 +284,8 @@ impl Queue {
         let member = self.member_mut(node);
         (member.link, member.admitted, member.site.door.open) = (None, false, false);
         self.drop_reservation(node);
+        // The node forgets them with its connection.
+        self.output_holds.retain(|(_, holder)| *holder != node);
         Some(node)
     }
 
@@ -298,6 +301,8 @@ impl Queue {
     fn lose(&mut self, node: NodeId, loss: Loss) {
         let jobs = self.take_back(node, &BTreeMap::new(), loss);
         self.on_stuck(node, Vec::new());
+        self.member_mut(node).withheld.memory = Default::default();
+        self.on_lost_gpus(node, Vec::new());
         self.set_presence(node, Presence::Gone);
         jobs.into_iter().for_each(|id| self.settle(id));
         self.forget_if_removed(node);

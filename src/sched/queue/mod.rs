@@ -21,6 +21,7 @@ mod member;
 mod membership;
 mod offers;
 mod order;
+mod output_holds;
 mod precedents;
 mod preemption;
 mod quotas;
@@ -35,6 +36,7 @@ mod successors;
 mod suspicion;
 mod timeline;
 mod why;
+mod withheld;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -140,6 +142,8 @@ pub struct Queue {
     avoiding: BTreeSet<JobId>,
     /// Nodes that are benched, or running their probe.
     on_trial: BTreeSet<NodeId>,
+    /// Nodes that have been told to keep a job's output back.
+    output_holds: BTreeSet<(JobId, NodeId)>,
     /// No task is granted while the store has no room for its result.
     paused: bool,
     shards: Vec<ShardView>,
@@ -159,7 +163,9 @@ impl Queue {
         // Fences are only ever compared for equality. Starting them anywhere keeps those of this run apart from any that
         // a node has from another cluster, or from after the backup that this store was restored from.
         let fence = rng.random_range(0..1 << 46);
-        let counters = Counters { epoch: snapshot.counters.epoch + 1, fence, ..snapshot.counters };
+        // A client that follows output goes on after the last chunk that it has had, even across a restore from a backup.
+        let chunk = snapshot.counters.chunk.max(now.0.max(0) as u64);
+        let counters = Counters { epoch: snapshot.counters.epoch + 1, fence, chunk, ..snapshot.counters };
         let mut queue = Self {
             settings,
             counters,
@@ -194,6 +200,7 @@ impl Queue {
             away: BTreeMap::new(),
             avoiding: BTreeSet::new(),
             on_trial: BTreeSet::new(),
+            output_holds: BTreeSet::new(),
             paused: false,
             shards: vec![ShardView::default(); settings.shards],
             worth_offering: false,

@@ -169,6 +169,22 @@ impl Quotas {
         draws.liable().find(|quota| breaks(&self.all[*quota])).map(|quota| Shortage { quota, measure })
     }
 
+    /// The lowest of the job's limits.
+    pub fn lowest(&self, draws: &Draws, measure: Measure) -> u64 {
+        draws.liable().map(|quota| self.all[quota].most[measure as usize]).min().unwrap_or(u64::MAX)
+    }
+
+    /// How much more the job's limits allow.
+    pub fn left_for(&self, draws: &Draws, measure: Measure) -> u64 {
+        draws.liable().map(|quota| self.left(Shortage { quota, measure })).min().unwrap_or(u64::MAX)
+    }
+
+    /// The limits that some use has exhausted.
+    pub fn reached(&self, measure: Measure) -> impl Iterator<Item = Shortage> {
+        let used = (0..self.all.len()).filter(move |quota| self.all[*quota].used[measure as usize] > 0);
+        used.map(move |quota| Shortage { quota, measure }).filter(|shortage| self.left(*shortage) == 0)
+    }
+
     pub fn output_shortage(&self, draws: &Draws) -> Option<Shortage> {
         self.would_exceed(draws, Measure::Output, 1).filter(|_| draws.captures)
     }

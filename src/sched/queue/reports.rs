@@ -14,12 +14,15 @@ use crate::model::ids::{AttemptKey, JobId, LinkId, NodeId, Position, StepId};
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::policy::Measure;
 use crate::model::resources::Resources;
+use crate::model::spec::{Sink, Stream};
 use crate::model::task_map::{Lapsed, Order, Phase, Placement, Run, Standing};
 use crate::model::time::Timestamp;
 use crate::model::usage::Load;
 
 /// A task that has gone down with its node this often is probably the cause.
 const MOST_LOSSES: u32 = 3;
+/// Each eviction doubles what a task reserves, so only a node that has less memory than it offers leads this far.
+const MOST_EVICTIONS: u32 = 10;
 
 /// Why a node's tasks are taken back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,16 +49,22 @@ impl Queue {
         let mut vacated = BTreeSet::new();
         for event in events {
             self.reclaim_those_in(&event, node);
+            if let Event::Ended { key, outcome, summary, .. } = &event
+                && self.current(node, *key).is_some_and(|(_, placed)| placed.started)
+            {
+                // An end without a start is not the runner's word, so nobody knows what it had printed.
+                self.record_printed(key.job, key.position, outcome.started_at.map(|_| summary.printed));
+            }
             match event {
                 Event::Started { key, step, at } => self.on_started(node, key, step, at),
                 Event::Output(output) => self.on_output(node, output),
-                Event::Ended { key, outcome, .. } if self.is_aboard(node, key) => {
-                    self.leave_crew(key.job, key.fence, node, Some(outcome));
+                Event::Ended { key, outcome, summary, .. } if self.is_aboard(node, key) => {
+                    self.leave_crew(key.job, key.fence, node, Some(outcome), summary.had_steps);
                     vacated.insert(key.job);
                 }
-                Event::Ended { key, step, outcome } => {
+                Event::Ended { key, step, outcome, .. } => {
                     if let Some((standing, placement)) = self.current(node, key).filter(|_| step == StepId::MAIN) {
-                        self.end_attempt(key.job, key.position, standing, placement, outcome);
+                        self.end_attempt(key.job, key.position, standing, placement, outcome, None);
                         vacated.insert(key.job);
                     }
                 }
@@ -67,6 +76,8 @@ impl Queue {
                 Event::HandedOver { from, to } => self.on_handed_over(node, from, to),
                 Event::Inventory(running) => self.on_inventory(node, &running),
                 Event::Stuck(tasks) => self.on_stuck(node, tasks),
+                Event::Memory(memory) => self.on_memory(node, memory),
+                Event::LostGpus(lost) => self.on_lost_gpus(node, lost),
                 Event::Health(ailment) => self.on_health(node, ailment),
                 Event::Unfit(cause) => self.on_unfit(node, cause),
                 Event::Leaving => self.on_leaving(node),
@@ -148,12 +159,23 @@ impl Queue {
             self.job_mut(key.job).output_bytes += content.length();
             self.changed_jobs.insert(key.job);
             self.quotas.add(&self.jobs[&key.job].draws, Measure::Output, content.length() as i64);
-            if self.quotas.would_exceed(&self.jobs[&key.job].draws, Measure::Output, 0).is_some() {
-                self.recall(key.job, node, u32::MAX);
-                self.stop_tasks(key.job, node, vec![key.position], StopCause::OutputLimit);
-            }
+            self.hold_output_at_limit(key.job, node);
             let step = self.step_key(key.job, key.position, standing.tries.attempts, step);
             self.changes.push(Change::Output { id: self.counters.chunk, step, stream, offset, content });
+        }
+    }
+
+    /// For a running attempt that ends, so that the store can tell whether it has all of its output. None is not known.
+    pub(super) fn record_printed(&mut self, id: JobId, position: Position, printed: Option<[u64; 2]>) {
+        let job = &self.jobs[&id];
+        let (spec, attempt) =
+            (&job.definition.spec, job.tasks.get(position).map_or(0, |standing| standing.tries.attempts));
+        for (stream, sink) in [(Stream::Stdout, &spec.stdout), (Stream::Stderr, &spec.stderr)] {
+            let length = printed.map(|printed| printed[stream as usize]);
+            if *sink == Sink::Capture && length != Some(0) {
+                let step = self.step_key(id, position, attempt, StepId::MAIN);
+                self.changes.push(Change::OutputEnded { step, stream, length });
+            }
         }
     }
 
@@ -162,7 +184,7 @@ impl Queue {
         for GrantedRun { span, fence, .. } in returned {
             if self.jobs[&id].is_gang() {
                 if self.is_aboard(node, AttemptKey { job: id, position: span.start, fence }) {
-                    self.leave_crew(id, fence, node, None);
+                    self.leave_crew(id, fence, node, None, false);
                 }
                 continue;
             }
@@ -184,7 +206,7 @@ impl Queue {
         });
     }
 
-    /// Records an attempt's end, and decides whether the task runs again.
+    /// Records an attempt's end, and decides whether the task runs again. `held` is given for one with several nodes.
     pub(super) fn end_attempt(
         &mut self,
         id: JobId,
@@ -192,6 +214,7 @@ impl Queue {
         mut standing: Standing,
         placed: Placement,
         outcome: Outcome,
+        held: Option<Load>,
     ) {
         // However it ends: a task that has asked for this may well exit before it is told to.
         let outcome =
@@ -217,12 +240,13 @@ impl Queue {
         if outcome.reason.is_none() {
             self.note_success(id, placed.node);
         }
-        let resources = self.resources_held(id, placed.node, placed.fence);
+        let load =
+            held.unwrap_or_else(|| self.load_held(id, placed.node, placed.fence).times(self.jobs[&id].width().into()));
         if let Some(started_at) = outcome.started_at {
             let (job, length) = (self.job_mut(id), outcome.finished_at.since(started_at));
             job.started_at.get_or_insert(started_at);
             job.record_runtime(length);
-            let (payer, load) = (job.entry.payer, Load::new(resources, job.need.gpus).times(job.width().into()));
+            let payer = job.entry.payer;
             self.shares.charge(payer, load, length, outcome.finished_at.min(self.now), self.now);
             if outcome.reason.is_none() {
                 self.note_runtime_for_successors(id, placed.node, length);
@@ -230,6 +254,7 @@ impl Queue {
         }
         let job = &self.jobs[&id];
         let (spec, tries) = (&job.definition.spec, &mut standing.tries);
+        let is_unlimited = spec.resources.mem == 0;
         let again = |again| if again { Phase::Waiting } else { Phase::Failed };
         let next = match outcome.reason {
             None => Phase::Succeeded,
@@ -239,7 +264,12 @@ impl Queue {
                 tries.enlargements += 1;
                 Phase::Waiting
             }
-            Some(Reason::NodeLost) => {
+            Some(Reason::Evicted) if is_unlimited => {
+                tries.enlargements += 1;
+                again(spec.rerun && tries.enlargements < MOST_EVICTIONS)
+            }
+            // Within its reservation, a task is evicted only if its node has less memory than it offers.
+            Some(Reason::NodeLost | Reason::Evicted) => {
                 tries.losses += u32::from(!outcome.interrupted);
                 again(spec.rerun && tries.losses < MOST_LOSSES)
             }
@@ -250,8 +280,12 @@ impl Queue {
             }
         };
         let step = self.step_key(id, position, standing.tries.attempts, StepId::MAIN);
+        let evicted_with = outcome.usage.filter(|_| is_unlimited && outcome.reason == Some(Reason::Evicted));
         self.changes.push(Change::StepEnded { step, fence: placed.fence, outcome });
         self.unplace(id, position..position + 1, standing, next);
+        if let Some(usage) = evicted_with {
+            self.reserve_after_eviction(id, usage.peak_mem.max(0) as u64);
+        }
         if next == Phase::Failed {
             self.heed_max_failures(id);
         }
@@ -356,7 +390,10 @@ impl Queue {
                 for stop in stops.chain([run.span.end]) {
                     if started || (loss != Loss::Accounted && !rerun) {
                         for position in from..stop {
-                            self.end_attempt(id, position, run.standing, placed, loss.outcome(self.now));
+                            if started {
+                                self.record_printed(id, position, None);
+                            }
+                            self.end_attempt(id, position, run.standing, placed, loss.outcome(self.now), None);
                         }
                     } else if from < stop {
                         self.unplace(id, from..stop, run.standing, Phase::Waiting);

@@ -79,6 +79,7 @@ impl Queue {
         let mut stays = Vec::new();
         for id in &member.jobs {
             let (job, holding) = (&self.jobs[id], self.jobs[id].holding(node));
+            let unreserved = self.unreserved_memory(*id, node);
             let placed = || job.tasks.placed_on(node).filter_map(|run| Some((run.standing.placement()?, run.span)));
             let started_first =
                 placed().filter(|(placed, _)| placed.started).chain(placed().filter(|(placed, _)| !placed.started));
@@ -88,6 +89,7 @@ impl Queue {
             let tasks = tasks.chain(followed.map(|key| Some((key.fence, key.position))));
             for task in tasks.chain(std::iter::repeat(None)).take(holding.slots as usize) {
                 let mut amount = job.need.times(holding.each, 1);
+                amount.resources.mem += unreserved.div_ceil(holding.slots.into());
                 task.and_then(|(fence, _)| member.seats.get(&fence)).into_iter().for_each(|seat| amount.add(seat));
                 let running = task.and_then(|(_, position)| Some((position, *job.starts.get(&position)?)));
                 let started = running.map_or(now, |(_, started)| started);

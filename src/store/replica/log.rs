@@ -17,8 +17,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
 use crate::messages::codec::{self, PROTOCOL};
-use crate::messages::servers::{LOG_FILE as FILE, Seat, Servers};
-use crate::model::locked;
+use crate::messages::servers::{LOG_FILE as FILE, Record, Seat, Servers};
+use crate::model::{locked, protocol_2};
 use crate::store::apply::execute;
 use crate::store::columns::Json;
 use crate::store::{Location, Result};
@@ -58,6 +58,27 @@ fn set(db: &Connection, name: &str, value: impl Serialize) -> Result<()> {
     execute(db, "INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, Json(value))).map(drop)
 }
 
+/// Encodes each entry anew, in one commit.
+fn migrate_from_protocol_2(db: &mut Connection) -> Result<()> {
+    let transaction = db.transaction()?;
+    let positions: Vec<u64> = {
+        let mut statement = transaction.prepare("SELECT position FROM entries")?;
+        statement.query_map([], |row| row.get(0))?.collect::<rusqlite::Result<_>>()?
+    };
+    for position in positions {
+        let stored: Vec<u8> =
+            transaction.query_row("SELECT entry FROM entries WHERE position = ?", [position], |row| row.get(0))?;
+        let mut entry: Entry = codec::decode(&stored).map_err(io::Error::from)?;
+        let EntryPayload::Normal(sealed) = &mut entry.payload else { continue };
+        let record: Record = protocol_2::decode(|| codec::decode(&sealed.0)).map_err(io::Error::from)?;
+        sealed.0 = Arc::new(codec::encode(&record).map_err(io::Error::from)?.into());
+        let row = (codec::encode(&entry).map_err(io::Error::from)?, position);
+        execute(&transaction, "UPDATE entries SET entry = ? WHERE position = ?", row)?;
+    }
+    transaction.pragma_update(None, "user_version", PROTOCOL)?;
+    Ok(transaction.commit()?)
+}
+
 impl Log {
     /// A server has it from when it is first one of several.
     pub fn file(folder: &Path) -> PathBuf {
@@ -85,12 +106,14 @@ impl Log {
         let connect = || Location::connect_to(location.handle(), FILE, OpenFlags::SQLITE_OPEN_READ_WRITE);
         let mut db = connect()?;
         let protocol: u16 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if protocol != PROTOCOL {
-            return Err(
-                io::Error::other(format!("it is of protocol {protocol}, and this dunlin speaks {PROTOCOL}; see \"Backup and upgrade\" in deployment.md")).into()
-            );
+        if protocol > PROTOCOL {
+            let cause = format!("it is of protocol {protocol}, and this dunlin speaks {PROTOCOL}; use a newer dunlin");
+            return Err(io::Error::other(cause).into());
         }
         db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
+        if protocol == 2 {
+            migrate_from_protocol_2(&mut db)?;
+        }
         let seat = get(&db, "seat")?.ok_or(io::Error::other("it names no server"))?;
         let (vote, purged) = (get(&db, "vote")?, get(&db, "purged")?);
         let state = State { reader: connect()?, recent: VecDeque::new(), recent_bytes: 0, vote, purged };

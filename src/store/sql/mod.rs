@@ -11,7 +11,9 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use super::{Location, PAGE_BYTES, PAGE_ROWS, Reader, Result, StoreError};
 use crate::messages::client::SqlValue;
 use crate::model::limits::{SQL_BYTES, SQL_ROW_BYTES};
+use crate::model::need::Gpus;
 use crate::model::time::Timestamp;
+use crate::store::columns::Json;
 
 /// How many of SQLite's instructions run between two checks of whether to go on.
 const INSTRUCTIONS_PER_CHECK: i32 = 100;
@@ -127,6 +129,11 @@ fn decoy(real: &Connection) -> Result<Connection> {
 fn add_functions(connection: &Connection) -> rusqlite::Result<()> {
     connection.create_scalar_function("rfc3339", 1, PURE, |call| {
         Ok(call.get::<Option<Timestamp>>(0)?.map(|time| time.to_string()))
+    })?;
+    // From an allocation's devices, and the thousandths that its job asks for.
+    connection.create_scalar_function("gpus_held", 2, PURE, |call| {
+        let devices = call.get::<Option<Json<Vec<u32>>>>(0)?.map_or(0, |Json(devices)| devices.len());
+        Ok(Gpus(call.get(1)?).on_devices(devices).count())
     })
 }
 

@@ -6,7 +6,7 @@ SELECT id, name, user, state,
        rfc3339(submitted_at) AS submitted_at, rfc3339(started_at) AS started_at, rfc3339(finished_at) AS finished_at,
        cpus, mem, gpus / 1000.0 AS gpus, account, partition, priority, output_bytes,
        waiting + held + running + succeeded + failed + cancelled AS tasks,
-       waiting, held, running, succeeded, failed, cancelled
+       waiting, held, running, succeeded, failed, cancelled, nodes, time_limit_ms / 1e3 AS time_limit_seconds
 FROM job_records
 WHERE finished_at IS NULL OR user = coalesce(viewer(), user);
 
@@ -17,7 +17,9 @@ SELECT j.id AS job_id, i.task_index, r.state, j.user, a.node,
        s.exit_code, s.signal, iif(r.state = 'cancelled', iif(r.dependent, 'dependency', 'cancelled'), s.reason) AS reason, s.error,
        rfc3339(s.started_at) AS started_at, rfc3339(s.finished_at) AS finished_at,
        (s.finished_at - s.started_at) / 1e6 AS seconds,
-       j.cpus, coalesce(a.mem, j.mem) AS mem, s.cpu_micros / 1e6 AS cpu_seconds, s.peak_mem, j.gpus / 1000.0 AS gpus, j.account, j.partition
+       coalesce(a.cpus, j.cpus) AS cpus, coalesce(a.mem, j.mem) AS mem, s.cpu_micros / 1e6 AS cpu_seconds, s.peak_mem,
+       iif(a.job IS NULL, j.gpus / 1000.0, gpus_held(a.gpus, j.gpus)) AS gpus, j.account, j.partition,
+       j.nodes, iif(a.job IS NULL, j.time_limit_ms, a.time_limit_ms) / 1e3 AS time_limit_seconds
 FROM job_records j
 CROSS JOIN task_runs r ON r.job = j.id
 CROSS JOIN array_indices(r.job, r.first, r.count) i
@@ -34,7 +36,11 @@ SELECT j.id AS job_id, s.task_index, s.attempt,
        j.user, a.node, s.exit_code, s.signal, s.reason, s.error,
        rfc3339(s.started_at) AS started_at, rfc3339(s.finished_at) AS finished_at,
        (s.finished_at - s.started_at) / 1e6 AS seconds,
-       a.cpus, a.mem, s.cpu_micros / 1e6 AS cpu_seconds, s.peak_mem, j.gpus / 1000.0 AS gpus, j.account, j.partition
+       a.cpus, a.mem, s.cpu_micros / 1e6 AS cpu_seconds, s.peak_mem, gpus_held(a.gpus, j.gpus) AS gpus, j.account, j.partition,
+       j.nodes, a.time_limit_ms / 1e3 AS time_limit_seconds,
+       (SELECT sum(cpus) FROM allocations WHERE job = j.id AND fence = s.fence) AS total_cpus,
+       (SELECT sum(mem) FROM allocations WHERE job = j.id AND fence = s.fence) AS total_mem,
+       (SELECT sum(gpus_held(gpus, j.gpus)) FROM allocations WHERE job = j.id AND fence = s.fence) AS total_gpus
 FROM job_records j
 CROSS JOIN steps s ON s.job = j.id AND s.step = 0
 LEFT JOIN allocations a ON a.job = j.id AND a.fence = s.fence AND a.rank = 0

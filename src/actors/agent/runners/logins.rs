@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::{AgentMailbox, RunnerEvent};
 use crate::actors::agent::ToAgentActor;
-use crate::exec::users;
+use crate::exec::{context, users};
 use crate::messages::runner::Login;
 use crate::model::ids::AttemptKey;
 use crate::sched::local::Start;
@@ -13,23 +13,26 @@ use crate::sched::local::Start;
 /// Or why the user cannot run here.
 pub type Found = Result<Login, String>;
 
+/// A user's name, and that of the primary group that they submitted with.
+pub type Identity = (String, Option<String>);
+
 #[derive(Default)]
 pub struct Logins {
-    known: HashMap<String, (Instant, Found)>,
-    waiting: HashMap<String, Vec<Start>>,
+    known: HashMap<Identity, (Instant, Found)>,
+    waiting: HashMap<Identity, Vec<Start>>,
 }
 
 impl Logins {
     /// None if the task has to wait, and is kept here.
     pub fn resolve(&mut self, start: Start, agent: &AgentMailbox) -> Option<(Start, Found)> {
-        let user = &start.job.owner;
+        let user = &(start.job.owner.clone(), context::group(&start.job.environment).map(String::from));
         if let Some((_, found)) = self.known.get(user).filter(|(at, _)| at.elapsed() < users::KEPT_FOR) {
             return Some((start, found.clone()));
         }
         let waiting = self.waiting.entry(user.clone()).or_insert_with(|| {
-            let (user, name) = (user.clone(), user.clone());
+            let (user, (name, group)) = (user.clone(), user.clone());
             agent.send_when(async move {
-                let found = tokio::task::spawn_blocking(move || users::login(&name)).await;
+                let found = tokio::task::spawn_blocking(move || users::login_with_group(&name, group.as_deref())).await;
                 ToAgentActor::Executor(RunnerEvent::LookedUp(
                     user,
                     found.unwrap_or_else(|panic| Err(panic.to_string())),
@@ -42,8 +45,10 @@ impl Logins {
     }
 
     /// Returns the tasks that waited for it.
-    pub fn note(&mut self, user: String, found: Found) -> Vec<Start> {
+    pub fn note(&mut self, user: Identity, found: Found) -> Vec<Start> {
         let waiting = self.waiting.remove(&user).unwrap_or_default();
+        // Users choose the names of groups.
+        self.known.retain(|_, (at, _)| at.elapsed() < users::KEPT_FOR);
         self.known.insert(user, (Instant::now(), found));
         waiting
     }

@@ -1,6 +1,7 @@
 //! The pool of runner processes that run a real node's tasks. All that they report goes through the journal.
 
 mod logins;
+mod memory;
 mod orphans;
 mod patrol;
 
@@ -15,19 +16,22 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
 
-use self::logins::{Found, Logins};
+use self::logins::{Found, Identity, Logins};
+use self::memory::{Measurement, Meter, TaskMemory, Watched};
+use self::patrol::Patrol;
 use super::scripts::{ScriptFile, Scripts};
 use super::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
 use crate::exec::cpus::CpuPool;
 use crate::exec::process::{own_binary, since_boot};
-use crate::exec::{cgroup, premises, runner, tree};
-use crate::messages::node::{Content, Event, Output};
+use crate::exec::{cgroup, context, premises, runner, tree};
+use crate::messages::node::{Content, EndSummary, Event, Output};
 use crate::messages::runner::{
     Assignment, FromRunner, HOOK_TIME, Hooks, Login, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, TaskStart,
     ToRunner, output_charge,
 };
 use crate::model::ids::{AttemptKey, StepId};
+use crate::model::memory::MemoryUse;
 use crate::model::node::StuckTask;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::policy::ROOT;
@@ -53,10 +57,10 @@ pub enum RunnerEvent {
     Warm(u64),
     Message(u64, io::Result<FromRunner>),
     ChildEnded,
-    LookedUp(String, Found),
+    LookedUp(Identity, Found),
     SetHooks(Hooks),
-    /// With the tasks that use too much memory.
-    Patrol(Vec<AttemptKey>),
+    PatrolDue,
+    Measured(Box<Meter>, Measurement),
     /// Goes on until this time since boot.
     Sweep(Duration),
 }
@@ -65,6 +69,8 @@ pub enum RunnerEvent {
 pub struct Confinement {
     /// The memory that all of them together may use.
     pub memory: u64,
+    /// What the node offers, which may be more than it has.
+    pub offered_memory: u64,
     /// The CPUs to hand out, if each task is confined to its own.
     pub cpus: CpuPool,
     pub hooks: Hooks,
@@ -92,7 +98,7 @@ pub struct Runners {
     /// Runners that died, each with its task.
     dead: Vec<(Pid, Option<AttemptKey>)>,
     lease_end: Duration,
-    patrolling: bool,
+    patrol: Patrol,
 }
 
 struct Runner {
@@ -109,8 +115,7 @@ struct Runner {
 struct Task {
     key: AttemptKey,
     resources: Resources,
-    /// Its limit.
-    mem: u64,
+    memory: Watched,
     gpus: Vec<u32>,
     started: bool,
     /// A runner cannot act while its task's start hangs on a file. From this time on, the Agent ends such a start.
@@ -140,6 +145,7 @@ impl Runners {
     ) -> Self {
         let descriptors = getrlimit(Resource::Nofile).current;
         Self {
+            patrol: Patrol::new(Meter::new(setup.cgroup.clone(), confinement.memory)),
             setup,
             confinement,
             lock,
@@ -156,7 +162,6 @@ impl Runners {
             owed: HashSet::new(),
             dead: Vec::new(),
             lease_end: Duration::ZERO,
-            patrolling: false,
         }
     }
 
@@ -214,6 +219,7 @@ impl Runners {
             attempt,
             cpu_count: resources.cpus,
             mem,
+            is_unreserved: resources.mem == 0,
             follows,
             allocation,
             cpus,
@@ -224,6 +230,16 @@ impl Runners {
         // Staging in takes as long as it takes.
         let limit = spec.time_limit().filter(|_| spec.stage_in.is_empty() && !spec.transfers());
         let abort = limit.map(|limit| (since_boot() + prolog_time + limit, StopCause::TimeLimit));
+        let memory = Watched {
+            key,
+            runner: runner.pid,
+            uid: login.as_ref().map_or_else(unix::own_uid, |login| login.uid),
+            began_at: Timestamp::now(),
+            limit: mem,
+            reserved: resources.mem,
+            usage: TaskMemory::default(),
+        };
+        self.patrol.note_start(&memory);
         let is_known =
             |known: &Assignment| Arc::ptr_eq(&known.job, &job) && known.login == login && known.hooks == *hooks;
         if !runner.job.as_ref().is_some_and(|(known, _)| is_known(known)) {
@@ -237,7 +253,7 @@ impl Runners {
             runner.job = Some((assignment, script));
         }
         runner.socket.send(ToRunner::Start { task, lease_end });
-        runner.task = Some(Task { key, resources, mem, gpus, started: false, abort, abort_sent: Cell::new(false) });
+        runner.task = Some(Task { key, resources, memory, gpus, started: false, abort, abort_sent: Cell::new(false) });
         self.busy.insert(key, number);
         Ok(())
     }
@@ -246,9 +262,54 @@ impl Runners {
         local.record(key.job, self.journal.append(event));
     }
 
-    fn end(&mut self, key: AttemptKey, outcome: Outcome, local: &mut Local) {
-        self.journal.append(Event::Ended { key, step: StepId::MAIN, outcome: outcome.clone() });
-        local.ended(key, outcome);
+    fn end(&mut self, key: AttemptKey, outcome: Outcome, summary: EndSummary, local: &mut Local) {
+        self.journal.append(Event::Ended { key, step: StepId::MAIN, outcome: outcome.clone(), summary });
+        local.ended(key, outcome, summary);
+    }
+
+    /// A task that finds its memory taken goes back to the server, which hears why first.
+    fn start_if_it_fits(&mut self, start: Start, local: &mut Local, agent: &AgentMailbox) {
+        if !self.has_memory_for(&start, local.memory()) {
+            return local.decline(&start);
+        }
+        if !self.has_room() {
+            return self.backlog.push_back(start);
+        }
+        let is_agents_own = start.job.owner == ROOT && context::group(&start.job.environment).is_none();
+        let (start, login) = if self.changes_user && !is_agents_own {
+            let Some((start, found)) = self.logins.resolve(start, agent) else { return };
+            let login =
+                found.map(Some).map_err(|cause| format!("the user {} {cause} on {}", start.job.owner, self.setup.node));
+            (start, login)
+        } else {
+            (start, Ok(None))
+        };
+        let key = start.key;
+        if let Err(error) = login.and_then(|login| self.assign(start, login, local.lease_end(), agent)) {
+            self.end(
+                key,
+                Outcome::without_status(Reason::Launch, error, Timestamp::now()),
+                EndSummary::default(),
+                local,
+            );
+        }
+    }
+
+    fn stop_task(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local) {
+        let waiting = self.backlog.iter().position(|start| start.key == key);
+        if waiting.and_then(|at| self.backlog.remove(at)).is_some()
+            || self.logins.forget(key)
+            || self.patrol.waiting.extract_if(.., |start| start.key == key).count() > 0
+        {
+            return self.end(key, cause.before_start(), EndSummary::default(), local);
+        }
+        let Some(runner) = self.busy.get(&key).and_then(|number| self.runners.get_mut(number)) else { return };
+        runner.socket.send(ToRunner::Stop(cause));
+        let now = since_boot();
+        runner
+            .task
+            .iter_mut()
+            .for_each(|task| task.abort = task.abort.filter(|(at, _)| *at < now).or(Some((now, cause))));
     }
 
     fn on_message(&mut self, number: u64, message: FromRunner, local: &mut Local) {
@@ -273,7 +334,9 @@ impl Runners {
                     );
                 }
             }
-            (FromRunner::Ended { outcome, stuck }, Some(_)) => self.on_end(number, outcome, stuck, local),
+            (FromRunner::Ended { outcome, summary, stuck }, Some(_)) => {
+                self.on_end(number, outcome, summary, stuck, local)
+            }
             // The Agent has ended this task itself, and its start has now come unstuck.
             (FromRunner::Ended { stuck: false, .. }, None) | (FromRunner::Freed, _) => {
                 runner.stuck = None;
@@ -288,9 +351,9 @@ impl Runners {
         }
     }
 
-    fn on_end(&mut self, number: u64, outcome: Outcome, stuck: bool, local: &mut Local) {
+    fn on_end(&mut self, number: u64, outcome: Outcome, summary: EndSummary, stuck: bool, local: &mut Local) {
         let Some(runner) = self.runners.get_mut(&number) else { return };
-        let Some((Task { key, resources, gpus, .. }, (Assignment { job, .. }, _))) =
+        let Some((Task { key, resources, gpus, memory, started, .. }, (Assignment { job, .. }, _))) =
             runner.task.take().zip(runner.job.as_ref())
         else {
             return;
@@ -313,7 +376,11 @@ impl Runners {
         } else {
             self.rest(number);
         }
-        self.end(key, outcome, local);
+        self.patrol.note_end(started);
+        if *local.memory() != MemoryUse::default() {
+            self.report_memory(local);
+        }
+        self.end(key, self.settle_memory(&memory, outcome), summary, local);
     }
 
     fn rest(&mut self, number: u64) {
@@ -358,35 +425,15 @@ impl Executor for Runners {
     type Event = RunnerEvent;
 
     fn start(&mut self, start: Start, local: &mut Local, agent: &AgentMailbox) {
-        if !self.has_room() {
-            return self.backlog.push_back(start);
-        }
-        let (start, login) = if self.changes_user && start.job.owner != ROOT {
-            let Some((start, found)) = self.logins.resolve(start, agent) else { return };
-            let login =
-                found.map(Some).map_err(|cause| format!("the user {} {cause} on {}", start.job.owner, self.setup.node));
-            (start, login)
+        if self.must_measure_for(&start) {
+            self.patrol.waiting.push(start);
         } else {
-            (start, Ok(None))
-        };
-        let key = start.key;
-        if let Err(error) = login.and_then(|login| self.assign(start, login, local.lease_end(), agent)) {
-            self.end(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()), local);
+            self.start_if_it_fits(start, local, agent);
         }
     }
 
     fn stop(&mut self, key: AttemptKey, cause: StopCause, local: &mut Local, _: &AgentMailbox) {
-        let waiting = self.backlog.iter().position(|start| start.key == key);
-        if waiting.and_then(|at| self.backlog.remove(at)).is_some() || self.logins.forget(key) {
-            return self.end(key, cause.before_start(), local);
-        }
-        let Some(runner) = self.busy.get(&key).and_then(|number| self.runners.get_mut(number)) else { return };
-        runner.socket.send(ToRunner::Stop(cause));
-        let now = since_boot();
-        runner
-            .task
-            .iter_mut()
-            .for_each(|task| task.abort = task.abort.filter(|(at, _)| *at < now).or(Some((now, cause))));
+        self.stop_task(key, cause, local);
     }
 
     fn handle(&mut self, event: RunnerEvent, local: &mut Local, agent: &AgentMailbox) {
@@ -403,11 +450,8 @@ impl Executor for Runners {
             }
             RunnerEvent::SetHooks(hooks) => self.confinement.hooks = hooks,
             RunnerEvent::ChildEnded => orphans::reap_all(),
-            RunnerEvent::Patrol(offenders) => {
-                self.patrolling = false;
-                offenders.into_iter().for_each(|key| self.stop(key, StopCause::OutOfMemory, local, agent));
-                self.end_hung_starts(local);
-            }
+            RunnerEvent::PatrolDue => self.on_patrol_due(local, agent),
+            RunnerEvent::Measured(meter, measurement) => self.on_measured(meter, measurement, local, agent),
             RunnerEvent::Sweep(until) => self.sweep(until, local, agent),
         }
     }
@@ -418,19 +462,26 @@ impl Executor for Runners {
         {
             self.start(start, local, agent);
         }
-        self.journal.flush(local.outbox().is_empty(), || local.outbox().open_numbers());
+        let outbox = local.outbox();
+        self.journal.flush(outbox.is_empty(), outbox.next_number(), |numbers| outbox.has_any_of(numbers));
         if self.lease_end != local.lease_end() {
             self.lease_end = local.lease_end();
             self.tasks().for_each(|(_, runner, _)| runner.socket.send(ToRunner::Lease(self.lease_end)));
         }
-        if local.outbox().output_bytes() < if self.journal.failing { MEMORY_BYTES } else { SPOOL_BYTES } {
-            for number in self.owed.drain() {
-                if let Some(runner) = self.runners.get_mut(&number) {
-                    runner.socket.send(ToRunner::Credit(std::mem::take(&mut runner.credit_owed)));
-                }
+        let (unsent, most) =
+            (local.outbox().output_bytes(), if self.journal.failing { MEMORY_BYTES } else { SPOOL_BYTES });
+        // Output that waits for its owner to prune must leave room for other users'.
+        let has_room_for_held = unsent.max(self.journal.size_on_disk()) < most / 2;
+        self.owed.retain(|number| {
+            let Some(runner) = self.runners.get_mut(number) else { return false };
+            let is_held = runner.task.as_ref().is_some_and(|task| local.outbox().is_held(task.key));
+            let gets_credit = unsent < most && (!is_held || has_room_for_held);
+            if gets_credit {
+                runner.socket.send(ToRunner::Credit(std::mem::take(&mut runner.credit_owed)));
             }
-        }
-        self.send_patrol(agent);
+            !gets_credit
+        });
+        self.plan_patrol(local, agent);
     }
 
     fn poke(&mut self, key: AttemptKey, message: ToRunner) {

@@ -10,6 +10,7 @@ use super::{AgentMailbox, RunnerEvent, Runners};
 use crate::actors::agent::ToAgentActor;
 use crate::exec::process::{Reaped, reap, since_boot};
 use crate::exec::{cgroup, premises, tree};
+use crate::messages::node::EndSummary;
 use crate::messages::runner::STUCK_AFTER;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::time::Timestamp;
@@ -49,6 +50,7 @@ impl Runners {
                 self.end(
                     key,
                     Outcome::without_status(Reason::NodeLost, "its runner died".into(), Timestamp::now()),
+                    EndSummary::default(),
                     local,
                 );
             }

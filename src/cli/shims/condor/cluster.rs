@@ -157,7 +157,7 @@ impl Cluster {
                     (Some(guise), (&self.here).into(), Sink::Discard, Sink::Discard);
                 self.common.clone_from(&common);
                 let (environment, hold) =
-                    (submit::environment(inherited(macros)?, None), macros.flag("hold")?.unwrap_or(false));
+                    (submit::environment(inherited(macros)?), macros.flag("hold")?.unwrap_or(false));
                 self.submission.insert(Submission { environment, hold, ..spec.into() })
             }
         };

@@ -223,7 +223,7 @@ pub async fn submission(
         !name.to_str().is_some_and(|name| name.starts_with("SGE_O_") || ["PE", "PE_HOSTFILE"].contains(&name))
     });
     variables.extend(submit::origin_variables("SGE_O_", &guise));
-    let (environment, mut after) = (submit::environment(variables, Some(&spec.cwd)), Vec::new());
+    let (environment, mut after) = (submit::environment(variables), Vec::new());
     // A job that is unknown, or has ended, holds nothing up.
     for (name, kind) in [("hold_jid", After::End), ("hold_jid_ad", After::EachEnd)] {
         after.extend(

@@ -215,7 +215,7 @@ async fn submission(options: &Options, mut spec: JobSpec, client: &mut Client) -
     variables
         .retain(|(name, _)| !name.to_str().is_some_and(|name| name.starts_with("PBS_O_") || name == "PBS_WALLTIME"));
     variables.extend(submit::origin_variables("PBS_O_", &guise));
-    let environment = submit::environment(variables, Some(&spec.cwd));
+    let environment = submit::environment(variables);
     spec.guise = Some(guise);
     Ok((Submission { environment, after, hold: options.has("h"), ..spec.into() }, blocks))
 }

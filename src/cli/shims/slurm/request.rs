@@ -132,7 +132,7 @@ pub async fn submission(
             .filter(|list| list.eq_ignore_ascii_case("none"))
             .map(|none| ("SLURM_EXPORT_ENV".into(), none.into())),
     );
-    let environment = submit::environment(variables, options.has("chdir").then_some(&spec.cwd));
+    let environment = submit::environment(variables);
     let after = dependencies(options, &spec.name, client).await?;
     Ok(Submission { environment, after, hold: options.has("hold"), ..spec.into() })
 }

@@ -92,7 +92,7 @@ impl Row {
             (State::Cancelled, _) => "CANCELLED",
             (State::Failed, Some(Reason::TimeLimit)) if self.is_batch => "CANCELLED",
             (State::Failed, Some(Reason::TimeLimit)) => "TIMEOUT",
-            (State::Failed, Some(Reason::OutOfMemory)) => "OUT_OF_MEMORY",
+            (State::Failed, Some(Reason::OutOfMemory | Reason::Evicted)) => "OUT_OF_MEMORY",
             (State::Failed, Some(Reason::NodeLost)) => "NODE_FAIL",
             (State::Failed, _) => "FAILED",
         }
@@ -116,7 +116,7 @@ impl Row {
                 WaitReason::Held | WaitReason::AdminHold | WaitReason::Open | WaitReason::Starting => "None",
             },
             (State::Failed, Some(Reason::TimeLimit), _) => "TimeLimit",
-            (State::Failed, Some(Reason::OutOfMemory), _) => "OutOfMemory",
+            (State::Failed, Some(Reason::OutOfMemory | Reason::Evicted), _) => "OutOfMemory",
             (State::Failed, Some(Reason::NodeLost), _) => "NodeDown",
             (State::Failed, Some(Reason::Launch), _) => "JobLaunchFailure",
             (State::Failed, ..) => "NonZeroExitCode",
