@@ -8,7 +8,7 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use crate::model::state::{Counts, State};
-use crate::model::time::{Timestamp, ZONE};
+use crate::model::time::{Timestamp, display_zone};
 
 /// A line on stderr. A closed stderr is no reason to fail.
 macro_rules! say {
@@ -142,7 +142,7 @@ pub fn print_rows<T: Row>(rows: &[T], json: bool, if_empty: &str) -> io::Result<
 }
 
 pub fn local_time(time: Option<Timestamp>) -> String {
-    time.map(|time| time.to_jiff().to_zoned_datetime(ZONE.clone()).strftime("%Y-%m-%d %H:%M:%S").to_string())
+    time.map(|time| time.to_jiff().to_zoned_datetime(display_zone()).strftime("%Y-%m-%d %H:%M:%S").to_string())
         .unwrap_or_default()
 }
 

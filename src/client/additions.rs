@@ -1,6 +1,7 @@
 //! Adding tasks to a job that is open.
 
 use super::options::sweep::Source;
+use super::options::values::Uses;
 use super::table::Table;
 use super::{Client, ClientError, pages};
 use crate::messages::client::{Addition, Reply, Request};
@@ -25,15 +26,21 @@ impl Client {
         source: Source<'_>,
         mut take: impl FnMut(JobId, Array) -> Result<(), E>,
     ) -> Result<(), E> {
-        let pick = |reply| if let Reply::Job(view, spec, _) = reply { Some((view.id, spec.sweep)) } else { None };
-        let (job, sweep) = self.ask(&Request::Job(target.clone()), pick).await?;
-        let rows = match (source, sweep.as_ref().map(|sweep| (sweep, sweep.columns.is_empty()))) {
-            (Source::Lines(path), Some((_, true))) => Table::of_lines(path)?.rows,
-            (Source::Given(table), Some((_, true))) if table.columns.is_empty() => table.rows.clone(),
-            (Source::Rows(path), Some((sweep, false))) => in_order_of(sweep, &Table::of_rows(path, &sweep.columns)?)?,
-            (Source::Given(table), Some((sweep, false))) => in_order_of(sweep, table)?,
+        let pick = |reply| if let Reply::Job(view, spec, _) = reply { Some((view.id, spec)) } else { None };
+        let (job, spec) = self.ask(&Request::Job(target.clone()), pick).await?;
+        let (sweep, table) = match (source, &spec.sweep) {
+            (Source::Lines(path), Some(sweep)) if sweep.columns.is_empty() => (sweep, Table::of_lines(path)?),
+            (Source::Rows(path), Some(sweep)) if !sweep.columns.is_empty() => {
+                (sweep, Table::of_rows(path, &sweep.columns)?)
+            }
+            (Source::Given(table), Some(sweep)) if sweep.columns.is_empty() == table.columns.is_empty() => {
+                (sweep, table.clone())
+            }
             _ => return Err(ClientError::invalid(format!("job {job} was not submitted with that option")).into()),
         };
+        table.notes.iter().for_each(|note| (self.on_note)(note.clone()));
+        let rows = in_order_of(sweep, &table)?;
+        Uses::of(&spec, sweep).check(&table, &rows, 1..=rows.len() as u32)?;
         for page in pages(&rows) {
             let (job, added) = self.add(target.clone(), Addition::Rows(page.to_vec())).await?;
             take(job, added)?;
@@ -43,6 +50,9 @@ impl Client {
 }
 
 fn in_order_of(sweep: &Sweep, table: &Table) -> Result<Vec<OsText>, Invalid> {
+    if sweep.columns.is_empty() {
+        return Ok(table.rows.clone());
+    }
     let place = |column| table.columns.iter().position(|name| sweep.column(name.as_bytes()) == Some(column));
     let Some(places) = (0..sweep.columns.len()).map(place).collect::<Option<Vec<usize>>>() else {
         invalid!("the table must have the job's columns: {}", sweep.columns.join(", "));

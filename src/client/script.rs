@@ -1,9 +1,9 @@
 //! A job script as it is submitted: cleaned of what editors add, with its option lines found.
 
-use std::io::Read;
 use std::path::Path;
 
 use crate::model::limits::SUBMIT_BYTES;
+use crate::model::text::read_as_utf8;
 use crate::model::{Invalid, invalid};
 
 /// How each scheduler's option lines begin.
@@ -42,19 +42,16 @@ pub struct Directive<'a> {
 
 impl Script {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
-        let mut text = Vec::new();
-        let read = std::fs::File::open(path).and_then(|file| file.take(SUBMIT_BYTES as u64 + 1).read_to_end(&mut text));
-        if let Err(error) = read {
-            invalid!("cannot read the script {}: {error}; to run a command, put -- before it", path.display());
+        match std::fs::File::open(path).and_then(|file| read_as_utf8(file, SUBMIT_BYTES as u64 + 1)) {
+            Ok(text) => Self::clean(text, path),
+            Err(error) => {
+                invalid!("cannot read the script {}: {error}; to run a command, put -- before it", path.display())
+            }
         }
-        Self::clean(text, path)
     }
 
     pub fn clean(mut text: Vec<u8>, path: &Path) -> Result<Self, Invalid> {
         let path = path.display();
-        if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
-            invalid!("the script {path} is saved as UTF-16; save it as UTF-8");
-        }
         let (length, mark) = (text.len(), "\u{feff}".as_bytes());
         if text.starts_with(mark) {
             text.drain(..mark.len());

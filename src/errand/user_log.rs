@@ -9,7 +9,7 @@ use crate::messages::errand::LogPage;
 use crate::messages::views::{JobView, TaskView};
 use crate::model::outcome::Reason;
 use crate::model::state::State;
-use crate::model::time::{Timestamp, ZONE};
+use crate::model::time::{Timestamp, display_zone};
 use crate::model::user_log::{
     ABORTED, ATTEMPT_LINE, EXECUTING, Endings, HELD, Heading, Logged, RELEASED, SUBMITTED, TERMINATED, endings,
 };
@@ -88,7 +88,7 @@ impl Scribe {
     }
 
     fn text(&self, time: Timestamp) -> String {
-        ZONE.to_datetime(time.to_jiff()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+        display_zone().to_datetime(time.to_jiff()).strftime("%Y-%m-%d %H:%M:%S").to_string()
     }
 
     fn add_events(&self, log: &mut String, job: &JobView, host: &str, before: Logged, task: &TaskView) {

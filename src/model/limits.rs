@@ -14,6 +14,12 @@ pub const FLOW_STEPS: usize = 10_000;
 pub const TOML_BYTES: u64 = 16 << 20;
 pub const SWEEP_ROWS: usize = 10_000_000;
 pub const SWEEP_BYTES: u64 = 1 << 30;
+/// In the command, variables and paths of one sweep.
+pub const SWEEP_PLACEHOLDERS: usize = 1000;
+/// A sweep's paths, as written, times its tasks. Each is filled in at submit, to see whether rows share a file.
+pub const SWEEP_PATH_BYTES: u64 = 4 << 30;
+/// Of one script.
+pub const OPTION_LINES: usize = 1000;
 pub const ROW_BYTES: usize = 16 << 10;
 pub const HEADER_BYTES: usize = 8 << 10;
 pub const GPUS_PER_NODE: u32 = 1024;

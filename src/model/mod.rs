@@ -14,6 +14,7 @@ pub mod memory;
 pub mod need;
 pub mod node;
 pub mod outcome;
+pub mod pairing;
 pub mod policy;
 pub mod pool;
 pub mod protocol_2;

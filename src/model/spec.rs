@@ -402,6 +402,17 @@ impl JobSpec {
         self.on_end.is_some() || !self.stage_out.is_empty() || self.transfers() || self.has_logs()
     }
 
+    /// The paths in which placeholders expand.
+    pub fn path_templates(&self) -> impl Iterator<Item = &OsText> {
+        let cwd = self.sweep.iter().flat_map(|sweep| &sweep.cwd);
+        cwd.chain(self.stdout.path()).chain(self.stderr.path()).chain(&self.stdin).chain(&self.stage_out)
+    }
+
+    /// Everything in which a sweep's placeholders expand.
+    pub fn templates(&self) -> impl Iterator<Item = &OsText> {
+        self.command_line().chain(&self.env).chain(self.path_templates())
+    }
+
     pub fn captures_output(&self) -> bool {
         self.stdout == Sink::Capture || self.stderr == Sink::Capture
     }

@@ -1,5 +1,7 @@
 //! A job with a task for each line of a list, or row of a table: how a value gets into the task, and where it must not.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::ids::Digest;
@@ -9,7 +11,7 @@ use super::{Invalid, invalid, limits};
 
 const SHELLS: [&str; 10] = ["sh", "ash", "bash", "dash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"];
 /// With the short options after which they take code.
-const INTERPRETERS: [(&str, &str); 8] = [
+pub const INTERPRETERS: [(&str, &str); 8] = [
     ("python", "c"),
     ("perl", "eE"),
     ("ruby", "e"),
@@ -128,25 +130,49 @@ impl Sweep {
         placeholders(template).into_iter().find(|name| self.column(name.as_bytes()).is_some())
     }
 
-    /// `NAME=VALUE`. A column has a variable for its name as written, in lower case and in upper case.
-    pub fn variables(&self, row: &OsText) -> Vec<Vec<u8>> {
+    /// For a message. What cannot be seen is spelled out.
+    pub fn describe_columns(&self) -> String {
+        Vec::from_iter(self.columns.iter().map(|name| name.escape_debug().to_string())).join(", ")
+    }
+
+    /// Each variable with its column. A column has one for its name as written, in lower case and in upper case.
+    pub fn variable_columns(&self) -> BTreeMap<String, usize> {
         if self.columns.is_empty() {
-            return cells(row).map(|item| [b"DUNLIN_ITEM=", item].concat()).collect();
+            return [("DUNLIN_ITEM".into(), 0)].into();
         }
-        let mut variables = Vec::new();
-        for (name, value) in self.columns.iter().map(|name| plain_name(name)).zip(cells(row)) {
-            let mut names = vec![name.to_lowercase(), name.to_uppercase(), name];
-            names.sort();
-            names.dedup();
-            variables.extend(names.iter().map(|name| [b"DUNLIN_COL_", name.as_bytes(), b"=", value].concat()));
+        let mut variables = BTreeMap::new();
+        for (column, name) in self.columns.iter().map(|name| plain_name(name)).enumerate() {
+            for spelling in [name.to_lowercase(), name.to_uppercase(), name] {
+                variables.insert(format!("DUNLIN_COL_{spelling}"), column);
+            }
         }
         variables
     }
 
-    pub fn validate(&self, spec: &JobSpec) -> Result<(), Invalid> {
+    /// `NAME=VALUE`.
+    pub fn variables(&self, row: &OsText) -> Vec<Vec<u8>> {
+        let cells = Vec::from_iter(cells(row));
+        let entry = |(name, column): (String, usize)| Some([name.as_bytes(), b"=", cells.get(column)?].concat());
+        self.variable_columns().into_iter().filter_map(entry).collect()
+    }
+
+    /// Comes before anything is expanded, since each placeholder can become a whole row.
+    pub fn check_size(&self, spec: &JobSpec) -> Result<(), Invalid> {
         if self.columns.iter().map(|name| name.len() + 1).sum::<usize>() > limits::HEADER_BYTES {
             invalid!("a table's header may have {} KiB at most", limits::HEADER_BYTES >> 10);
         }
+        let braces = spec.templates().map(|template| memchr::memchr_iter(b'{', &template.0).count());
+        if braces.sum::<usize>() > limits::SWEEP_PLACEHOLDERS {
+            invalid!("a sweep's command and paths may have {} pairs of braces at most", limits::SWEEP_PLACEHOLDERS);
+        }
+        let path_bytes: u64 = spec.path_templates().map(|path| path.0.len() as u64).sum();
+        if path_bytes * u64::from(spec.array.count()) > limits::SWEEP_PATH_BYTES {
+            invalid!("the paths of all of a sweep's tasks may total {} GiB at most", limits::SWEEP_PATH_BYTES >> 30);
+        }
+        Ok(())
+    }
+
+    pub fn validate(&self, spec: &JobSpec) -> Result<(), Invalid> {
         if spec.env.iter().any(|entry| entry.0.starts_with(b"DUNLIN_ITEM=") || entry.0.starts_with(b"DUNLIN_COL_")) {
             invalid!("in a sweep, dunlin sets DUNLIN_ITEM and DUNLIN_COL_* itself");
         }
@@ -179,7 +205,7 @@ fn program_name(word: &str) -> &str {
 }
 
 /// The words of a command that a known program among them would run as code.
-fn code_in(words: &[String]) -> impl Iterator<Item = &String> {
+pub fn code_in(words: &[String]) -> impl Iterator<Item = &String> {
     let programs = if WRAPPERS.contains(&program_name(&words[0])) { words.len() } else { 1 };
     let delegated_from = DELEGATORS.iter().filter_map(|(name, options)| {
         let at = words[..programs].iter().position(|word| program_name(word) == *name)?;

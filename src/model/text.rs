@@ -1,9 +1,17 @@
 //! Arguments, paths and variables: bytes that are usually, but not always, UTF-8.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Read;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Reads up to `limit` bytes of a file that a user has saved. A byte-order mark is dropped, and UTF-16 behind one is converted.
+pub fn read_as_utf8(source: impl Read, limit: u64) -> std::io::Result<Vec<u8>> {
+    let reader = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
+    let mut bytes = Vec::new();
+    reader.take(limit).read_to_end(&mut bytes).map(|_| bytes)
+}
 
 /// In JSON a string where it is UTF-8, and an array of bytes otherwise.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]

@@ -6,11 +6,32 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// The user's. `TimeZone::system` lists the whole database of zones first, which takes as long as the rest of a command.
-pub static ZONE: LazyLock<TimeZone> = LazyLock::new(|| {
+use super::Invalid;
+
+/// The user's, or None if their `TZ` is not understood.
+static ZONE: LazyLock<Option<TimeZone>> = LazyLock::new(|| {
+    // `TimeZone::system` lists the whole database of zones first, which takes as long as the rest of a command.
     let of_host = || TimeZone::tzif("local", &std::fs::read("/etc/localtime").ok()?).ok();
-    std::env::var_os("TZ").is_none().then(of_host).flatten().unwrap_or_else(TimeZone::system)
+    let Some(name) = std::env::var_os("TZ") else { return Some(of_host().unwrap_or(TimeZone::UTC)) };
+    let zone = TimeZone::try_system().ok();
+    if zone.is_none() {
+        eprintln!(
+            "warning: TZ={name:?} is not understood, so times are shown in UTC; name a zone, as in TZ=Europe/Berlin"
+        );
+    }
+    zone
 });
+
+/// For showing a time.
+pub fn display_zone() -> TimeZone {
+    ZONE.clone().unwrap_or(TimeZone::UTC)
+}
+
+/// For reading a time without an offset. A guess would start the job hours early or late.
+pub fn local_zone() -> Result<&'static TimeZone, Invalid> {
+    let advice = "TZ is not understood; name a zone there, or give the time an offset, as in 2027-03-01T08:00+01:00";
+    ZONE.as_ref().ok_or_else(|| Invalid(advice.into()))
+}
 
 /// Microseconds since the Unix epoch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema)]
@@ -37,6 +58,11 @@ impl Timestamp {
 
     pub fn plus(self, span: Duration) -> Self {
         Self(self.0.saturating_add(i64::try_from(span.as_micros()).unwrap_or(i64::MAX)))
+    }
+
+    /// None if it is out of range, or the user's zone is not known.
+    pub fn of_local(time: jiff::civil::DateTime) -> Option<Self> {
+        Some(Self(local_zone().ok()?.to_timestamp(time).ok()?.as_microsecond()))
     }
 
     pub fn to_jiff(self) -> jiff::Timestamp {

@@ -36,6 +36,7 @@ impl JobSpec {
                 invalid!("'{file_name}' is not a plain file name");
             }
         }
+        self.sweep.as_ref().map_or(Ok(()), |sweep| sweep.check_size(self))?;
         let notes = self.guise.iter().flat_map(|guise| &guise.notes);
         if let Some((name, _)) = notes.clone().find(|(_, text)| text.len() > limits::ROW_BYTES || text.contains('\0')) {
             invalid!("--{name} may have {} KiB at most, and no NUL byte", limits::ROW_BYTES >> 10);

@@ -3,7 +3,7 @@
 use futures_util::future::{OptionFuture, join_all};
 
 use super::changes::check_requirement;
-use super::resolve::{Only, array_of, resolve};
+use super::resolve::{Only, resolve, spec_of};
 use super::upload::Upload;
 use super::{Exchange, Failure, Served, refuse};
 use crate::actors::scribe;
@@ -11,9 +11,12 @@ use crate::messages::client::{Reply, Submission, Submitted};
 use crate::model::dependency::{After, Dependency, Endings, check_counterparts};
 use crate::model::environment::Environment;
 use crate::model::ids::JobId;
-use crate::model::limits;
 use crate::model::spec::JobSpec;
 use crate::model::target::{Jobs, Target};
+use crate::model::{limits, pairing};
+use crate::store::Reader;
+
+const ROWS_PER_READ: u32 = 1000;
 
 impl Exchange {
     pub(super) async fn submit(&mut self, mut submission: Submission, nonce: i64, repeated: bool) -> Served {
@@ -186,7 +189,7 @@ impl Exchange {
     }
 
     async fn dependencies(&self, written: Vec<(After, Target)>, spec: &JobSpec) -> Served<Vec<Dependency>> {
-        let (by, array, is_open) = (self.requester(), spec.array.clone(), spec.is_open());
+        let (by, spec) = (self.requester(), spec.clone());
         self.read(move |store| {
             let mut all = Vec::new();
             for (kind, target) in written {
@@ -200,11 +203,11 @@ impl Exchange {
                 let parents = resolve(store, &by, &[target], &Only::default())?;
                 check_parent_count(all.len() + parents.len())?;
                 for job in parents.into_iter().map(|parent| parent.job) {
-                    if kind.pairs_tasks() && is_open {
+                    if kind.pairs_tasks() && spec.is_open() {
                         refuse!("a job with --after-each cannot be --open, since new tasks would have no counterparts");
                     }
                     if kind.pairs_tasks() {
-                        check_counterparts(&array, &array_of(store, job)?, &format!("job {job}"))?;
+                        check_pairs(store, &spec, &spec_of(store, job)?, &format!("job {job}"))?;
                     }
                     all.push(Dependency { job, kind });
                 }
@@ -215,6 +218,25 @@ impl Exchange {
         })
         .await
     }
+}
+
+/// Each task needs a counterpart in the parent, and between two sweeps that must be the same sample.
+fn check_pairs(store: &Reader, own: &JobSpec, parent: &JobSpec, parent_name: &str) -> Served {
+    check_counterparts(&own.array, &parent.array, parent_name)?;
+    let (Some(own_sweep), Some(parent_sweep)) = (&own.sweep, &parent.sweep) else { return Ok(()) };
+    if own_sweep.digest == parent_sweep.digest {
+        return Ok(());
+    }
+    let parent = JobSpec { array: own.array.clone(), ..parent.clone() };
+    pairing::check(parent_sweep, own_sweep, parent_name, |visit| {
+        for start in own.array.all().step_by(ROWS_PER_READ as usize) {
+            let span = start..own.array.count().min(start + ROWS_PER_READ);
+            for ((at, theirs), (_, row)) in store.rows(&parent, span.clone())?.iter().zip(&store.rows(own, span)?) {
+                visit(own.array.index_at(*at), theirs, row);
+            }
+        }
+        Ok(())
+    })
 }
 
 pub(super) fn check_parent_count(count: usize) -> Served {

@@ -3,14 +3,14 @@
 use jiff::civil::DateTime;
 
 use crate::cli::output::printable;
-use crate::model::time::{Timestamp, ZONE};
+use crate::model::time::{Timestamp, display_zone};
 
 /// As C's `ctime` writes it.
 pub const CALENDAR: &str = "%a %b %e %H:%M:%S %Y";
 
 pub fn local(time: Timestamp, format: &str) -> String {
     let mut text = String::new();
-    let time = jiff::fmt::strtime::BrokenDownTime::from(&time.to_jiff().to_zoned_datetime(ZONE.clone()));
+    let time = jiff::fmt::strtime::BrokenDownTime::from(&time.to_jiff().to_zoned_datetime(display_zone()));
     time.format(format, &mut text).map_or_else(|_| format.into(), |()| text)
 }
 
@@ -39,7 +39,7 @@ pub fn parse_digits_of_time(text: &str) -> Option<Timestamp> {
         (Timestamp::now(), 12_usize.checked_sub(digits.len()).filter(|missing| missing % 2 == 0 && *missing <= 8)?);
     let time =
         DateTime::strptime("%Y%m%d%H%M.%S", format!("{}{digits}.{seconds}", &local(now, "%Y%m%d")[..missing])).ok()?;
-    let at = |time| ZONE.to_timestamp(time).ok().map(|time| Timestamp(time.as_microsecond()));
+    let at = Timestamp::of_local;
     at(time).filter(|at| missing < 8 || *at > now).or_else(|| at(time.tomorrow().ok()?))
 }
 

@@ -5,13 +5,15 @@ use std::collections::{BTreeSet, HashMap};
 use toml::{Table, Value};
 
 use super::Desk;
+use super::expansion::EXPANDED_OPTIONS;
 use super::job::JobOptions;
 use super::keys::{self, words};
 use crate::messages::client::{Flow, Step};
+use crate::messages::codec;
 use crate::model::dependency::{After, validate_step_name};
 use crate::model::environment::Environment;
 use crate::model::text::OsText;
-use crate::model::{Invalid, invalid};
+use crate::model::{Invalid, invalid, limits};
 
 /// An error comes with the place of its step, if it has one.
 pub fn assemble(
@@ -20,12 +22,19 @@ pub fn assemble(
     steps: Vec<(String, Table)>,
     desk: &Desk,
 ) -> Result<Flow, (Option<usize>, String)> {
-    let defaults = options(defaults).map_err(|cause| (None, format!("[defaults]: {cause}")))?;
+    let defaults = options(defaults, desk).map_err(|cause| (None, format!("[defaults]: {cause}")))?;
     let places = steps.iter().enumerate().map(|(at, (name, _))| (name.clone(), at)).collect();
     let environment = desk.environment();
+    let mut bytes = 0;
     let steps = steps.into_iter().enumerate().map(|(at, (name, table))| {
-        step(&name, table, &defaults, &places, &environment, desk)
-            .map_err(|cause| (Some(at), format!("step {name:?}: {cause}")))
+        let step = step(&name, table, &defaults, &places, &environment, desk)
+            .map_err(|cause| (Some(at), format!("step {name:?}: {cause}")))?;
+        // Each step has its own copy of the defaults and of its script, so a small file can make a huge flow.
+        bytes += codec::encode(&step).map_or(0, |encoded| encoded.len());
+        if bytes > limits::FRAME_BYTES {
+            return Err((None, format!("a flow's steps may total {} MiB at most", limits::FRAME_BYTES >> 20)));
+        }
+        Ok(step)
     });
     let steps = parents_first(steps.collect::<Result<_, _>>()?).map_err(|cause| (None, cause.0))?;
     Ok(Flow { name, environment, steps })
@@ -51,8 +60,14 @@ fn step(
             }
         }
     }
+    // No shell reads a list of words, or a script's path. Other variables than the home may be meant for one that they start.
+    for (key, value) in &mut table {
+        if (key == "command" && value.is_array()) || (key == "script" && desk.has_files) {
+            change_texts(value, &|word| desk.expand_home(word))?;
+        }
+    }
     let work = keys::take_work(&mut table, desk)?.ok_or_else(keys::no_work)?;
-    let (mut spec, options) = options(table)?.into_spec(work, defaults.clone(), desk)?;
+    let (mut spec, options) = options(table, desk)?.into_spec(work, defaults.clone(), desk)?;
     if options.key.is_some() || options.sweep_source().is_some() || !options.dependencies().is_empty() {
         invalid!(
             "a step cannot have --each-line, --each-row or --key, nor its script a dependency; \
@@ -67,9 +82,14 @@ fn step(
     Ok(Step { spec, hold: options.hold, after: after.into_iter().collect() })
 }
 
-fn options(table: Table) -> Result<JobOptions, Invalid> {
-    for (key, value) in &table {
+fn options(mut table: Table, desk: &Desk) -> Result<JobOptions, Invalid> {
+    for (key, value) in &mut table {
         let option = key.replace('_', "-");
+        if EXPANDED_OPTIONS.contains(&&*option) {
+            // In a table of variables, each text is only a value.
+            let option = if value.is_table() { "" } else { &option };
+            change_texts(value, &|text| desk.expand_option(option, text))?;
+        }
         match value {
             _ if ["name", "key", "command", "script"].contains(&&*option) || option.parse::<After>().is_ok() => {
                 invalid!("{key} cannot be set here")
@@ -82,6 +102,15 @@ fn options(table: Table) -> Result<JobOptions, Invalid> {
         }
     }
     keys::parse(table)
+}
+
+fn change_texts(value: &mut Value, change: &impl Fn(&str) -> Result<String, Invalid>) -> Result<(), Invalid> {
+    match value {
+        Value::String(text) => change(text).map(|changed| *text = changed),
+        Value::Array(values) => values.iter_mut().try_for_each(|value| change_texts(value, change)),
+        Value::Table(table) => table.iter_mut().try_for_each(|(_, value)| change_texts(value, change)),
+        _ => Ok(()),
+    }
 }
 
 /// Otherwise in the file's order.

@@ -37,6 +37,9 @@ pub struct JobOptions {
     /// A task for each row of this table; {column} becomes that cell
     #[arg(long, value_name = "FILE.csv")]
     pub each_row: Option<PathBuf>,
+    /// Leave braces that name no column as they are, instead of refusing them
+    #[arg(long)]
+    pub keep_braces: bool,
     /// In place of a file.
     #[arg(skip)]
     pub table: Option<Rc<Table>>,
@@ -192,6 +195,7 @@ impl JobOptions {
         Self {
             each_line,
             each_row,
+            keep_braces: self.keep_braces || weaker.keep_braces,
             table: self.table.or(weaker.table),
             max_failures: self.max_failures.or(weaker.max_failures),
             allow_failures: self.allow_failures.or(weaker.allow_failures),
@@ -235,6 +239,11 @@ impl JobOptions {
             key: self.key.or(weaker.key),
             ignore_directives: self.ignore_directives || weaker.ignore_directives,
         }
+    }
+
+    pub(super) fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let Self { cwd, stdin, stdout, stderr, each_line, each_row, stage_in, stage_out, .. } = self;
+        [cwd, stdin, stdout, stderr, each_line, each_row].into_iter().flatten().chain(stage_in).chain(stage_out)
     }
 
     pub fn dependencies(&self) -> Vec<(After, Target)> {

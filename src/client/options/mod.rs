@@ -1,14 +1,17 @@
 //! A job's options as users write them: on a command line, in a script, in a flow's file or in JSON. Each has one parser.
 
 pub mod edit;
+mod expansion;
 pub mod flow;
 pub mod job;
 pub mod keys;
 pub mod moment;
+mod placeholders;
 mod slips;
 pub mod spec;
 mod staging;
 pub mod sweep;
+pub mod values;
 
 use std::path::{Path, PathBuf};
 

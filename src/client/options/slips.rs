@@ -26,10 +26,10 @@ pub fn mention(spec: &JobSpec, desk: &Desk) {
     {
         desk.note(format!("warning: {option} goes to {file_name}; dunlin's own options come before the script"));
     }
-    let is_column = spec.sweep.as_ref().is_some_and(|sweep| sweep.column(b"task").is_some());
     let is_python = |word: &OsText| ["f\"", "f'"].iter().any(|start| word.to_string().contains(start));
     let has_task = |word: &OsText| placeholders(&word.0).contains(&"task".into()) && !is_python(word);
-    if !is_column && spec.command_line().any(has_task) {
+    // With several tasks it is refused.
+    if spec.is_lone_task() && spec.sweep.is_none() && spec.command_line().any(has_task) {
         desk.note(
             "warning: {task} expands only in paths; a command has $DUNLIN_TASK_ID, as in sh -c './sim $DUNLIN_TASK_ID'"
                 .into(),

@@ -5,8 +5,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use super::expansion::EXPANDED_OPTIONS;
 use super::job::{JobOptions, Memory};
-use super::{Desk, keys, slips, staging, sweep};
+use super::{Desk, keys, placeholders, slips, staging, sweep};
 use crate::client::script::{Directive, Scheduler, Script};
 use crate::messages::client::Submission;
 use crate::model::array::Array;
@@ -15,7 +16,7 @@ use crate::model::need::Counted;
 use crate::model::resources::Resources;
 use crate::model::spec::{Intake, JobSpec, OnEnd, Program, Sink};
 use crate::model::text::OsText;
-use crate::model::{Invalid, invalid};
+use crate::model::{Invalid, invalid, limits};
 
 /// By the extensions of their scripts.
 const INTERPRETERS: [(&str, &str); 6] =
@@ -96,8 +97,46 @@ impl Work {
     }
 }
 
-fn parse_line(line: &[u8]) -> Result<JobOptions, Invalid> {
-    let Some(words) = shlex::bytes::split(line) else { invalid!("a quote is not closed") };
+/// Stands for a `$` that is quoted, until the line's words have been expanded. No option can hold this byte.
+const QUOTED_DOLLAR: u8 = 0;
+
+/// Marks each `$` within single quotes or after a backslash, since splitting the line drops those.
+fn mark_quoted_dollars(line: &[u8]) -> Vec<u8> {
+    let (mut marked, mut quote, mut is_escaped) = (Vec::new(), None, false);
+    for &byte in line {
+        let was_escaped = std::mem::take(&mut is_escaped);
+        match byte {
+            b'$' if was_escaped || quote == Some(b'\'') => {
+                marked.truncate(marked.len() - usize::from(was_escaped));
+                marked.push(QUOTED_DOLLAR);
+                continue;
+            }
+            _ if was_escaped => {}
+            b'\\' if quote != Some(b'\'') => is_escaped = true,
+            b'\'' | b'"' if quote.is_none() => quote = Some(byte),
+            _ if quote == Some(byte) => quote = None,
+            _ => {}
+        }
+        marked.push(byte);
+    }
+    marked
+}
+
+fn parse_line(line: &[u8], desk: &Desk) -> Result<JobOptions, Invalid> {
+    let Some(mut words) = shlex::bytes::split(&mark_quoted_dollars(line)) else { invalid!("a quote is not closed") };
+    let expanded = |word: &str| EXPANDED_OPTIONS.into_iter().find(|option| word.strip_prefix("--") == Some(option));
+    let mut awaits_value = None;
+    for word in &mut words {
+        let text = str::from_utf8(word).unwrap_or_default().to_owned();
+        let joined = text.split_once('=').and_then(|(option, value)| Some((expanded(option)?, value)));
+        if let Some(option) = awaits_value.filter(|_| !text.is_empty()) {
+            *word = desk.expand_option(option, &text)?.into();
+        } else if let Some((option, value)) = joined {
+            *word = format!("--{option}={}", desk.expand_option(option, value)?).into();
+        }
+        awaits_value = expanded(&text);
+        word.iter_mut().filter(|byte| **byte == QUOTED_DOLLAR).for_each(|byte| *byte = b'$');
+    }
     keys::parse_words(words.into_iter().map(OsString::from_vec).collect())
 }
 
@@ -107,10 +146,13 @@ impl JobOptions {
         let path = path.display();
         let (own, foreign): (Vec<_>, Vec<_>) =
             script.directives().partition(|found| found.scheduler == Scheduler::Dunlin);
+        if own.len() > limits::OPTION_LINES {
+            invalid!("{path}: a script may have {} option lines at most", limits::OPTION_LINES);
+        }
         let mut written = Self::default();
         for directive @ Directive { line, effective, .. } in own {
             if effective {
-                written = parse_line(&directive.text())
+                written = parse_line(&directive.text(), desk)
                     .map_err(|error| Invalid(format!("{path}:{line}: {error}")))?
                     .over(written);
             } else {
@@ -141,7 +183,8 @@ impl JobOptions {
         }
         let default_name = work.default_name();
         let (program, source, args) = work.into_parts();
-        let all = self.over(weakest);
+        let mut all = self.over(weakest);
+        all.paths_mut().try_for_each(|path| desk.expand_home_in(path))?;
         if !desk.has_files && (all.each_line.is_some() || all.each_row.is_some() || !all.stage_in.is_empty()) {
             invalid!(
                 "--each-line, --each-row and --stage-in name files of the submitter's, which cannot be read from here"
@@ -210,6 +253,10 @@ impl JobOptions {
             ..JobSpec::command("")
         };
         staging::keep_output_files(&mut spec);
+        // A sweep's are checked once its columns are known.
+        if all.sweep_source().is_none() && !all.keep_braces {
+            placeholders::check(&spec, false)?;
+        }
         Ok((spec, all))
     }
 

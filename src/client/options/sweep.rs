@@ -1,19 +1,22 @@
 //! `--each-line` and `--each-row`.
 
-use crate::model::memory::RowMemory;
-use crate::model::units::parse_size;
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Desk;
 use super::job::{JobOptions, Memory};
+use super::values::{Uses, mentions};
+use super::{Desk, placeholders};
 use crate::client::table::Table;
 use crate::model::array::Array;
 use crate::model::ids::{Digest, JobId};
+use crate::model::memory::RowMemory;
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::sweep::{StoredRows, Sweep, placeholders};
 use crate::model::text::OsText;
+use crate::model::units::parse_size;
 use crate::model::{Invalid, invalid};
 
 pub enum Source<'a> {
@@ -25,54 +28,47 @@ pub enum Source<'a> {
 /// Makes a sweep of the job, and returns its rows.
 pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &Desk) -> Result<Vec<OsText>, Invalid> {
     let cwd = options.cwd.as_ref().map(OsText::from);
-    let mem = if let Some(Memory::Pattern(pattern)) = &options.mem { Some(pattern) } else { None };
-    let (files, mem) = ([&spec.stdout, &spec.stderr].map(Sink::path), mem.map(OsText::from));
-    let paths = || cwd.iter().chain(files.into_iter().flatten()).chain(&spec.stage_out).chain(&spec.stdin);
-    let templates = || spec.command_line().chain(&spec.env).chain(paths()).chain(&mem);
-    let script = spec.program.script();
-    let variables: Vec<String> =
-        templates().chain(script).flat_map(|text| column_variables(&text.to_string())).collect();
+    let mem = if let Some(Memory::Pattern(pattern)) = &options.mem { Some(OsText::from(pattern)) } else { None };
     let file = match source {
         Source::Lines(path) | Source::Rows(path) if path != "-" => std::path::absolute(path).ok(),
         _ => None,
     };
-    let Table { columns, rows, title_until } = match source {
-        Source::Given(table) => table.clone(),
-        Source::Lines(path) => Table::of_lines(path)?,
-        Source::Rows(path) => {
-            let names = templates().flat_map(|template| placeholders(&template.0));
-            Table::of_rows(path, &names.chain(variables.iter().cloned()).collect::<Vec<_>>())?
-        }
+    let table = match source {
+        Source::Given(table) => Cow::Borrowed(table),
+        Source::Lines(path) => Cow::Owned(Table::of_lines(path)?),
+        Source::Rows(path) => Cow::Owned(Table::of_rows(path, &wanted_columns(spec, cwd.iter().chain(&mem)))?),
     };
-    title_until
-        .inspect(|line| desk.note(format!("the header is on line {line}; what is above it is taken for a title")));
+    table.notes.iter().for_each(|note| desk.note(note.clone()));
+    let rows = &table.rows;
     let array = options.array.clone().map_or_else(|| format!("1-{}", rows.len()).parse(), Ok)?;
     if array.index_at(0) == 0 || array.index_at(array.count() - 1) as usize > rows.len() {
         invalid!("--array selects among the rows, which count from 1 to {}", rows.len());
     }
-    let digest = Digest::of(&rows.iter().flat_map(|row| &row.0).copied().collect::<Vec<u8>>());
     let mut sweep = Sweep {
-        columns,
-        digest,
+        columns: table.columns.clone(),
+        digest: Digest::of(&rows.iter().flat_map(|row| &row.0).copied().collect::<Vec<u8>>()),
         source: file.map(Into::into),
-        cwd: None,
+        cwd,
         own_files: [false; 2],
         own_results: Vec::new(),
         stored: StoredRows::default(),
     };
-    warn_of_unknown_names(
-        &sweep,
-        &templates().flat_map(|template| placeholders(&template.0)).collect::<Vec<_>>(),
-        &variables,
-        &rows[0],
-        desk,
-    );
-    sweep.cwd = cwd.clone().filter(|cwd| sweep.used_in(&cwd.0).is_some());
+    (spec.array, spec.sweep) = (array.clone(), Some(sweep.clone()));
+    sweep.check_size(spec)?;
+    let uses = Uses::of(spec, &sweep);
+    let uses_values = !uses.is_empty() || mem.is_some();
+    if !options.keep_braces {
+        placeholders::check(spec, uses_values)?;
+    }
+    check_variables(&uses, uses_values, &sweep, desk)?;
+    uses.check(&table, rows, array.all().map(|at| array.index_at(at)))?;
+    sweep.cwd = sweep.cwd.take().filter(|cwd| sweep.used_in(&cwd.0).is_some());
+    let files = [&spec.stdout, &spec.stderr].map(Sink::path);
     if sweep.cwd.is_some() && spec.is_staged() {
         invalid!("with staging a task runs in its scratch folder, so --cwd cannot come from its row");
     }
     // Rows that are added later may clash.
-    let verdict = |path| if spec.is_open() { Err(None) } else { is_one_each(&sweep, path, &array, &rows) };
+    let verdict = |path| if spec.is_open() { Err(None) } else { is_one_each(&sweep, path, &array, rows) };
     let own_results = spec.stage_out.iter().filter(|path| verdict(path).is_ok()).cloned().collect();
     let varies = |path: &OsText| sweep.used_in(&path.0).is_some() || !path.0.starts_with(b"/");
     let verdicts = files.map(|path| path.map_or(Err(None), verdict));
@@ -93,17 +89,28 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     sweep.own_files = verdicts.map(|verdict| verdict.is_ok());
     sweep.own_results = own_results;
     if let Some(pattern) = &mem {
-        let memory = memory_of_rows(&sweep, pattern, &array, &rows)?;
+        let memory = memory_of_rows(&sweep, pattern, &array, rows)?;
         (spec.resources.mem, spec.row_mem) = (memory.largest(), Some(Arc::new(memory)));
     }
     if sweep.cwd.is_some() {
         spec.cwd = desk.folder(None)?;
     }
-    (spec.array, spec.sweep) = (array, Some(sweep));
+    spec.sweep = Some(sweep);
     for index in spec.array.all().filter(|_| !spec.stage_out.is_empty()).map(|at| spec.array.index_at(at)) {
         spec.results(JobId(1), index, 1, Some(&rows[index as usize - 1]))?;
     }
-    Ok(rows)
+    Ok(table.into_owned().rows)
+}
+
+/// The names that the job may mean as columns. `options` are the templates that are not in the spec.
+fn wanted_columns<'a>(spec: &'a JobSpec, options: impl Iterator<Item = &'a OsText>) -> Vec<String> {
+    let mut names: Vec<String> =
+        spec.templates().chain(options).flat_map(|template| placeholders(&template.0)).collect();
+    for text in spec.templates().chain(spec.program.script()).map(ToString::to_string) {
+        names
+            .extend(mentions(&text).filter_map(|mention| mention.variable.strip_prefix("DUNLIN_COL_")).map(Into::into));
+    }
+    names
 }
 
 /// A row that `--array` leaves out is not looked at.
@@ -121,27 +128,22 @@ fn memory_of_rows(sweep: &Sweep, pattern: &OsText, array: &Array, rows: &[OsText
     RowMemory::new((1..).zip(rows).map(size))
 }
 
-/// They are no error: a program may read the variables itself, and braces may be its own.
-fn warn_of_unknown_names(sweep: &Sweep, placeholders: &[String], variables: &[String], any_row: &OsText, desk: &Desk) {
-    let columns = sweep.columns.join(", ");
-    let (used, other): (Vec<_>, Vec<_>) = placeholders.iter().partition(|name| sweep.column(name.as_bytes()).is_some());
-    let is_word = |name: &&&String| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
-    let set = sweep.variables(any_row);
-    let is_set = |name: &&String| set.iter().any(|entry| entry.starts_with(format!("DUNLIN_COL_{name}=").as_bytes()));
-    if columns.is_empty() {
-        return;
+/// A variable that will not be set is an error only where a shell would put nothing in its place. A program may do without it.
+fn check_variables(uses: &Uses, uses_values: bool, sweep: &Sweep, desk: &Desk) -> Result<(), Invalid> {
+    let there_is = match sweep.columns.is_empty() {
+        true => "a list sets DUNLIN_ITEM".into(),
+        false => format!("the columns are {}", sweep.describe_columns()),
+    };
+    match &uses.unset {
+        Some((name, true)) => invalid!("${name} will not be set: {there_is}; if it is optional, write ${{{name}:-}}"),
+        Some((name, false)) => desk.note(format!("warning: {name} will not be set; {there_is}")),
+        None if !uses_values && !sweep.columns.is_empty() => desk.note(format!(
+            "warning: the command names none of the columns ({}); tasks get them only as DUNLIN_COL_<name>",
+            sweep.describe_columns()
+        )),
+        None => {}
     }
-    if let Some(name) = variables.iter().find(|name| !name.is_empty() && !is_set(name)) {
-        desk.note(format!("warning: DUNLIN_COL_{name} will not be set; the columns are {columns}"));
-    } else if let Some(name) =
-        other.iter().filter(is_word).find(|name| !["job", "task", "attempt", "print"].contains(&name.as_str()))
-    {
-        desk.note(format!("warning: {{{name}}} stays as it is; the columns are {columns}"));
-    } else if used.is_empty() && variables.is_empty() {
-        desk.note(format!(
-            "warning: the command names none of the columns ({columns}); tasks get them only as DUNLIN_COL_<name>"
-        ));
-    }
+    Ok(())
 }
 
 /// Whether the values give each task a file of its own. If not, perhaps two rows that share one.
@@ -153,12 +155,8 @@ fn is_one_each(sweep: &Sweep, path: &OsText, array: &Array, rows: &[OsText]) -> 
     let mut seen = HashMap::new();
     let clash = array.all().map(|at| array.index_at(at)).find_map(|index| {
         let [cwd, path] = [&cwd, path].map(|part| OsText(sweep.expand(&part.0, &rows[index as usize - 1])));
-        Some((seen.insert(Path::new(".").join(cwd.as_os_str()).join(path.as_os_str()), index)?, index))
+        let file: PathBuf = Path::new(".").join(cwd.as_os_str()).join(path.as_os_str()).components().collect();
+        Some((seen.insert(Digest::of(file.as_os_str().as_bytes()), index)?, index))
     });
     clash.map_or(Ok(()), |clash| Err(Some(clash)))
-}
-
-fn column_variables(text: &str) -> Vec<String> {
-    let name = |rest: &str| rest.chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect();
-    text.split("DUNLIN_COL_").skip(1).map(name).collect()
 }

@@ -4,7 +4,6 @@ mod policy;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -20,6 +19,7 @@ use crate::model::limits::TOML_BYTES;
 use crate::model::need::Counted;
 use crate::model::node::validate_name;
 use crate::model::policy::People;
+use crate::model::text::read_as_utf8;
 use crate::model::units::{parse_duration, parse_size};
 use crate::model::{Invalid, invalid};
 
@@ -194,7 +194,8 @@ fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
 /// Returns the file's text too. An error names the line.
 pub fn read_toml<T: serde::de::DeserializeOwned>(path: &Path) -> Result<(T, String), Invalid> {
     let file = path.display();
-    let text = std::fs::File::open(path).and_then(|file| std::io::read_to_string(file.take(TOML_BYTES + 1)));
+    let bytes = std::fs::File::open(path).and_then(|file| read_as_utf8(file, TOML_BYTES + 1));
+    let text = bytes.and_then(|bytes| std::io::read_to_string(&bytes[..]));
     let text = text.map_err(|error| Invalid(format!("cannot read {file}: {error}")))?;
     if text.len() as u64 > TOML_BYTES {
         invalid!("{file} is over the limit of {} MiB", TOML_BYTES >> 20);

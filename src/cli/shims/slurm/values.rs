@@ -3,11 +3,11 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use jiff::civil::{Date, DateTime, Time};
+use jiff::civil::{Date, Time};
 
 use crate::cli::shims::text::local;
 use crate::model::signal::{Reach, TaskSignal, Warning};
-use crate::model::time::{Timestamp, ZONE};
+use crate::model::time::{Timestamp, display_zone};
 use crate::model::units::parse_size;
 use crate::model::{Invalid, invalid};
 
@@ -88,8 +88,8 @@ pub fn parse_moment(text: &str, looks_ahead: bool) -> Option<Timestamp> {
         );
         return Some(if count < 0 { now.minus(span) } else { now.plus(span) });
     }
-    let today = ZONE.to_datetime(now.to_jiff()).date();
-    let at = |time: DateTime| ZONE.to_timestamp(time).ok().map(|time| Timestamp(time.as_microsecond()));
+    let today = display_zone().to_datetime(now.to_jiff()).date();
+    let at = Timestamp::of_local;
     let on_any_day = |time: Time| {
         at(today.to_datetime(time))
             .filter(|at| !looks_ahead || *at > now)
