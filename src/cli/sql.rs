@@ -17,15 +17,17 @@ use crate::model::units::parse_duration;
 const VIEWS: &str = "\
 Views (SQLite's dialect; times are RFC 3339 text in UTC, sizes are bytes):
   jobs      id, name, user, state, submitted_at, started_at, finished_at, cpus, mem, gpus, account,
-            partition, priority, output_bytes, tasks, waiting, held, running, succeeded, failed, cancelled
+            partition, priority, output_bytes, tasks, waiting, held, running, succeeded, failed, cancelled,
+            nodes, time_limit_seconds
   tasks     job_id, task_index, state, user, node, attempts, exit_code, signal, reason, error,
-            started_at, finished_at, seconds, cpus, mem, cpu_seconds, peak_mem, gpus, account, partition
-  attempts  as tasks, with attempt in place of attempts
+            started_at, finished_at, seconds, cpus, mem, cpu_seconds, peak_mem, gpus, account, partition,
+            nodes, time_limit_seconds
+  attempts  as tasks, with attempt in place of attempts; and over all its nodes total_cpus, total_mem, total_gpus
   nodes     name, state, drain_reason, cpus, cpus_used, mem, mem_used, gpus, resources, labels,
             stuck_tasks, simulated, since, reserved_for
 
 Examples:
-  dunlin sql \"SELECT user, sum(cpus * seconds) / 3600 AS cpu_hours FROM attempts GROUP BY user\"
+  dunlin sql \"SELECT user, sum(total_cpus * seconds) / 3600 AS cpu_hours FROM attempts GROUP BY user\"
   dunlin sql \"SELECT job_id, task_index, seconds FROM tasks WHERE job_id = 7 ORDER BY seconds DESC LIMIT 10\"
   dunlin sql \"SELECT node, count(*) AS failures FROM attempts WHERE state = 'failed' GROUP BY node\"";
 

@@ -34,7 +34,7 @@ fn set_modified(header: &mut Header, metadata: &Metadata) {
     header.as_gnu_mut().into_iter().for_each(|header| header.set_ctime(metadata.mtime_nsec() as u64));
 }
 
-/// A server may still have archives without times. Their files get one that differs from that of the task's first write.
+/// The files of an archive without times get one that differs from that of the task's first write.
 fn modified(header: &Header) -> Option<SystemTime> {
     let nanoseconds = header.as_gnu().and_then(|header| header.ctime().ok()).unwrap_or(0).min(999_999_999);
     match header.mtime().unwrap_or(0) {
@@ -52,14 +52,16 @@ struct Packing<W: Write, F> {
     above: Vec<(u64, u64)>,
     /// None if the first such thing is to end it.
     troubles: Option<Vec<io::Error>>,
+    keeps_times: bool,
 }
 
-pub fn pack(paths: &[PathBuf], sink: impl Write) -> io::Result<()> {
+pub fn pack(paths: &[PathBuf], keeps_times: bool, sink: impl Write) -> io::Result<()> {
     let mut packing = Packing {
         archive: Builder::new(sink),
         omits: |_: &Path, _: &Metadata| false,
         above: Vec::new(),
         troubles: None,
+        keeps_times,
     };
     paths.iter().enumerate().try_for_each(|(number, path)| packing.append(path, number.to_string().as_ref()))?;
     packing.archive.finish()
@@ -71,7 +73,13 @@ pub fn salvage(
     omits: impl Fn(&Path, &Metadata) -> bool,
     sink: impl Write,
 ) -> io::Result<Vec<io::Error>> {
-    let mut packing = Packing { archive: Builder::new(sink), omits, above: Vec::new(), troubles: Some(Vec::new()) };
+    let mut packing = Packing {
+        archive: Builder::new(sink),
+        omits,
+        above: Vec::new(),
+        troubles: Some(Vec::new()),
+        keeps_times: true,
+    };
     items.iter().try_for_each(|(name, path)| packing.append(path, name))?;
     packing.archive.finish().map(|()| packing.troubles.unwrap_or_default())
 }
@@ -116,7 +124,9 @@ impl<W: Write, F: Fn(&Path, &Metadata) -> bool> Packing<W, F> {
             Found::File(_) if is_omitted => Ok(()),
             Found::File(file) => {
                 header.set_size(length);
-                set_modified(&mut header, &metadata);
+                if self.keeps_times {
+                    set_modified(&mut header, &metadata);
+                }
                 // The header has promised that length.
                 let contents = (&file).chain(io::repeat(0)).take(length);
                 self.archive.append_data(

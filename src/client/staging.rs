@@ -45,20 +45,20 @@ impl Client {
         for item in specs.into_iter().flat_map(|spec| &mut spec.stage_in) {
             item.digest = match sent.get(&item.source) {
                 Some(digest) => *digest,
-                None => self.send_file(item.source.as_os_str().into()).await?,
+                None => self.send_file(item.source.as_os_str().into(), item.modified.is_none()).await?,
             };
             sent.insert(item.source.clone(), item.digest);
         }
         Ok(())
     }
 
-    async fn send_file(&mut self, path: PathBuf) -> Result<Digest, ClientError> {
+    async fn send_file(&mut self, path: PathBuf, keeps_times: bool) -> Result<Digest, ClientError> {
         let mut connection = self.begin(&Request::StageIn).await?;
         let sending = async {
             let packing = parcel::send(&mut connection, move |packer| {
                 // The hash is quickest on long stretches.
                 let mut sink = BufWriter::with_capacity(BLOCK_BYTES, Hashing(packer, blake3::Hasher::new()));
-                archive::pack(&[path], &mut sink)?;
+                archive::pack(&[path], keeps_times, &mut sink)?;
                 sink.flush().map(|()| Digest(sink.get_ref().1.finalize().into()))
             });
             let digest = packing.await?;

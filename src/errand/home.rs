@@ -52,7 +52,7 @@ async fn obey(changed_user: Result<(), String>) -> io::Result<()> {
         (Ok(()), HomeOrder::Send(paths)) => {
             server.send(&Ok::<(), String>(())).await?;
             let paths: Vec<PathBuf> = paths.iter().map(|path| path.as_os_str().into()).collect();
-            parcel::send(&mut server, move |packer| archive::pack(&paths, packer)).await.map_err(io::Error::other)
+            parcel::send(&mut server, move |packer| archive::pack(&paths, true, packer)).await.map_err(io::Error::other)
         }
         (Ok(()), HomeOrder::Log(mut page)) => {
             // A flood of events gives way to what people are waiting for.

@@ -7,7 +7,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
 use tempfile::NamedTempFile;
@@ -43,9 +43,12 @@ pub async fn bring_in(
     items: Vec<StagedIn>,
 ) -> anyhow::Result<()> {
     let mut returnable = Vec::new();
-    for StagedIn { name, digest, source, in_place } in items {
+    for StagedIn { name, digest, source, in_place, modified } in items {
         let (request, cached) = (Request::Staged(job, digest), cache.join(digest.hex()));
         let written = bring(&mut client, &request, &cached, &here(&name)).await.with_context(|| source.to_string())?;
+        if let Some(nanoseconds) = modified {
+            File::open(here(&name))?.set_modified(SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds))?;
+        }
         returnable.extend(written.into_iter().filter(|_| in_place));
     }
     Ok(ledger.map_or(Ok(()), |ledger| write_ledger(&ledger, returnable))?)

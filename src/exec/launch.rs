@@ -187,7 +187,8 @@ impl Launcher {
         let own_folder = variant.map(|variant| (&variant.folder).into()).or(own_folder);
         let own_folder = premises.filter(|_| spec.is_staged()).map(|premises| premises.scratch().into()).or(own_folder);
         let cwd = own_folder.as_ref().unwrap_or(&spec.cwd);
-        let mut set = vec![[b"PWD=", &cwd.0[..]].concat()];
+        let plain_cwd: std::path::PathBuf = std::path::Path::new(cwd.as_os_str()).components().collect();
+        let mut set = vec![[b"PWD=", plain_cwd.as_os_str().as_encoded_bytes()].concat()];
         if premises.is_some() {
             set.push([b"DUNLIN_SUBMIT_DIR=", &spec.cwd.0[..]].concat());
         }

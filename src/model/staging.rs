@@ -8,7 +8,7 @@ use super::ids::{Digest, JobId};
 use super::spec::JobSpec;
 use super::sweep::placeholders;
 use super::text::OsText;
-use super::{Invalid, invalid, limits};
+use super::{Invalid, invalid, limits, protocol_2};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StagedIn {
@@ -20,6 +20,9 @@ pub struct StagedIn {
     pub in_place: bool,
     /// Of its archive. The client library sets it.
     pub digest: Digest,
+    /// Of a single file, in nanoseconds since the epoch. It is kept out of the archive, so that a copy of the file has the same digest.
+    #[serde(default, deserialize_with = "protocol_2::absent")]
+    pub modified: Option<u64>,
 }
 
 /// One thing that a task is to hand in.

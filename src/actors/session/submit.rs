@@ -169,6 +169,9 @@ impl Exchange {
                 .for_each(|(old, new)| (old.stored.id, old.source) = (new.stored.id, new.source.clone()));
             // `--begin +2h` is another moment each time.
             earlier.begin = earlier.begin.and(submission.spec.begin).or(earlier.begin);
+            for (old, new) in earlier.stage_in.iter_mut().zip(&submission.spec.stage_in) {
+                old.modified = new.modified;
+            }
             earlier.source.clone_from(&submission.spec.source);
             (earlier.input, earlier.origin) = (submission.spec.input, submission.spec.origin.clone());
             earlier == submission.spec

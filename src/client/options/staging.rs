@@ -1,6 +1,7 @@
 //! `--stage-in` and `--stage-out`.
 
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use super::Desk;
 use crate::model::ids::Digest;
@@ -21,7 +22,9 @@ pub fn staged_in(path: &Path, cwd: &OsText) -> Result<StagedIn, Invalid> {
     };
     let name = beneath(path).or_else(|| path.file_name().or(source.file_name()).map(Into::into)).unwrap_or_default();
     let in_place = Path::new(cwd.as_os_str()).join(&name).canonicalize().is_ok_and(|back| back == source);
-    Ok(StagedIn { source: source.into(), name: name.into(), in_place, digest: Digest::default() })
+    let modified = source.metadata().ok().filter(|found| found.is_file()).and_then(|found| found.modified().ok());
+    let modified = modified.map(|time| time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64));
+    Ok(StagedIn { source: source.into(), name: name.into(), in_place, digest: Digest::default(), modified })
 }
 
 /// An output file in the scratch folder would go with it, so it is a result too.
