@@ -1,25 +1,55 @@
-//! How many connections the server takes: as many as its open-file limit allows, less what its own work needs.
+//! How the server's connections, readers and SQL threads are shared out, so that no user can take them all.
+//!
+//! It takes as many connections as its open-file limit allows, less what its own work needs.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use crate::model::locked;
 
 const MOST_CONNECTIONS: usize = 1_000_000;
 
+/// For one user. Each has one of these for themselves, and all users share the rest. An admin has as many of their own.
+pub const QUERIES_AT_ONCE: usize = 8;
+/// For one user: half of the store's readers.
+const READS_AT_ONCE: usize = 4;
+
 pub struct Admission {
     limit: usize,
     places: Arc<Semaphore>,
-    /// No user but an admin gets more than a quarter of them.
-    by_user: Mutex<HashMap<String, Arc<Semaphore>>>,
-    /// For each listener, how many peers may be saying hello at once. Further ones wait in the kernel's queue.
+    shared_queries: Arc<Semaphore>,
+    /// By name, and whether as an admin.
+    by_user: Mutex<HashMap<(String, bool), Arc<Share>>>,
+    /// For each listener, how many peers may be saying hello at once.
     pub strangers: usize,
+}
+
+/// What one user may have at once, over all of their connections.
+pub struct Share {
+    connections: Arc<Semaphore>,
+    reads: Semaphore,
+    own_queries: Arc<Semaphore>,
+    shared_queries: Arc<Semaphore>,
 }
 
 /// Held for as long as a connection is open.
 pub struct Place(#[expect(dead_code, reason = "held for its drop")] Vec<OwnedSemaphorePermit>);
+
+impl Share {
+    pub async fn read_turn(&self) -> Option<SemaphorePermit<'_>> {
+        self.reads.acquire().await.ok()
+    }
+
+    pub async fn query_turn(&self) -> Option<OwnedSemaphorePermit> {
+        tokio::select! {
+            biased;
+            own = self.own_queries.clone().acquire_owned() => own.ok(),
+            shared = self.shared_queries.clone().acquire_owned() => shared.ok(),
+        }
+    }
+}
 
 impl Admission {
     pub fn new(open_files: Option<u64>) -> Self {
@@ -31,20 +61,29 @@ impl Admission {
             limit,
             by_user: Mutex::default(),
             places: Arc::new(Semaphore::new(limit)),
+            shared_queries: Arc::new(Semaphore::new(QUERIES_AT_ONCE - 1)),
             strangers: (reserved / 4).max(1),
         }
     }
 
+    pub fn share_of(&self, user: &str, is_admin: bool) -> Arc<Share> {
+        let new = || Share {
+            connections: Arc::new(Semaphore::new(self.limit.div_ceil(4))),
+            reads: Semaphore::new(if is_admin { Semaphore::MAX_PERMITS } else { READS_AT_ONCE }),
+            own_queries: Arc::new(Semaphore::new(if is_admin { QUERIES_AT_ONCE } else { 1 })),
+            shared_queries: if is_admin { Arc::new(Semaphore::new(0)) } else { self.shared_queries.clone() },
+        };
+        locked(&self.by_user).entry((user.into(), is_admin)).or_insert_with(|| Arc::new(new())).clone()
+    }
+
+    /// No user but an admin gets more than a quarter of the connections.
     pub fn for_client(&self, user: &str, is_admin: bool) -> Result<Place, String> {
         if is_admin {
             return Ok(Place(vec![self.take()?]));
         }
-        let (most, mut by_user) = (self.limit.div_ceil(4), locked(&self.by_user));
-        let own = by_user.entry(user.into()).or_insert_with(|| Arc::new(Semaphore::new(most)));
-        let own = own
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| format!("you have {most} connections open, which is the limit"))?;
+        let own = self.share_of(user, false).connections.clone().try_acquire_owned();
+        let own =
+            own.map_err(|_| format!("you have {} connections open, which is the limit", self.limit.div_ceil(4)))?;
         Ok(Place(vec![own, self.take_unless_last()?]))
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, Notify, Semaphore, watch};
+use tokio::sync::{Mutex, Notify, watch};
 
 use super::admission::Admission;
 use super::attendance::Attendance;
@@ -103,7 +103,6 @@ pub struct Cluster {
     pub site: std::sync::Mutex<Option<Site>>,
     pub pulse: Arc<Pulse>,
     pub traffic: Traffic,
-    pub sql_turns: Arc<Semaphore>,
     pub janitor: Janitor,
     pub space: Arc<Space>,
     pub admission: Admission,

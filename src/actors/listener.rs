@@ -11,13 +11,13 @@ use rustix::process::{Resource, getrlimit};
 use rustls::ServerConfig;
 use rustls::server::Acceptor;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use tokio_rustls::LazyConfigAcceptor;
 
-use super::admission::Admission;
+use super::admission::{Admission, Place};
 use super::caller::{Caller, Proof};
 use super::cluster::Cluster;
+use super::greetings::{Greeting, Greetings, Source, Stage};
 use super::node::Arrival;
 use super::replica::forward::{self, Route};
 use super::replica::{Replica, members};
@@ -63,13 +63,16 @@ struct Stranger {
     /// The kernel's word on a local one.
     uid: Option<u32>,
     peer: String,
-    turn: Option<OwnedSemaphorePermit>,
+    greeting: Option<Greeting>,
     /// Of its wait for a leader.
     deadline: Instant,
 }
 
 pub async fn serve_local(reception: Reception, listener: UnixListener) {
-    let accept = async || listener.accept().await.map(|(stream, _)| stream);
+    let accept = async || {
+        let (stream, _) = listener.accept().await?;
+        Ok((Source::User(stream.peer_cred()?.uid()), stream))
+    };
     serve(reception, accept, async |reception, stream: UnixStream, stranger| {
         let peer = stream.peer_cred()?;
         let label = peer.pid().map(|pid| format!("pid {pid}")).unwrap_or_default();
@@ -86,18 +89,19 @@ pub async fn serve_local(reception: Reception, listener: UnixListener) {
 pub async fn serve_tls(reception: Reception, listener: TcpListener, config: Arc<ServerConfig>) {
     serve(
         reception,
-        async || listener.accept().await,
+        async || listener.accept().await.map(|(socket, address)| (address.ip().into(), (socket, address))),
         async move |reception, (socket, address): (TcpStream, SocketAddr), mut stranger: Stranger| {
             socket.set_nodelay(true)?;
             // So that a host that vanishes without a word takes its interactive jobs with it, after about two minutes.
             notice_silence(&socket, Duration::from_secs(60), Duration::from_secs(10), 6)?;
             let handshake = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+            stranger.greeting.as_ref().inspect(|greeting| greeting.reach(Stage::InHandshake));
             // A caller tries the next address meanwhile, and so ends up at a server that has a leader.
             if let Reception::Several(replica, _) = &reception
                 && matches!(replica.route(), Route::Nowhere)
                 && !handshake.client_hello().alpn().into_iter().flatten().any(|protocol| protocol == PEER)
             {
-                stranger.turn = None;
+                stranger.greeting = None;
                 replica.await_leader(stranger.deadline).await;
             }
             let stream = Stream::Tls(Box::new(handshake.into_stream(config).await?.into()));
@@ -109,21 +113,27 @@ pub async fn serve_tls(reception: Reception, listener: TcpListener, config: Arc<
 
 async fn serve<Peer: 'static>(
     reception: Reception,
-    next: impl AsyncFn() -> io::Result<Peer>,
+    next: impl AsyncFn() -> io::Result<(Source, Peer)>,
     meet: impl AsyncFnOnce(Reception, Peer, Stranger) -> io::Result<()> + Clone + 'static,
 ) {
-    let strangers = Arc::new(Semaphore::new(Admission::new(getrlimit(Resource::Nofile).current).strangers));
+    let greetings = Greetings::new(Admission::new(getrlimit(Resource::Nofile).current).strangers);
     loop {
-        let (turn, peer) = (strangers.clone().acquire_owned().await.ok(), accept(&next).await);
-        let stranger = Stranger { uid: None, peer: String::new(), turn, deadline: Instant::now() + forward::PATIENCE };
-        let meeting = meet.clone()(reception.clone(), peer, stranger);
+        let (source, peer) = accept(&next).await;
+        let ((greeting, evicted), deadline) = (greetings.begin(source), Instant::now() + forward::PATIENCE);
+        let stranger = Stranger { uid: None, peer: String::new(), greeting: Some(greeting), deadline };
+        let meeting = tokio::time::timeout(HELLO_TIMEOUT, meet.clone()(reception.clone(), peer, stranger));
         actix_rt::spawn(async move {
-            if let Err(error) =
-                tokio::time::timeout(HELLO_TIMEOUT, meeting).await.unwrap_or_else(|late| Err(late.into()))
-            {
+            let met = tokio::select! {
+                biased;
+                met = meeting => met.unwrap_or_else(|late| Err(late.into())),
+                Ok(()) = evicted => Err(io::Error::other("it was slow to say hello, and its place was needed")),
+            };
+            if let Err(error) = met {
                 tracing::debug!(%error, "dropped a connection");
             }
         });
+        // Meanwhile further callers wait in the kernel's queue.
+        greetings.make_room().await;
     }
 }
 
@@ -150,7 +160,7 @@ async fn hello(connection: &mut Connection) -> io::Result<Hello> {
 }
 
 async fn receive(reception: Reception, mut connection: Connection, stranger: Stranger) -> io::Result<()> {
-    let Stranger { uid, peer, turn, deadline } = stranger;
+    let Stranger { uid, peer, greeting, deadline } = stranger;
     let hello = hello(&mut connection).await.inspect_err(|error| {
         if let Some(CodecError::Version(protocol)) = error.get_ref().and_then(|error| error.downcast_ref())
             && let Some(cluster) = reception.cluster()
@@ -161,7 +171,7 @@ async fn receive(reception: Reception, mut connection: Connection, stranger: Str
         }
     })?;
     // Whoever waits for a leader must not keep out the servers that would elect one.
-    let _turn = turn.filter(|_| reception.cluster().is_some());
+    let greeting = greeting.filter(|_| reception.cluster().is_some()).inspect(|greeting| greeting.reach(Stage::Heard));
     let served_here = match (reception, &hello.role) {
         (Reception::Single(cluster), _) => Some((cluster, connection)),
         (Reception::Several(replica, secret), Role::Peer(seat)) => {
@@ -172,7 +182,7 @@ async fn receive(reception: Reception, mut connection: Connection, stranger: Str
         (Reception::Several(replica, _), _) => replica.direct(connection, &hello, uid, deadline).await?,
     };
     let Some((cluster, connection)) = served_here else { return Ok(()) };
-    greet(cluster, connection, hello, uid, peer).await
+    greet(cluster, connection, hello, uid, peer, greeting).await
 }
 
 async fn greet(
@@ -181,6 +191,7 @@ async fn greet(
     Hello { secret, role }: Hello,
     uid: Option<u32>,
     mut peer: String,
+    mut greeting: Option<Greeting>,
 ) -> io::Result<()> {
     if matches!(role, Role::Web) {
         // Anyone else could make requests with a login that the HTTP server never would.
@@ -231,10 +242,15 @@ async fn greet(
         },
         Role::Relay { node, key, user } => match proof {
             Ok(proof) => {
+                peer = format!("a user on {node}");
+                let caller = Caller::relayed(&cluster, proof, node, key, user).await?;
+                // The user's own hello follows the node's. A slow one takes one of that user's connections, not the node's.
+                let place = caller.as_ref().ok().and_then(|caller| place_for(&cluster, caller).ok());
+                greeting.take_if(|_| place.is_some());
+                greeting.as_ref().inspect(|greeting| greeting.reach(Stage::InHandshake));
                 connection.expect_preamble();
                 hello(&mut connection).await?;
-                peer = format!("a user on {node}");
-                Caller::relayed(&cluster, proof, node, key, user).await?
+                caller
             }
             Err(cause) => Err(cause),
         },
@@ -245,14 +261,17 @@ async fn greet(
     admit_client(cluster, connection, caller, &peer).await
 }
 
+fn place_for(cluster: &Cluster, caller: &Caller) -> Result<Place, String> {
+    cluster.admission.for_client(&caller.person.name, caller.is_admin(cluster))
+}
+
 async fn admit_client(
     cluster: Arc<Cluster>,
     mut connection: Connection,
     caller: Result<Caller, String>,
     peer: &str,
 ) -> io::Result<()> {
-    let place = |caller: &Caller| cluster.admission.for_client(&caller.person.name, caller.is_admin(&cluster));
-    let (ground, cause) = match caller.map(|caller| (place(&caller), caller)) {
+    let (ground, cause) = match caller.map(|caller| (place_for(&cluster, &caller), caller)) {
         Ok((Ok(place), caller)) => {
             Session::start(cluster, connection, caller, peer, place);
             return Ok(());

@@ -10,6 +10,7 @@ pub mod cluster;
 pub mod depot;
 pub mod doctor;
 pub mod errands;
+pub mod greetings;
 pub mod janitor;
 pub mod listener;
 pub mod logins;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use actix_rt::{Arbiter, ArbiterHandle};
 use rustix::process::{Resource, getrlimit};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 use super::admission::Admission;
 use super::cluster::{Cluster, ServerSettings};
@@ -20,7 +20,6 @@ use super::pulse::Pulse;
 use super::queue::{Peers, QueueActor};
 use super::readers::Readers;
 use super::replica::Replica;
-use super::session::QUERIES_AT_ONCE;
 use super::store::StoreActor;
 use super::watches::Watches;
 use super::{attendance, depot, errands, janitor};
@@ -149,7 +148,6 @@ impl Supervisor {
             site: Default::default(),
             pulse,
             traffic: Default::default(),
-            sql_turns: Arc::new(Semaphore::new(QUERIES_AT_ONCE)),
             janitor: Default::default(),
             admission: Admission::new(getrlimit(Resource::Nofile).current),
             node_meter,

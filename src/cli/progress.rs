@@ -1,6 +1,6 @@
 //! Following a watch on the terminal: tasks' output, a progress bar, and a word on what did not succeed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -21,7 +21,11 @@ const MOST_JOBS_NAMED: usize = 10;
 #[derive(Default)]
 pub struct Watcher {
     pub counts: Counts,
+    /// Only the first few. Of the others, only the ids are kept.
     pub unsuccessful: BTreeMap<JobId, Unsuccessful>,
+    other_unsuccessful: BTreeSet<JobId>,
+    /// Some job has not succeeded, and not because a dependency cancelled it.
+    pub has_own_failure: bool,
     /// Why the output that was shown is not whole.
     pub incomplete: Option<String>,
     pub lines: Lines,
@@ -68,7 +72,13 @@ impl Watcher {
                 }
                 self.aside(|watcher| watcher.show(chunks))?;
             }
-            Ok(Reply::Unsuccessful(ended)) => drop(self.unsuccessful.insert(ended.job, ended)),
+            Ok(Reply::Unsuccessful(ended)) => {
+                self.has_own_failure |= ended.example.as_ref().and_then(|task| task.reason) != Some(Reason::Dependency);
+                self.unsuccessful.insert(ended.job, ended);
+                if self.unsuccessful.len() > MOST_JOBS_NAMED {
+                    self.other_unsuccessful.extend(self.unsuccessful.pop_last().map(|(job, _)| job));
+                }
+            }
             Ok(Reply::Avoids(job, avoided)) => {
                 self.aside(|_| {
                     say!("note: job {job} now avoids {}, and goes on elsewhere: {}", avoided.node, avoided.cause)
@@ -119,7 +129,7 @@ impl Watcher {
     }
 
     pub fn report_unsuccessful(&self) {
-        for Unsuccessful { job, counts, example } in self.unsuccessful.values().take(MOST_JOBS_NAMED) {
+        for Unsuccessful { job, counts, example } in self.unsuccessful.values() {
             match (counts.total, example) {
                 (1, Some(task)) if task.reason == Some(Reason::Cancelled) => say!("{} was cancelled", task_name(task)),
                 (1, Some(task)) if task.reason == Some(Reason::Dependency) => {
@@ -137,7 +147,7 @@ impl Watcher {
                 _ => say!("job {job} was cancelled ({})", by_state(*counts)),
             }
         }
-        if let Some(more @ 1..) = self.unsuccessful.len().checked_sub(MOST_JOBS_NAMED) {
+        if let more @ 1.. = self.other_unsuccessful.len() {
             say!("{} did not succeed; see `dunlin jobs --state failed,cancelled`", plural(more as u64, "more job"));
         }
     }

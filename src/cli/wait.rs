@@ -12,10 +12,9 @@ use super::output::say;
 use super::progress::Watcher;
 use crate::client::Client;
 use crate::exec::users;
-use crate::messages::client::{JobFilter, Reply, Request, Unsuccessful, Watched};
+use crate::messages::client::{JobFilter, Reply, Request, Watched};
 use crate::messages::views::JobView;
 use crate::messages::why::WaitReason;
-use crate::model::outcome::Reason;
 use crate::model::target::{Jobs, Target};
 use crate::model::units::{format_duration, parse_duration};
 use crate::net::unix::own_uid;
@@ -60,9 +59,8 @@ impl Wait {
                 .map_err(|_| Failure::TimedOut(format!("still not finished after {}", format_duration(timeout))))??,
         }
         // With no other failure in a flow, what dependencies have cancelled is its handling of failures.
-        let reason = |ended: &Unsuccessful| ended.example.as_ref().and_then(|task| task.reason);
-        if are_flows && watcher.unsuccessful.values().all(|ended| reason(ended) == Some(Reason::Dependency)) {
-            watcher.unsuccessful.clear();
+        if are_flows && !watcher.has_own_failure {
+            return Ok(());
         }
         watcher.report_unsuccessful();
         if self.all && watcher.unsuccessful.is_empty() {

@@ -1,11 +1,8 @@
 //! Watching jobs across a restart of the server.
 
-use std::collections::BTreeMap;
-
 use super::outage::Outage;
 use super::{Client, ClientError};
 use crate::messages::client::{Reply, Request, Watch, Watched};
-use crate::model::ids::JobId;
 use crate::model::target::Selection;
 
 enum Interrupted<E> {
@@ -27,7 +24,7 @@ impl Client {
         mut watch: Watch,
         mut take: impl FnMut(Result<Reply, ClientError>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut seen: BTreeMap<JobId, Selection> = BTreeMap::new();
+        let mut seen: Vec<Selection> = Vec::new();
         let mut outage = Outage::default();
         if self.connection.is_some() {
             outage.end();
@@ -37,9 +34,7 @@ impl Client {
             let attempt = self.call(&request, |reply| {
                 outage.end();
                 match (&reply, &mut watch.output) {
-                    (Reply::Resolved(selections), _) => {
-                        seen.extend(selections.iter().map(|one| (one.job, one.clone())))
-                    }
+                    (Reply::Resolved(selections), _) => seen.extend_from_slice(selections),
                     (Reply::Output(chunks), Some(follow)) => {
                         follow.after = chunks.last().map_or(follow.after, |last| last.cursor)
                     }
@@ -52,11 +47,11 @@ impl Client {
                 Err(Interrupted::Caller(error)) => return Err(error),
                 Err(Interrupted::Client(error)) => outage.sit_out(error, |error| take(Err(error))).await?,
             }
+            seen.sort_by_key(|selection| selection.job);
+            seen.dedup_by_key(|selection| selection.job);
             match watch.watched {
-                Watched::Named(_) if !seen.is_empty() => {
-                    watch.watched = Watched::Resolved(seen.values().cloned().collect())
-                }
-                Watched::All(_) => watch.watched = Watched::All(seen.values().cloned().collect()),
+                Watched::Named(_) if !seen.is_empty() => watch.watched = Watched::Resolved(seen.clone()),
+                Watched::All(_) => watch.watched = Watched::All(seen.clone()),
                 _ => {}
             }
         }

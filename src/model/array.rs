@@ -1,5 +1,6 @@
 //! A set of task indices, held as ascending (start, end, step) parts so that its size costs nothing.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
@@ -141,6 +142,12 @@ impl Array {
         Ok(spans)
     }
 
+    /// At most how many spans this array selects in another, which is also the work of selecting them.
+    pub fn most_spans(&self) -> u64 {
+        let of_part = |part: &Part| if part.step == 1 { 1 } else { part.count() };
+        self.parts.iter().map(|(_, part)| of_part(part)).sum::<u64>().min(2 * limits::ARRAY_PARTS as u64)
+    }
+
     /// The indices at these positions.
     pub fn parts_of(&self, span: Range<Position>) -> impl Iterator<Item = Part> {
         let from = if span.is_empty() { self.parts.len() } else { self.part_at(span.start) };
@@ -185,10 +192,23 @@ impl Budget {
     }
 }
 
+thread_local! {
+    /// What has been spent within [`with_one_budget`].
+    static SHARED_BUDGET: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// All the arrays that `parse` reads share one limit on indices to spell out. Twenty bytes can stand for a million of them,
+/// so a request with many arrays could otherwise take all of the server's memory.
+pub fn with_one_budget<T>(parse: impl FnOnce() -> T) -> T {
+    SHARED_BUDGET.set(Some(0));
+    let parsed = parse();
+    SHARED_BUDGET.set(None);
+    parsed
+}
+
 /// Sorts the parts and resolves overlaps. An index named twice counts once.
-fn disjoint(mut parts: Vec<Part>) -> Result<Vec<Part>, Invalid> {
+fn disjoint(mut parts: Vec<Part>, budget: &mut Budget) -> Result<Vec<Part>, Invalid> {
     parts.sort_unstable();
-    let mut budget = Budget::default();
     let mut result: Vec<Part> = Vec::new();
     let mut add = |part: Part| {
         if !result.last_mut().is_some_and(|last| last.absorb(part)) {
@@ -222,13 +242,22 @@ impl FromStr for Array {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
+        let mut budget = Budget(SHARED_BUDGET.get().unwrap_or(0));
+        let array = Self::parse(text, &mut budget);
+        SHARED_BUDGET.set(SHARED_BUDGET.get().map(|_| budget.0));
+        array
+    }
+}
+
+impl Array {
+    fn parse(text: &str, budget: &mut Budget) -> Result<Self, Invalid> {
         let written = text.split(',').take(limits::ARRAY_PARTS + 1).map(Part::parse).collect::<Result<Vec<_>, _>>()?;
         if written.len() > limits::ARRAY_PARTS {
             invalid!("an array may have at most {} parts", limits::ARRAY_PARTS);
         }
         let mut total = 0;
         let mut parts = Vec::new();
-        for part in disjoint(written)? {
+        for part in disjoint(written, budget)? {
             parts.push((total as Position, part));
             total += part.count();
             if total > limits::TASKS_PER_JOB {
@@ -248,8 +277,9 @@ impl fmt::Display for Array {
 impl TryFrom<String> for Array {
     type Error = Invalid;
 
+    /// The parts of an array that dunlin has written never interleave, so there is no budget for that.
     fn try_from(text: String) -> Result<Self, Invalid> {
-        text.parse()
+        Self::parse(&text, &mut Budget(limits::ARRAY_PARTS as u64))
     }
 }
 

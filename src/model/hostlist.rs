@@ -12,9 +12,12 @@ pub fn patterns(list: &str) -> impl Iterator<Item = &str> {
 }
 
 pub fn expand(list: &str) -> Result<Vec<String>, Invalid> {
-    let mut names = Vec::new();
+    let (mut names, mut bytes) = (Vec::new(), 0);
     for pattern in patterns(list) {
-        names.extend(expand_pattern(pattern.trim(), limits::NODES_PER_LIST - names.len())?);
+        let more =
+            expand_pattern(pattern.trim(), limits::NODES_PER_LIST - names.len(), limits::NODE_LIST_BYTES - bytes)?;
+        bytes += more.iter().map(String::len).sum::<usize>();
+        names.extend(more);
     }
     Ok(names)
 }
@@ -50,28 +53,43 @@ fn split_number(name: &str) -> (&str, &str) {
     name.split_at(name.len() - name.bytes().rev().take(9).take_while(u8::is_ascii_digit).count())
 }
 
-fn expand_pattern(pattern: &str, limit: usize) -> Result<Vec<String>, Invalid> {
+/// The limits are checked as each name is made, so a short pattern never takes much memory.
+fn expand_pattern(pattern: &str, most_names: usize, most_bytes: usize) -> Result<Vec<String>, Invalid> {
     let malformed = || Invalid("name nodes as n1, n1,n2 or n[01-20]".into());
+    let check_size = |name: &str, count: usize, bytes: usize| {
+        if name.len() > limits::NODE_NAME_BYTES {
+            invalid!("a node's name may have {} bytes at most", limits::NODE_NAME_BYTES);
+        }
+        if count > most_names || bytes > most_bytes {
+            let mebibytes = limits::NODE_LIST_BYTES >> 20;
+            invalid!("a list may name at most {} nodes, in {mebibytes} MiB of names", limits::NODES_PER_LIST);
+        }
+        Ok(())
+    };
     let mut pieces = pattern.split('[');
     let mut names = vec![pieces.next().unwrap_or_default().to_owned()];
+    check_size(&names[0], 1, names[0].len())?;
     for piece in pieces {
         let (ranges, suffix) = piece.split_once(']').ok_or_else(malformed)?;
-        let mut longer = Vec::new();
+        let (mut longer, mut bytes) = (Vec::new(), 0);
         for name in &names {
             for range in ranges.split(',') {
                 let (first, last) = range.split_once('-').unwrap_or((range, range));
-                let width = first.len();
-                let bounds = whole_number::<u32>(first).zip(whole_number::<u32>(last));
+                let width = first.len().min(limits::NODE_NAME_BYTES + 1);
+                let bounds =
+                    whole_number::<u32>(first).zip(whole_number::<u32>(last).filter(|_| last.len() <= width + 10));
                 let (first, last) = bounds.filter(|(first, last)| first <= last).ok_or_else(malformed)?;
-                if longer.len() + (last - first) as usize >= limit {
-                    invalid!("a list may name at most {} nodes", limits::NODES_PER_LIST);
+                for number in first..=last {
+                    let name = format!("{name}{number:0width$}{suffix}");
+                    bytes += name.len();
+                    check_size(&name, longer.len() + 1 + (last - number) as usize, bytes)?;
+                    longer.push(name);
                 }
-                longer.extend((first..=last).map(|number| format!("{name}{number:0width$}{suffix}")));
             }
         }
         names = longer;
     }
-    if limit == 0 || names[0].is_empty() || names[0].contains(']') { Err(malformed()) } else { Ok(names) }
+    if names[0].is_empty() || names[0].contains(']') { Err(malformed()) } else { Ok(names) }
 }
 
 #[cfg(test)]

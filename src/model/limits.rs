@@ -26,6 +26,12 @@ pub const GPUS_PER_NODE: u32 = 1024;
 /// The kinds of counted resource that one job may ask for.
 pub const RESOURCES_PER_JOB: usize = 32;
 pub const NODES_PER_LIST: usize = 1_000_000;
+/// Of all the names in a list, spelled out.
+pub const NODE_LIST_BYTES: usize = 24 << 20;
+/// As of a host's name.
+pub const NODE_NAME_BYTES: usize = 253;
+/// Jobs and ranges of tasks that one request names, counted once for each time that it does.
+pub const SELECTED_PARTS: u64 = 10_000_000;
 /// Leaves room for the largest submit with the largest array.
 pub const FRAME_BYTES: usize = 2 * SUBMIT_BYTES;
 /// All that a peer can make the server hold before it is authenticated.

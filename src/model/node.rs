@@ -88,7 +88,10 @@ pub fn validate_user(name: &str) -> Result<(), Invalid> {
 }
 
 pub fn validate_word(what: &str, name: &str) -> Result<(), Invalid> {
-    if name.len() > 253 || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(is_name_char) {
+    if name.len() > super::limits::NODE_NAME_BYTES
+        || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        || !name.chars().all(is_name_char)
+    {
         invalid!("{what} starts with a letter or digit, and goes on with those, '-', '_' or '.': {name:?}");
     }
     Ok(())

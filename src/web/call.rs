@@ -10,6 +10,7 @@ use actix_web::{FromRequest, HttpRequest, HttpResponse, ResponseError, web};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::strangers::Stranger;
 use crate::actors::cluster::Cluster;
 use crate::client::options::Desk;
 use crate::client::{Client, ClientError, pick};
@@ -144,7 +145,7 @@ impl Call {
         let kept = request.conn_data::<Kept>().and_then(|kept| kept.0.take());
         let mut call = match kept.filter(|kept| kept.secret.digest() == secret.digest()) {
             Some(kept) => kept,
-            None => Self::connect(Shared::of(request), secret).await?,
+            None => Stranger::vet(request, Self::connect(Shared::of(request), secret)).await?,
         };
         call.subject = web::Path::<String>::extract(request).await.map(web::Path::into_inner).unwrap_or_default();
         call.last_event =
@@ -173,6 +174,11 @@ impl Call {
         let mut taken = std::mem::replace(&mut self.client, fresh);
         std::mem::swap(&mut taken.on_note, &mut self.client.on_note);
         taken
+    }
+
+    /// The server checks rights itself. This spares it the work of reading a request that it would refuse.
+    pub fn require_admin(&self) -> Handled<()> {
+        if self.profile.admin { Ok(()) } else { Err(Problem::new(StatusCode::FORBIDDEN, "only an admin can do that")) }
     }
 
     pub fn is_monitor(&self) -> bool {

@@ -11,6 +11,7 @@ use crate::client::options::keys;
 use crate::client::pick;
 use crate::messages::client::{Controlled, Request};
 use crate::model::Invalid;
+use crate::model::array::with_one_budget;
 use crate::model::signal::{Reach, TaskSignal};
 use crate::model::state::State;
 use crate::model::target::{Action, Selector, Target};
@@ -85,7 +86,7 @@ fn targets(jobs: Option<Vec<String>>) -> Handled<Vec<Target>> {
     if jobs.as_ref().is_some_and(Vec::is_empty) {
         return Err(Problem::invalid("jobs is empty; name some, or leave it out"));
     }
-    Ok(jobs.iter().flatten().map(|job| job.parse()).collect::<Result<_, Invalid>>()?)
+    Ok(with_one_budget(|| jobs.iter().flatten().map(|job| job.parse()).collect::<Result<_, Invalid>>())?)
 }
 
 impl TryFrom<Selected> for Selector {

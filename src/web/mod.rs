@@ -11,6 +11,7 @@ mod jobs;
 mod nodes;
 mod openapi;
 mod router;
+mod strangers;
 mod streams;
 mod submit;
 mod tls;
@@ -24,7 +25,9 @@ use actix_web::{App, HttpServer, web};
 
 use self::call::{Kept, Shared};
 use self::router::Router;
+use self::strangers::Stranger;
 use crate::actors::cluster::Cluster;
+use crate::actors::greetings::Greetings;
 use crate::messages::monitoring::Site;
 use crate::model::limits::STALL_TIME;
 use crate::net::folder::Folder;
@@ -76,13 +79,17 @@ pub fn start(cluster: Arc<Cluster>, listener: TcpListener, settings: Settings) -
             .configure(dashboard::mount)
             .configure(|app| router().mount(app))
     });
+    let greetings = Greetings::new(connections / 4);
     let server = server
         .workers(WORKERS)
         .max_connections(connections.div_ceil(WORKERS))
         .keep_alive(KEEP_ALIVE)
         .tcp_nodelay(true)
         .h1_allow_half_closed(false)
-        .on_connect(|_, data| drop(data.insert(Kept::default())))
+        .on_connect(move |connection, data| {
+            data.insert(Kept::default());
+            Stranger::meet(&greetings, connection).map(|stranger| data.insert(stranger));
+        })
         .disable_signals();
     let (scheme, server, fingerprint) = match tls {
         Some((config, fingerprint)) => ("https", server.listen_rustls_0_23(listener, config)?, fingerprint),

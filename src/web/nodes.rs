@@ -73,6 +73,7 @@ struct NodesChanged {
 }
 
 async fn change(call: &mut Call, action: NodeAction) -> Handled<Json<NodesChanged>> {
+    call.require_admin()?;
     let names = hostlist::expand(&call.subject)?;
     let nodes = names.iter().collect::<std::collections::HashSet<_>>().len();
     call.client.tell(&Request::ChangeNodes(action, names)).await?;

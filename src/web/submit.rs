@@ -15,7 +15,7 @@ use crate::client::options::sweep::Source;
 use crate::client::options::{Desk, flow, keys};
 use crate::client::table::Table;
 use crate::messages::client::{Addition, Submission, Submitted};
-use crate::model::array::Array;
+use crate::model::array::{Array, with_one_budget};
 use crate::model::dependency::validate_flow_name;
 use crate::model::ids::JobId;
 use crate::model::{Invalid, invalid, limits};
@@ -76,7 +76,7 @@ fn submission(NewJob(mut table): NewJob, desk: &Desk) -> Result<Submission, Inva
 }
 
 async fn submit(call: &mut Call, job: NewJob) -> Handled<Json<Accepted>> {
-    let submission = submission(job, &call.desk())?;
+    let submission = with_one_budget(|| submission(job, &call.desk()))?;
     Ok(Json(Accepted::new(call.client.submit(submission).await?, call.take_warnings())))
 }
 
@@ -114,7 +114,7 @@ async fn submit_many(call: &mut Call, Batch { jobs }: Batch) -> Handled<Json<Res
         .into_iter()
         .enumerate()
         .map(|(at, job)| read(job).map_err(|cause| Invalid(format!("jobs[{at}]: {cause}"))));
-    let (submissions, warnings): (Vec<_>, Vec<_>) = read.collect::<Result<_, _>>()?;
+    let (submissions, warnings): (Vec<_>, Vec<_>) = with_one_budget(|| read.collect::<Result<_, _>>())?;
     let results =
         call.client.submit_many(submissions).await?.into_iter().zip(warnings).map(|(result, warnings)| match result {
             Ok(submitted) => Verdict::Accepted(Accepted::new(submitted, warnings)),
@@ -137,8 +137,12 @@ struct NewFlow {
 
 async fn submit_flow(call: &mut Call, NewFlow { name, defaults, steps }: NewFlow) -> Handled<Json<Accepted>> {
     validate_flow_name(&name)?;
+    if steps.len() > limits::FLOW_STEPS {
+        return Err(Problem::invalid(format!("a flow has 1 to {} steps", limits::FLOW_STEPS)));
+    }
     let steps = steps.into_iter().map(|(name, step)| (name, step.0)).collect();
-    let flow = flow::assemble(name, defaults.0, steps, &call.desk()).map_err(|(_, cause)| Problem::invalid(cause))?;
+    let flow = with_one_budget(|| flow::assemble(name, defaults.0, steps, &call.desk()))
+        .map_err(|(_, cause)| Problem::invalid(cause))?;
     Ok(Json(Accepted::new(call.client.submit_flow(flow).await?, call.take_warnings())))
 }
 

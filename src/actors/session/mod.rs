@@ -34,10 +34,9 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-pub use self::sql::QUERIES_AT_ONCE;
 pub use self::turns::Turns;
 use super::activity::{Activity, Cause, REQUEST};
-use super::admission::Place;
+use super::admission::{Place, Share};
 use super::caller::{Caller, MONITOR, Trust};
 use super::cluster::Cluster;
 use super::depot::Pin;
@@ -69,6 +68,7 @@ pub struct Exchange {
     /// The job that ends with this connection.
     leashed: Option<JobId>,
     step: Option<super::steps::Claim>,
+    share: Arc<Share>,
     _place: Place,
 }
 
@@ -122,6 +122,7 @@ impl Session {
             Mailbox::new(format!("{}, {peer}", caller.person.name), cluster.session_meter.clone());
         unstarted.start(Self);
         let exchange = Exchange {
+            share: cluster.admission.share_of(&caller.person.name, caller.is_admin(&cluster)),
             cluster,
             connection,
             caller,
@@ -362,6 +363,7 @@ impl Exchange {
     }
 
     async fn read<T: Send + 'static>(&self, read: impl FnOnce(&Reader) -> Served<T> + Send + 'static) -> Served<T> {
+        let _turn = self.share.read_turn().await;
         self.cluster.readers.read(read).await
     }
 

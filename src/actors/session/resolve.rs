@@ -1,12 +1,11 @@
 //! From what users write (`last`, `3-9`, `7.1-100`) to jobs and tasks that exist.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use super::{Served, refuse};
 use crate::model::array::Array;
 use crate::model::ids::{JobId, Position};
+use crate::model::limits::SELECTED_PARTS;
 use crate::model::spec::JobSpec;
 use crate::model::target::{Jobs, Selection, Target};
 use crate::sched::queue::Requester;
@@ -32,20 +31,31 @@ pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) 
             .map(Selection::whole)
             .collect());
     }
-    let mut selected: BTreeMap<JobId, Option<Vec<Range<Position>>>> = BTreeMap::new();
+    let (mut selected, mut parts) = (Vec::new(), 0);
     for target in targets {
-        for job in jobs(store, by, &target.jobs, only)? {
+        let jobs = jobs(store, by, &target.jobs, only)?;
+        parts += jobs.len() as u64 * target.tasks.as_ref().map_or(1, Array::most_spans);
+        if parts > SELECTED_PARTS {
+            refuse!("one request may name {SELECTED_PARTS} jobs and ranges of tasks at most");
+        }
+        selected.reserve(jobs.len());
+        for job in jobs {
             let positions = target.tasks.as_ref().map(|wanted| positions(store, job, wanted)).transpose()?;
-            match selected.entry(job) {
-                Entry::Vacant(entry) => drop(entry.insert(positions)),
-                Entry::Occupied(mut entry) => match (entry.get_mut(), positions) {
-                    (Some(spans), Some(more)) => spans.extend(more),
-                    (spans, _) => *spans = None,
-                },
-            }
+            selected.push(Selection { job, positions });
         }
     }
-    Ok(selected.into_iter().map(|(job, spans)| Selection { job, positions: spans.map(merged) }).collect())
+    selected.sort_unstable_by_key(|selection| selection.job);
+    selected.dedup_by(|next, kept| {
+        if next.job == kept.job {
+            match (&mut kept.positions, next.positions.take()) {
+                (Some(spans), Some(more)) => spans.extend(more),
+                (spans, _) => *spans = None,
+            }
+        }
+        next.job == kept.job
+    });
+    selected.iter_mut().for_each(|selection| selection.positions = selection.positions.take().map(merged));
+    Ok(selected)
 }
 
 /// Keeps a long read of one job from ending early, and in silence, because the job is pruned meanwhile.

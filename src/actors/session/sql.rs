@@ -7,14 +7,13 @@ use tokio::sync::mpsc::{self, error::SendTimeoutError};
 use tokio::time::timeout_at;
 
 use super::{Exchange, Failure, Served, refuse};
+use crate::actors::admission::QUERIES_AT_ONCE;
 use crate::actors::cluster::Cluster;
 use crate::messages::client::Reply;
 use crate::model::limits::{SQL_BYTES, SQL_DISK_BYTES, SQL_TIME};
 use crate::model::units::{format_duration, format_size};
 use crate::store::sql::{SqlError, SqlPage, query};
 
-/// Further queries wait their turn, within their time limit.
-pub const QUERIES_AT_ONCE: usize = 8;
 const LOWEST_PRIORITY: i32 = 19;
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// What a query may cost a disk that is nearly full.
@@ -68,7 +67,7 @@ impl Exchange {
         }
         let (cluster, deadline, limit) = (self.cluster.clone(), Instant::now() + limit, format_duration(limit));
         let too_slow = format!("the query was stopped at its time limit of {limit}; narrow it, or raise --timeout");
-        let Ok(turn) = timeout_at(deadline.into(), cluster.sql_turns.clone().acquire_owned()).await else {
+        let Ok(turn) = timeout_at(deadline.into(), self.share.query_turn()).await else {
             refuse!("the limit of {QUERIES_AT_ONCE} queries at once is reached, and none ended within {limit}");
         };
         let ((sender, mut pages), (finish, finished)) = (mpsc::channel(2), tokio::sync::oneshot::channel());

@@ -18,6 +18,8 @@ use crate::store::Reader;
 /// Only for the progress bar. The end of a job, and output, wake a watch at once.
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 const JOBS_PER_READ: usize = 256;
+/// More jobs than this are waited for a batch at a time, since each that is watched takes some hundred bytes.
+const JOBS_PER_WATCH: usize = 10_000;
 
 /// One watched job.
 struct Entry {
@@ -110,7 +112,18 @@ impl Exchange {
         self.leash(selections.first().filter(|_| leashed).map(|selection| selection.job));
         let mut total = Counts::default();
         loop {
-            self.await_end(selections, &mut total, progress, &output).await?;
+            let mut later = Vec::new();
+            for batch in selections.chunks(JOBS_PER_WATCH).skip(1).filter(|_| progress) {
+                total.replace(Counts::default(), *later.push_mut(self.count_tasks(batch.to_vec()).await?));
+            }
+            let mut counted = [Counts::default()].into_iter().chain(later);
+            for batch in selections.chunks(JOBS_PER_WATCH) {
+                total.replace(counted.next().unwrap_or_default(), Counts::default());
+                self.await_end(batch.to_vec(), &mut total, progress, &output).await?;
+                if batch.len() == JOBS_PER_WATCH {
+                    self.connection.flush().await?;
+                }
+            }
             // Tasks may have submitted more.
             selections = if until_none_left { self.resolve(Vec::new()).await? } else { Vec::new() };
             if selections.is_empty() {
@@ -119,6 +132,20 @@ impl Exchange {
             }
             self.reply(Reply::Resolved(selections.clone()))?;
         }
+    }
+
+    /// So that the progress bar covers the jobs that are not watched yet.
+    async fn count_tasks(&self, selections: Vec<Selection>) -> Served<Counts> {
+        self.read(move |store| {
+            let mut total = Counts::default();
+            for selection in &selections {
+                if let Some(view) = store.job(selection.job)? {
+                    total.replace(Counts::default(), store.counts(selection, view.tasks)?);
+                }
+            }
+            Ok(total)
+        })
+        .await
     }
 
     async fn await_end(

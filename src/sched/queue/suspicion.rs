@@ -3,6 +3,8 @@
 //! A job that fails on one node, too often for chance, avoids it. Once that job succeeds elsewhere, it accuses the node.
 //! Enough accusations, with no success on the node between them, bench it. It comes back by itself, on probation: it gets
 //! one task, and the rest only if that one does well.
+//!
+//! Any user can make their jobs fail on a node. So on a shared cluster it takes the jobs of two users, or those of root.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,6 +14,7 @@ use crate::messages::batch::Change;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::node::Avoided;
 use crate::model::outcome::{Outcome, Reason};
+use crate::model::policy::ROOT;
 
 /// A run of failures is put down to the node when the job's failures elsewhere make it less likely than this.
 const CHANCE: f64 = 1e-4;
@@ -68,7 +71,10 @@ impl Track {
 /// How a node has fared.
 #[derive(Debug, Default)]
 pub struct Reputation {
-    accusations: BTreeMap<JobId, u32>,
+    /// Each with its job's owner, and its weight.
+    accusations: BTreeMap<JobId, (String, u32)>,
+    /// The users whose jobs have benched it by failing on probation.
+    failed_probes: BTreeSet<String>,
     benchings: u32,
     pub trial: Option<Trial>,
 }
@@ -190,12 +196,24 @@ impl Queue {
 
     fn accuse(&mut self, node: NodeId, id: JobId, weight: u32, cause: &str) {
         let Some(member) = self.members.get_mut(&node).filter(|member| member.record.bench.is_none()) else { return };
-        if member.reputation.trial.is_some() {
-            return self.bench(node, format!("job {id} failed here too, and succeeds elsewhere: {cause}"));
+        let (owner, reputation) = (&self.jobs[&id].definition.owner, &mut member.reputation);
+        let is_trusted = |user: &str| !self.settings.shared || user == ROOT;
+        if reputation.trial.is_some() {
+            if is_trusted(owner) || reputation.failed_probes.insert(owner.clone()) {
+                self.bench(node, format!("job {id} failed here too, and succeeds elsewhere: {cause}"));
+            }
+            return;
         }
-        let accusations = &mut member.reputation.accusations;
-        accusations.insert(id, weight);
-        if accusations.values().sum::<u32>() >= ENOUGH_TO_BENCH {
+        let accusations = &mut reputation.accusations;
+        let weight_of =
+            |user: &str| accusations.values().filter(|(own, _)| own == user).map(|(_, weight)| weight).sum::<u32>();
+        // One user's word counts for half of what it takes.
+        let room = if is_trusted(owner) { weight } else { STRONG.saturating_sub(weight_of(owner)) };
+        if room > 0 {
+            let (_, charged) = accusations.entry(id).or_insert_with(|| (owner.clone(), 0));
+            *charged = weight.min(*charged + room);
+        }
+        if accusations.values().map(|(_, weight)| weight).sum::<u32>() >= ENOUGH_TO_BENCH {
             let jobs = accusations.keys().map(ToString::to_string).collect::<Vec<_>>().join(", ");
             self.bench(node, format!("tasks of jobs {jobs} fail here and succeed elsewhere: {cause}"));
         }
@@ -249,7 +267,7 @@ impl Queue {
                     Some(Trial::Benched { ticks_left: ticks_left - 1 })
                 }
                 Some(Trial::Probing { ticks: PROBATION_TICKS.. }) => {
-                    member.reputation.benchings = 0;
+                    member.reputation = Reputation::default();
                     None
                 }
                 Some(Trial::Probing { ticks }) if !member.jobs.is_empty() => Some(Trial::Probing { ticks: ticks + 1 }),
