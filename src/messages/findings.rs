@@ -13,6 +13,7 @@ named_enum!(
     Trouble {
         ServerDown = "server-down",
         MissingServers = "missing-servers",
+        LaggingServers = "lagging-servers",
         StuckActor = "stuck-actor",
         LowDisk = "low-disk",
         SlowCommits = "slow-commits",

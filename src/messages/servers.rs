@@ -1,5 +1,6 @@
 //! What the servers of one cluster keep in their log, and say to each other.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -91,6 +92,25 @@ pub enum Call {
     TakeOver(TransferLeaderRequest<Servers>),
     /// Its files follow.
     Snapshot(VoteOf<Servers>, SnapshotMetaOf<Servers>),
+    Progress,
+    /// Its answer can be large, and comes as a block.
+    Inventory,
+}
+
+/// A follower's, for `doctor`.
+#[derive(Serialize, Deserialize)]
+pub struct Progress {
+    /// The last entry that its store has.
+    pub applied: Option<u64>,
+    pub lacks_room: bool,
+}
+
+/// The captured output and staged files that the leader has.
+#[derive(Serialize, Deserialize)]
+pub struct Inventory {
+    /// They were listed after this entry had been applied.
+    pub applied: u64,
+    pub files: HashSet<PathBuf>,
 }
 
 /// A server asks to join: first for the keys, and once it runs, to be made a member.

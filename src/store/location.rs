@@ -57,6 +57,13 @@ impl Location {
     /// Names the file, and for damage the way forward.
     pub fn explain(&self, error: &StoreError) -> String {
         let file = self.database();
+        if let StoreError::DamagedLog(log, offset) = error {
+            return format!(
+                "{error}. Move the folder aside, and put a copy of a `dunlin backup` in its place; without one, copy the \
+                 folder, and `truncate -s {offset} {}` to go on without those changes",
+                log.display()
+            );
+        }
         if !error.is_damage() {
             return format!("cannot use {}: {error}", file.display());
         }

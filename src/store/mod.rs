@@ -33,6 +33,7 @@ mod tasks;
 mod tests;
 mod timeline;
 mod usage;
+mod wal;
 
 use std::cell::Cell;
 
@@ -67,6 +68,8 @@ pub enum StoreError {
     TooNew(usize),
     #[error("{0}")]
     Damaged(String),
+    #[error("{} is damaged at byte {}, and acknowledged changes lie beyond that", .0.display(), .1)]
+    DamagedLog(std::path::PathBuf, u64),
 }
 
 impl StoreError {
@@ -97,6 +100,10 @@ pub struct Writer {
 impl Writer {
     /// Brings the store's format up to date, and keeps a copy of it as it was. Creates the store, unless it is `expected` to be there.
     pub fn open(location: &Location, expected: bool) -> Result<Self> {
+        // One of several servers syncs Raft's log instead, and applies that again after a crash.
+        if !replica::Log::file(location.folder()).exists() {
+            wal::check(&location.log())?;
+        }
         let version = if location.database().exists() { Reader::open(location)?.inspect(location)? } else { 0 };
         if version == 0 && expected {
             return Err(StoreError::Damaged("it is missing or empty".into()));

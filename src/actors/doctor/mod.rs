@@ -6,6 +6,7 @@ mod work;
 
 pub use self::server::is_serving;
 use super::cluster::Cluster;
+use super::replica::members;
 use crate::messages::findings::{Diagnosis, VERSION};
 use crate::model::Invalid;
 use crate::model::node::NodeState;
@@ -14,7 +15,8 @@ use crate::store::StoreError;
 /// `named` are the nodes to probe closely.
 pub async fn examine(cluster: &Cluster, named: &[String]) -> Result<Diagnosis, Invalid> {
     let unreadable = |error: StoreError| Invalid(format!("the server cannot read its store: {error}"));
-    let (probed, queued) = tokio::join!(nodes::probe(cluster, named), work::examine(cluster));
+    let (probed, queued, lagging) =
+        tokio::join!(nodes::probe(cluster, named), work::examine(cluster), members::lagging(cluster));
     let mut findings =
         [probed?, queued.map_err(unreadable)?, cluster.readers.read(nodes::on_record).await.map_err(unreadable)?]
             .concat();
@@ -23,7 +25,8 @@ pub async fn examine(cluster: &Cluster, named: &[String]) -> Result<Diagnosis, I
         nodes::flapping(cluster)
             .into_iter()
             .chain(cluster.pools.finding())
-            .chain(super::replica::members::finding(cluster)),
+            .chain(members::finding(cluster))
+            .chain(lagging),
     );
     let totals = cluster.pulse.totals().nodes;
     Ok(Diagnosis {

@@ -56,9 +56,24 @@ pub async fn examine(cluster: &Cluster) -> Result<Vec<Finding>> {
             outputs.await?,
             "prune, or raise the limit with `dunlin limit USER --output SIZE`",
         ),
+        empty_partitions(cluster).await,
         idle_cpus(cluster).await?,
     ];
     Ok(findings.into_iter().flatten().collect())
+}
+
+/// With a pool, nodes come only while work waits, so an empty partition is no fault.
+async fn empty_partitions(cluster: &Cluster) -> Option<Finding> {
+    let partitions = cluster.queue.peek(|queue| queue.partitions()).await.filter(|_| cluster.pools.all().is_empty())?;
+    let empty = partitions.into_iter().filter(|partition| partition.nodes == 0);
+    Finding::of(
+        Trouble::EmptyPartitions,
+        "partitions have no nodes, so their jobs cannot start",
+        empty.map(
+            |partition| if partition.default { format!("{}, the default", partition.name) } else { partition.name },
+        ),
+        "compare their `nodes` and `require` with `dunlin nodes`; a name must match whole, with any domain",
+    )
 }
 
 async fn idle_cpus(cluster: &Cluster) -> Result<Option<Finding>> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use openraft::{ChangeMembers, Instant, RaftMetrics};
 use tokio::time::timeout;
 
@@ -10,7 +11,9 @@ use super::{LEASE, Replica};
 use crate::actors::cluster::Cluster;
 use crate::actors::node::ToNode;
 use crate::messages::findings::{Finding, Trouble};
-use crate::messages::servers::{Application, Decision, FOUNDER, Member, Seat, ServerRole, ServerView, Servers};
+use crate::messages::servers::{
+    Application, Decision, FOUNDER, Member, Progress, Seat, ServerRole, ServerView, Servers,
+};
 use crate::net::endpoint::dial;
 use crate::net::folder::Folder;
 use crate::net::token::Token;
@@ -18,6 +21,7 @@ use crate::store::replica::Log;
 
 /// Then the applicant is told to ask again.
 const PATIENCE: Duration = Duration::from_secs(10);
+const CATCH_UP_WITHIN: Duration = Duration::from_secs(2);
 
 pub(super) fn is_up(metrics: &RaftMetrics<Servers>, id: u64) -> bool {
     let heard = metrics.heartbeat.as_ref().and_then(|all| *all.get(&id)?);
@@ -119,6 +123,31 @@ pub fn finding(cluster: &Cluster) -> Option<Finding> {
     let pair = (servers.len() == 2).then(|| "with two servers, the loss of either stops the cluster".into());
     let advice = "start what is down, or replace it: `dunlin servers --remove ADDRESS`, and `dunlin server --join`";
     Finding::of(Trouble::MissingServers, "the cluster is short of servers", down.chain(pair), advice)
+}
+
+/// Followers that answer, but do not get to where the leader is now.
+pub async fn lagging(cluster: &Cluster) -> Option<Finding> {
+    let replica = cluster.replica.as_ref()?;
+    let metrics = &replica.metrics();
+    let examine = async |(&id, member): (&u64, &Member)| {
+        let (mut peer, deadline) = (replica.peer(id)?, tokio::time::Instant::now() + CATCH_UP_WITHIN);
+        loop {
+            let Progress { applied, lacks_room } = peer.progress().await?;
+            let behind = metrics.last_applied?.index.checked_sub(applied.unwrap_or(0)).filter(|behind| *behind > 0)?;
+            if tokio::time::Instant::now() >= deadline {
+                let cause = if lacks_room { ", and its disk is full" } else { "" };
+                return Some(format!("{} is {behind} entries behind{cause}", member.name()));
+            }
+            tokio::time::sleep(CATCH_UP_WITHIN / 20).await;
+        }
+    };
+    let followers = metrics.membership_config.nodes().filter(|(id, _)| **id != metrics.id);
+    Finding::of(
+        Trouble::LaggingServers,
+        "servers stay behind the leader, and could not take over",
+        join_all(followers.map(examine)).await.into_iter().flatten(),
+        "read their logs; one whose disk is full catches up by itself after `dunlin prune`, or once there is room",
+    )
 }
 
 impl Replica {

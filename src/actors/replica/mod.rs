@@ -4,8 +4,8 @@ mod files;
 pub mod forward;
 pub mod members;
 mod peers;
+mod upkeep;
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
@@ -74,8 +74,7 @@ impl Replica {
     pub async fn start(location: Location, has_run: bool, token: Token, own: Member) -> anyhow::Result<Arc<Self>> {
         let (log, seat) =
             Log::open(&location).with_context(|| format!("cannot use {}", Log::file(location.folder()).display()))?;
-        let machine =
-            Writer::open(&location, has_run).and_then(|writer| Machine::new(writer, location.clone(), log.is_new()));
+        let machine = Writer::open(&location, has_run).and_then(|writer| Machine::new(writer, location.clone(), &log));
         let machine = machine.map_err(|error| anyhow!(location.explain(&error)))?;
         Image::remove_leftovers(&location)?;
         let (writer, applied_bytes) = (machine.writer.clone(), machine.applied_bytes.clone());
@@ -107,6 +106,7 @@ impl Replica {
             Arc::new(Self { raft, arbiter, seat, log, writer, location, token, term, route, file_turn, member_turn });
         actix_rt::spawn(replica.clone().follow_leader());
         actix_rt::spawn(replica.clone().keep_log_short(applied_bytes));
+        actix_rt::spawn(replica.clone().follow_prunes());
         Ok(replica)
     }
 
@@ -214,27 +214,5 @@ impl Replica {
                 std::thread::park()
             }
         })
-    }
-
-    /// Raft goes by the number of entries, and these can be large.
-    async fn keep_log_short(self: Arc<Self>, applied_bytes: Arc<AtomicU64>) {
-        let mut mark = None;
-        loop {
-            sleep(LEASE).await;
-            if applied_bytes.load(Ordering::Relaxed) >= KEPT.1 {
-                applied_bytes.store(0, Ordering::Relaxed);
-                if let Some(earlier) = std::mem::replace(&mut mark, self.metrics().last_applied) {
-                    self.drop_log_upto(earlier.index).await;
-                }
-            }
-        }
-    }
-
-    async fn drop_log_upto(&self, index: u64) {
-        let is_synced = |metrics: &RaftMetrics<Servers>| metrics.snapshot.is_some_and(|id| id.index >= index);
-        while !is_synced(&self.metrics()) && self.raft.trigger().snapshot().await.is_ok() {
-            let _ = timeout(LEASE, self.until(is_synced)).await;
-        }
-        let _ = self.raft.trigger().purge_log(index).await;
     }
 }

@@ -21,11 +21,11 @@ use tokio::time::timeout;
 use super::Replica;
 use crate::messages::codec;
 use crate::messages::hello::Role;
-use crate::messages::servers::{Call, Member, Seat, Servers};
+use crate::messages::servers::{Call, Inventory, Member, Progress, Seat, Servers};
 use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
 use crate::net::token::Token;
-use crate::store::replica::{Image, files_in};
+use crate::store::replica::{Image, files_in, list_files};
 
 /// A call gets this long, and more by its size. A new connection is quicker than TCP's growing pauses.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -48,6 +48,12 @@ impl RaftNetworkFactory<Servers> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, id: u64, member: &Member) -> Peer {
+        self.peer(id, member)
+    }
+}
+
+impl Network {
+    fn peer(&self, id: u64, member: &Member) -> Peer {
         let endpoint = Endpoint::Token(Token { addresses: member.addresses.clone(), ..self.token.clone() });
         Peer { endpoint, seat: Seat { cluster: self.cluster, id }, connection: None }
     }
@@ -76,6 +82,19 @@ impl Peer {
             timeout(PATIENCE + Duration::from_secs_f64(call.len() as f64 / SLOWEST_BYTES_PER_SECOND), exchange).await?
         };
         calling.await.map_err(|error| unreachable(error).into())
+    }
+
+    pub async fn progress(&mut self) -> Option<Progress> {
+        self.call(Call::Progress).await.ok()
+    }
+
+    pub async fn inventory(&mut self) -> io::Result<Inventory> {
+        let exchange = async {
+            let mut connection = self.send(&codec::encode(&Call::Inventory)?).await?;
+            connection.receive_answer::<()>().await?;
+            Ok(codec::decode(&connection.receive_block(usize::MAX).await?)?)
+        };
+        timeout(30 * PATIENCE, exchange).await?
     }
 
     async fn send_image(&mut self, vote: VoteOf<Servers>, image: Image) -> io::Result<SnapshotResponse<Servers>> {
@@ -156,6 +175,15 @@ impl RaftNetworkV2<Servers> for Peer {
 }
 
 impl Replica {
+    pub(super) fn peer(&self, id: u64) -> Option<Peer> {
+        let network = Network { token: self.token.clone(), cluster: self.seat.cluster };
+        self.metrics().membership_config.get_node(&id).map(|member| network.peer(id, member))
+    }
+
+    fn applied(&self) -> Option<u64> {
+        self.metrics().last_applied.map(|entry| entry.index)
+    }
+
     /// For a caller that has shown the owner's secret.
     pub async fn answer_peer(self: Arc<Self>, mut connection: Connection) -> io::Result<()> {
         let raft = &self.raft;
@@ -172,12 +200,34 @@ impl Replica {
                     connection.queue(&raft.handle_transfer_leader(request).await.map_err(io::Error::other)?)
                 }
                 Call::Snapshot(vote, meta) => {
-                    let snapshot = Snapshot { meta, snapshot: self.receive_image(&mut connection).await? };
+                    let snapshot = match self.receive_image(&mut connection).await {
+                        Ok(snapshot) => Snapshot { meta, snapshot },
+                        Err(error) => return Err(self.give_up_image(error).await),
+                    };
                     connection.queue(&raft.install_full_snapshot(vote, snapshot).await.map_err(io::Error::other)?)
+                }
+                Call::Progress => {
+                    connection.queue(&Progress { applied: self.applied(), lacks_room: self.log.room.is_short() })
+                }
+                Call::Inventory => {
+                    let (applied, folder) = (self.applied().unwrap_or(0), self.location.folder().to_owned());
+                    let files = spawn_blocking(move || list_files(&folder)).await??;
+                    connection.queue(&())?;
+                    connection.send_block(&codec::encode(&Inventory { applied, files })?).await
                 }
             }?;
             connection.flush().await?;
         }
+    }
+
+    /// The pause keeps the leader from copying its whole store again at once.
+    async fn give_up_image(&self, error: io::Error) -> io::Error {
+        tracing::error!(%error, "cannot copy the store from the leader");
+        if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
+            self.log.room.note_lack();
+        }
+        tokio::time::sleep(PATIENCE).await;
+        error
     }
 
     async fn receive_image(&self, connection: &mut Connection) -> io::Result<Image> {

@@ -16,16 +16,19 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
+use super::Room;
+use super::machine::RETRY_AFTER;
 use crate::messages::codec::{self, PROTOCOL};
 use crate::messages::servers::{LOG_FILE as FILE, Record, Seat, Servers};
 use crate::model::{locked, protocol_2};
 use crate::store::apply::execute;
 use crate::store::columns::Json;
-use crate::store::{Location, Result};
+use crate::store::{Location, Result, wal};
 
 type Entry = EntryOf<Servers>;
 type Work = Box<dyn FnOnce(&mut Connection) + Send>;
 
+const WAL_FILE: &str = "raft.db-wal";
 const RECENT_BYTES: usize = 16 << 20;
 /// One call carries about this much.
 const CALL_BYTES: usize = 4 << 20;
@@ -34,6 +37,7 @@ const CALL_BYTES: usize = 4 << 20;
 pub struct Log {
     state: Arc<Mutex<State>>,
     writer: mpsc::Sender<Work>,
+    pub room: Arc<Room>,
 }
 
 struct State {
@@ -56,6 +60,28 @@ fn get<T: DeserializeOwned>(db: &Connection, name: &str) -> Result<Option<T>> {
 
 fn set(db: &Connection, name: &str, value: impl Serialize) -> Result<()> {
     execute(db, "INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, Json(value))).map(drop)
+}
+
+fn delete_upto(db: &Connection, upto: LogIdOf<Servers>) -> Result<()> {
+    // A write that waits for room does the latest purge ahead of its turn.
+    let upto = get(db, "purged")?.map_or(upto, |earlier| upto.max(earlier));
+    execute(db, "DELETE FROM entries WHERE position <= ?", [upto.index]).and_then(|_| set(db, "purged", upto))
+}
+
+fn commit(db: &mut Connection, change: &impl Fn(&Connection) -> Result<()>) -> Result<()> {
+    let transaction = db.transaction()?;
+    change(&transaction)?;
+    Ok(transaction.commit()?)
+}
+
+/// Gives free pages back to the file system. In slices, since each page that moves takes room in SQLite's own log first.
+fn give_back_space(db: &Connection) -> Result<()> {
+    let free_pages = || db.pragma_query_value(None, "freelist_count", |row| row.get::<_, u64>(0));
+    for _ in 0..free_pages()?.div_ceil(1000) {
+        db.prepare_cached("PRAGMA incremental_vacuum(1000)")?.query_map([], |_| Ok(()))?.try_for_each(|step| step)?;
+        db.query_row("PRAGMA wal_checkpoint(RESTART)", [], |_| Ok(()))?;
+    }
+    Ok(db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?)
 }
 
 /// Encodes each entry anew, in one commit.
@@ -85,14 +111,20 @@ impl Log {
         folder.join(FILE)
     }
 
+    /// What it takes on the disk.
+    pub fn bytes(folder: &Path) -> u64 {
+        [FILE, WAL_FILE].iter().filter_map(|name| folder.join(name).metadata().ok()).map(|file| file.len()).sum()
+    }
+
     pub fn create(location: &Location, seat: Seat) -> Result<()> {
         let (name, flags) = ("raft.new", OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE);
-        for leftover in [name, "raft.new-journal", "raft.db-wal", "raft.db-shm"] {
+        for leftover in [name, "raft.new-journal", WAL_FILE, "raft.db-shm"] {
             let _ = std::fs::remove_file(location.folder().join(leftover));
         }
         let db = Location::connect_to(location.handle(), name, flags)?;
         db.execute_batch(&format!(
-            "CREATE TABLE entries (position INTEGER PRIMARY KEY, entry BLOB NOT NULL) STRICT;
+            "PRAGMA auto_vacuum = INCREMENTAL;
+             CREATE TABLE entries (position INTEGER PRIMARY KEY, entry BLOB NOT NULL) STRICT;
              CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
              PRAGMA user_version = {PROTOCOL}"
         ))?;
@@ -104,6 +136,7 @@ impl Log {
 
     pub fn open(location: &Location) -> Result<(Self, Seat)> {
         let connect = || Location::connect_to(location.handle(), FILE, OpenFlags::SQLITE_OPEN_READ_WRITE);
+        wal::check(&location.folder().join(WAL_FILE))?;
         let mut db = connect()?;
         let protocol: u16 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if protocol > PROTOCOL {
@@ -114,6 +147,12 @@ impl Log {
         if protocol == 2 {
             migrate_from_protocol_2(&mut db)?;
         }
+        // A log of protocol 2 cannot shrink until it has been rebuilt, which takes room for a copy.
+        if db.pragma_query_value(None, "auto_vacuum", |row| row.get::<_, u8>(0))? == 0
+            && let Err(error) = db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+        {
+            tracing::warn!(%error, "cannot rebuild {FILE}, so it will not shrink; the next start tries again");
+        }
         let seat = get(&db, "seat")?.ok_or(io::Error::other("it names no server"))?;
         let (vote, purged) = (get(&db, "vote")?, get(&db, "purged")?);
         let state = State { reader: connect()?, recent: VecDeque::new(), recent_bytes: 0, vote, purged };
@@ -121,7 +160,7 @@ impl Log {
         std::thread::Builder::new()
             .name("raft-log".into())
             .spawn(move || works.into_iter().for_each(|work| work(&mut db)))?;
-        Ok((Self { state: Arc::new(Mutex::new(state)), writer }, seat))
+        Ok((Self { state: Arc::new(Mutex::new(state)), writer, room: Arc::default() }, seat))
     }
 
     /// It has taken part in nothing yet.
@@ -142,24 +181,46 @@ impl Log {
         locked(&self.state)
     }
 
-    /// Writes are done in order, each in one commit.
+    /// After the writes that are under way.
+    pub fn shrink(&self) {
+        let work = |db: &mut Connection| {
+            if let Err(error) = give_back_space(db) {
+                tracing::debug!(%error, "cannot shrink the log");
+            }
+        };
+        let _ = self.writer.send(Box::new(work));
+    }
+
+    /// Writes are done in order, each in one commit. A follower waits for room on the disk.
     fn write(
         &self,
-        change: impl FnOnce(&Connection) -> Result<()> + Send + 'static,
+        change: impl Fn(&Connection) -> Result<()> + Send + 'static,
         then: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<()> {
-        let commit = |db: &mut Connection| {
-            let transaction = db.transaction()?;
-            change(&transaction)?;
-            Result::Ok(transaction.commit()?)
-        };
-        let work = |db: &mut Connection| {
-            then(commit(db).map_err(|error| io::Error::other(format!("cannot write {FILE}: {error}"))))
+        let (state, room) = (self.state.clone(), self.room.clone());
+        let work = move |db: &mut Connection| {
+            let mut written = commit(db, &change);
+            while let Err(error) = &written
+                && error.may_pass()
+                && room.may_wait()
+            {
+                if !room.is_short() {
+                    tracing::error!(%error, "cannot write {FILE}; trying again until it works");
+                }
+                room.note_lack();
+                std::thread::sleep(RETRY_AFTER);
+                // A purge that would free room may be queued behind this write.
+                let purged = locked(&state).purged;
+                let _ = db.query_row("PRAGMA wal_checkpoint(RESTART)", [], |_| Ok(()));
+                let _ = purged.map(|upto| commit(db, &|db| delete_upto(db, upto)));
+                written = commit(db, &change);
+            }
+            then(written.map_err(|error| io::Error::other(format!("cannot write {FILE}: {error}"))))
         };
         self.writer.send(Box::new(work)).map_err(|_| io::Error::other("the log's writer has ended"))
     }
 
-    async fn write_and_wait(&self, change: impl FnOnce(&Connection) -> Result<()> + Send + 'static) -> io::Result<()> {
+    async fn write_and_wait(&self, change: impl Fn(&Connection) -> Result<()> + Send + 'static) -> io::Result<()> {
         let (done, result) = oneshot::channel();
         self.write(change, |written| drop(done.send(written)))?;
         result.await.map_err(io::Error::other)?
@@ -286,11 +347,9 @@ impl RaftLogStorage<Servers> for Log {
         while let Some(entry) = state.recent.pop_front_if(|entry| entry.log_id.index <= upto.index) {
             state.recent_bytes -= size(&entry);
         }
-        let delete = move |db: &Connection| {
-            execute(db, "DELETE FROM entries WHERE position <= ?", [upto.index]).and_then(|_| set(db, "purged", upto))
-        };
-        self.write(delete, |written| {
-            drop(written.inspect_err(|error| tracing::warn!(%error, "cannot shorten the log")))
-        })
+        self.write(
+            move |db| delete_upto(db, upto),
+            |written| drop(written.inspect_err(|error| tracing::warn!(%error, "cannot shorten the log"))),
+        )
     }
 }

@@ -14,24 +14,25 @@ use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, SnapshotOf,
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership};
 use rusqlite::{Connection, ErrorCode};
 
-use super::{Image, blocking, files};
+use super::{Image, Log, Room, blocking, files};
 use crate::messages::codec;
-use crate::messages::servers::{Record, Servers};
+use crate::messages::servers::{FileChange, Record, Servers};
 use crate::model::locked;
 use crate::store::apply::execute;
 use crate::store::columns::Json;
 use crate::store::{Ledger, Location, Result, StoreError, Writer};
 
-const RETRY_AFTER: Duration = Duration::from_millis(250);
+pub(super) const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 pub(super) type Applied = (Option<LogIdOf<Servers>>, StoredMembershipOf<Servers>);
 
 #[derive(Clone)]
 pub struct Machine {
     pub writer: Arc<Mutex<Writer>>,
-    /// Since the start.
+    /// Since it was last read.
     pub applied_bytes: Arc<AtomicU64>,
     location: Location,
+    room: Arc<Room>,
     applied: Applied,
     /// How far the store is known to be on disk.
     synced: Arc<Mutex<Option<SnapshotMetaOf<Servers>>>>,
@@ -48,8 +49,8 @@ fn write_applied(db: &Connection, applied: &Applied) -> Result<()> {
 
 impl Machine {
     /// Beside a new log, the store may be a copy from another cluster, whose place in the log means nothing.
-    pub fn new(writer: Writer, location: Location, log_is_new: bool) -> Result<Self> {
-        if log_is_new {
+    pub fn new(writer: Writer, location: Location, log: &Log) -> Result<Self> {
+        if log.is_new() {
             write_applied(&writer.connection, &Applied::default())?;
         }
         writer.connection.execute_batch("PRAGMA synchronous = NORMAL")?;
@@ -58,6 +59,7 @@ impl Machine {
             writer: Arc::new(Mutex::new(writer)),
             applied_bytes: Arc::default(),
             location,
+            room: log.room.clone(),
             applied,
             synced: Arc::default(),
         })
@@ -76,6 +78,7 @@ impl Machine {
             EntryPayload::Normal(sealed) => {
                 self.applied_bytes.fetch_add(sealed.0.len() as u64, Ordering::Relaxed);
                 match codec::decode(&sealed.0).map_err(io::Error::from)? {
+                    Record::Files(change) if self.is_needless(entry.log_id.index, &change) => {}
                     Record::Files(change) => files::apply(&self.location, change)?,
                     Record::Batch(batch) => match writer.apply_with(&batch, |db| write_applied(db, &self.applied)) {
                         Err(error) if error.code() == Some(ErrorCode::ConstraintViolation) => {
@@ -89,6 +92,12 @@ impl Machine {
         write_applied(&writer.connection, &self.applied).map(|()| outcome)
     }
 
+    fn is_needless(&self, entry: u64, change: &FileChange) -> bool {
+        let FileChange::Output { job, segment, .. } = *change else { return false };
+        let file = self.location.segments().path(job, segment);
+        file.strip_prefix(self.location.folder()).is_ok_and(|file| self.room.is_deleted_later(entry, file))
+    }
+
     /// Waits for room on the disk.
     fn apply_patiently(&mut self, entry: &EntryOf<Servers>) -> Result<std::result::Result<(), String>> {
         let is_full =
@@ -100,6 +109,7 @@ impl Machine {
                     if !std::mem::replace(&mut has_said, true) {
                         tracing::error!(%error, "cannot apply the log; trying again until it works");
                     }
+                    self.room.note_lack();
                     locked(&self.writer).make_room();
                     std::thread::sleep(RETRY_AFTER);
                 }

@@ -4,6 +4,7 @@ mod files;
 mod image;
 mod log;
 mod machine;
+mod room;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::io;
 pub use self::image::{Image, files_in};
 pub use self::log::Log;
 pub use self::machine::Machine;
+pub use self::room::{Room, list_files};
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> super::Result<T> + Send + 'static) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?.map_err(io::Error::other)

@@ -13,8 +13,9 @@ impl StoreBuilder<Servers, Log, Machine, TempDir> for OnDisk {
         let folder = tempfile::tempdir().unwrap();
         let location = Location::new(folder.path()).unwrap();
         Log::create(&location, Seat { cluster: 7, id: 1 }).unwrap();
-        let machine = Machine::new(Writer::open(&location, false).unwrap(), location.clone(), true).unwrap();
-        Ok((folder, Log::open(&location).unwrap().0, machine))
+        let log = Log::open(&location).unwrap().0;
+        let machine = Machine::new(Writer::open(&location, false).unwrap(), location.clone(), &log).unwrap();
+        Ok((folder, log, machine))
     }
 }
 
