@@ -185,7 +185,7 @@ impl Keeper {
         if self.pool.allocations.is_empty() || self.listed_at.is_some_and(|at| at.elapsed() < pause) {
             return;
         }
-        let listing = provider::list(&self.pool.settings, &self.cluster.settings.owner).await;
+        let listing = provider::list(&self.pool.settings, &self.cluster.settings.owner, &self.pool.allocations).await;
         self.listed_at = Some(Instant::now());
         self.pool.listing_trouble = listing.as_ref().err().map(Fault::to_string);
         let Ok(listing) = listing else { return };
@@ -197,6 +197,10 @@ impl Keeper {
             );
             allocation.id = allocation.id.or(listed.flatten().map(|(id, _)| id.clone()));
             let (has_ended, is_stuck) = match listed {
+                // Its node shows that it is there, whatever keeps it out of the listing.
+                Some(None) if self.cluster.roster.connected().iter().any(|node| node.name() == allocation.node) => {
+                    (false, false)
+                }
                 Some(found) => (
                     found.is_none() && (allocation.id.is_some() || age > DOUBT),
                     found.is_some_and(|(_, is_stuck)| *is_stuck),
@@ -216,8 +220,9 @@ impl Keeper {
             }
             reviewed.push((allocation, has_ended, is_stillborn));
         }
-        let giving_up = reviewed.iter().map(async |(allocation, has_ended, _)| {
-            let is_due = allocation.stage == Stage::Ending && !has_ended;
+        let giving_up = reviewed.iter().map(async |(allocation, has_ended, is_stillborn)| {
+            // One that is not listed before its node has joined may only be hidden, so it is cancelled before it is forgotten.
+            let is_due = allocation.stage == Stage::Ending && (!has_ended || *is_stillborn);
             OptionFuture::from(is_due.then(|| provider::give_up(&self.pool.settings, allocation))).await
         });
         let results: Vec<_> = stream::iter(giving_up).buffered(GIVEN_UP_AT_ONCE).collect().await;

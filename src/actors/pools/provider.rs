@@ -1,7 +1,7 @@
 //! The commands with which a pool asks for allocations, finds them again and gives them up.
 
-use std::collections::HashMap;
-use std::ffi::OsString;
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -14,6 +14,8 @@ use crate::model::pool::{Allocation, LABEL, PoolSettings, Provider};
 use crate::model::text::OsText;
 
 pub const PATIENCE: Duration = Duration::from_secs(120);
+/// A user's own defaults, such as `SQUEUE_PARTITION`, would hide the pool's allocations from these commands.
+const FILTER_PREFIXES: [&[u8]; 2] = [b"SQUEUE_", b"SCANCEL_"];
 
 /// A line on what went wrong.
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +35,10 @@ async fn run(
     input: &[u8],
 ) -> Result<String, Fault> {
     let (mut command, name) = (Command::new(&words[0]), words[0].display());
-    command.args(&words[1..]).env_clear().envs(settings.environment.pairs()).envs(variables.iter().copied());
+    let is_filter = |name: &OsStr| FILTER_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix));
+    let inherited =
+        settings.environment.pairs().filter(|(name, _)| settings.provider == Provider::Commands || !is_filter(name));
+    command.args(&words[1..]).env_clear().envs(inherited).envs(variables.iter().copied());
     command
         .current_dir(settings.folder.as_os_str())
         .stdin(Stdio::piped())
@@ -94,7 +99,7 @@ fn script(settings: &PoolSettings, node: &str) -> Vec<u8> {
     [before.as_bytes(), &command, after.as_bytes()].concat()
 }
 
-/// Gives its id.
+/// Gives its id. In another Slurm cluster than the local one, that is `ID;CLUSTER`.
 pub async fn ask(
     settings: &PoolSettings,
     Allocation { tag, node, .. }: &Allocation,
@@ -122,36 +127,84 @@ pub async fn ask(
     };
     all.extend(settings.words.iter().map(|word| word.as_os_str().into()).chain(last));
     let reply = run(settings, all, &[], &script).await?;
-    let id = reply
-        .lines()
-        .rev()
-        .find(|line| line.starts_with(char::is_numeric))
-        .and_then(|line| line.trim().split(';').next());
+    let id = reply.lines().rev().find(|line| line.starts_with(char::is_numeric)).map(str::trim);
     id.map(Into::into).ok_or_else(|| Fault::Failed(format!("the reply has no job's id: {:.200}", reply.trim())))
 }
 
-/// By tag, the id of each of the user's that has not ended, and whether it is stuck. None where that cannot be known.
-pub async fn list(settings: &PoolSettings, user: &str) -> Result<Option<HashMap<String, (String, bool)>>, Fault> {
-    let (command, name_at) = match settings.provider {
-        Provider::Slurm => (words(["squeue", "-h", "-a", "-u", user, "-t", "PD,CF,R,S,CG", "-o", "%i %j"]), 1),
-        Provider::Pbs => (words(["qstat", "-u", user]), 3),
-        Provider::GridEngine => (words(["qstat", "-u", user]), 2),
-        Provider::Commands => return Ok(None),
+/// The value of an option among those that the user gave for `sbatch` or `qsub`.
+fn option(settings: &PoolSettings, short: &str, long: &[&str]) -> Option<String> {
+    let words = Vec::from_iter(settings.words.iter().map(ToString::to_string));
+    let value_at = |at: usize| match words[at].split_once('=') {
+        _ if words[at] == short || long.contains(&&*words[at]) => words.get(at + 1).cloned(),
+        Some((name, value)) if long.contains(&name) => Some(value.into()),
+        _ => words[at].strip_prefix(short).map(Into::into),
     };
-    let entry = |line: &str| {
+    (0..words.len()).rev().find_map(value_at)
+}
+
+/// The Slurm clusters in which the pool may have allocations. None is the local one.
+fn slurm_clusters(settings: &PoolSettings, allocations: &[Allocation]) -> BTreeSet<Option<String>> {
+    let inherited = || ["SBATCH_CLUSTERS", "SLURM_CLUSTERS"].iter().find_map(|name| settings.environment.get(name));
+    let mut clusters = match option(settings, "-M", &["--clusters", "--cluster"]).as_deref().or_else(inherited) {
+        Some(list) => list.split(',').map(|name| Some(name.into())).collect(),
+        None => BTreeSet::from([None]),
+    };
+    clusters.extend(allocations.iter().filter_map(|one| Some(Some(one.id.as_ref()?.split_once(';')?.1.into()))));
+    clusters
+}
+
+/// By tag, the id of each of the user's allocations that has not ended, and whether it is stuck.
+pub type Listing = HashMap<String, (String, bool)>;
+
+/// None where that cannot be known.
+pub async fn list(settings: &PoolSettings, user: &str, allocations: &[Allocation]) -> Result<Option<Listing>, Fault> {
+    let mut listing = Listing::new();
+    match settings.provider {
+        Provider::Slurm => {
+            for cluster in slurm_clusters(settings, allocations) {
+                let mut command = words(["squeue", "-h", "-a", "-u", user, "-t", "PD,CF,R,S,CG", "-o", "%i %j"]);
+                command.extend(cluster.iter().flat_map(|name| words(["-M", name])));
+                let text = run(settings, command, &[], &[]).await?;
+                listing.extend(entries(&text, 1, cluster.as_deref().filter(|name| *name != "all")));
+            }
+        }
+        Provider::Pbs => {
+            let mut command = words(["qstat", "-u", user]);
+            // `-q QUEUE@SERVER` goes to another server than the default one.
+            command.extend(option(settings, "-q", &[]).and_then(|queue| Some(queue[queue.find('@')?..].into())));
+            listing.extend(entries(&run(settings, command, &[], &[]).await?, 3, None));
+        }
+        Provider::GridEngine => {
+            listing.extend(entries(&run(settings, words(["qstat", "-u", user]), &[], &[]).await?, 2, None))
+        }
+        Provider::Commands => return Ok(None),
+    }
+    Ok(Some(listing))
+}
+
+/// `name_at` is the column with the job's name. `squeue -M` may name each cluster above its jobs.
+fn entries<'a>(
+    text: &'a str,
+    name_at: usize,
+    mut cluster: Option<&'a str>,
+) -> impl Iterator<Item = (String, (String, bool))> {
+    text.lines().filter_map(move |line| {
+        cluster = line.strip_prefix("CLUSTER: ").or(cluster);
         let cells = Vec::from_iter(line.split_whitespace());
         let (id, later) = (cells.first()?.split('.').next()?, cells.get(name_at + 1..)?);
-        (!later.contains(&"C") && !later.contains(&"F"))
-            .then(|| (cells[name_at].into(), (id.into(), later.contains(&"Eqw"))))
-    };
-    Ok(Some(run(settings, command, &[], &[]).await?.lines().filter_map(entry).collect()))
+        let id = cluster.map_or(id.into(), |cluster| format!("{id};{cluster}"));
+        (!later.contains(&"C") && !later.contains(&"F")).then(|| (cells[name_at].into(), (id, later.contains(&"Eqw"))))
+    })
 }
 
 pub async fn give_up(settings: &PoolSettings, Allocation { id, node, .. }: &Allocation) -> Result<(), Fault> {
     let command = match (settings.provider, id) {
         (Provider::Commands, _) => shell(&settings.words[1]),
         (_, None) => return Ok(()),
-        (Provider::Slurm, Some(id)) => words(["scancel", id]),
+        (Provider::Slurm, Some(id)) => match id.split_once(';') {
+            Some((id, cluster)) => words(["scancel", "-M", cluster, id]),
+            None => words(["scancel", id]),
+        },
         (_, Some(id)) => words(["qdel", id]),
     };
     run(settings, command, &[("DUNLIN_NODE", node)], &[]).await.map(drop)
