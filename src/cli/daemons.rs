@@ -87,6 +87,7 @@ pub struct Server {
 
 impl Server {
     pub fn execute(self, place: &Place) -> Done {
+        crate::daemon::ignore_early_signals();
         let (launch, has_file) = (self.launch, self.common.config.is_some());
         let read: Reread = Arc::new(move || self.read());
         let config = read()?;
@@ -142,6 +143,7 @@ pub struct Agent {
 
 impl Agent {
     pub fn execute(self, place: &Place) -> Done {
+        crate::daemon::ignore_early_signals();
         let (launch, simulate, has_file) = (self.launch, self.simulate, self.common.config.is_some());
         let (time, in_allocation) = (self.time, self.in_allocation);
         let read: Reread = Arc::new(move || self.read());

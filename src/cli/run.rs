@@ -58,6 +58,13 @@ impl Run {
                 }
                 return run_on(client, submission, first_input, Native { embedded: false }).await;
             }
+            if crate::net::system::socket().is_some() {
+                return Err(Failure::Unreachable(format!(
+                    "there is no cluster {}, and this host has a shared one; to use that, leave out DUNLIN_DIR and --dir, \
+                     or pass --local to run on this host",
+                    client.endpoint()
+                )));
+            }
             say!("no cluster is set up, so this runs on an embedded one; `dunlin up` starts one that lasts");
         }
         if submission.hold || submission.spec.is_open() {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -76,17 +77,19 @@ impl Up {
         let node_ran = no_node || is_running(&folder.node(&name));
         let mut in_force = earlier;
         in_force.extend(no_node.then(|| (NO_NODE.into(), OsText::default())));
-        let remember = |flags: &Flags| write_durably(&memory, &serde_json::to_vec(flags)?);
-        if no_node != had_no_node {
-            remember(&in_force)?;
-        }
+        remember(&memory, &in_force);
         for (daemon, ran, foreign) in [("server", server_ran, &NODE_FLAGS[..]), ("agent", node_ran, &SERVER_FLAGS[..])]
         {
             let own: Flags = flags.clone().into_iter().filter(|(name, _)| !foreign.contains(&name.as_str())).collect();
             if !ran {
-                drop(Launch::Background.start(daemon, &folder, &own.iter().map(argument).collect::<Vec<_>>())?);
+                let started = Launch::Background.start(daemon, &folder, &own.iter().map(argument).collect::<Vec<_>>());
+                drop(if daemon == "agent" {
+                    started.context("the server is up, but its node is not")
+                } else {
+                    started
+                }?);
                 in_force.extend(own);
-                remember(&in_force)?;
+                remember(&memory, &in_force);
             }
         }
         let state = if server_ran && node_ran { "is up already" } else { "is up" };
@@ -125,6 +128,17 @@ impl Up {
             ("log-level", text(common.log_level)),
         ];
         Ok(values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
+    }
+}
+
+/// A full disk must not keep the cluster down, since `prune` needs it.
+fn remember(memory: &Path, flags: &Flags) {
+    let write = || {
+        let text = serde_json::to_vec(flags)?;
+        if std::fs::read(memory)? == text { Ok(()) } else { write_durably(memory, &text) }
+    };
+    if let Err(error) = write() {
+        say!("warning: the next `dunlin up` will not remember these options: {}: {error}", memory.display());
     }
 }
 

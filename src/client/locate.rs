@@ -32,7 +32,9 @@ pub fn locate(named: Option<PathBuf>) -> Result<Endpoint, Invalid> {
             let node = folder.as_ref().ok().and_then(Folder::lone_node).map(|node| node.socket());
             // A home that is not the caller's, as after `su`, holds no cluster of theirs.
             let is_own = is_named || folder.as_ref().is_ok_and(|folder| folder.lock().exists());
-            match node.or_else(|| (!is_own).then(system::socket)?) {
+            // A node's host belongs to its cluster even while the agent is down.
+            let stopped_node = || folder.as_ref().ok()?.stopped_node().map(|node| node.socket());
+            match node.or_else(|| (!is_own).then(system::socket)?).or_else(stopped_node) {
                 Some(socket) => Endpoint::Socket(socket),
                 None => Endpoint::Folder(folder?),
             }

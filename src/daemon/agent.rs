@@ -59,10 +59,7 @@ pub async fn run(
     let home = take_folder(&own, launch).with_context(in_use)?;
     let key = read_or_create(&own.keys(), || Ok(Secret::generate())).with_context(in_use)?;
     let join = Join { spec, key, instance: rand::random(), seat: home.lock.seat()? };
-    let (signalled, left) = (
-        launch.stop_requested(reread.is_none() || simulate.is_some())?,
-        config.expires_at.map(|at| at.since(Timestamp::now())),
-    );
+    let (signalled, left) = (launch.stop_requested()?, config.expires_at.map(|at| at.since(Timestamp::now())));
     let stop_requested = tokio::time::timeout(left.unwrap_or(Duration::MAX), signalled).map(drop).shared();
     let (nodes, _doors) = match simulate {
         Some(count) => (start_simulated(count, &endpoint, &join, &stop_requested)?, None),
@@ -95,7 +92,7 @@ pub async fn run(
                 return Err(start_afresh(process::own_binary(), open_files));
             }
             Err(Failure::Restarting) => {
-                tracing::info!("the agent is idle, and restarts");
+                tracing::info!("the agent restarts");
                 home.lock.record(&Stopped { interrupted_tasks: 0 })?;
                 return Err(start_afresh(Command::new(process::installed_binary()?), open_files));
             }

@@ -91,8 +91,8 @@ impl Launch {
     }
 
     /// Resolves when the daemon is asked to stop. The signal handlers are in place once this returns.
-    pub fn stop_requested(self, by_hangup: bool) -> io::Result<impl Future<Output = ()>> {
-        let signalled = crate::exec::signals::termination(by_hangup)?;
+    pub fn stop_requested(self) -> io::Result<impl Future<Output = ()>> {
+        let signalled = crate::exec::signals::termination(false)?;
         let (orphaned, is_orphaned) = tokio::sync::oneshot::channel();
         if self == Self::Embedded {
             std::thread::Builder::new().spawn(|| orphaned.send(io::stdin().read(&mut [0]).is_ok()))?;

@@ -116,7 +116,7 @@ pub async fn start(
     let scripts = Scripts::new(reachable.0.join("scripts"), serves_all).with_context(in_use)?;
     let runners = Runners::new(setup.clone(), confinement, scripts, home.lock.clone(), journal);
     let listen = if serves_all { system::listen_for_all } else { unix::listen };
-    let (claim, system_wide) = serves_all.then(system::claim).flatten().unzip();
+    let (claim, system_wide) = serves_all.then(|| system::claim(&home.folder)).flatten().unzip();
     let in_public = public.as_ref().map(|public| listen(&public.0.socket())).transpose()?;
     let relay = Relay { endpoint: endpoint.clone(), node, key: join.key };
     for listener in [listen(&home.folder.socket())?].into_iter().chain(in_public).chain(system_wide) {

@@ -37,7 +37,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch: Launch) -> anyhow::Result<()> {
     let (has_file, shared) = (reread.is_some(), launch.serves_all());
     let open_files = super::prepare_process()?;
-    let stop_requested = launch.stop_requested(!has_file)?;
+    let stop_requested = launch.stop_requested()?;
     let lock = take_folder(folder, launch).with_context(|| format!("cannot use {}", folder.0.display()))?;
     let safeguards = if shared { safeguards(folder)? } else { Limits::default() };
     let policy = Arc::new(Policy { safeguards: safeguards.clone(), ..config.policy()? });
@@ -97,7 +97,7 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     } else {
         unix::listen(&folder.socket())
     };
-    let (_claim, system_wide) = shared.then(system::claim).flatten().unzip();
+    let (_claim, system_wide) = shared.then(|| system::claim(folder)).flatten().unzip();
     for socket in [own?].into_iter().chain(system_wide) {
         actix_rt::spawn(listener::serve_local(reception.clone(), socket));
     }

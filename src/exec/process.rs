@@ -182,6 +182,12 @@ fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
     unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
 }
 
+/// Until a handler is installed. Unlike a handler, this outlasts an `exec`.
+pub fn ignore(signal: libc::c_int) {
+    // SAFETY: it touches no memory.
+    unsafe { libc::signal(signal, libc::SIG_IGN) };
+}
+
 pub fn is_ignored(signal: libc::c_int) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
     // SAFETY: with no new action this only writes the present one, and all zeroes is a valid `sigaction`.

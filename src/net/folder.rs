@@ -45,6 +45,12 @@ impl Folder {
         serving.max_by_key(|node| Holder::current(&node.lock()).is_some_and(|holder| !holder.is_elsewhere()))
     }
 
+    /// A node that has had its folder here, in a folder that has no server.
+    pub fn stopped_node(&self) -> Option<Folder> {
+        let nodes = (!self.holds_cluster()).then(|| self.nodes().read_dir().ok())??;
+        nodes.flatten().map(|entry| Folder(entry.path())).find(|node| node.keys().exists())
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.0.join("socket")
     }

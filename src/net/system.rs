@@ -14,15 +14,37 @@ use super::unix;
 
 /// Its presence says that this host belongs to a cluster, even while that is down.
 const CONFIGURATION: &str = "/etc/dunlin";
+/// A link to the folder of the daemon that last served this host. It says the same for as long as that folder is there.
+const LAST_SERVED: &str = "/var/lib/dunlin-shared";
+
+fn named_runtime() -> Option<PathBuf> {
+    std::env::var_os("DUNLIN_RUN_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from)
+}
 
 fn runtime() -> Folder {
-    Folder(std::env::var_os("DUNLIN_RUN_DIR").filter(|dir| !dir.is_empty()).map_or("/run/dunlin".into(), PathBuf::from))
+    Folder(named_runtime().unwrap_or("/run/dunlin".into()))
+}
+
+fn last_served() -> PathBuf {
+    named_runtime().map_or(LAST_SERVED.into(), |folder| folder.join("last-served"))
 }
 
 /// The system-wide socket, if this host has one or is meant to.
 pub fn socket() -> Option<PathBuf> {
+    let is_configured = named_runtime().is_none() && Path::new(CONFIGURATION).exists();
+    // The folder may lie where this user cannot look.
+    let was_served = last_served().is_symlink() && last_served().try_exists().unwrap_or(true);
     let socket = runtime().socket();
-    (Path::new(CONFIGURATION).exists() || unix::is_served(&socket)).then_some(socket)
+    (is_configured || was_served || unix::is_served(&socket)).then_some(socket)
+}
+
+fn note_served(daemon: &Folder) -> io::Result<()> {
+    let link = last_served();
+    if link.read_link().ok().as_ref() != Some(&daemon.0) {
+        let _ = fs::remove_file(&link);
+        std::os::unix::fs::symlink(&daemon.0, link)?;
+    }
+    Ok(())
 }
 
 fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
@@ -78,11 +100,14 @@ pub struct Claim {
 }
 
 /// The first of root's daemons on a host gets it.
-pub fn claim() -> Option<(Claim, UnixListener)> {
+pub fn claim(daemon: &Folder) -> Option<(Claim, UnixListener)> {
     let try_claim = || {
         let folder = open_runtime()?;
         let Some(lock) = Lock::acquire(&folder.lock(), Duration::ZERO)? else { return Ok(None) };
         let listener = listen_for_all(&folder.socket())?;
+        if let Err(error) = note_served(daemon) {
+            tracing::warn!(%error, "make the folder {CONFIGURATION}, so that users are told when this daemon is down");
+        }
         io::Result::Ok(Some((Claim { socket: folder.socket(), _lock: lock }, listener)))
     };
     let (claimed, socket) = (try_claim(), runtime().socket());

@@ -348,6 +348,11 @@ impl Local {
         self.running.is_empty()
     }
 
+    /// Whether no task goes on once the lease has ended, as one does that is never run again.
+    pub fn freezes_all_tasks(&self) -> bool {
+        self.running.keys().all(|key| self.jobs.get(&key.job).is_none_or(|job| job.definition.spec.rerun))
+    }
+
     /// Whether the server has taken the goodbye.
     pub fn has_left(&self) -> bool {
         self.departure == Departure::SaidGoodbye && self.contact.is_some() && self.outbox.is_empty()

@@ -125,6 +125,8 @@ pub struct Agent<E: Executor> {
     gathering: bool,
     awaits_goodbye: bool,
     restarts_once_idle: bool,
+    /// As of the last welcome.
+    lease: Duration,
     /// When it last had a server, or else began.
     heard_at: Duration,
     ending: Option<oneshot::Sender<Ending>>,
@@ -169,6 +171,7 @@ impl<E: Executor> Agent<E> {
             gathering: false,
             awaits_goodbye: false,
             restarts_once_idle: false,
+            lease: Duration::ZERO,
             heard_at: since_boot(),
             ending: Some(ending),
         });
@@ -189,6 +192,7 @@ impl<E: Executor> Agent<E> {
         let (number, inbox) = (self.connections, this.mailbox.clone());
         let duplex = connection.into_duplex(move |message| inbox.send(ToAgentActor::Server(number, message)));
         self.server = Some(Server { duplex, lease, shared, unanswered: 0 });
+        self.lease = lease;
         self.executor.set_shared(shared);
         self.local.connected(lease, hello_at);
         if self.speaks() {
@@ -273,6 +277,13 @@ impl<E: Executor> Agent<E> {
         // Spread out, so that a restarted server does not meet all of its nodes in one instant.
         this.mailbox.send_after(self.reconnect_delay.mul_f64(rand::random_range(0.5..1.0)), ToAgentActor::Connect);
         self.reconnect_delay = (self.reconnect_delay * 2).min(RECONNECT_DELAYS.1);
+    }
+
+    /// Frozen tasks never end, and the server may be one that only the new binary can talk to. So after one more lease they
+    /// are handed back.
+    fn may_restart(&self) -> bool {
+        let has_waited = self.server.is_none() && since_boot() > self.local.lease_end() + self.lease;
+        self.local.is_idle() || (has_waited && self.local.freezes_all_tasks())
     }
 
     fn leave(&mut self, failure: Option<String>) {
@@ -379,7 +390,7 @@ impl<E: Executor> Behaviour for Agent<E> {
         for (key, cause) in self.local.take_stops() {
             self.executor.stop(key, cause, &mut self.local, &this.mailbox);
         }
-        if self.restarts_once_idle && self.outcome.is_none() && self.local.is_idle() {
+        if self.restarts_once_idle && self.outcome.is_none() && self.may_restart() {
             self.leave(None);
             self.outcome = Some(Err(Failure::Restarting));
         }
