@@ -84,7 +84,8 @@ impl StoreError {
 
     /// A full disk, a quota, or a file server that is away.
     pub fn may_pass(&self) -> bool {
-        matches!(self.code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::DatabaseBusy))
+        matches!(self, Self::Io(error) if error.kind() == std::io::ErrorKind::StorageFull)
+            || matches!(self.code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::DatabaseBusy))
     }
 }
 

@@ -73,7 +73,7 @@ impl Replica {
                 && let Ok(inventory) = leader.inventory().await
             {
                 let this = self.clone();
-                let deleting = move || this.log.room.delete_pruned_files(inventory, &this.writer, &this.location);
+                let deleting = move || this.log.room.delete_pruned_files(inventory, &this.writer);
                 if let Ok(Err(error)) = spawn_blocking(deleting).await {
                     tracing::warn!(%error, "cannot delete the files that the leader has pruned");
                 }

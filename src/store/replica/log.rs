@@ -77,9 +77,9 @@ fn commit(db: &mut Connection, change: &impl Fn(&Connection) -> Result<()>) -> R
 /// Gives free pages back to the file system. In slices, since each page that moves takes room in SQLite's own log first.
 fn give_back_space(db: &Connection) -> Result<()> {
     let free_pages = || db.pragma_query_value(None, "freelist_count", |row| row.get::<_, u64>(0));
-    for _ in 0..free_pages()?.div_ceil(1000) {
-        db.prepare_cached("PRAGMA incremental_vacuum(1000)")?.query_map([], |_| Ok(()))?.try_for_each(|step| step)?;
+    for _ in 0..free_pages()?.div_ceil(256) {
         db.query_row("PRAGMA wal_checkpoint(RESTART)", [], |_| Ok(()))?;
+        db.prepare_cached("PRAGMA incremental_vacuum(256)")?.query_map([], |_| Ok(()))?.try_for_each(|step| step)?;
     }
     Ok(db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?)
 }
@@ -160,7 +160,7 @@ impl Log {
         std::thread::Builder::new()
             .name("raft-log".into())
             .spawn(move || works.into_iter().for_each(|work| work(&mut db)))?;
-        Ok((Self { state: Arc::new(Mutex::new(state)), writer, room: Arc::default() }, seat))
+        Ok((Self { state: Arc::new(Mutex::new(state)), writer, room: Arc::new(Room::new(location)) }, seat))
     }
 
     /// It has taken part in nothing yet.
@@ -211,7 +211,7 @@ impl Log {
                 std::thread::sleep(RETRY_AFTER);
                 // A purge that would free room may be queued behind this write.
                 let purged = locked(&state).purged;
-                let _ = db.query_row("PRAGMA wal_checkpoint(RESTART)", [], |_| Ok(()));
+                let _ = give_back_space(db);
                 let _ = purged.map(|upto| commit(db, &|db| delete_upto(db, upto)));
                 written = commit(db, &change);
             }
@@ -317,9 +317,12 @@ impl RaftLogStorage<Servers> for Log {
     {
         let (entries, log) = (Vec::from_iter(entries), self.clone());
         let (last, mut state) = (entries.last().map_or(0, |entry| entry.log_id.index), self.state());
-        state.recent_bytes += entries.iter().map(size).sum::<usize>();
+        let bytes = entries.iter().map(size).sum::<usize>();
+        state.recent_bytes += bytes;
+        let room = self.room.clone();
         state.recent.extend(entries.iter().cloned());
         let insert = move |db: &Connection| {
+            room.check_for_entries(bytes as u64)?;
             entries.iter().try_for_each(|entry| {
                 let row = (entry.log_id.index, codec::encode(entry).map_err(io::Error::from)?);
                 execute(db, "INSERT OR REPLACE INTO entries VALUES (?, ?)", row).map(drop)

@@ -20,7 +20,7 @@ use crate::messages::servers::{FileChange, Record, Servers};
 use crate::model::locked;
 use crate::store::apply::execute;
 use crate::store::columns::Json;
-use crate::store::{Ledger, Location, Result, StoreError, Writer};
+use crate::store::{Ledger, Location, Result, Writer};
 
 pub(super) const RETRY_AFTER: Duration = Duration::from_millis(250);
 
@@ -100,12 +100,10 @@ impl Machine {
 
     /// Waits for room on the disk.
     fn apply_patiently(&mut self, entry: &EntryOf<Servers>) -> Result<std::result::Result<(), String>> {
-        let is_full =
-            |error: &StoreError| matches!(error, StoreError::Io(error) if error.kind() == io::ErrorKind::StorageFull);
         let mut has_said = false;
         loop {
             match self.apply_one(entry) {
-                Err(error) if error.may_pass() || is_full(&error) => {
+                Err(error) if error.may_pass() => {
                     if !std::mem::replace(&mut has_said, true) {
                         tracing::error!(%error, "cannot apply the log; trying again until it works");
                     }

@@ -22,8 +22,11 @@ const PRUNED_FOLDERS: [&str; 3] = ["output", "staged/in", "staged/out"];
 /// Longer than the pause between two tries at a write, or at a copy of the store.
 const SHORT_FOR: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
+/// A follower's log takes entries larger than the first of these only while the second stays free. Shrinking the log needs room too.
+const RESERVE: (u64, u64) = (64 << 10, 4 << 20);
+
 pub struct Room {
+    location: Location,
     lacked_at: Mutex<Option<Instant>>,
     /// A follower waits for room. A leader that cannot write its log exits, so that another takes over.
     pub leads: AtomicBool,
@@ -38,6 +41,22 @@ pub fn list_files(root: &Path) -> io::Result<HashSet<PathBuf>> {
 }
 
 impl Room {
+    pub(super) fn new(location: &Location) -> Self {
+        let (lacked_at, leads, inventory) = Default::default();
+        Self { location: location.clone(), lacked_at, leads, inventory }
+    }
+
+    pub(super) fn check_for_entries(&self, bytes: u64) -> io::Result<()> {
+        if bytes > RESERVE.0 && self.may_wait() {
+            let disk = rustix::fs::fstatvfs(self.location.handle())?;
+            // They are written twice: to SQLite's own log, and then to the database. Some file systems have no size.
+            if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < RESERVE.1 + 2 * bytes {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+        }
+        Ok(())
+    }
+
     pub fn note_lack(&self) {
         *locked(&self.lacked_at) = Some(Instant::now());
     }
@@ -56,8 +75,8 @@ impl Room {
     }
 
     /// Takes the store's lock, so that no entry is applied meanwhile.
-    pub fn delete_pruned_files(&self, leader: Inventory, writer: &Mutex<Writer>, location: &Location) -> Result<()> {
-        let writer = locked(writer);
+    pub fn delete_pruned_files(&self, leader: Inventory, writer: &Mutex<Writer>) -> Result<()> {
+        let (writer, location) = (locked(writer), &self.location);
         // Otherwise this server may have files that the leader has yet to write.
         if read_applied(&writer.connection)?.0.is_some_and(|own| own.index > leader.applied) {
             return Ok(());
