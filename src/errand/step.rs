@@ -170,9 +170,12 @@ impl Step {
             has_children: false,
             is_mid_line: false,
         };
-        // Each rank takes three descriptors here, and more for its connections to the others.
-        ranks.map(|_| process::raise_open_file_limit()).transpose()?;
         launch.habits.iter().try_for_each(process::adopt)?;
+        // Each rank takes three descriptors here, and more for its connections to the others. The caller's limit stays if it will do.
+        let needed = ranks.map_or(0, |ranks| 100 + 3 * u64::from(ranks.count) + 2 * u64::from(ranks.total));
+        if rustix::process::getrlimit(rustix::process::Resource::Nofile).current.is_some_and(|limit| limit < needed) {
+            process::raise_open_file_limit()?;
+        }
         let mut failure = None;
         for (place, rank) in ranks.map_or(0..1, |ranks| ranks.first..ranks.first + ranks.count.max(1)).enumerate() {
             step.members.push(Member { rank, pid: None, end: None, pmi: None, finalised: false, stalled: None });

@@ -7,7 +7,7 @@
 use std::ffi::CStr;
 
 use nix::unistd::Group;
-use rustix::process::{Resource, Rlimit, getgid, getrlimit, getuid};
+use rustix::process::{Gid, Resource, Rlimit, getgid, getgroups, getrlimit, getuid};
 
 use super::hardware;
 use crate::model::environment::Environment;
@@ -63,8 +63,9 @@ pub fn capture() -> Vec<(OsText, OsText)> {
         format!("{name}={}", getrlimit(*resource).current.map_or(UNLIMITED.into(), |limit| limit.to_string()))
     });
     let mut variables = vec![(HOST, hardware::host_name()), (LIMITS, limits.collect::<Vec<_>>().join(","))];
-    // A gid that equals the uid is the user's own group, and needs no look-up, which would slow every submit.
-    if getgid().as_raw() != getuid().as_raw()
+    // A look-up would slow every submit, and is needless for a user who has only a group of their own.
+    let is_own = |gid: &Gid| gid.as_raw() == getuid().as_raw();
+    if !(is_own(&getgid()) && getgroups().is_ok_and(|groups| groups.iter().all(is_own)))
         && let Ok(Some(group)) = Group::from_gid(getgid().as_raw().into())
     {
         variables.push((GROUP, group.name));

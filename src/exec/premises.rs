@@ -179,12 +179,12 @@ impl Premises {
             ("PRTE_MCA_plm_ssh_agent", REMOTE_SHELL),
         ];
         paths.into_iter().for_each(|(variable, name)| self.point(variable, name));
-        let [unbound, yields_when_idle, by_hardware_threads] = MPI_BINDINGS;
+        let [unbound_5, by_hardware_threads_5, unbound, yields_when_idle, by_hardware_threads] = MPI_BINDINGS;
         let binding: &[&str] = match task.cpus[..] {
-            [] => &[unbound, yields_when_idle],
-            _ if has_cpuset => &[by_hardware_threads],
+            [] => &[unbound, unbound_5, yields_when_idle],
+            _ if has_cpuset => &[by_hardware_threads, by_hardware_threads_5],
             // It would give every task the host's first cores.
-            _ => &[unbound],
+            _ => &[unbound, unbound_5],
         };
         self.variables.extend(MPI_SETTINGS.iter().chain(binding).map(OsString::from));
         Ok(())

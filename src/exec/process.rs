@@ -56,7 +56,7 @@ pub fn keep_freed_memory() {
     }
 }
 
-const PASSED_LIMITS: [Resource; 3] = [Resource::Stack, Resource::Memlock, Resource::Core];
+const PASSED_LIMITS: [Resource; 4] = [Resource::Stack, Resource::Memlock, Resource::Core, Resource::Nofile];
 
 /// The only way to read it is to set it.
 pub fn umask() -> u32 {

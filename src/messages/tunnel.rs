@@ -98,8 +98,8 @@ pub struct Terminal {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Habits {
     pub umask: u32,
-    /// The soft limits on the stack, locked memory and core files. None is no limit.
-    pub limits: [Option<u64>; 3],
+    /// The soft limits on the stack, locked memory, core files and open files. None is no limit.
+    pub limits: [Option<u64>; 4],
 }
 
 /// One node's part of a parallel program.

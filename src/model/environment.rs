@@ -37,8 +37,10 @@ pub const MPI_SETTINGS: [&str; 6] = [
     "OMPI_MCA_ras=^slurm,gridengine,tm,lsf",
     "OMPI_MCA_orte_keep_fqdn_hostnames=1",
 ];
-/// It also gets some of these, by how its CPUs are confined.
-pub const MPI_BINDINGS: [&str; 3] = [
+/// It also gets some of these, by how its CPUs are confined. Open MPI 5 reads those that begin with `PRTE`.
+pub const MPI_BINDINGS: [&str; 5] = [
+    "PRTE_MCA_hwloc_default_binding_policy=none",
+    "PRTE_MCA_rmaps_default_mapping_policy=:hwtcpus",
     "OMPI_MCA_hwloc_base_binding_policy=none",
     "OMPI_MCA_mpi_yield_when_idle=1",
     "OMPI_MCA_hwloc_base_use_hwthreads_as_cpus=1",

@@ -159,7 +159,12 @@ impl Command<'_> {
     fn check_in_path(&self, braces: &Braces, path: &str) -> Result<(), Invalid> {
         let name = braces.name;
         let is_known = OWN_NAMES.contains(&name) || self.is_column(name);
-        if self.has_several_tasks && !is_known || self.sweep.is_some() && braces.before.ends_with('$') {
+        let names_nothing = match self.sweep {
+            Some(_) => !is_known || braces.before.ends_with('$'),
+            // Other braces do no harm beside `{task}`, which gives each task its own file.
+            None => self.has_several_tasks && !is_known && !path.contains("{task}"),
+        };
+        if names_nothing {
             let dollar = if braces.before.ends_with('$') { "$" } else { "" };
             invalid!("in {path}, {dollar}{{{name}}} names nothing: {}; {KEEP}", self.what_there_is());
         }
