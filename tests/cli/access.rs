@@ -71,12 +71,12 @@ async fn a_tls_peer_without_a_token_is_refused() {
 fn garbage_closes_that_connection_only() {
     let cluster = Cluster::with_cpus(1);
     let client = cluster.spawn(&["run", "--", "sh", "-c", UNTIL_GO]);
-    let hello: &[u8] = b"DUNLIN\0\x02\0\0\0\x02\0\0";
+    let hello: &[u8] = b"DUNLIN\0\x03\0\0\0\x02\0\0";
     let garbage = [
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
         b"DUNLIN\0\x63".to_vec(),
-        b"DUNLIN\0\x02\0\x10\0\0".to_vec(),
-        b"DUNLIN\0\x02\0\0\0\x02\xff\xff".to_vec(),
+        b"DUNLIN\0\x03\0\x10\0\0".to_vec(),
+        b"DUNLIN\0\x03\0\0\0\x02\xff\xff".to_vec(),
         [hello, b"\xff\xff\xff\xff"].concat(),
         [hello, b"\0\0\0\x03\xfa\xfa\xfa"].concat(),
     ];

@@ -38,6 +38,26 @@ fn a_torn_log_recovers_unaided() {
 }
 
 #[test]
+fn damage_inside_the_log_is_not_taken_for_a_torn_end() {
+    let cluster = Cluster::without_nodes(&[]);
+    (1..=10).for_each(|job| drop(cluster.submit(&["--name", &format!("job-number-{job}")], "true")));
+    cluster.kill_server();
+    let whole = std::fs::read(cluster.dir.join("store.db-wal")).unwrap();
+    let fifth = whole.windows(12).position(|window| window == b"job-number-5").unwrap();
+    let mut advice = String::new();
+    for harm in [0..8192, fifth..fifth + 8192, fifth..fifth + 1] {
+        let mut log = whole.clone();
+        log[harm].fill(0);
+        cluster.write("cluster/store.db-wal", &log);
+        advice = cluster.call(&["server"]).fails(1, &["store.db-wal is damaged at byte", "dunlin backup"]).stderr;
+        assert!(std::fs::read(cluster.dir.join("store.db-wal")).unwrap() == log);
+    }
+    cluster.shell(advice.split('`').find(|part| part.starts_with("truncate")).unwrap()).ok();
+    cluster.start_server();
+    assert_eq!(cluster.sql("SELECT count(*) AS jobs FROM jobs")[0]["jobs"], 4);
+}
+
+#[test]
 fn deeper_damage_stops_the_server_with_the_file_and_a_way_forward() {
     let cluster = Cluster::without_nodes(&[]);
     cluster.submit(&[], "true");
@@ -73,7 +93,7 @@ fn a_peer_on_another_protocol_is_told_so() {
     newer_client.write_all(b"DUNLIN\0\x63").unwrap();
     let mut answer = Vec::new();
     newer_client.read_to_end(&mut answer).unwrap();
-    assert_eq!(answer, b"DUNLIN\0\x02");
+    assert_eq!(answer, b"DUNLIN\0\x03");
 
     cluster.kill_server();
     std::fs::remove_file(cluster.dir.join("socket")).unwrap();
@@ -190,4 +210,21 @@ fn a_folder_of_format_4_opens_whole() {
     assert_eq!(cluster.ok(&["logs", "1-2"]), "long\nlong\n");
     assert_eq!(cluster.of_tasks("3", "state"), json!(["succeeded", "failed"]));
     assert_eq!(cluster.of_tasks("4", "state"), json!(["failed", "succeeded"]));
+}
+
+#[test]
+fn a_raft_log_of_protocol_2_opens_whole() {
+    let cluster = Cluster::unstarted();
+    cluster.shell(&format!("cp -r {FIXTURES}/protocol-2 cluster; chmod -R u+w,go= cluster")).ok();
+    // A server that has never been admitted may start at another address than the log has for it.
+    let log = rusqlite::Connection::open(cluster.dir.join("raft.db")).unwrap();
+    log.execute("DELETE FROM facts WHERE name = 'admitted'", []).unwrap();
+    drop(log);
+    cluster.start_server();
+    assert_eq!(cluster.of_tasks("1", "state"), json!(["succeeded", "failed", "succeeded"]));
+    assert_eq!(cluster.ok(&["logs", "1.1"]), "task 1\n");
+    cluster.assert_task("2", json!({"state": "succeeded", "nodes": ["a", "b"]}));
+    assert_eq!(cluster.json(&["job", "3"])["time_limit_seconds"], 3600.0);
+    assert_eq!([cluster.count("3", "held"), cluster.count("4", "running")], [2, 1]);
+    assert_eq!(cluster.submit(&[], "true"), "5");
 }

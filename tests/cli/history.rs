@@ -38,7 +38,7 @@ fn output_can_go_alone_and_the_job_can_still_be_retried() {
     let cluster = Cluster::with_cpus(1);
     cluster.run(&[], "yes $DUNLIN_ATTEMPT | head -c 100000; exit 3").fails(3, &[]);
     cluster.call(&["prune", "--output-only", "--older-than", "0s"]).fails(0, &["output of 1 job"]);
-    assert_eq!(cluster.ok(&["logs", "1"]), "");
+    assert_eq!(cluster.call(&["logs", "1"]).fails(1, &["has been pruned"]).stdout, b"");
     cluster.assert_task("1", json!({"exit_code": 3}));
     cluster.ok(&["retry", "1"]);
     cluster.call(&["wait", "1"]).fails(1, &[]);
@@ -56,7 +56,7 @@ fn a_configured_retention_prunes_unasked() {
     cluster.add_node("n1", &[]);
     cluster.submit(&[], "echo soon gone");
     cluster.ok(&["wait", "1"]);
-    until("the output is pruned", || cluster.ok(&["logs", "1"]).is_empty());
+    until("the output is pruned", || cluster.call(&["logs", "1"]).stderr.contains("has been pruned"));
     assert_eq!(cluster.count("1", "succeeded"), 1);
 }
 
@@ -100,7 +100,7 @@ fn a_listing_that_a_prune_cuts_short_says_so() {
         cluster.shell(&code).fails(1, &["pruned while it was being read"]);
     };
     cut_short("run -- head -c 20M /dev/zero", "--output-only");
-    cluster.call(&["logs", "1"]).fails(0, &["has been pruned"]);
+    cluster.call(&["logs", "1"]).fails(1, &["has been pruned"]);
     cluster.submit(&[], "head -c 20M /dev/zero");
     cluster.ok(&["wait", "2"]);
     cut_short("logs 2", "--output-only");

@@ -3,16 +3,19 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod abuse;
 mod access;
 mod api;
 mod bad_input;
 mod condor;
 mod configuration;
+mod context;
 mod control;
 mod daemons;
 mod damage;
 mod doctor;
 mod durability;
+mod endings;
 mod events;
 mod following;
 mod graphs;
@@ -23,8 +26,10 @@ mod interactive;
 mod launching;
 mod limits;
 mod listings;
+mod memory;
 mod mistakes;
 mod nodes;
+mod outages;
 mod output;
 mod parallel;
 mod pbs;
@@ -43,6 +48,7 @@ mod sql;
 mod staging;
 mod steps;
 mod sweeps;
+mod tables;
 mod terminal;
 mod top;
 mod web;

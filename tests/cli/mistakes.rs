@@ -21,7 +21,7 @@ fn what_is_seldom_meant_gets_a_warning() {
     cluster.write("job.sh", "true");
     let dry = |words: &[&str]| cluster.call(&[&["submit", "--dry-run"], words].concat());
     dry(&["job.sh", "--mem=1G"]).fails(0, &["--mem=1G goes to job.sh"]);
-    dry(&["--array", "1-3", "--", "echo", "{task}"]).fails(0, &["$DUNLIN_TASK_ID"]);
+    dry(&["--", "echo", "{task}"]).fails(0, &["$DUNLIN_TASK_ID"]);
     dry(&["--stdout", "slurm-%j.out", "job.sh"]).fails(0, &["write {job}"]);
     assert!(!dry(&["--stdout", "{task}.out", "--", "prog", "--mem", "1G"]).stderr.contains("warning"));
 }

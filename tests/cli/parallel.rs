@@ -103,7 +103,7 @@ fn a_rank_that_dies_is_named_and_ends_the_others() {
     cluster.run(&["--nodes", "3"], "dunlin exec nothing").fails(127, &["did not start: cannot run nothing"]);
     let hog = format!("[ $DUNLIN_NODE != n2 ] || {}; {UNTIL_GO}", hog(200));
     cluster.call(&["run", "--nodes", "3", "--mem", "60M", "--", "dunlin", "exec", "sh", "-c", &hog]);
-    cluster.assert_task("last", json!({"reason": "out-of-memory", "error": "on n2"}));
+    cluster.assert_task("last", json!({"reason": "out-of-memory", "error": "it ran out of memory on n2"}));
 }
 
 #[test]

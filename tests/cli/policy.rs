@@ -91,6 +91,23 @@ fn the_limit_on_output_ends_the_task_that_passes_it_until_some_is_pruned() {
 }
 
 #[test]
+fn old_logs_make_a_tasks_output_wait_and_never_end_it() {
+    let cluster = Cluster::configured("[limits]\noutput = '4M'");
+    cluster.add_node("n1", &["--cpus", "1"]);
+    cluster.run(&[], "head -c 3M /dev/zero").ok();
+    let code = format!("head -c 1500K /dev/zero; {UNTIL_GO}; head -c 1500K /dev/zero; touch printed");
+    let wait = cluster.spawn(&["wait", &cluster.submit(&[], &code)]);
+    cluster.assert_finding("output-limit", &["dunlin prune --output-only 1"]);
+    until("the user is told", || wait.stderr().contains("dunlin prune --output-only 1"));
+    cluster.write("go", "");
+    until("the task goes on", || cluster.path("printed").exists());
+    assert_eq!(cluster.count("2", "running"), 1);
+    cluster.ok(&["prune", "1"]);
+    wait.finish().ok();
+    assert_eq!(cluster.call(&["logs", "2"]).stdout.len(), 3000 << 10);
+}
+
+#[test]
 fn partitions_choose_nodes_and_give_defaults_and_reload_with_the_configuration() {
     let partitions = "[partitions.short]\nnodes = 'a[1-2]'\ndefault_time = '5m'\nmax_time = '1h'\ndefault_mem = '1G'\n";
     let cluster = Cluster::configured(partitions);

@@ -116,7 +116,7 @@ fn failures_back_off_and_show_in_doctor() {
     add_pool(&cluster, &site, "slurm --time 1h --max 5 -- -p nowhere");
     cluster.submit(&[], "true");
     cluster.assert_finding("failing-pools", &["slurm, 1 in a row", "nowhere"]);
-    add_pool(&cluster, &site, "slurm --name stillborn --time 1h --max 5 -- --export TMPDIR=/lacking");
+    add_pool(&cluster, &site, "slurm --name stillborn --time 1h --max 5 -- --export PATH=/lacking");
     until("doctor knows", || cluster.finding("failing-pools").contains("no node has joined from stillborn-"));
     assert!(cluster.finding("failing-pools").contains("mktemp"));
     cluster.call(&["pool", "add", "slurm", "--time", "1h", "--max", "1"]).fails(1, &["named slurm already"]);
@@ -222,4 +222,23 @@ fn a_pool_whose_commands_are_missing_can_be_removed() {
     cluster.assert_finding("failing-pools", &["cannot run sbatch"]);
     cluster.ok(&["pool", "remove", "slurm"]);
     until("the pool has gone", || cluster.json(&["pool", "list"]) == json!([]));
+}
+
+#[test]
+fn an_allocation_that_a_plain_squeue_does_not_list_is_neither_forgotten_nor_leaked() {
+    let cluster = Cluster::without_nodes(&[]);
+    let sbatch = "echo >> asked; while [ $1 != -J ]; do shift; done; echo 7 $2 > queued; echo '7;far'";
+    let squeue = "echo >> listings; case \"$SQUEUE_PARTITION$*\" in -h*'-M far') cat queued;; esac";
+    let scancel = "[ \"$SCANCEL_PARTITION$*\" = '-M far 7' ] && : > queued";
+    std::fs::create_dir(cluster.path("shims")).unwrap();
+    for (name, code) in [("sbatch", sbatch), ("squeue", squeue), ("scancel", scancel)] {
+        cluster.write(&format!("shims/{name}"), format!("#!/bin/sh\n{code}\n"));
+    }
+    let add = "SQUEUE_PARTITION=own SCANCEL_PARTITION=own dunlin pool add slurm --time 1h --max 1 -- -M far";
+    cluster.shell(&format!("chmod +x shims/*; {add} && dunlin submit -- true")).ok();
+    until("it has been listed twice", || cluster.read("listings").len() >= 2);
+    assert_eq!(json!([pool(&cluster)["allocations"][0]["id"], pool(&cluster)["failures"]]), json!(["7;far", 0]));
+    cluster.ok(&["pool", "remove", "slurm"]);
+    until("the pool has gone", || pool(&cluster).is_null());
+    assert_eq!([cluster.read("asked"), cluster.read("queued")], ["\n", ""]);
 }

@@ -2,6 +2,9 @@
 
 use crate::common::*;
 
+/// So that tasks see the real indices of their GPUs, whoever runs the tests.
+const UNCONFINED: &str = "[agent]\ncgroups = false";
+
 fn lines(text: &str) -> Vec<&str> {
     let mut lines: Vec<&str> = text.lines().collect();
     lines.sort();
@@ -14,7 +17,7 @@ fn show_gpus() -> String {
 
 #[test]
 fn gpus_are_handed_out_whole_or_in_parts_and_outlast_a_restart() {
-    let cluster = Cluster::without_nodes(&[]);
+    let cluster = Cluster::configured(UNCONFINED);
     cluster.add_node("n1", &["--cpus", "16", "--gpus", "4"]);
     let pair = cluster.submit(&["--gpus", "2"], &show_gpus());
     let halves = cluster.submit(&["--gpus", "0.5", "--array", "1-3"], &show_gpus());
@@ -39,20 +42,52 @@ fn gpus_are_handed_out_whole_or_in_parts_and_outlast_a_restart() {
     cluster.run(&["--env", "CUDA_VISIBLE_DEVICES=0"], "true").fails(2, &["sets CUDA_VISIBLE_DEVICES itself"]);
 }
 
-#[test]
-fn gpus_are_detected_through_nvml() {
-    let cluster = Cluster::without_nodes(&[]);
+/// Its agent has three GPUs, through a stand-in for NVML.
+fn add_nvml_node(cluster: &Cluster, name: &str, visible: Option<&str>) {
     cluster.write("nvml.c", include_str!("../fixtures/nvml.c"));
-    cluster.shell("cc -shared -fPIC -o libnvidia-ml.so.1 nvml.c").ok();
-    for (name, visible) in [("all", None), ("some", Some("2,GPU-0"))] {
-        let mut agent = cluster.agent_command(name, &["--cpus", "4"]);
-        agent.env("LD_LIBRARY_PATH", cluster.root.path()).envs(visible.map(|list| ("CUDA_VISIBLE_DEVICES", list)));
-        cluster.adopt_node(name, &mut agent);
-        cluster.await_node(name, "up");
+    cluster.shell("[ -e libnvidia-ml.so.1 ] || cc -shared -fPIC -o libnvidia-ml.so.1 nvml.c").ok();
+    let mut agent = cluster.agent_command(name, &["--cpus", "4"]);
+    agent.env("LD_LIBRARY_PATH", cluster.root.path()).envs(visible.map(|list| ("CUDA_VISIBLE_DEVICES", list)));
+    cluster.adopt_node(name, &mut agent);
+    cluster.await_node(name, "up");
+}
+
+fn all_gpus_of(cluster: &Cluster, node: &str) -> String {
+    let options = ["--exclusive", "--require", &format!("name == '{node}'")];
+    cluster.run(&options, "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER").ok()
+}
+
+#[test]
+fn gpus_are_detected_through_nvml_and_named_by_number() {
+    let cluster = Cluster::configured(UNCONFINED);
+    for (name, visible) in [("all", None), ("some", Some("2,GPU-0")), ("mig", Some("MIG-a,MIG-b"))] {
+        add_nvml_node(&cluster, name, visible);
     }
-    let run = |gpus, require| cluster.run(&["--gpus", gpus, "--require", require], "echo $CUDA_VISIBLE_DEVICES").ok();
-    assert_eq!(run("3", "gpu_model.contains('X100') && gpu_mem >= 80e9"), "GPU-0,GPU-1,GPU-2\n");
-    assert_eq!(run("2", "name == 'some'"), "GPU-0,GPU-2\n");
+    let options = ["--gpus", "3", "--require", "gpu_model.contains('X100') && gpu_mem >= 80e9"];
+    assert_eq!(cluster.run(&options, "echo $CUDA_VISIBLE_DEVICES").ok(), "0,1,2\n");
+    assert_eq!(all_gpus_of(&cluster, "some"), "0,2 PCI_BUS_ID\n");
+    assert_eq!(all_gpus_of(&cluster, "mig"), "MIG-a,MIG-b PCI_BUS_ID\n");
+}
+
+#[test]
+fn declared_gpus_stay_within_the_agents_own_list() {
+    let cluster = Cluster::without_nodes(&[]);
+    cluster.adopt_node("n1", cluster.agent_command("n1", &["--gpus", "3"]).env("CUDA_VISIBLE_DEVICES", "2,3"));
+    cluster.await_node("n1", "up");
+    assert_eq!(all_gpus_of(&cluster, "n1"), "2,3 PCI_BUS_ID\n");
+}
+
+#[test]
+fn a_gpu_that_has_fallen_off_the_bus_is_not_offered_and_shifts_no_other() {
+    let cluster = Cluster::configured(UNCONFINED);
+    add_nvml_node(&cluster, "earlier", None);
+    cluster.write("gpu-1-is-lost", "");
+    add_nvml_node(&cluster, "later", None);
+    cluster.assert_finding("lost-gpus", &["1 of 3 on earlier"]);
+    for node in ["earlier", "later"] {
+        let options = ["--gpus", "2", "--require", &format!("name == '{node}'")];
+        assert_eq!(cluster.run(&options, "echo $CUDA_VISIBLE_DEVICES").ok(), "0,2\n");
+    }
 }
 
 #[test]

@@ -104,7 +104,7 @@ fn a_server_at_its_connection_limit_says_so_and_recovers() {
     until("the server answers", || cluster.call(&["status"]).code == 0);
     let hello = |_| {
         let mut socket = UnixStream::connect(cluster.dir.join("socket")).unwrap();
-        std::io::Write::write_all(&mut socket, b"DUNLIN\0\x02\0\0\0\x02\0\0").unwrap();
+        std::io::Write::write_all(&mut socket, b"DUNLIN\0\x03\0\0\0\x02\0\0").unwrap();
         socket
     };
     let crowd: Vec<UnixStream> = (0..300).map(hello).collect();

@@ -64,12 +64,12 @@ fn no_option_line_is_silently_ignored() {
 #[test]
 fn what_is_no_script_is_refused_with_the_cause() {
     let cluster = Cluster::with_cpus(1);
-    cluster.write("wide.sh", b"\xff\xfee\0c\0h\0o\0");
-    cluster.call(&["submit", "wide.sh"]).fails(2, &["UTF-16"]);
     cluster.call(&["submit", "missing.sh"]).fails(2, &["missing.sh", "No such file", "put -- before"]);
     cluster.call(&["submit", "/bin/true"]).fails(2, &["not a text file", "put -- before"]);
     cluster.call(&["submit", "/dev/zero"]).fails(2, &["not a text file"]);
     assert_eq!(cluster.json(&["jobs", "--all"]), json!([]));
+    cluster.write("wide.sh", Vec::from_iter("\u{feff}echo wide\r\n".encode_utf16().flat_map(u16::to_le_bytes)));
+    assert_eq!(cluster.ok(&["run", "wide.sh"]), "wide\n");
     cluster.write("job.sh", "#!/no/such/python\n");
     cluster.call(&["run", "job.sh"]).fails(1, &["/no/such/python", "No such file"]);
 }

@@ -186,3 +186,13 @@ fn a_pool_from_before_the_cluster_grew_gives_its_nodes_every_server() {
         eventually("a node is asked for", || trio.cluster.read("given").parse().ok());
     assert!((0..3).all(|at| token.addresses.contains(&trio.address(at))), "{:?}", token.addresses);
 }
+
+#[test]
+fn the_log_shrinks_again_once_the_cluster_is_quiet() {
+    let trio = Trio::grow(Cluster::with_cpus(1));
+    trio.shell(0, "dunlin submit -- head -c 60M /dev/zero && dunlin wait 1 && dunlin prune 1").ok();
+    for folder in FOLDERS {
+        until("the log is small", || dunlin::store::replica::Log::bytes(&trio.cluster.path(folder)) < 16 << 20);
+    }
+    trio.shell(1, "dunlin run -- true").ok();
+}

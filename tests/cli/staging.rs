@@ -89,7 +89,7 @@ fn nothing_is_written_outside_its_target_and_no_result_is_lost() {
         .fails(2, &["outside the scratch folder"]);
     cluster
         .shell("printf 'a,b\\n1,\\n' | dunlin run --each-row - --stage-out {b} -- true")
-        .fails(2, &["is empty for task 1"]);
+        .fails(2, &["line 2", "an empty cell"]);
     let odd = "mkdir -m 700 some; echo kept > some/z; mkfifo some/pipe; ln -s gone some/link; echo x >> $HOME/attempts";
     cluster
         .run(&["--stage-out", "some", "--retries", "1"], odd)
@@ -159,4 +159,34 @@ fn a_file_that_the_task_has_not_changed_never_undoes_an_edit() {
     assert_eq!(read.ok(), "2\n3\n1\n1\n");
     cluster.run(&["--stage-in", &cluster.path("far/data").display().to_string(), "--stage-out", "data"], "true").ok();
     assert_eq!(cluster.read("data"), "1\n");
+}
+
+#[test]
+fn what_a_preempted_task_saves_comes_back_and_the_next_attempt_finds_it() {
+    let cluster = Cluster::with_cpus(1);
+    let ready = cluster.path("ready").display().to_string();
+    let code = format!(
+        "cat saved 2> /dev/null && exit; trap 'echo step 7 > saved; exit 1' TERM; touch {ready}; sleep 1000 & wait"
+    );
+    cluster.submit(&["--preemptible", "--stage-out", "saved"], &code);
+    until("it can save", || cluster.path("ready").exists());
+    cluster.submit(&[], UNTIL_GO);
+    until("the checkpoint is back", || cluster.read("saved") == "step 7\n");
+    cluster.shell("touch go; dunlin wait 1").ok();
+    assert_eq!(cluster.ok(&["logs", "1"]), "step 7\n");
+}
+
+#[test]
+fn a_link_at_the_target_and_the_times_of_files_are_kept() {
+    let cluster = Cluster::with_cpus(1);
+    cluster
+        .shell("mkdir project d; echo old > project/result; ln -s project/result result; touch d/s.bai d/s.bam lone")
+        .ok();
+    cluster.shell("touch -d '1 hour ago' d/s.bam; touch -d '2 hours ago' lone").ok();
+    let times = "stat -c %y d/s.bai d/s.bam lone";
+    let code = format!("{times}; echo new > result; mkdir o; touch -d 2020-01-02 o/a; touch -d 2020-01-01 o/b");
+    let options = ["--stage-in", "d", "--stage-in", "lone", "--stage-out", "result", "--stage-out", "o"];
+    assert_eq!(cluster.run(&options, &code).ok(), cluster.shell(times).ok());
+    assert!(cluster.path("result").is_symlink() && cluster.read("project/result") == "new\n");
+    assert_eq!(cluster.shell("date -r o/a +%F; date -r o/b +%F").ok(), "2020-01-02\n2020-01-01\n");
 }

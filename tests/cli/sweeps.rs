@@ -8,7 +8,20 @@ fn a_line_is_one_argument_and_never_code() {
     let lines = "a b\r\n\r\n$(touch made); 'x\r\n{} {task}\r\n";
     cluster.write("list", [b"\xef\xbb\xbf", lines.as_bytes(), b"\xff"].concat());
     let code = r#"printf '%s|%s|%s|%s\n' $# "$1" "$DUNLIN_ITEM" "$COPY""#;
-    let submit = ["submit", "--each-line", "list", "--env", "COPY={}", "--", "sh", "-c", code, "sh", "<{}>${}{x}"];
+    let submit = [
+        "submit",
+        "--each-line",
+        "list",
+        "--keep-braces",
+        "--env",
+        "COPY={}",
+        "--",
+        "sh",
+        "-c",
+        code,
+        "sh",
+        "<{}>${}{x}",
+    ];
     cluster.ok(&submit);
     cluster.ok(&["wait", "1"]);
     for (task, line) in [&b"a b"[..], b"$(touch made); 'x", b"{} {task}", b"\xff"].into_iter().enumerate() {
@@ -60,9 +73,11 @@ fn a_table_as_people_save_it_gives_the_same_tasks() {
     ] {
         assert_eq!(dry_run(table.as_bytes()).ok(), "fit 'a b' '1,5' '{print}'\nfit c 2 '{print}'\n", "{table:?}");
     }
-    let indexed = dry_run(b",dose\n0,\"1\"\" \"\"\"\n1,2\"\n");
-    assert_eq!(indexed.ok(), "fit '{sample id}' '1\" \"' '{print}'\nfit '{sample id}' '2\"' '{print}'\n");
-    assert!(cluster.shell("dunlin submit --dry-run --each-row t.csv -- fit {doze}").stderr.contains("{doze} stays"));
+    cluster.write("t.csv", ",dose\n0,\"1\"\" \"\"\"\n1,2\"\n");
+    assert_eq!(
+        cluster.shell("dunlin submit --dry-run --each-row t.csv -- fit {dose}").ok(),
+        "fit '1\" \"'\nfit '2\"'\n"
+    );
     for (table, phrase) in [
         (&b"sample id,dose\na,1\n\nb,1,5\n"[..], "line 4: it has 3 cells"),
         (b"sample id,dose\na,1\nb\n", "line 3: it has 1 cells"),
@@ -79,7 +94,7 @@ fn a_table_as_people_save_it_gives_the_same_tasks() {
         (b"1,2\n3,4\n", "needs a header"),
         (b"dose,x;dose\n1,2;3\n", "more than one of comma"),
         (b"sample id,dose\n\xe9,1\n", "line 2 is not UTF-8"),
-        (b"\xff\xfed\0o\0", "UTF-16"),
+        (b"d\0o\0", "UTF-16 without its mark"),
         (b"sample id,dose\n", "no rows"),
         (b"", "no rows"),
     ] {

@@ -4,6 +4,7 @@
 
 mod hosts;
 mod http;
+mod memory;
 pub mod ordeal;
 
 use std::cell::RefCell;
@@ -22,6 +23,7 @@ pub use serde_json::{Value, json};
 
 pub use self::hosts::{Host, network};
 pub use self::http::{Api, column};
+pub use self::memory::*;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_dunlin");
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -68,6 +70,17 @@ pub fn own_name() -> String {
 
 pub fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+}
+
+/// Under `nohup` every command would inherit an ignored SIGHUP. A handler that does nothing protects the tests as well, and is
+/// not inherited.
+#[allow(unsafe_code)]
+fn stop_ignoring_hangups() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    if dunlin::exec::process::is_ignored(libc::SIGHUP) {
+        // SAFETY: the handler touches nothing.
+        unsafe { libc::signal(libc::SIGHUP, do_nothing as *const () as libc::sighandler_t) };
+    }
 }
 
 #[derive(Debug)]
@@ -309,6 +322,7 @@ impl Cluster {
         command.env_clear().env("PATH", path).env("HOME", self.root.path()).env("DUNLIN_DIR", &self.dir);
         command.env("DUNLIN_RUN_DIR", self.path("run"));
         command.current_dir(self.root.path()).stdin(Stdio::null());
+        stop_ignoring_hangups();
         command
     }
 
@@ -455,29 +469,6 @@ impl Drop for Cluster {
             assert!(restarted.is_empty(), "a hidden panic: {restarted:?}");
         }
     }
-}
-
-/// Shell code that takes this many MiB, and keeps them until the file `go` exists.
-pub fn hog(mib: u32) -> String {
-    format!("{{ head -c {mib}M /dev/zero; touch full-$DUNLIN_JOB_ID; {UNTIL_GO}; }} | tail -n 1 > /dev/null")
-}
-
-/// What must hold on a node with 400M, however its memory is enforced.
-pub fn assert_memory_is_enforced(cluster: &Cluster) {
-    // The command itself never notices, and would exit 0.
-    let over = cluster.submit(&["--mem", "30M"], &format!("({}) & sleep 1000", hog(100)));
-    cluster.call(&["wait", &over]).fails(1, &["out of memory", "--mem"]);
-    cluster.assert_task(&over, json!({"state": "failed", "reason": "out-of-memory"}));
-    let greedy = cluster.submit(&[], &hog(600));
-    cluster.call(&["wait", &greedy]).fails(1, &["out of memory"]);
-
-    let borrower = cluster.submit(&[], &hog(250));
-    until("it has what nobody else needs", || cluster.path(format!("full-{borrower}")).exists());
-    let owner = cluster.submit(&["--mem", "350M"], &hog(280));
-    cluster.call(&["wait", &borrower]).fails(1, &["out of memory"]);
-    until("the reservation is honoured", || cluster.path(format!("full-{owner}")).exists());
-    cluster.write("go", "");
-    cluster.ok(&["wait", &owner]);
 }
 
 /// Asserts that the text's lines are these numbers, each once, in any order.

@@ -149,6 +149,8 @@ fn a_task_can_open_only_its_own_gpus() {
     let first = cluster.submit(&["--gpus", "1"], UNTIL_GO);
     cluster.await_count(&first, "running", 1);
     assert_eq!(["2", "0", "0.5"].map(|gpus| cluster.run(&["--gpus", gpus], OPEN_GPUS).ok()), ["12", "", "1"]);
+    // CUDA counts only the devices that it may open.
+    assert_eq!(cluster.run(&["--gpus", "2"], "echo $CUDA_VISIBLE_DEVICES").ok(), "0,1\n");
 }
 
 /// A host on v1 has the other hierarchy too, without controllers, and this takes none.
@@ -181,4 +183,23 @@ fn on_a_numa_host_tasks_are_bound_even_without_cgroups() {
     cluster.await_node("n1", "up");
     let bound = cluster.run(&[], "taskset -cp $$ | sed 's/.*: //'").ok();
     assert!(cpus.contains(&bound.trim().parse().unwrap()));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn with_cgroups_one_job_never_pays_for_anothers_memory() {
+    for check in [assert_used_memory_counts, assert_eviction_is_free, assert_files_in_memory_count] {
+        let cluster = Cluster::without_nodes(&[]);
+        cluster.add_node("n1", &["--cpus", "4", "--mem", "400M"]);
+        check(&cluster);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_script_never_goes_on_after_its_child_is_killed_for_memory() {
+    let cluster = Cluster::with_cpus(2);
+    let code = "head -c 200M /dev/zero | tail -n 1 > /dev/null; : > done.$DUNLIN_TASK_ID";
+    cluster.run(&["--array", "1-10", "--mem", "30M"], code).fails(1, &["10 failed", "out of memory on n1"]);
+    assert_eq!(cluster.shell("ls | grep done").stdout, b"");
 }

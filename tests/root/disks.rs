@@ -110,3 +110,51 @@ fn a_node_with_a_full_disk_still_delivers_all_output() {
     assert!(peak_mib(cluster.node_pid("n1")) < 150);
     drop(cluster.take_node("n1"));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_follower_whose_disk_has_filled_is_named_and_catches_up_after_a_prune() {
+    let ((_holder, disk), cluster) = (small_disk("80m"), Cluster::with_cpus(1));
+    cluster.write("server.token", cluster.ok(&["token", "server"]));
+    let join = |folder: &str| cluster.spawn(&["server", "--dir", folder, "--join", "server.token"]);
+    let (second, _third) = (join("second"), join(&format!("{disk}/third")));
+    let level = "dunlin servers --json | grep -c '\"behind\": *0'";
+    until("both follow", || cluster.call(&["doctor"]).code == 0 && cluster.shell(level).stdout != b"1\n");
+    for (size, job) in [("70M", "1"), ("300M", "2")] {
+        cluster.shell(&format!("dunlin submit -- head -c {size} /dev/zero && dunlin wait {job}")).ok();
+        cluster.assert_finding("lagging-servers", &["entries behind, and its disk is full"]);
+        cluster.ok(&["prune", job]);
+        until("it has caught up", || {
+            !cluster.call(&["doctor", "--json"]).stdout.windows(8).any(|word| word == b"-servers")
+        });
+    }
+    drop(second);
+    cluster.run(&[], "true").ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn up_brings_a_cluster_back_on_a_full_disk() {
+    let ((_holder, disk), mut cluster) = (small_disk("64m"), Cluster::unstarted());
+    cluster.dir = format!("{disk}/cluster").into();
+    cluster.shell(&format!("dunlin up --cpus 1 && dunlin down && ! cat /dev/zero > {disk}/filler")).ok();
+    cluster.call(&["up"]).fails(0, &["with node"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_cache_of_staged_files_gives_way_when_a_task_needs_the_disk() {
+    let ((_holder, disk), cluster) = (small_disk("100m"), Cluster::without_nodes(&[]));
+    cluster.adopt_node("n1", cluster.agent_command("n1", &["--cpus", "1"]).env("TMPDIR", &disk));
+    cluster
+        .shell(
+            "for name in a b c; do head -c 30M /dev/urandom > $name; dunlin run --stage-in $name -- true || exit; done",
+        )
+        .ok();
+    cluster
+        .run(
+            &["--scratch"],
+            "for part in $(seq 9); do head -c 10M /dev/zero >> $DUNLIN_SCRATCH/big || exit; sleep 0.6; done",
+        )
+        .ok();
+}

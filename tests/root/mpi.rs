@@ -53,6 +53,19 @@ fn open_mpi_starts_through_its_mpirun_and_never_as_lone_ranks() {
 }
 
 #[test]
+#[ignore = "needs Open MPI 5, in the prefix that OPEN_MPI_5 names"]
+fn open_mpi_5_fails_under_exec_and_srun_with_the_remedy() {
+    let prefix = std::env::var("OPEN_MPI_5").expect("OPEN_MPI_5 names its prefix");
+    let (cluster, _turn) = with_program(&format!("OMPI_CC=cc {prefix}/bin/mpicc"));
+    let cluster = cluster.speaking("slurm");
+    for launch in ["dunlin run --cpus 2 -- dunlin exec ./mpi", "srun -n 2 ./mpi"] {
+        let direct = cluster.shell(launch);
+        assert!(direct.code != 0 && direct.stdout.is_empty() && direct.stderr.contains("mpirun"), "{direct:?}");
+    }
+    assert_all_ranks_met(run(&cluster, &format!("{prefix}/bin/mpirun --mca btl_tcp_if_include lo ./mpi")).ok());
+}
+
+#[test]
 #[ignore = "needs root and the cgroup v1 freezer"]
 fn a_rank_that_hangs_unkillably_is_named_and_costs_only_its_own_node() {
     let cluster = Cluster::without_nodes(&[]);

@@ -27,7 +27,7 @@ fn another_user_can_read_nothing_and_run_nothing() {
     cluster.shell("find cluster -type d -exec chmod 755 {} + && find cluster -type s -exec chmod 777 {} +").ok();
     let answer = |socket: &str| {
         let mut socket = std::os::unix::net::UnixStream::connect(cluster.path(socket)).unwrap();
-        let (mut answer, _) = (Vec::new(), socket.write_all(b"DUNLIN\0\x02\0\0\0\x02\0\0"));
+        let (mut answer, _) = (Vec::new(), socket.write_all(b"DUNLIN\0\x03\0\0\0\x02\0\0"));
         let _ = socket.read_to_end(&mut answer);
         String::from_utf8_lossy(&answer).into_owned()
     };

@@ -352,3 +352,53 @@ fn over_http_users_have_the_rights_that_they_have_on_the_command_line() {
     other.post("logout", json!({}));
     assert_eq!(own.get("me")["admin"], false);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_task_has_the_group_that_its_submitter_had_chosen() {
+    let (alice, cluster) = (Account::new("alice"), shared("", 1));
+    let lab = format!("{}-lab", alice.0);
+    assert_eq!(alice.shell(&cluster, &format!("sg {lab} -c 'dunlin run -- id -gn'")).ok(), format!("{lab}\n"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn while_a_shared_cluster_is_down_its_users_are_told_and_nothing_runs_on_the_login_host() {
+    let (alice, cluster) = (Account::new("alice"), shared("", 1));
+    drop(cluster.take_node("n1"));
+    cluster.kill_server();
+    alice.shell(&cluster, "dunlin run -- touch work/ran").fails(3, &["is down"]);
+    cluster.start_server();
+    alice.shell(&cluster, "DUNLIN_DIR=work/mistyped dunlin run -- touch work/ran").fails(3, &["shared one", "--local"]);
+    drop(cluster.take_server());
+    alice.shell(&cluster, "dunlin run -- touch work/ran").fails(3, &["is down"]);
+    assert!(!cluster.path("work/ran").exists());
+    cluster.shell("rm -r private").ok();
+    alice.shell(&cluster, "dunlin run -- true").fails(0, &["embedded"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn one_users_queries_keep_neither_another_user_nor_an_admin_waiting() {
+    let (alice, bob, cluster) = (Account::new("alice"), Account::new("bob"), shared("", 1));
+    let endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n";
+    let code = format!("exec dunlin sql --timeout 5m '{endless}'");
+    let _queries = Vec::from_iter((0..10).map(|_| Process::start(&mut alice.command(&cluster, &code))));
+    let threads = format!("cat /proc/{}/task/*/comm | grep -c '^sql'", cluster.server_pid());
+    until("they run", || cluster.shell(&threads).stdout == b"8\n");
+    alice.shell(&cluster, "dunlin sql --timeout 100ms 'SELECT 1'").fails(1, &["8 queries at once"]);
+    bob.shell(&cluster, "dunlin sql --timeout 50s 'SELECT 1'").ok();
+    cluster.ok(&["sql", "--timeout", "50s", "SELECT 1"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn one_users_failing_jobs_alone_do_not_bench_a_node() {
+    let (alice, bob, cluster) = (Account::new("alice"), Account::new("bob"), shared("", 3));
+    cluster.add_node("bad", &["--cpus", "2"]);
+    let fail = "dunlin run --array 1-150 -- sh -c '[ $DUNLIN_NODE = n1 ] && sleep 0.01'";
+    (0..4).for_each(|_| drop(alice.shell(&cluster, fail).fails(1, &[])));
+    assert_eq!(cluster.json(&["node", "bad"])["state"], "up");
+    bob.shell(&cluster, fail).fails(1, &[]);
+    assert_eq!(cluster.json(&["node", "bad"])["state"], "benched");
+}

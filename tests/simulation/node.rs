@@ -166,7 +166,8 @@ impl Node {
     pub fn used(&self) -> Amount {
         self.processes.values().fold(Amount::default(), |sum, Process { start, .. }| {
             let need = start.job.spec.need();
-            assert_eq!(start.gpus.len() as u32, need.gpus.split().0, "it has the GPUs that it asked for");
+            let (held, asked) = (start.gpus.len() as u32, need.gpus.split().0);
+            assert!(held == asked || (need.exclusive && held > asked), "it has the GPUs that it asked for");
             assert!(start.resources.cpus >= need.resources.cpus, "it has the CPUs that it asked for");
             let first = start.job.spec.memory_of(start.key.position, 0);
             assert!(start.resources.mem >= first || need.exclusive, "it has the memory that it asked for");
