@@ -7,13 +7,13 @@ use clap::Args;
 
 use super::Place;
 use super::control::report;
-use super::error::Done;
+use super::error::{Done, Failure};
 use super::job_args::desk;
 use super::output::say;
+use crate::client::Client;
 use crate::client::options::edit::FixOptions;
 use crate::client::options::spec::Work;
 use crate::client::script::Script;
-use crate::client::{Client, pick};
 use crate::messages::client::{Reply, Request};
 use crate::model::state::State;
 use crate::model::target::{Action, Jobs, Selector, Target};
@@ -45,11 +45,12 @@ impl Retry {
             None => Work::command(self.words).ok(),
         };
         self.fix.cwd = self.fix.cwd.map(std::path::absolute).transpose()?;
+        let keeps_braces = self.fix.keep_braces;
         let fix = self.fix.into_edit(work.map(|work| work.into_replacement(&desk())));
         let mut client = place.client()?;
         mention_changed_files(&mut client, &self.targets, fix.command.is_some()).await?;
         let selector = Selector { targets: self.targets, states: self.states, ..Selector::default() };
-        let done = client.ask(&Request::Retry(selector, Box::new(fix)), pick!(Controlled)).await?;
+        let done = client.retry::<Failure>(selector, fix, keeps_braces).await?;
         report(Action::Retry, done, &mut client).await
     }
 }

@@ -9,6 +9,7 @@ mod locate;
 pub mod options;
 mod outage;
 pub mod paging;
+mod retries;
 pub mod script;
 pub mod staging;
 mod submit;

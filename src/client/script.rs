@@ -112,11 +112,11 @@ impl Directive<'_> {
     }
 }
 
-/// Of a web page's no-break spaces too. Most lines need no decoding for that.
+/// Of a web page's no-break spaces and invisible characters too. Most lines need no decoding for that.
 fn trim(line: &[u8]) -> &[u8] {
     match line.trim_ascii() {
         line @ [b'!'..=b'~', .., b'!'..=b'~'] => line,
-        line => str::from_utf8(line).map_or(line, |line| line.trim().as_bytes()),
+        line => str::from_utf8(line).map_or(line, |line| super::table::trim(line).as_bytes()),
     }
 }
 

@@ -333,6 +333,8 @@ pub struct Submission {
     pub hold: bool,
     pub key: Option<String>,
     pub after: Vec<(After, Target)>,
+    /// The rows of this sweep are not compared with its parents'.
+    pub pairs_by_index: bool,
     /// This client stays to the end, and fetches the results.
     pub stays: bool,
     /// The job is cancelled if it vanishes.
@@ -352,6 +354,7 @@ impl From<JobSpec> for Submission {
             stays: false,
             leashed: false,
             after: Vec::new(),
+            pairs_by_index: false,
             rows: Vec::new(),
         }
     }

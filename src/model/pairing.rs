@@ -1,136 +1,155 @@
 //! Whether two sweeps have the same samples in the same rows. `--after-each` pairs tasks by index, so otherwise a sample's
 //! second step would follow another sample's first.
 //!
-//! Columns of the same name are compared. If there are none, as between lists, some two columns must agree. File names agree
-//! if they differ only in what all rows share, as `raw/A_R1.fq` and `aligned/A.bam` do.
+//! The columns that agree in every row must together tell the rows apart, and no column may contradict them. A file's name
+//! agrees with a name that is a part of it, as `raw/A_S1_R1.fq` does with `A` and with `out/A.bam`.
 
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::sweep::{Sweep, cells};
+use super::sweep::{Sweep, cells, column_key};
 use super::text::OsText;
 use super::{Invalid, invalid};
 
-/// Without shared names, this many columns of each side are tried against each other.
+/// Besides the columns of the same name, this many of each side's first are tried against each other.
 const COLUMNS_TRIED: usize = 4;
-/// Whether a column's values are all different is judged by this many rows, to bound the memory that it takes.
-const ROWS_FOR_DISTINCTNESS: usize = 100_000;
+/// Whether rows can be told apart is judged by this many of them, to bound the memory that it takes.
+const ROWS_FOR_DISTINCTNESS: usize = 1_000_000;
 
 /// Is given each paired task's index, its parent's row and its own row.
 pub type Visit<'a> = &'a mut dyn FnMut(u32, &OsText, &OsText);
 
-/// What all values of a column begin and end with.
-#[derive(Default)]
-struct Affixes {
-    shared: Option<(Vec<u8>, Vec<u8>)>,
-    has_file_names: bool,
+/// Of a file, its name without folders and extensions. Any other value is its own name.
+fn name_of(value: &[u8]) -> &[u8] {
+    let last = value.rsplit(|byte| *byte == b'/').find(|part| !part.is_empty()).unwrap_or(value);
+    let extension = last.windows(2).position(|pair| pair[0] == b'.' && pair[1].is_ascii_alphabetic());
+    &last[..extension.unwrap_or(last.len())]
 }
 
-impl Affixes {
-    fn add(&mut self, value: &[u8]) {
-        let extension = value.rsplit(|byte| *byte == b'.').next().filter(|last| last.len() < value.len());
-        self.has_file_names |=
-            value.contains(&b'/') || extension.is_some_and(|last| last.first().is_some_and(u8::is_ascii_alphabetic));
-        let (prefix, suffix) = self.shared.get_or_insert_with(|| (value.into(), value.into()));
-        prefix.truncate(prefix.iter().zip(value).take_while(|(one, other)| one == other).count());
-        let kept = suffix.iter().rev().zip(value.iter().rev()).take_while(|(one, other)| one == other).count();
-        suffix.drain(..suffix.len() - kept);
+/// The sample's name, if both values are of one sample.
+fn common_name<'a>(one: &'a [u8], other: &'a [u8]) -> Option<&'a [u8]> {
+    let is_word_of = |name: &[u8], file: &[u8]| {
+        let is_border = |byte: Option<&u8>| byte.is_none_or(u8::is_ascii_punctuation);
+        let mut places = memchr::memmem::find_iter(file, name);
+        name_of(file) != file && places.any(|at| is_border(file[..at].last()) && is_border(file.get(at + name.len())))
+    };
+    // Files that are named alike may tell their samples by their folders, as `A/reads.fq` and `A/reads.bam` do.
+    let [one_folder, other_folder] = [one, other].map(|path| path.rsplitn(3, |byte| *byte == b'/').nth(1));
+    if one == other || (one_folder.is_some() && one_folder == other_folder && name_of(one) == name_of(other)) {
+        return Some(one);
     }
+    let mut candidates = [(name_of(one), other), (name_of(other), one)].into_iter();
+    candidates.find(|(name, file)| !name.is_empty() && is_word_of(name, file)).map(|(name, _)| name)
+}
 
-    /// The value without them. They are cut between words only, so that `S1` and `T1` stay different.
-    fn strip<'a>(&self, value: &'a [u8]) -> &'a [u8] {
-        let Some((prefix, suffix)) = &self.shared else { return value };
-        let start = prefix.iter().rposition(u8::is_ascii_punctuation).map_or(0, |at| at + 1);
-        let end = value.len() - suffix.iter().position(u8::is_ascii_punctuation).map_or(0, |at| suffix.len() - at);
-        if prefix.len() == value.len() && suffix.len() == value.len() { b"" } else { &value[start.min(end)..end] }
-    }
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// One column of the parent beside one of the job.
 #[derive(Default)]
 struct Comparison {
     columns: [usize; 2],
-    affixes: [Affixes; 2],
-    /// The first task whose two values differ, with those.
+    have_one_name: bool,
+    /// By its place or its name, the column is the one that says which sample a row is.
+    names_samples: bool,
+    /// The first task whose two values do not agree, with those.
     difference: Option<(u32, [OsText; 2])>,
-    /// The sum of the hashes of each side's values. Equal sums mean the same values, in whatever order.
+    /// The same, of the first whose values are not equal.
+    inequality: Option<(u32, [OsText; 2])>,
+    /// The sum of the hashes of each side's names. Equal sums mean the same names, in whatever order.
     sums: [u64; 2],
-    seen: HashSet<u64>,
-    has_repeats: bool,
-    /// Some value is not just its row's number.
-    has_names: bool,
+    first_hashes: Option<[u64; 2]>,
+    varies: bool,
+    /// Some value does not begin with a digit, as numbers, sizes and durations do.
+    has_text: bool,
 }
 
 impl Comparison {
-    fn add(&mut self, index: u32, values: [&[u8]; 2], tracks_distinctness: bool) {
-        let are_files = self.affixes.iter().any(|affixes| affixes.has_file_names);
-        let names = if are_files { [0, 1].map(|side| self.affixes[side].strip(values[side])) } else { values };
-        if names[0] != names[1] && values[0] != values[1] && self.difference.is_none() {
-            self.difference = Some((index, values.map(|value| OsText(value.into()))));
+    fn values<'a>(&self, rows: &[Vec<&'a [u8]>; 2]) -> [&'a [u8]; 2] {
+        [0, 1].map(|side| rows[side].get(self.columns[side]).copied().unwrap_or_default())
+    }
+
+    fn add(&mut self, index: u32, values: [&[u8]; 2]) {
+        let example = || Some((index, values.map(|value| OsText(value.into()))));
+        if self.difference.is_none() && common_name(values[0], values[1]).is_none() {
+            self.difference = example();
         }
-        let hashes = names.map(|name| std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, name));
+        if self.inequality.is_none() && values[0] != values[1] {
+            self.inequality = example();
+        }
+        let hashes = values.map(|value| hash(name_of(value)));
         self.sums = [0, 1].map(|side| self.sums[side].wrapping_add(hashes[side]));
-        if tracks_distinctness && self.seen.len() < ROWS_FOR_DISTINCTNESS {
-            self.has_repeats |= !self.seen.insert(hashes[0]);
-            self.has_names =
-                self.has_names || ![index, index - 1].iter().any(|own| values[0] == own.to_string().as_bytes());
-        }
+        self.varies |= *self.first_hashes.get_or_insert(hashes) != hashes;
+        self.has_text |= values.iter().any(|value| value.first().is_some_and(|first| !first.is_ascii_digit()));
     }
 
-    fn identifies_samples(&self) -> bool {
-        self.difference.is_none() && self.has_names && !self.has_repeats
-    }
-
-    fn is_reordered(&self) -> bool {
-        self.difference.is_some() && self.sums[0] == self.sums[1]
+    /// A step's own settings may differ: amounts such as its memory, and a value that all of its rows have.
+    fn contradicts(&self) -> bool {
+        let is_setting = !self.names_samples && (!self.has_text || !self.varies);
+        let is_reordered = self.has_text && self.sums[0] == self.sums[1];
+        self.difference.is_some() && (is_reordered || (self.have_one_name && !is_setting))
     }
 }
 
-/// `each_pair` goes through the paired rows, and is called twice.
+fn comparisons(parent: &Sweep, own: &Sweep) -> Vec<Comparison> {
+    let mut all = Vec::new();
+    for (at, name) in parent.columns.iter().enumerate().filter(|_| !own.columns.is_empty()) {
+        if let Some(own_at) = own.column(name.as_bytes()) {
+            let names_samples = at == 0 || column_key(name).split('_').any(|word| ["sample", "id"].contains(&word));
+            all.push(Comparison { columns: [at, own_at], have_one_name: true, names_samples, ..Default::default() });
+        }
+    }
+    let others = |sweep: &Sweep, side: usize| {
+        let columns = 0..sweep.columns.len().max(1);
+        Vec::from_iter(columns.filter(|at| all.iter().all(|named| named.columns[side] != *at)).take(COLUMNS_TRIED))
+    };
+    let (parents, owns) = (others(parent, 0), others(own, 1));
+    for columns in parents.iter().flat_map(|one| owns.iter().map(|other| [*one, *other])) {
+        all.push(Comparison { columns, ..Default::default() });
+    }
+    all
+}
+
+/// `each_pair` goes through the paired rows, and may be called twice.
 pub fn check<E: From<Invalid>>(
     parent: &Sweep,
     own: &Sweep,
     parent_name: &str,
     mut each_pair: impl FnMut(Visit) -> Result<(), E>,
 ) -> Result<(), E> {
-    let named = parent.columns.iter().zip(0..).filter(|_| !own.columns.is_empty());
-    let mut pairs: Vec<[usize; 2]> = named.filter_map(|(name, at)| Some([at, own.column(name.as_bytes())?])).collect();
-    let has_shared_names = !pairs.is_empty();
-    if !has_shared_names {
-        let first = |sweep: &Sweep| 0..sweep.columns.len().clamp(1, COLUMNS_TRIED);
-        pairs = first(parent).flat_map(|one| first(own).map(move |other| [one, other])).collect();
-    }
-    let mut comparisons = Vec::from_iter(pairs.into_iter().map(|columns| Comparison { columns, ..Default::default() }));
-    for is_comparing in [false, true] {
-        each_pair(&mut |index, parent_row, own_row| {
-            let rows = [parent_row, own_row].map(|row| Vec::from_iter(cells(row)));
-            for (at, comparison) in comparisons.iter_mut().enumerate() {
-                let values = [0, 1].map(|side| rows[side].get(comparison.columns[side]).copied().unwrap_or_default());
-                if is_comparing {
-                    comparison.add(index, values, at < COLUMNS_TRIED * COLUMNS_TRIED);
-                } else {
-                    comparison.affixes.iter_mut().zip(values).for_each(|(affixes, value)| affixes.add(value));
-                }
+    let mut comparisons = comparisons(parent, own);
+    each_pair(&mut |index, parent_row, own_row| {
+        let rows = [parent_row, own_row].map(|row| Vec::from_iter(cells(row)));
+        comparisons.iter_mut().for_each(|comparison| comparison.add(index, comparison.values(&rows)));
+    })?;
+    let (agreeing, differing): (Vec<_>, Vec<_>) = comparisons.iter().partition(|one| one.difference.is_none());
+    let contradiction = differing.iter().find(|comparison| comparison.contradicts());
+    let difference = contradiction.or(differing.first()).and_then(|one| one.difference.as_ref());
+    let Some((index, values)) = difference.or(agreeing.iter().find_map(|one| one.inequality.as_ref())) else {
+        return Ok(());
+    };
+    let mut are_the_same = contradiction.is_none() && !agreeing.is_empty();
+    if are_the_same {
+        // Rows that the parent has twice need not be told apart.
+        let (mut parent_rows, mut samples) = (HashSet::new(), HashSet::new());
+        each_pair(&mut |_, parent_row, own_row| {
+            if parent_rows.len() < ROWS_FOR_DISTINCTNESS && parent_rows.insert(hash(parent_row)) {
+                let rows = [parent_row, own_row].map(|row| Vec::from_iter(cells(row)));
+                let names = agreeing.iter().map(|one| one.values(&rows)).map(|[one, other]| common_name(one, other));
+                are_the_same &= samples.insert(hash(Vec::from_iter(names)));
             }
         })?;
     }
-    Ok(judge(&comparisons, has_shared_names, parent_name)?)
+    Ok(if are_the_same { Ok(()) } else { refuse(*index, values, parent_name) }?)
 }
 
-fn judge(comparisons: &[Comparison], has_shared_names: bool, parent_name: &str) -> Result<(), Invalid> {
-    let reordered = comparisons.iter().find(|comparison| comparison.is_reordered());
-    // Beside a column that names the samples, others may differ, as the memory of two steps does.
-    let is_vouched_for = reordered.is_none()
-        && comparisons
-            .iter()
-            .any(|one| if has_shared_names { one.identifies_samples() } else { one.difference.is_none() });
-    let difference = reordered.into_iter().chain(comparisons).find_map(|comparison| comparison.difference.as_ref());
-    match difference {
-        Some((index, [theirs, own])) if !is_vouched_for => invalid!(
-            "--after-each pairs tasks by row, but row {index} is {:?} in {parent_name} and {:?} here; give both sweeps \
-             the same samples in the same order, in a column of the same name, and rename any other that differs",
-            theirs.to_string(),
-            own.to_string()
-        ),
-        _ => Ok(()),
-    }
+fn refuse(index: u32, values: &[OsText; 2], parent_name: &str) -> Result<(), Invalid> {
+    let [theirs, own] = values.each_ref().map(ToString::to_string);
+    invalid!(
+        "--after-each pairs tasks by row, but row {index} has {theirs:?} in {parent_name} and {own:?} here; give both \
+         sweeps the same samples in the same order, or if these rows do belong together, pass --pair-by-index"
+    )
 }

@@ -114,7 +114,10 @@ impl Sweep {
             return name.is_empty().then_some(0);
         }
         let key = column_key(str::from_utf8(name).ok()?);
-        self.columns.iter().position(|column| column_key(column) == key)
+        // QIIME and numpy write their headers as comments: `#SampleID`, `# seed`.
+        let is_commented = |first: &String| first.starts_with('#') && column_key(first[1..].trim()) == key;
+        let commented = || self.columns.first().filter(|first| !key.is_empty() && is_commented(first)).map(|_| 0);
+        self.columns.iter().position(|column| column_key(column) == key).or_else(commented)
     }
 
     pub fn value<'a>(&self, name: &[u8], row: &'a OsText) -> Option<&'a [u8]> {
@@ -200,7 +203,7 @@ impl Sweep {
     }
 }
 
-fn program_name(word: &str) -> &str {
+pub fn program_name(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')
 }
 

@@ -130,9 +130,9 @@ async fn retry(call: &mut Call, Fix(mut table): Fix) -> Handled<Json<TasksChange
     let (desk, states) = (call.desk(), table.remove("state").map(|states| keys::words("state", states)).transpose()?);
     let states = states.iter().flatten().map(|state| state.parse()).collect::<Result<_, Invalid>>()?;
     let command = keys::take_work(&mut table, &desk)?.map(|work| work.into_replacement(&desk));
-    let fix = keys::parse::<FixOptions>(table)?.into_edit(command);
-    let request = Request::Retry(Selector { states, ..call.target()?.into() }, Box::new(fix));
-    changed(call.client.ask(&request, pick!(Controlled)).await?, call)
+    let (options, selector) = (keys::parse::<FixOptions>(table)?, Selector { states, ..call.target()?.into() });
+    let keeps_braces = options.keep_braces;
+    changed(call.client.retry::<Problem>(selector, options.into_edit(command), keeps_braces).await?, call)
 }
 
 async fn edit(call: &mut Call, Changes(table): Changes) -> Handled<Json<JobsChanged>> {

@@ -91,14 +91,25 @@ fn a_row_that_may_be_no_task_is_refused_with_its_line() {
         ("sample,dose\nliver,5\nSample,dose (mg)\nheart,3\n", "line 3: it repeats the header"),
         ("sample,dose\n\nli\u{200b}ver,5\n", "line 3 (row 1): \"li\\u{200b}ver\" has the invisible character U+200B"),
         ("sample,dose\nliver,#DIV/0!\n", "line 2 (row 1): a cell has the spreadsheet's error"),
+        ("sample,dose\na,1 000\nb,2 000\nSum,3 000\n", "line 4: it looks like a total"),
+        ("id,sample,dose\n1,a,5\n2,b,3\n3,Total,8\n", "line 4: it looks like a total"),
+        ("sample,dose\na,5\nTotals (n=1),\n", "line 3: it looks like a total"),
+        ("sample,dose\n-----,----\na,5\n", "line 2: it looks like a rule"),
+        ("sample,dose\na,5\n,\nPrepared on Monday,\n", "line 4: it looks like a rule, a comment or a footnote"),
+        ("sample,dose\nli\u{200b}\u{200b}ver,5\n", "U+200B"),
         ("sample|dose\nliver|5\n", "line 1 is one cell"),
         ("sample dose\nliver 5\n", "line 1 is one cell"),
     ] {
         dry_run(&cluster, table, "-- fit {sample} {dose}").fails(2, &["t.csv", phrase]);
     }
     cluster.shell("printf 'a\\n#b\\n' | dunlin submit --dry-run --each-line - -- fit {}").fails(2, &["line 2", "#"]);
-    for table in ["sample,dose\nmax,1\nmin,5\nmean,2\n", "sample,dose\na,1\nb,2\nc,3\n", "sample,dose\na,5\nb,1\n,3\n"]
-    {
+    for table in [
+        "sample,dose\nmax,1\nmin,5\nmean,2\n",
+        "sample,dose\na,1\nb,2\nc,3\n",
+        "sample,dose\nmnist,1\ncifar,1\nall,1\n",
+        "#sample,dose\na,1\nb,1\nc,1\n",
+        "sample,dose\na,5\nb,1\n,3\n",
+    ] {
         assert_eq!(dry_run(&cluster, table, "-- fit {sample} {dose}").ok().lines().count(), 3, "{table:?}");
     }
 }
@@ -115,6 +126,8 @@ fn a_workbook_gives_the_values_that_it_shows() {
     run(&[&table, &table]).fails(2, &["\"S1\" and \"S2\""]);
     run(&[&(table.clone() + &row(9, &["Total", " ><v>5.3</v>"]))]).fails(2, &["line 9: it looks like a total"]);
     run(&[&(header + &row(4, &["a", " ><f>2+3</f>"]))]).fails(2, &["line 4: a formula has no value"]);
+    run(&[&(row(1, &["sample"]) + &row(2, &[" ><f>A9</f><v>0</v>"]))]).fails(2, &["line 2: a formula has no value"]);
+    run(&[&(table + &row(7, &["Both", " ><f>SUM(B4:B6)</f><v>5.3</v>"]))]).fails(2, &["line 7: it looks like a total"]);
     cluster.shell("dunlin submit --dry-run --each-line t.csv -- fit {}").fails(2, &["workbook", "--each-row"]);
     dry_run(&cluster, b"PK\x03\x04 cut off", "-- fit {sample}").fails(2, &["cannot be read as .xlsx"]);
 }
@@ -122,11 +135,16 @@ fn a_workbook_gives_the_values_that_it_shows() {
 #[test]
 fn a_placeholder_that_names_nothing_is_refused_and_other_programs_braces_pass() {
     let (cluster, table) = (Cluster::unstarted(), "sample,dose\nliver,5\nheart,3\n");
+    cluster.write("job.sh", "fit {sample}");
     for (command, phrase) in [
         ("-- fit {smaple}", "{smaple} names nothing: the columns are sample, dose"),
         ("-- fit {sample} {tissue}.fq", "{tissue} names nothing"),
         ("-- fit '{ sample }'", "names nothing"),
         ("-- fit {dose:03d}", "names nothing"),
+        ("-- fit {sample} {seed:03d}", "names nothing"),
+        ("-- python3 find_peaks.py --parallel 4 {}", "{} names nothing"),
+        ("-- sh -c 'python3 x.py $DUNLIN_COL_sample {input}'", "{input} names nothing"),
+        ("job.sh", "{sample} is not filled in within a script"),
         ("-- fit {}", "{} names nothing"),
         ("-- fit {sample} {1}", "{1} names nothing"),
         ("-- fit '${sample}'", "no shell reads"),
@@ -172,12 +190,16 @@ fn an_empty_cell_never_makes_another_path_and_an_optional_one_passes() {
         "--stdout logs/{dir}.out -- true",
         "--env OUT=work/{dir} -- true",
         "job.sh",
+        "-- sh -c 'd=$DUNLIN_COL_dir; rm -r work/${d%.fq}'",
+        "-- sh -c 'rm -r \"work/$1\"' sh {dir}",
     ] {
         dry_run(&cluster, table, command).fails(2, &["t.csv: line 3 (row 2): an empty cell", "{dir}"]);
     }
     for command in [
         "-- fit out/{sample} {dir} --tag={dir}",
-        "-- fit out/{sample}{dir}.bam out/run{dir}",
+        "-- fit out/{sample}{dir}.bam out/run_{dir}.pt",
+        "-- sed s/DIR/{dir}/ {sample}",
+        "-- sh -c 'if [ $DUNLIN_COL_sample = liver ]; then ls work/$DUNLIN_COL_dir; fi'",
         "--array 1 -- rm -rf work/{dir}",
         "-- sh -c 'if [ -n \"$DUNLIN_COL_dir\" ]; then ls work/$DUNLIN_COL_dir; fi'",
     ] {
@@ -185,6 +207,10 @@ fn an_empty_cell_never_makes_another_path_and_an_optional_one_passes() {
     }
     cluster.shell("head -n 2 t.csv | dunlin submit --open --each-row - -- ls work/{dir}").ok();
     cluster.call(&["add", "1", "--each-row", "t.csv"]).fails(2, &["line 3", "an empty cell"]);
+    cluster.shell("dunlin submit --each-row t.csv -- fit {sample} && dunlin cancel 2").ok();
+    cluster.shell("dunlin retry 2 -- rm -rf work/{dir}").fails(2, &["row 2: an empty cell"]);
+    cluster.shell("dunlin retry 2 -- fit {smaple}").fails(2, &["{smaple} names nothing"]);
+    cluster.shell("dunlin retry 2.1 -- ls work/{dir}").ok();
 }
 
 #[test]
@@ -207,6 +233,13 @@ fn after_each_never_pairs_two_different_samples() {
         ("=sample A B", "B.bam A.bam"),
         ("raw/S1.fq raw/S2.fq", "out/S2.bam out/S1.bam"),
         ("A B", "A C"),
+        ("=sample,ref A,hg38.fa B,hg38.fa", "=bam,ref out/B.bam,hg38.fa out/A.bam,hg38.fa"),
+        ("=sample,genome A,hg38 B,hg38", "=bam,ref X.bam,hg38 Y.bam,hg38"),
+        ("=n,sample 1,A 2,B", "=n,name 1,B 2,A"),
+        ("=well,sample A1,A A2,B", "=well,sample A1,X A2,Y"),
+        ("raw/A.fq", "raw/B.fq"),
+        ("raw/mouse_1.fq raw/mouse_2.fq", "raw/rat_1.fq raw/rat_2.fq"),
+        ("A/reads.fq B/reads.fq", "B/reads.bam A/reads.bam"),
     ] {
         pair(first, second).fails(1, &["--after-each pairs tasks by row, but row"]);
     }
@@ -217,20 +250,25 @@ fn after_each_never_pairs_two_different_samples() {
         ("=dose,sample 5,A 3,B", "A B"),
         ("raw/S1_R1.fq raw/S2_R1.fq", "out/S1.bam out/S2.bam"),
         ("a.fq", "a.bam"),
+        ("raw/A/reads.fq raw/B/reads.fq", "out/A/reads.bam out/B/reads.bam"),
+        ("run1/A/A_S1_L001_R1.fq run2/B_S2_L001_R1.fastq.gz", "out/A.bam out/B.bam"),
+        ("=sample,gb A,4 B,8", "=sample,gb A,8 B,4"),
+        ("=sample,lane,gb 1,1,4 1,2,4", "=sample,lane,gb 1,1,8 1,2,9"),
     ] {
         pair(first, second).ok();
     }
+    cluster.shell("printf 'x\\ny\\n' | dunlin submit --each-line - --after-each last --pair-by-index -- true").ok();
 }
 
 #[test]
 fn home_and_variables_expand_in_option_lines_and_flows() {
     let cluster = Cluster::with_cpus(1);
     let lines = "#DUNLIN --stdout ~/logs/a.out --stderr=$HOME/logs/${WHO}.err --cwd \"$HOME/logs\"\n\
-        #DUNLIN --env A=~/x --env 'B=$HOME' --env C=\\$HOME:$WHO --on-end \"echo $DUNLIN_JOB_ID\"";
+        #DUNLIN --env A=~/x:~/y --env 'B=$HOME' --env C=\\$HOME:$WHO --on-end \"echo $DUNLIN_JOB_ID\"";
     cluster.write("job.sh", format!("{lines}\necho $A $B $C $PWD; echo oops >&2"));
     cluster.shell("mkdir logs; WHO=ada dunlin run job.sh").ok();
     let home = cluster.root.path().display();
-    assert_eq!(cluster.read("logs/a.out"), format!("{home}/x $HOME $HOME:ada {home}/logs\n"));
+    assert_eq!(cluster.read("logs/a.out"), format!("{home}/x:{home}/y $HOME $HOME:ada {home}/logs\n"));
     assert_eq!(cluster.read("logs/ada.err"), "oops\n");
     cluster.call(&["run", "job.sh"]).fails(2, &["job.sh:1", "$WHO has no value"]);
 

@@ -8,11 +8,11 @@ use super::upload::Upload;
 use super::{Exchange, Failure, Served, refuse};
 use crate::actors::scribe;
 use crate::messages::client::{Reply, Submission, Submitted};
-use crate::model::dependency::{After, Dependency, Endings, check_counterparts};
+use crate::model::dependency::{Dependency, Endings, check_counterparts};
 use crate::model::environment::Environment;
 use crate::model::ids::JobId;
 use crate::model::spec::JobSpec;
-use crate::model::target::{Jobs, Target};
+use crate::model::target::Jobs;
 use crate::model::{limits, pairing};
 use crate::store::Reader;
 
@@ -115,7 +115,7 @@ impl Exchange {
         let has_parents = !submission.after.is_empty();
         let _unpruned = if has_parents { Some(self.cluster.janitor.finished_jobs.read().await) } else { None };
         if has_parents {
-            submission.spec.after = self.dependencies(std::mem::take(&mut submission.after), &submission.spec).await?;
+            submission.spec.after = self.dependencies(&mut submission).await?;
         }
         if let Some(job) = self.made_with_key(&submission).await? {
             return Ok(Submitted { job, misfit: None });
@@ -191,8 +191,9 @@ impl Exchange {
         Ok(())
     }
 
-    async fn dependencies(&self, written: Vec<(After, Target)>, spec: &JobSpec) -> Served<Vec<Dependency>> {
-        let (by, spec) = (self.requester(), spec.clone());
+    async fn dependencies(&self, submission: &mut Submission) -> Served<Vec<Dependency>> {
+        let (written, pairs_by_index) = (std::mem::take(&mut submission.after), submission.pairs_by_index);
+        let (by, spec) = (self.requester(), submission.spec.clone());
         self.read(move |store| {
             let mut all = Vec::new();
             for (kind, target) in written {
@@ -210,7 +211,11 @@ impl Exchange {
                         refuse!("a job with --after-each cannot be --open, since new tasks would have no counterparts");
                     }
                     if kind.pairs_tasks() {
-                        check_pairs(store, &spec, &spec_of(store, job)?, &format!("job {job}"))?;
+                        let (parent, name) = (spec_of(store, job)?, format!("job {job}"));
+                        check_counterparts(&spec.array, &parent.array, &name)?;
+                        if !pairs_by_index {
+                            check_samples(store, &spec, &parent, &name)?;
+                        }
                     }
                     all.push(Dependency { job, kind });
                 }
@@ -223,9 +228,8 @@ impl Exchange {
     }
 }
 
-/// Each task needs a counterpart in the parent, and between two sweeps that must be the same sample.
-fn check_pairs(store: &Reader, own: &JobSpec, parent: &JobSpec, parent_name: &str) -> Served {
-    check_counterparts(&own.array, &parent.array, parent_name)?;
+/// Between two sweeps, each task's counterpart in the parent must be the same sample.
+fn check_samples(store: &Reader, own: &JobSpec, parent: &JobSpec, parent_name: &str) -> Served {
     let (Some(own_sweep), Some(parent_sweep)) = (&own.sweep, &parent.sweep) else { return Ok(()) };
     if own_sweep.digest == parent_sweep.digest {
         return Ok(());

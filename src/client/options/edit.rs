@@ -102,6 +102,9 @@ pub struct FixOptions {
     /// Another working folder
     #[arg(long, value_name = "DIR")]
     pub cwd: Option<PathBuf>,
+    /// Leave braces of a new command that name no column as they are
+    #[arg(long)]
+    pub keep_braces: bool,
 }
 
 impl FixOptions {

@@ -12,6 +12,9 @@ pub const EXPANDED_OPTIONS: [&str; 9] =
 impl Desk {
     /// Expands a `~` at the start, and the submitter's variables. `$$` stands for `$`.
     pub fn expand(&self, text: &str) -> Result<String, Invalid> {
+        if text.replace("$$", "").contains("$(") {
+            invalid!("in {text}, no shell runs $(...); for a plain $, write $$");
+        }
         // Inside a task these are that task's own, not the new job's.
         let is_of_task = |name: &str| name.starts_with("DUNLIN_");
         let look_up = |name: &str| match self.variable(name).filter(|_| !is_of_task(name)) {
@@ -31,8 +34,22 @@ impl Desk {
     /// The value of an option among [`EXPANDED_OPTIONS`].
     pub fn expand_option(&self, option: &str, value: &str) -> Result<String, Invalid> {
         match value.split_once('=') {
-            Some((name, value)) if option == "env" => Ok(format!("{name}={}", self.expand(value)?)),
+            Some((name, value)) if option == "env" => Ok(format!("{name}={}", self.expand_variable(value)?)),
             _ => self.expand(value),
+        }
+    }
+
+    /// The value of a variable. As in a shell's assignment, each entry of a list such as `PATH` may begin with `~`.
+    pub fn expand_variable(&self, value: &str) -> Result<String, Invalid> {
+        let expand = |entry: &str| if entry.starts_with('~') { self.expand_home(entry) } else { Ok(entry.into()) };
+        Ok(self.expand(value)?.split(':').map(expand).collect::<Result<Vec<_>, _>>()?.join(":"))
+    }
+
+    /// A word of a command that no shell reads: a path in the home, or an option whose value is one.
+    pub fn expand_word(&self, word: &str) -> Result<String, Invalid> {
+        match word.split_once('=').filter(|(option, _)| !option.contains([' ', '/'])) {
+            Some((option, value)) => Ok(format!("{option}={}", self.expand_home(value)?)),
+            None => self.expand_home(word),
         }
     }
 

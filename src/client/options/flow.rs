@@ -63,7 +63,7 @@ fn step(
     // No shell reads a list of words, or a script's path. Other variables than the home may be meant for one that they start.
     for (key, value) in &mut table {
         if (key == "command" && value.is_array()) || (key == "script" && desk.has_files) {
-            change_texts(value, &|word| desk.expand_home(word))?;
+            change_texts(value, &|word| desk.expand_word(word))?;
         }
     }
     let work = keys::take_work(&mut table, desk)?.ok_or_else(keys::no_work)?;
@@ -85,10 +85,10 @@ fn step(
 fn options(mut table: Table, desk: &Desk) -> Result<JobOptions, Invalid> {
     for (key, value) in &mut table {
         let option = key.replace('_', "-");
-        if EXPANDED_OPTIONS.contains(&&*option) {
-            // In a table of variables, each text is only a value.
-            let option = if value.is_table() { "" } else { &option };
-            change_texts(value, &|text| desk.expand_option(option, text))?;
+        if option == "env" && value.is_table() {
+            change_texts(value, &|text| desk.expand_variable(text))?;
+        } else if EXPANDED_OPTIONS.contains(&&*option) {
+            change_texts(value, &|text| desk.expand_option(&option, text))?;
         }
         match value {
             _ if ["name", "key", "command", "script"].contains(&&*option) || option.parse::<After>().is_ok() => {

@@ -130,7 +130,7 @@ pub struct JobOptions {
     /// Run a failed task up to N more times
     #[arg(long, value_name = "N")]
     pub retries: Option<u32>,
-    /// Do not run a task again after its node is lost
+    /// Do not run a task again after its node is lost, or it is evicted for memory
     #[arg(long)]
     pub no_rerun: bool,
     /// Start once these jobs have succeeded
@@ -148,6 +148,9 @@ pub struct JobOptions {
     /// The same, once that task has ended in any way
     #[arg(long, value_name = "JOB", value_delimiter = ',')]
     pub after_each_end: Vec<Target>,
+    /// Pair the rows of two sweeps even if they do not look like the same samples
+    #[arg(long)]
+    pub pair_by_index: bool,
     /// Start no sooner than this, as in 2027-03-01T08:00, 08:00 or +2h
     #[arg(long, value_name = "TIME", value_parser = parse_moment)]
     pub begin: Option<Timestamp>,
@@ -234,6 +237,7 @@ impl JobOptions {
             after_failure: [weaker.after_failure, self.after_failure].concat(),
             after_each: [weaker.after_each, self.after_each].concat(),
             after_each_end: [weaker.after_each_end, self.after_each_end].concat(),
+            pair_by_index: self.pair_by_index || weaker.pair_by_index,
             begin: self.begin.or(weaker.begin),
             hold: self.hold || weaker.hold,
             key: self.key.or(weaker.key),

@@ -6,12 +6,13 @@ pub mod flow;
 pub mod job;
 pub mod keys;
 pub mod moment;
-mod placeholders;
+pub mod placeholders;
 mod slips;
 pub mod spec;
 mod staging;
 pub mod sweep;
 pub mod values;
+mod variables;
 
 use std::path::{Path, PathBuf};
 
@@ -62,7 +63,9 @@ impl Desk {
     pub fn default_folder(&self) -> Result<OsText, Invalid> {
         let present = self.folder(None)?;
         let scratch = self.variable("DUNLIN_SCRATCH").and_then(|path| Path::new(path.as_os_str()).canonicalize().ok());
-        if !scratch.is_some_and(|scratch| Path::new(present.as_os_str()).starts_with(scratch)) {
+        // The task's `TMPDIR` lies beside its scratch folder.
+        let task_folder = scratch.as_deref().and_then(Path::parent).filter(|folder| folder.parent().is_some());
+        if !task_folder.is_some_and(|folder| Path::new(present.as_os_str()).starts_with(folder)) {
             return Ok(present);
         }
         let mut lasting = ["DUNLIN_SUBMIT_DIR", "HOME"].into_iter().filter_map(|name| self.variable(name));

@@ -5,13 +5,18 @@
 
 use std::collections::HashSet;
 
+use super::variables::code_lines;
+use crate::model::limits::SWEEP_PLACEHOLDERS;
 use crate::model::spec::JobSpec;
-use crate::model::sweep::{INTERPRETERS, Sweep, code_in, column_key};
+use crate::model::sweep::{INTERPRETERS, Sweep, code_in, column_key, program_name};
 use crate::model::{Invalid, invalid};
 
 /// They expand in paths only.
 const OWN_NAMES: [&str; 3] = ["job", "task", "attempt"];
+/// What people write for the index of an array's task.
+const INDEX_NAMES: [&str; 5] = ["task", "task_id", "i", "index", "array_index"];
 const AWK_STATEMENTS: [&str; 7] = ["print", "printf", "next", "nextfile", "exit", "getline", "delete"];
+const SED_COMMANDS: [&str; 3] = ["p", "d", "q"];
 /// Programs whose queries have words in braces.
 const QUERY_TOOLS: [&str; 2] = ["jq", "yq"];
 /// Programs that fill in `{}` and its like themselves.
@@ -46,10 +51,14 @@ impl Braces<'_> {
     }
 
     fn looks_like_column(&self) -> bool {
-        let name = self.name.trim();
+        let has_number_format = self.name.split_once(':').is_some_and(|(_, format)| {
+            format.ends_with(['d', 'f', 'g']) && format.starts_with(|c: char| c.is_ascii_digit() || c == '.')
+        });
+        let name = if has_number_format { self.bare_name() } else { self.name.trim() };
         name.starts_with(|c: char| c.is_alphabetic() || c == '_')
             && name.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c))
             && !name.contains("..")
+            && !(self.before.ends_with('/') && self.after.is_empty() && SED_COMMANDS.contains(&name))
             && !name.ends_with("--")
             && !AWK_STATEMENTS.contains(&name.split(' ').next().unwrap_or_default())
     }
@@ -65,7 +74,7 @@ impl Braces<'_> {
     }
 
     fn is_in_path(&self) -> bool {
-        self.before.ends_with('/') || self.after.starts_with(['/', '.'])
+        self.before.ends_with('/') || self.after.starts_with(['/', '.', '_'])
     }
 }
 
@@ -74,6 +83,7 @@ struct Command<'a> {
     sweep: Option<&'a Sweep>,
     has_several_tasks: bool,
     uses_values: bool,
+    /// It has code in another language than the shell's.
     has_interpreter: bool,
     has_query_tool: bool,
     has_filling_tool: bool,
@@ -82,16 +92,24 @@ struct Command<'a> {
 /// `uses_values` says that the job names at least one of its sweep's values rightly.
 pub fn check(spec: &JobSpec, uses_values: bool) -> Result<(), Invalid> {
     let words: Vec<String> = spec.command_line().map(ToString::to_string).collect();
-    let tokens = words.iter().flat_map(|word| word.split(|c: char| !c.is_alphabetic()));
-    let has = |names: &[&str]| tokens.clone().any(|token| names.contains(&token));
+    let tokens = words.iter().flat_map(|word| word.split(|c: char| c.is_whitespace() || ";|&()`".contains(c)));
+    let has = |names: &[&str]| tokens.clone().any(|token| names.contains(&program_name(token)));
+    if let Some((sweep, script)) = spec.sweep.as_ref().zip(spec.program.script()).filter(|_| !uses_values) {
+        check_script(&script.to_string(), sweep)?;
+    }
     if !spec.templates().any(|template| template.0.contains(&b'{')) {
         return Ok(());
     }
+    let is_interpreter = |token: &str| INTERPRETERS.iter().any(|(name, _)| *name == program_name(token));
+    let brings_code = |token: &str| {
+        token.starts_with("<<")
+            || (token.starts_with('-') && token.len() <= 4 && token.ends_with(['c', 'e', 'E', 'p', 'r']))
+    };
     let command = Command {
         sweep: spec.sweep.as_ref(),
         has_several_tasks: !spec.is_lone_task(),
         uses_values,
-        has_interpreter: has(&INTERPRETERS.map(|(name, _)| name)),
+        has_interpreter: tokens.clone().skip_while(|token| !is_interpreter(token)).any(brings_code),
         has_query_tool: has(&QUERY_TOOLS),
         has_filling_tool: has(&FILLING_TOOLS),
     };
@@ -102,6 +120,21 @@ pub fn check(spec: &JobSpec, uses_values: bool) -> Result<(), Invalid> {
     }
     for path in spec.path_templates().map(ToString::to_string) {
         braces_in(&path).try_for_each(|braces| command.check_in_path(&braces, &path))?;
+    }
+    Ok(())
+}
+
+/// For a sweep that names none of its values otherwise. Placeholders are not filled in within a script.
+fn check_script(script: &str, sweep: &Sweep) -> Result<(), Invalid> {
+    let is_filled_by_tool = |line: &&str| line.split_whitespace().any(|word| FILLING_TOOLS.contains(&word));
+    let names_value = |braces: &Braces| {
+        let is_empty_object = braces.name.is_empty() && braces.before.trim_end().ends_with(['=', ':', '(', ',']);
+        !braces.before.ends_with('$') && !is_empty_object && sweep.column(braces.name.as_bytes()).is_some()
+    };
+    let all = code_lines(script).filter(|line| !is_filled_by_tool(line)).flat_map(braces_in);
+    if let Some(Braces { name, .. }) = all.take(SWEEP_PLACEHOLDERS).find(names_value) {
+        let variable = if name.is_empty() { "ITEM".into() } else { format!("COL_{}", column_key(name)) };
+        invalid!("{{{name}}} is not filled in within a script; write \"$DUNLIN_{variable}\" there; {KEEP}");
     }
     Ok(())
 }
@@ -136,10 +169,11 @@ impl Command<'_> {
         if self.is_column(name) || braces.has_foreign_prefix() {
             return Ok(());
         }
-        let may_be_foreign = self.has_query_tool || (is_code && self.has_interpreter);
-        if name == "task" && self.has_several_tasks && !may_be_foreign {
+        let may_be_foreign = (self.has_query_tool && !braces.is_in_path()) || (is_code && self.has_interpreter);
+        let means_index = name == "task" || (self.sweep.is_none() && INDEX_NAMES.contains(&&*column_key(name)));
+        if means_index && self.has_several_tasks && !may_be_foreign {
             invalid!(
-                "{{task}} expands only in paths; a command has $DUNLIN_TASK_ID, as in sh -c './sim $DUNLIN_TASK_ID'; {KEEP}"
+                "{{{name}}} is not filled in: a path can have {{task}}, and a command has $DUNLIN_TASK_ID, as in sh -c './sim $DUNLIN_TASK_ID'; {KEEP}"
             );
         }
         let names_nothing = if name.is_empty() {

@@ -262,8 +262,8 @@ impl JobOptions {
 
     /// `stays` says that the client stays to the job's end.
     pub fn into_submission(self, work: Work, stays: bool, desk: &Desk) -> Result<Submission, Invalid> {
-        // The results of a staged `run` come back to its caller, even in a scratch folder.
-        let cwd = (stays && !self.stage_out.is_empty()).then(|| PathBuf::from("."));
+        // A scratch folder lasts for as long as a `run` in it does.
+        let cwd = stays.then(|| PathBuf::from("."));
         let (mut spec, options) = self.into_spec(work, Self { cwd, ..Self::default() }, desk)?;
         let rows = options.sweep_source().map(|source| sweep::apply(&mut spec, source, &options, desk));
         let rows = rows.transpose()?.unwrap_or_default();
@@ -279,6 +279,7 @@ impl JobOptions {
             stays,
             leashed,
             after: options.dependencies(),
+            pairs_by_index: options.pair_by_index,
             hold: options.hold,
             key: options.key,
         })

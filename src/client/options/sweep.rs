@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::job::{JobOptions, Memory};
-use super::values::{Uses, mentions};
+use super::values::Uses;
+use super::variables::mentions;
 use super::{Desk, placeholders};
 use crate::client::table::Table;
 use crate::model::array::Array;
@@ -60,7 +61,14 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
     if !options.keep_braces {
         placeholders::check(spec, uses_values)?;
     }
-    check_variables(&uses, uses_values, &sweep, desk)?;
+    if let Some(warning) = uses.check_variables(&sweep)? {
+        desk.note(warning);
+    } else if !uses_values && !sweep.columns.is_empty() {
+        let columns = sweep.describe_columns();
+        desk.note(format!(
+            "warning: the command names none of the columns ({columns}); tasks get them only as DUNLIN_COL_<name>"
+        ));
+    }
     uses.check(&table, rows, array.all().map(|at| array.index_at(at)))?;
     sweep.cwd = sweep.cwd.take().filter(|cwd| sweep.used_in(&cwd.0).is_some());
     let files = [&spec.stdout, &spec.stderr].map(Sink::path);
@@ -126,24 +134,6 @@ fn memory_of_rows(sweep: &Sweep, pattern: &OsText, array: &Array, rows: &[OsText
         }
     };
     RowMemory::new((1..).zip(rows).map(size))
-}
-
-/// A variable that will not be set is an error only where a shell would put nothing in its place. A program may do without it.
-fn check_variables(uses: &Uses, uses_values: bool, sweep: &Sweep, desk: &Desk) -> Result<(), Invalid> {
-    let there_is = match sweep.columns.is_empty() {
-        true => "a list sets DUNLIN_ITEM".into(),
-        false => format!("the columns are {}", sweep.describe_columns()),
-    };
-    match &uses.unset {
-        Some((name, true)) => invalid!("${name} will not be set: {there_is}; if it is optional, write ${{{name}:-}}"),
-        Some((name, false)) => desk.note(format!("warning: {name} will not be set; {there_is}")),
-        None if !uses_values && !sweep.columns.is_empty() => desk.note(format!(
-            "warning: the command names none of the columns ({}); tasks get them only as DUNLIN_COL_<name>",
-            sweep.describe_columns()
-        )),
-        None => {}
-    }
-    Ok(())
 }
 
 /// Whether the values give each task a file of its own. If not, perhaps two rows that share one.

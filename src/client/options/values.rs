@@ -1,55 +1,18 @@
 //! How a job uses its sweep's values, and the values with which a task would run wrongly.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use super::variables::{Mention, code_lines, mentions, shell_references};
 use crate::client::table::{Table, is_invisible};
 use crate::model::spec::JobSpec;
-use crate::model::sweep::{Sweep, cells, fill};
+use crate::model::sweep::{Sweep, cells, code_in, fill};
 use crate::model::text::OsText;
 use crate::model::{Invalid, invalid};
 
 const SPREADSHEET_ERRORS: [&str; 7] = ["#N/A", "#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"];
 /// In a template, the character at this offset plus a column's number stands for that column. No text has these.
 const FIRST_MARK: u32 = 0xf_0000;
-
-/// One place where a command or script names `DUNLIN_ITEM` or `DUNLIN_COL_<name>`.
-pub struct Mention<'a> {
-    pub variable: &'a str,
-    before: &'a str,
-    after: &'a str,
-}
-
-/// Comments do not count.
-pub fn mentions(text: &str) -> impl Iterator<Item = Mention<'_>> {
-    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-    lines.flat_map(|line| {
-        line.match_indices("DUNLIN_").filter_map(|(at, _)| {
-            let (before, rest) = line.split_at(at);
-            let after = rest.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_');
-            let variable = &rest[..rest.len() - after.len()];
-            let is_column = variable.strip_prefix("DUNLIN_COL_").is_some_and(|name| !name.is_empty());
-            (is_column || variable == "DUNLIN_ITEM").then_some(Mention { variable, before, after })
-        })
-    })
-}
-
-impl Mention<'_> {
-    fn is_read_by_shell(&self) -> bool {
-        self.before.ends_with('$') || self.before.ends_with("${")
-    }
-
-    /// As in `${NAME:-default}` and `[ -n "$NAME" ]`: the script expects that there may be no value.
-    fn is_optional(&self) -> bool {
-        let has_default =
-            self.before.ends_with("${") && self.after.trim_start_matches(':').starts_with(['-', '+', '=']);
-        let test = self.before.trim_end_matches(['"', '$', '{']);
-        let is_tested = ["[ ", "[ -n ", "[ -z ", "[ -v ", "! -z ", "test -n ", "test -z "]
-            .iter()
-            .any(|start| test.ends_with(start));
-        has_default || is_tested || (!self.is_read_by_shell() && self.after.starts_with('='))
-    }
-}
 
 /// Columns that make a name in a path by themselves, so that the path is another if they are all empty.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -64,7 +27,7 @@ pub struct Uses {
     columns: BTreeSet<usize>,
     path_parts: BTreeSet<PathPart>,
     /// A variable that the job names and that the sweep will not set, and whether a shell relies on it.
-    pub unset: Option<(String, bool)>,
+    unset: Option<(String, bool)>,
 }
 
 fn mark(column: usize) -> char {
@@ -76,6 +39,11 @@ fn marked_column(c: char, sweep: &Sweep) -> Option<usize> {
     (column < sweep.columns.len().max(1)).then_some(column)
 }
 
+/// The column, if the text is nothing but its mark.
+fn only_column(text: &str, sweep: &Sweep) -> Option<usize> {
+    marked_column(text.parse().ok()?, sweep)
+}
+
 impl Uses {
     pub fn of(spec: &JobSpec, sweep: &Sweep) -> Self {
         let mut uses = Self::default();
@@ -85,11 +53,14 @@ impl Uses {
         for path in spec.path_templates() {
             uses.add_path(&with_marks(path), sweep);
         }
-        let mut texts: Vec<String> = spec.command_line().chain(&spec.env).map(with_marks).collect();
+        let words: Vec<String> = spec.command_line().map(with_marks).collect();
+        let mut texts: Vec<String> = words.iter().cloned().chain(spec.env.iter().map(with_marks)).collect();
         texts.extend(spec.program.script().map(ToString::to_string));
+        let lines = || texts.iter().flat_map(|text| code_lines(text));
         let all_mentions = || texts.iter().flat_map(|text| mentions(text));
-        let optional: BTreeSet<&str> = all_mentions().filter(Mention::is_optional).map(|one| one.variable).collect();
-        let variables = sweep.variable_columns();
+        let optional = all_mentions().chain(lines().flat_map(shell_references)).filter(Mention::is_optional);
+        let optional: BTreeSet<&str> = optional.map(|mention| mention.variable).collect();
+        let mut variables = sweep.variable_columns();
         for mention in all_mentions() {
             let is_relied_on = mention.is_read_by_shell() && !optional.contains(mention.variable);
             match variables.get(mention.variable) {
@@ -100,18 +71,73 @@ impl Uses {
                 None => {}
             }
         }
-        let required = |variable: &str| variables.get(variable).filter(|_| !optional.contains(variable)).copied();
-        for line in texts.iter().flat_map(|text| text.lines()).filter(|line| !line.trim_start().starts_with('#')) {
-            let line = mark_variables(line, required).replace(['"', '\''], "");
-            uses.columns.extend(line.chars().filter_map(|c| marked_column(c, sweep)));
-            for word in line.split(|c: char| c.is_whitespace() || "=,:;<>()|&".contains(c)) {
+        // A script's arguments are `$1` and on, and those after a shell's code `$0` and on.
+        let code = code_in(&words)
+            .find(|code| !code.starts_with('-'))
+            .and_then(|code| words.iter().position(|word| word == code));
+        let arguments = if spec.program.script().is_some() { Some(0) } else { code.map(|at| at + 1) };
+        for (number, word) in words.iter().skip(arguments.unwrap_or(words.len())).enumerate() {
+            variables.extend(only_column(word, sweep).map(|column| (number.to_string(), column)));
+        }
+        variables.retain(|name, _| !optional.contains(&**name));
+        let mut conditions = 0;
+        for line in lines() {
+            uses.add_line(line, &mut variables, &optional, &mut conditions, sweep);
+        }
+        uses
+    }
+
+    /// `variables` gains those to which the line assigns a value. `conditions` counts the `if` and `case` that are open: a
+    /// path within one may well be meant for some rows only.
+    fn add_line(
+        &mut self,
+        line: &str,
+        variables: &mut BTreeMap<String, usize>,
+        optional: &BTreeSet<&str>,
+        conditions: &mut u32,
+        sweep: &Sweep,
+    ) {
+        for command in line.split(';') {
+            let command = mark_variables(command, variables).replace(['"', '\''], "");
+            self.columns.extend(command.chars().filter_map(|c| marked_column(c, sweep)));
+            match command.split_whitespace().next() {
+                Some("if" | "case") => *conditions += 1,
+                Some("fi" | "esac") => *conditions = conditions.saturating_sub(1),
+                _ => {}
+            }
+            if let Some((name, value)) = command.trim().trim_start_matches("export ").split_once('=') {
+                match only_column(value, sweep).filter(|_| !optional.contains(name)) {
+                    Some(column) => variables.insert(name.into(), column),
+                    None => variables.remove(name),
+                };
+            }
+            for word in command.split(|c: char| c.is_whitespace() || "=,:<>()|&".contains(c)) {
                 let extension = word.rsplit_once('.').map(|(_, extension)| extension);
-                if word.contains('/') || extension.is_some_and(|extension| extension.starts_with(char::is_alphabetic)) {
-                    uses.add_path(word, sweep);
+                let has_extension = extension.is_some_and(|extension| extension.starts_with(char::is_alphabetic));
+                let is_substitution = word.starts_with("s/") && word.trim_end_matches('g').ends_with('/');
+                if *conditions == 0 && (word.contains('/') || has_extension) && !is_substitution {
+                    self.add_path(word, sweep);
                 }
             }
         }
-        uses
+    }
+
+    pub fn has_paths(&self) -> bool {
+        !self.path_parts.is_empty()
+    }
+
+    /// A variable that will not be set is an error only where a shell would put nothing in its place. Otherwise a program may
+    /// do without it, and this gives a warning.
+    pub fn check_variables(&self, sweep: &Sweep) -> Result<Option<String>, Invalid> {
+        let Some((name, is_relied_on)) = &self.unset else { return Ok(None) };
+        let there_is = match sweep.columns.is_empty() {
+            true => "a list sets DUNLIN_ITEM".into(),
+            false => format!("the columns are {}", sweep.describe_columns()),
+        };
+        if *is_relied_on {
+            invalid!("${name} will not be set: {there_is}; if it is optional, write ${{{name}:-}}");
+        }
+        Ok(Some(format!("warning: {name} will not be set; {there_is}")))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -123,10 +149,9 @@ impl Uses {
         for part in path.split('/') {
             let columns: Vec<usize> = part.chars().filter_map(column_of).collect();
             self.columns.extend(&columns);
-            // A value that is joined to a word, as in `run{suffix}`, may well be optional.
-            let mut pairs = part.chars().zip(part.chars().skip(1));
-            let is_joined = |mark, letter: char| column_of(mark).is_some() && letter.is_alphanumeric();
-            if columns.is_empty() || pairs.any(|(one, next)| is_joined(one, next) || is_joined(next, one)) {
+            // A value that only adds to a name, as in `run_{tag}` and `{prefix}run`, may well be optional.
+            let rest = part.trim_start_matches(|c| column_of(c).is_some());
+            if columns.is_empty() || rest.starts_with(char::is_alphanumeric) {
                 continue;
             }
             let name = |column: usize| format!("{{{}}}", sweep.columns.get(column).map_or("", String::as_str));
@@ -146,7 +171,7 @@ impl Uses {
         Ok(())
     }
 
-    fn fault_of(&self, row: &[&[u8]], is_from_file: bool) -> Option<String> {
+    pub fn fault_of(&self, row: &[&[u8]], is_from_file: bool) -> Option<String> {
         let is_empty = |column: &usize| row.get(*column).is_some_and(|cell| cell.is_empty());
         if row.iter().any(|cell| cell.is_empty())
             && let Some(PathPart { path, .. }) = self.path_parts.iter().find(|part| part.columns.iter().all(is_empty))
@@ -159,21 +184,22 @@ impl Uses {
     }
 }
 
-/// Replaces each `$NAME` and `${NAME}` that `column_of` knows by its column's mark.
-fn mark_variables(line: &str, column_of: impl Fn(&str) -> Option<usize>) -> String {
+/// Replaces each of these variables by its column's mark, also where the shell cuts a part off, as in `${NAME%.fq}`.
+fn mark_variables(line: &str, variables: &BTreeMap<String, usize>) -> String {
     let (mut marked, mut copied) = (String::new(), 0);
-    for Mention { variable, before, after } in mentions(line) {
+    for Mention { variable, before, after } in shell_references(line) {
+        let Some(column) = variables.get(variable) else { continue };
         let (start, end) = (before.len(), before.len() + variable.len());
-        let span = match column_of(variable) {
-            Some(column) if before.ends_with('$') => Some((start - 1, end, column)),
-            Some(column) if before.ends_with("${") && after.starts_with('}') => Some((start - 2, end + 1, column)),
-            _ => None,
+        let (start, end) = match after.find(['}', '$']) {
+            _ if before.ends_with('$') => (start - 1, end),
+            Some(close) if after.starts_with(['}', '%', '#']) && after[close..].starts_with('}') => {
+                (start - 2, end + close + 1)
+            }
+            _ => continue,
         };
-        if let Some((start, end, column)) = span {
-            marked.push_str(&line[copied..start]);
-            marked.push(mark(column));
-            copied = end;
-        }
+        marked.push_str(&line[copied..start]);
+        marked.push(mark(*column));
+        copied = end;
     }
     marked + &line[copied..]
 }
@@ -182,15 +208,13 @@ fn fault_of_cell(cell: &str) -> Option<String> {
     if SPREADSHEET_ERRORS.contains(&cell) {
         return Some(format!("a cell has the spreadsheet's error {cell}"));
     }
-    // Other scripts and emoji need such characters, so only those in the midst of ASCII count.
+    // Other scripts and emoji need such characters, so only those in the midst of ASCII count. French has a no-break space
+    // before some punctuation.
+    let is_odd = |c: &char| is_invisible(*c) || (c.is_whitespace() && !c.is_ascii());
     let is_stray = |(at, c): &(usize, char)| {
-        let neighbours =
-            || [cell[..*at].chars().next_back(), cell[at + c.len_utf8()..].chars().next()].into_iter().flatten();
-        if is_invisible(*c) || *c == char::REPLACEMENT_CHARACTER {
-            neighbours().all(|c| c.is_ascii())
-        } else {
-            c.is_whitespace() && !c.is_ascii() && neighbours().all(|c| c.is_ascii_alphanumeric())
-        }
+        let neighbours = || [cell[..*at].chars().rfind(|c| !is_odd(c)), cell[*at..].chars().find(|c| !is_odd(c))];
+        let is_plain = |next: char| next.is_ascii() && !(c.is_whitespace() && "!?:;".contains(next));
+        *c == char::REPLACEMENT_CHARACTER || (is_odd(c) && neighbours().into_iter().flatten().all(is_plain))
     };
     let (_, stray) = cell.char_indices().find(is_stray)?;
     // A file's real name may have any character.

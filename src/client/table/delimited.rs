@@ -73,6 +73,18 @@ impl Row {
         self.filled().any(|cell| keys.contains(&column_key(cell)))
     }
 
+    /// A rule such as `-----`, or a comment in another language's manner.
+    fn is_decoration(&self) -> bool {
+        let is_rule = |cell: &str| cell.len() >= 3 && cell.chars().all(|c| "-=_".contains(c));
+        let is_slashed = self.start().strip_prefix("//").is_some_and(|rest| !rest.contains('/'));
+        self.filled().all(is_rule) || is_slashed || self.start().starts_with("% ")
+    }
+
+    /// A spreadsheet gives it as many cells as the rows above.
+    fn is_footnote(&self) -> bool {
+        self.filled().count() == 1 && self.start().split(' ').count() > 2
+    }
+
     /// It has no first cell, and text where the next row has a number.
     fn looks_like_units(&self, next: &Row) -> bool {
         let is_unit = |(own, below): (&str, &str)| !trim(own).is_empty() && !is_number(own) && is_number(below);
@@ -111,6 +123,10 @@ impl<'a> Reading<'a> {
         let has_names = |row: &Row| row.filled().count() > 1 || (row.cells.len() == 2 && row.cells[0].is_empty());
         reading.header = top.windows(2).position(|pair| has_names(&pair[0]) && pair[1].cells.len() > 1);
         Self { top, ..reading }
+    }
+
+    pub fn header_line(&self) -> u32 {
+        self.top.get(self.header.unwrap_or(0)).map_or(0, |header| header.line)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -178,7 +194,7 @@ impl<'a> Reading<'a> {
             table.notes.push(format!("the header is on line {}; what is above it is taken for a title", header.line));
         }
         let keys: Vec<String> = header.filled().map(column_key).collect();
-        let (mut totals, mut comments) = (Totals::default(), Vec::new());
+        let (mut totals, mut comments, mut previous_line) = (Totals::default(), Vec::new(), header.line);
         let below = self.rows().skip_while(|row| row.line <= header.line);
         let mut rows = below
             .filter(|row| {
@@ -196,6 +212,10 @@ impl<'a> Reading<'a> {
             if count < width || row.cells.iter().skip(width).any(|cell| !trim(cell).is_empty()) {
                 invalid!("line {line}: it has {count} cells, but the header on line {} names {width}", header.line);
             }
+            if row.is_decoration() || (line > previous_line + 1 && row.is_footnote() && named.len() > 1) {
+                invalid!("line {line}: it looks like a rule, a comment or a footnote; take it out");
+            }
+            previous_line = line;
             if row.repeats_header(&keys) {
                 invalid!("line {line}: it repeats the header, as where files were joined; take it out");
             }
@@ -203,7 +223,7 @@ impl<'a> Reading<'a> {
                 invalid!("line {line}: it looks like units; take it out, or if it is a task, move it down");
             }
             let cells: Vec<&str> = named.iter().map(|at| trim(&row.cells[*at])).collect();
-            if totals.is_total(row.start(), &cells, &table.rows, next.is_none()) {
+            if totals.is_total(row.filled(), &cells, &table.rows, next.is_none()) {
                 invalid!("line {line}: it looks like a total; take it out, or if it is a task, move it to the top");
             }
             let cells = cells.into_iter().map(str::as_bytes);

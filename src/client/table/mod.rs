@@ -135,7 +135,7 @@ pub fn is_invisible(c: char) -> bool {
     is_format || (c.is_control() && !c.is_whitespace())
 }
 
-fn trim(cell: &str) -> &str {
+pub(super) fn trim(cell: &str) -> &str {
     // An escape begins a colour code, which must stay whole to be refused.
     cell.trim_matches(|c: char| c.is_whitespace() || (is_invisible(c) && c != '\x1b'))
 }

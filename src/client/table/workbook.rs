@@ -39,6 +39,7 @@ pub fn read(bytes: &[u8], wanted: &Wanted) -> Result<Table, Invalid> {
         [] => Ok(Table::default()),
         [(reading, name)] => {
             check_formulas(&mut workbook, name)?;
+            check_merged_cells(&mut workbook, name, reading.header_line())?;
             let mut table = reading.table()?;
             if has_several {
                 table.notes.push(format!("the rows are those of the sheet {name:?}"));
@@ -82,18 +83,45 @@ fn as_csv(workbook: &mut Workbook, sheet: &str) -> Result<String, Invalid> {
     Ok(text + &",\"\"".repeat((last_column - column) as usize))
 }
 
-/// A program that writes a workbook leaves its formulas without values, which would pass for empty cells.
+/// A program that writes a workbook leaves its formulas without values, or with zeros.
 fn check_formulas(workbook: &mut Workbook, sheet: &str) -> Result<(), Invalid> {
+    let advice = "a formula has no value yet; open the file in a spreadsheet, and save it";
+    let (mut first_line, mut are_all_zero) = (None, true);
     let mut cells = workbook.worksheet_cells_reader(sheet).map_err(unreadable)?;
     while let Some(cell) = cells.next_cell_with_formula().map_err(unreadable)? {
-        if cell.formula.is_some() && cell.value == DataRef::Empty {
-            invalid!(
-                "line {}: a formula has no value yet; open the file in a spreadsheet, and save it",
-                cell.pos.0 + 1
-            );
+        let (Some(formula), line) = (cell.formula, cell.pos.0 + 1) else { continue };
+        if sums_up_own_column(&formula, cell.pos.1) {
+            invalid!("line {line}: it looks like a total; take it out");
         }
+        if cell.value == DataRef::Empty {
+            invalid!("line {line}: {advice}");
+        }
+        first_line.get_or_insert(line);
+        are_all_zero &= cell.value == DataRef::Float(0.0);
     }
-    Ok(())
+    match first_line {
+        Some(line) if are_all_zero => invalid!("line {line}: {advice}"),
+        _ => Ok(()),
+    }
+}
+
+/// As `SUM(B2:B9)` does in column B, whatever its row's label is.
+fn sums_up_own_column(formula: &str, column: u32) -> bool {
+    let Some((function, arguments)) = formula.split_once('(') else { return false };
+    let range = arguments.trim_end_matches(')').rsplit(',').next().unwrap_or_default();
+    let letters =
+        Vec::from_iter(range.split(':').map(|end| end.trim_matches(|c: char| c == '$' || c.is_ascii_digit())));
+    let own = char::from_u32(u32::from('A') + column).unwrap_or_default().to_string();
+    ["SUM", "SUBTOTAL", "AVERAGE", "MEDIAN"].contains(&function) && letters == [&own, &own]
+}
+
+/// Only the first of merged cells has the value that all of them show.
+fn check_merged_cells(workbook: &mut Workbook, sheet: &str, header_line: u32) -> Result<(), Invalid> {
+    let merged = workbook.merge_cells_by_sheet_name(sheet).map_err(unreadable)?;
+    match merged.iter().map(|cells| cells.start.0 + 1).filter(|line| *line > header_line).min() {
+        Some(line) => invalid!("line {line}: cells are merged; unmerge them, and give each its value"),
+        None => Ok(()),
+    }
 }
 
 fn as_text(value: &DataRef, format: &str) -> String {
@@ -109,11 +137,16 @@ fn as_text(value: &DataRef, format: &str) -> String {
     }
 }
 
-/// A spreadsheet shows 15 digits, so 0.1 + 0.2 is 0.3. The format `000` makes a sample's name of 7: `007`.
+/// A spreadsheet shows 15 digits, so 0.1 + 0.2 is 0.3. The formats `000` and `"S"000` make a sample's name of 7: `S007`.
 fn number_as_text(number: f64, format: &str) -> String {
     let shown = format!("{number:.14e}").parse().unwrap_or(number);
-    let width = if format.bytes().all(|byte| byte == b'0') { format.len() } else { 0 };
-    format!("{shown:0width$}")
+    let format = format.split(';').next().unwrap_or_default();
+    let (prefix, digits) = format.strip_prefix('"').and_then(|rest| rest.split_once('"')).unwrap_or(("", format));
+    if digits.bytes().all(|byte| byte == b'0') {
+        format!("{prefix}{shown:00$}", digits.len())
+    } else {
+        shown.to_string()
+    }
 }
 
 /// In ISO 8601's order, whatever the sheet shows.
