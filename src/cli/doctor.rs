@@ -94,7 +94,7 @@ fn from_outside(endpoint: &Endpoint, cause: String) -> Option<Finding> {
 /// What the cluster's folder shows, and what to do.
 fn in_folder(folder: &Folder) -> (Vec<String>, String) {
     let (lock, restart) =
-        (folder.lock(), "start it with `dunlin up` or `dunlin server`; nothing that was acknowledged is lost");
+        (folder.lock(), "start it with `dunlin up` or `dunlin server`; if its store is damaged, that says so");
     let (state, advice) = match (Holder::recorded(&lock), Holder::current(&lock)) {
         (Some(holder), _) if holder.is_elsewhere() => {
             (format!("it was started on {}", holder.host), "run `dunlin doctor` there".into())

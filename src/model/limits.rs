@@ -39,6 +39,7 @@ pub const HELLO_BYTES: usize = 64 << 10;
 pub const SQL_BYTES: usize = 256 << 10;
 /// One value, or one row of a result.
 pub const SQL_ROW_BYTES: usize = 1 << 20;
+pub const SQL_MEMORY_BYTES: u64 = 128 << 20;
 pub const SQL_TIME: std::time::Duration = std::time::Duration::from_secs(3600);
 /// A query's temporary files, and what the store's log grows by because of it.
 pub const SQL_DISK_BYTES: u64 = 1 << 30;
@@ -57,3 +58,6 @@ pub const STALL_TIME: std::time::Duration = std::time::Duration::from_secs(15);
 pub const LOGIN_CODE_TIME: std::time::Duration = std::time::Duration::from_secs(600);
 /// Of a request over HTTP.
 pub const BODY_BYTES: usize = 20 << 20;
+/// The objects in such a body, and all its values. Each takes far more memory than its text does.
+pub const BODY_OBJECTS: usize = 250_000;
+pub const BODY_VALUES: usize = 2_000_000;

@@ -57,11 +57,13 @@ impl Location {
     /// Names the file, and for damage the way forward.
     pub fn explain(&self, error: &StoreError) -> String {
         let file = self.database();
-        if let StoreError::DamagedLog(log, offset) = error {
+        if let StoreError::DamagedLog(..) = error {
             return format!(
-                "{error}. Move the folder aside, and put a copy of a `dunlin backup` in its place; without one, copy the \
-                 folder, and `truncate -s {offset} {}` to go on without those changes",
-                log.display()
+                "{error}. Move the folder aside, and put a copy of a `dunlin backup` in its place. Without one, work on \
+                 copies of the folder: in one run `sqlite3 {DATABASE} 'PRAGMA integrity_check'`, which drops the log from \
+                 the damage on, and in another remove the log first. Take the one that is ok and has more jobs, and remove \
+                 its {}",
+                super::mark::FILE
             );
         }
         if !error.is_damage() {
@@ -93,7 +95,10 @@ impl Location {
     /// The folder must stay open for as long as the connection.
     pub(super) fn connect_to(folder: &File, name: &str, flags: OpenFlags) -> Result<Connection> {
         static REGISTER: Once = Once::new();
-        REGISTER.call_once(register_vfs);
+        REGISTER.call_once(|| {
+            super::sql::memory::install();
+            register_vfs();
+        });
         let path = format!("/proc/self/fd/{}/{name}", folder.as_raw_fd());
         let connection = Connection::open_with_flags_and_vfs(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX, VFS)?;
         connection.set_prepared_statement_cache_capacity(64);

@@ -16,6 +16,7 @@ mod jobs;
 pub mod journal;
 mod ledger;
 mod location;
+mod mark;
 mod nodes;
 mod notices;
 mod output;
@@ -43,6 +44,7 @@ use self::checkpoint::Checkpointer;
 pub use self::jobs::{PAGE_BYTES, PAGE_ROWS};
 pub use self::ledger::{Ledger, Totals};
 pub use self::location::Location;
+use self::mark::Mark;
 pub use self::output::LogCursor;
 use self::segments::Segments;
 pub use self::space::Space;
@@ -68,8 +70,8 @@ pub enum StoreError {
     TooNew(usize),
     #[error("{0}")]
     Damaged(String),
-    #[error("{} is damaged at byte {}, and acknowledged changes lie beyond that", .0.display(), .1)]
-    DamagedLog(std::path::PathBuf, u64),
+    #[error("{} is damaged: {}", .0.display(), .1)]
+    DamagedLog(std::path::PathBuf, String),
 }
 
 impl StoreError {
@@ -94,6 +96,8 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 pub struct Writer {
     connection: Connection,
     checkpointer: Checkpointer,
+    /// None if a full disk has no room for it.
+    mark: Option<Mark>,
     /// None after a batch has failed, until it is read again.
     ledger: Option<Ledger>,
 }
@@ -102,7 +106,8 @@ impl Writer {
     /// Brings the store's format up to date, and keeps a copy of it as it was. Creates the store, unless it is `expected` to be there.
     pub fn open(location: &Location, expected: bool) -> Result<Self> {
         // One of several servers syncs Raft's log instead, and applies that again after a crash.
-        if !replica::Log::file(location.folder()).exists() {
+        let is_single = !replica::Log::file(location.folder()).exists();
+        if is_single {
             wal::check(&location.log())?;
         }
         let version = if location.database().exists() { Reader::open(location)?.inspect(location)? } else { 0 };
@@ -110,6 +115,10 @@ impl Writer {
             return Err(StoreError::Damaged("it is missing or empty".into()));
         }
         let pending = MIGRATIONS.get(version..).ok_or(StoreError::TooNew(version))?;
+        if is_single && version > 0 {
+            let sequence = Reader::open(location)?.first("SELECT sequence FROM counters", [], |row| row.get(0))?;
+            Mark::check(location, sequence.unwrap_or(0))?;
+        }
         let mut connection = location.connect(OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
         connection.execute_batch(
             "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
@@ -131,7 +140,11 @@ impl Writer {
             transaction.commit()?;
         }
         let checkpointer = Checkpointer::start(location, &mut connection)?;
-        Ok(Self { ledger: Some(Ledger::load(&connection)?), connection, checkpointer })
+        let mark = Mark::open(location).ok();
+        // One of several servers does not sync its store, so a mark could get ahead of it.
+        mark.iter().for_each(|mark| mark.set(0));
+        let mark = mark.filter(|_| is_single);
+        Ok(Self { ledger: Some(Ledger::load(&connection)?), connection, checkpointer, mark })
     }
 
     /// As of the last batch, unless that failed.
@@ -146,6 +159,7 @@ impl Writer {
 
     /// To be called after each batch, once those who waited for it have been told.
     pub fn tend(&mut self, batch: &Batch) {
+        self.mark.iter().for_each(|mark| mark.set(batch.counters.sequence));
         // The file shrinks only at a checkpoint.
         let swept = batch.changes.iter().any(|change| matches!(change, Change::Sweep(_)));
         self.checkpointer.tend(&self.connection, swept);

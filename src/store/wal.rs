@@ -70,7 +70,10 @@ pub fn check(path: &Path) -> Result<()> {
             checksum(of_header, &frame[FRAME_HEADER_BYTES..], is_big_endian) == pair(&frame, 16)
         };
         match first_bad {
-            Some(offset) if is_sound && follows_commit => return Err(StoreError::DamagedLog(path.into(), offset)),
+            Some(offset) if is_sound && follows_commit => {
+                let cause = format!("byte {offset} begins a bad frame, and acknowledged changes lie beyond it");
+                return Err(StoreError::DamagedLog(path.into(), cause));
+            }
             None if !is_sound => first_bad = Some(offset),
             _ => {}
         }

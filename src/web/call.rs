@@ -9,6 +9,7 @@ use actix_web::http::{StatusCode, header};
 use actix_web::{FromRequest, HttpRequest, HttpResponse, ResponseError, web};
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::strangers::Stranger;
 use crate::actors::cluster::Cluster;
@@ -38,25 +39,37 @@ pub struct Shared {
     /// By user, or for a monitor by its secret.
     seats: Mutex<HashMap<String, Seat>>,
     most_seats: usize,
+    /// For all users but admins together. The rest is for admins, and for callers who are not known yet.
+    users_seats: Arc<Semaphore>,
 }
 
 impl Shared {
     pub fn new(cluster: Arc<Cluster>, folder: Folder, port: u16, is_secure: bool, connections: usize) -> Self {
-        Self { cluster, folder, port, is_secure, seats: Mutex::default(), most_seats: connections.div_ceil(4) }
+        Self {
+            cluster,
+            folder,
+            port,
+            is_secure,
+            seats: Mutex::default(),
+            most_seats: connections.div_ceil(4),
+            users_seats: Arc::new(Semaphore::new((connections * 5).div_ceil(8))),
+        }
     }
 
     pub fn of(request: &HttpRequest) -> &Self {
         request.app_data::<web::Data<Self>>().expect("the app is built with it")
     }
 
-    fn seat(&self, profile: &Profile, secret: Secret) -> Result<Seat, Problem> {
+    fn seat(&self, profile: &Profile, secret: Secret) -> Result<(Seat, Option<OwnedSemaphorePermit>), Problem> {
         let seat =
             locked(&self.seats).entry(profile.user.clone().unwrap_or_else(|| secret.encode())).or_default().clone();
         if !profile.admin && Arc::strong_count(&seat) > self.most_seats + 1 {
             let message = format!("you have {} connections open, which is the limit", self.most_seats);
             return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, message));
         }
-        Ok(seat)
+        let permit = (!profile.admin).then(|| self.users_seats.clone().try_acquire_owned()).transpose();
+        let full = |_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the server has too many connections open");
+        Ok((seat, permit.map_err(full)?))
     }
 }
 
@@ -127,6 +140,7 @@ pub struct Call {
     pub subject: String,
     pub last_event: Option<String>,
     seat: Seat,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 /// Never a cookie: a browser would send that on behalf of any page, and to any port of the host.
@@ -156,10 +170,10 @@ impl Call {
     async fn connect(shared: &Shared, secret: Secret) -> Handled<Self> {
         let mut client = Client::new(Endpoint::Web(shared.folder.clone(), secret));
         let profile = client.ask(&Request::Profile, pick!(Profile)).await?;
-        let (seat, notes) = (shared.seat(&profile, secret)?, Rc::<RefCell<Vec<String>>>::default());
+        let ((seat, _permit), notes) = (shared.seat(&profile, secret)?, Rc::<RefCell<Vec<String>>>::default());
         let sink = notes.clone();
         client.on_note = Box::new(move |note| sink.borrow_mut().push(note));
-        Ok(Self { client, profile, secret, notes, subject: String::new(), last_event: None, seat })
+        Ok(Self { client, profile, secret, notes, subject: String::new(), last_event: None, seat, _permit })
     }
 
     /// For the connection's next request.

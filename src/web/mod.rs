@@ -35,6 +35,8 @@ use crate::net::folder::Folder;
 /// So that one large request holds up only some of the others.
 const WORKERS: usize = 2;
 const KEEP_ALIVE: std::time::Duration = std::time::Duration::from_secs(60);
+/// Short, since a connection cannot be made to give way before its handshake is over.
+const HANDSHAKE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
 const HEADERS: [(&str, &str); 5] = [
     (
         "content-security-policy",
@@ -84,6 +86,7 @@ pub fn start(cluster: Arc<Cluster>, listener: TcpListener, settings: Settings) -
         .workers(WORKERS)
         .max_connections(connections.div_ceil(WORKERS))
         .keep_alive(KEEP_ALIVE)
+        .tls_handshake_timeout(HANDSHAKE_TIMEOUT)
         .tcp_nodelay(true)
         .h1_allow_half_closed(false)
         .on_connect(move |connection, data| {

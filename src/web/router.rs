@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, Handled, Problem};
-use crate::model::limits::BODY_BYTES;
+use crate::model::limits::{BODY_BYTES, BODY_OBJECTS, BODY_VALUES};
 
 pub const PREFIX: &str = "/api/v1";
 
@@ -85,7 +85,10 @@ impl Router {
     {
         let parse = |body: &[u8]| match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start() {
             [] => serde_json::from_str("{}").map_err(|error| format!("the body is empty: {error}")),
-            body @ [b'{', ..] => serde_json::from_slice(body).map_err(|error| format!("in the body: {error}")),
+            body @ [b'{', ..] => {
+                check_value_count(body)?;
+                serde_json::from_slice(body).map_err(|error| format!("in the body: {error}"))
+            }
             _ => Err("the body must be a JSON object, in UTF-8".into()),
         };
         self.add(Method::POST, naming, parse, handle);
@@ -127,6 +130,26 @@ impl Router {
         }
         app.default_service(to(Vec::new()));
     }
+}
+
+/// Before any value is built.
+fn check_value_count(json: &[u8]) -> Result<(), String> {
+    let (mut objects, mut values, mut in_string, mut is_escaped) = (0, 0, false, false);
+    for byte in json {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => in_string = !in_string,
+            _ if in_string => {}
+            b'{' => objects += 1,
+            b'[' | b',' => values += 1,
+            _ => {}
+        }
+    }
+    if objects > BODY_OBJECTS || values > BODY_VALUES {
+        return Err(format!("a body may have {BODY_OBJECTS} objects and {BODY_VALUES} values at most"));
+    }
+    Ok(())
 }
 
 /// Nothing is read or said until the caller is known.

@@ -41,9 +41,16 @@ fn a_small_request_never_expands_into_much_memory() {
     let sweep = json!({"command": ["echo", "{}".repeat(100_000)], "each_line": ["x".repeat(16_000)]});
     api.refuses(400, "jobs", sweep, "pairs of braces");
     api.refuses(400, "jobs", json!({"script": "#DUNLIN --env A=1\n".repeat(50_000) + "true"}), "option lines");
+    api.refuses(400, "jobs", json!({"command": "true", "each_row": vec![json!({"a": 1}); 300_000]}), "250000 objects");
+    let doubling = (1..=12).map(|at| {
+        format!(", a{at} AS NOT MATERIALIZED (SELECT (SELECT x FROM a{0}) + (SELECT x FROM a{0}) AS x)", at - 1)
+    });
+    let first = format!("WITH a0 AS NOT MATERIALIZED (SELECT 1 AS x WHERE 1 IN ({}1))", "1,".repeat(20_000));
+    let query = first + &doubling.collect::<String>() + " SELECT * FROM a12";
+    cluster.call(&["sql", "--timeout", "1m", &query]).fails(1, &["128 MiB of memory"]);
     cluster.submit(&["--array", "0-99999999"], "true");
     api.refuses(400, "hold", json!({"jobs": vec!["1.0-1999999:2"; 1000]}), "jobs and ranges of tasks");
-    assert!(peak_mib(server.pid()) < 300, "{}", peak_mib(server.pid()));
+    assert!(peak_mib(server.pid()) < 400, "{}", peak_mib(server.pid()));
 }
 
 #[test]

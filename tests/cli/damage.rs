@@ -44,15 +44,20 @@ fn damage_inside_the_log_is_not_taken_for_a_torn_end() {
     cluster.kill_server();
     let whole = std::fs::read(cluster.dir.join("store.db-wal")).unwrap();
     let fifth = whole.windows(12).position(|window| window == b"job-number-5").unwrap();
-    let mut advice = String::new();
-    for harm in [0..8192, fifth..fifth + 8192, fifth..fifth + 1] {
+    for harm in [0..8192, fifth..fifth + 8192, fifth..fifth + 1, fifth..whole.len()] {
         let mut log = whole.clone();
         log[harm].fill(0);
         cluster.write("cluster/store.db-wal", &log);
-        advice = cluster.call(&["server"]).fails(1, &["store.db-wal is damaged at byte", "dunlin backup"]).stderr;
+        cluster.call(&["server"]).fails(1, &["store.db-wal is damaged", "dunlin backup", "store.db-mark"]);
         assert!(std::fs::read(cluster.dir.join("store.db-wal")).unwrap() == log);
     }
-    cluster.shell(advice.split('`').find(|part| part.starts_with("truncate")).unwrap()).ok();
+    // After a power loss the mark may be too old to tell.
+    let mut log = whole.clone();
+    log[fifth] = 0;
+    cluster.write("cluster/store.db-wal", &log);
+    cluster.shell("rm cluster/store.db-mark").ok();
+    cluster.call(&["server"]).fails(1, &["acknowledged changes lie beyond"]);
+    cluster.write("cluster/store.db-wal", &log[..fifth]);
     cluster.start_server();
     assert_eq!(cluster.sql("SELECT count(*) AS jobs FROM jobs")[0]["jobs"], 4);
 }

@@ -120,14 +120,21 @@ fn a_follower_whose_disk_has_filled_is_named_and_catches_up_after_a_prune() {
     let (second, _third) = (join("second"), join(&format!("{disk}/third")));
     let level = "dunlin servers --json | grep -c '\"behind\": *0'";
     until("both follow", || cluster.call(&["doctor"]).code == 0 && cluster.shell(level).stdout != b"1\n");
+    let has_caught_up = || !String::from_utf8_lossy(&cluster.call(&["doctor", "--json"]).stdout).contains("-servers");
     for (size, job) in [("70M", "1"), ("300M", "2")] {
         cluster.shell(&format!("dunlin submit -- head -c {size} /dev/zero && dunlin wait {job}")).ok();
         cluster.assert_finding("lagging-servers", &["entries behind, and its disk is full"]);
         cluster.ok(&["prune", job]);
-        until("it has caught up", || {
-            !cluster.call(&["doctor", "--json"]).stdout.windows(8).any(|word| word == b"-servers")
-        });
+        until("it has caught up", has_caught_up);
     }
+    // It has no room for a second copy of the output that is kept.
+    let filler = format!("{disk}/filler");
+    cluster.shell("dunlin submit -- head -c 40M /dev/zero && dunlin wait 3").ok();
+    until("it has that", has_caught_up);
+    cluster.shell(&format!("cat /dev/zero > {filler}; dunlin submit -- head -c 300M /dev/zero && dunlin wait 4")).ok();
+    cluster.shell(&format!("dunlin prune 4 && rm {filler}")).ok();
+    until("it has caught up", has_caught_up);
+    cluster.shell(&format!("cmp cluster/output/3/* {disk}/third/output/3/*")).ok();
     drop(second);
     cluster.run(&[], "true").ok();
 }

@@ -62,7 +62,9 @@ fn open_mpi_5_fails_under_exec_and_srun_with_the_remedy() {
         let direct = cluster.shell(launch);
         assert!(direct.code != 0 && direct.stdout.is_empty() && direct.stderr.contains("mpirun"), "{direct:?}");
     }
-    assert_all_ranks_met(run(&cluster, &format!("{prefix}/bin/mpirun --mca btl_tcp_if_include lo ./mpi")).ok());
+    // These nodes are one host, which confuses the collectives that go by hosts.
+    let mpirun = format!("{prefix}/bin/mpirun --mca coll ^han --mca btl_tcp_if_include lo ./mpi");
+    assert_all_ranks_met(run(&cluster, &mpirun).ok());
 }
 
 #[test]

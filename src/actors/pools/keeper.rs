@@ -188,7 +188,13 @@ impl Keeper {
         let listing = provider::list(&self.pool.settings, &self.cluster.settings.owner, &self.pool.allocations).await;
         self.listed_at = Some(Instant::now());
         self.pool.listing_trouble = listing.as_ref().err().map(Fault::to_string);
-        let Ok(listing) = listing else { return };
+        let Ok(listing) = listing else {
+            // One of several clusters may be down. What is ending is cancelled all the same, and forgotten once a listing agrees.
+            let ending = self.pool.allocations.iter().filter(|allocation| allocation.stage == Stage::Ending);
+            let giving_up = stream::iter(ending).map(|allocation| provider::give_up(&self.pool.settings, allocation));
+            giving_up.buffered(GIVEN_UP_AT_ONCE).count().await;
+            return;
+        };
         let mut reviewed = Vec::new();
         for mut allocation in std::mem::take(&mut self.pool.allocations) {
             let (age, listed) = (

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use actix_rt::{Arbiter, ArbiterHandle};
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail};
 use openraft::async_runtime::WatchReceiver;
 use openraft::impls::ProgressResponder;
 use openraft::type_config::alias::CommittedLeaderIdOf;
@@ -26,7 +26,7 @@ use crate::messages::codec;
 use crate::messages::servers::{FOUNDER, Member, Record, Sealed, Seat, Servers};
 use crate::net::token::Token;
 use crate::store::replica::{Image, Log, Machine};
-use crate::store::{Location, Writer};
+use crate::store::{Location, StoreError, Writer};
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 /// No follower votes for this long after it has heard from the leader. Then it waits between these two before it stands.
@@ -72,8 +72,12 @@ fn config() -> anyhow::Result<Config> {
 
 impl Replica {
     pub async fn start(location: Location, has_run: bool, token: Token, own: Member) -> anyhow::Result<Arc<Self>> {
-        let (log, seat) =
-            Log::open(&location).with_context(|| format!("cannot use {}", Log::file(location.folder()).display()))?;
+        let (log, seat) = Log::open(&location).map_err(|error| match error {
+            StoreError::DamagedLog(..) => anyhow!(
+                "{error}. Remove this server with `dunlin servers --remove`, and join it again from an empty folder"
+            ),
+            _ => anyhow!("cannot use {}: {error}", Log::file(location.folder()).display()),
+        })?;
         let machine = Writer::open(&location, has_run).and_then(|writer| Machine::new(writer, location.clone(), &log));
         let machine = machine.map_err(|error| anyhow!(location.explain(&error)))?;
         Image::remove_leftovers(&location)?;

@@ -25,7 +25,7 @@ use crate::messages::servers::{Call, Inventory, Member, Progress, Seat, Servers}
 use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
 use crate::net::token::Token;
-use crate::store::replica::{Image, files_in, list_files};
+use crate::store::replica::{Hashes, Image, files_in, hash_of, link_files, list_files};
 
 /// A call gets this long, and more by its size. A new connection is quicker than TCP's growing pauses.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -106,9 +106,16 @@ impl Peer {
         });
         let (meta, files, folder) = copying.await?.map_err(io::Error::other)?;
         let mut connection = self.send(&codec::encode(&Call::Snapshot(vote, meta))?).await?;
+        connection.receive_answer::<()>().await?;
+        let theirs: Hashes = codec::decode(&connection.receive_block(usize::MAX).await?)?;
         for name in files {
-            connection.queue(&Some(&name))?;
-            let file = Arc::new(File::open(folder.path().join(name))?);
+            let (path, their_hash) = (folder.path().join(&name), theirs.get(&name).copied());
+            let file = Arc::new(File::open(&path)?);
+            let is_same = their_hash.is_some() && their_hash == Some(spawn_blocking(move || hash_of(&path)).await??);
+            connection.queue(&Some((name, is_same)))?;
+            if is_same {
+                continue;
+            }
             loop {
                 let (file, mut block) = (file.clone(), Vec::new());
                 let block =
@@ -119,7 +126,7 @@ impl Peer {
                 }
             }
         }
-        connection.send(&None::<PathBuf>).await?;
+        connection.send(&None::<(PathBuf, bool)>).await?;
         connection.give_up_after(30 * PATIENCE)?;
         connection.receive_answer().await
     }
@@ -233,8 +240,19 @@ impl Replica {
     async fn receive_image(&self, connection: &mut Connection) -> io::Result<Image> {
         tracing::info!("copying the store from the leader");
         let folder = Image::new_folder(&self.location)?;
-        while let Some(name) = connection.receive_answer::<Option<PathBuf>>().await? {
-            let path = folder.path().join(name);
+        // The files that this server has are linked into the copy, so that it needs room only for those that differ.
+        let (root, copy) = (self.location.folder().to_owned(), folder.path().to_owned());
+        let mut unconfirmed = spawn_blocking(move || link_files(&root, &copy)).await??;
+        connection.queue(&())?;
+        connection.send_block(&codec::encode(&unconfirmed)?).await?;
+        while let Some((name, is_same)) = connection.receive_answer::<Option<(PathBuf, bool)>>().await? {
+            let (path, is_linked) = (folder.path().join(&name), unconfirmed.remove(&name).is_some());
+            if is_same {
+                continue;
+            }
+            if is_linked {
+                std::fs::remove_file(&path)?;
+            }
             path.parent().map(std::fs::create_dir_all).transpose()?;
             let file = Arc::new(File::create(path)?);
             while let block = connection.receive_block(BLOCK_BYTES as usize).await?
@@ -244,6 +262,7 @@ impl Replica {
                 spawn_blocking(move || (&*file).write_all(&block)).await??;
             }
         }
+        unconfirmed.keys().try_for_each(|name| std::fs::remove_file(folder.path().join(name)))?;
         Ok(Image::Copied(folder))
     }
 }

@@ -31,7 +31,7 @@ pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) 
             .map(Selection::whole)
             .collect());
     }
-    let (mut selected, mut parts) = (Vec::new(), 0);
+    let (mut selected, mut parts, mut distinct) = (Vec::new(), 0, 0);
     for target in targets {
         let jobs = jobs(store, by, &target.jobs, only)?;
         parts += jobs.len() as u64 * target.tasks.as_ref().map_or(1, Array::most_spans);
@@ -43,7 +43,18 @@ pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) 
             let positions = target.tasks.as_ref().map(|wanted| positions(store, job, wanted)).transpose()?;
             selected.push(Selection { job, positions });
         }
+        // So that naming the same jobs again and again takes no memory.
+        if selected.len() > 2 * distinct {
+            merge_by_job(&mut selected);
+            distinct = selected.len();
+        }
     }
+    merge_by_job(&mut selected);
+    selected.iter_mut().for_each(|selection| selection.positions = selection.positions.take().map(merged));
+    Ok(selected)
+}
+
+fn merge_by_job(selected: &mut Vec<Selection>) {
     selected.sort_unstable_by_key(|selection| selection.job);
     selected.dedup_by(|next, kept| {
         if next.job == kept.job {
@@ -54,8 +65,6 @@ pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) 
         }
         next.job == kept.job
     });
-    selected.iter_mut().for_each(|selection| selection.positions = selection.positions.take().map(merged));
-    Ok(selected)
 }
 
 /// Keeps a long read of one job from ending early, and in silence, because the job is pruned meanwhile.

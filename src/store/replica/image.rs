@@ -1,6 +1,6 @@
 //! The store and its files as a whole, for a server that is new or far behind.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -44,6 +44,31 @@ fn kept_files(root: &Path) -> io::Result<Vec<PathBuf>> {
         .map(|files| files.concat())
 }
 
+/// Of files, by their paths within the cluster's folder.
+pub type Hashes = HashMap<PathBuf, [u8; 32]>;
+
+pub fn hash_of(file: &Path) -> io::Result<[u8; 32]> {
+    Ok(blake3::Hasher::new().update_reader(File::open(file)?)?.finalize().into())
+}
+
+/// Links each file that the cluster keeps into `copy`. One that goes meanwhile is left out.
+fn link_all(root: &Path, copy: &Path) -> io::Result<()> {
+    for folder in FOLDERS {
+        for file in files_in(root, folder.as_ref())? {
+            let link = copy.join(&file);
+            link.parent().map(fs::create_dir_all).transpose()?;
+            unless_gone(fs::hard_link(root.join(&file), link))?;
+        }
+    }
+    Ok(())
+}
+
+/// The same, and says what they hold.
+pub fn link_files(root: &Path, copy: &Path) -> io::Result<Hashes> {
+    link_all(root, copy)?;
+    kept_files(copy)?.into_iter().map(|file| hash_of(&copy.join(&file)).map(|hash| (file, hash))).collect()
+}
+
 impl Image {
     /// Only at start-up.
     pub fn remove_leftovers(location: &Location) -> io::Result<()> {
@@ -64,13 +89,7 @@ impl Image {
         let (copy, root) = (Self::new_folder(&location)?, location.folder());
         let handle = File::open(copy.path())?;
         Reader::open(&location)?.connection.execute("VACUUM INTO ?", [Location::short_path(&handle)])?;
-        for folder in FOLDERS {
-            for file in files_in(root, folder.as_ref())? {
-                let link = copy.path().join(&file);
-                link.parent().map(fs::create_dir_all).transpose()?;
-                unless_gone(fs::hard_link(root.join(&file), link))?;
-            }
-        }
+        link_all(root, copy.path())?;
         Ok(copy)
     }
 

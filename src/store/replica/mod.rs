@@ -10,7 +10,7 @@ mod tests;
 
 use std::io;
 
-pub use self::image::{Image, files_in};
+pub use self::image::{Hashes, Image, files_in, hash_of, link_files};
 pub use self::log::Log;
 pub use self::machine::Machine;
 pub use self::room::{Room, list_files};

@@ -1,6 +1,7 @@
 //! Users' SQL: read-only, on a connection of its own, over the views in `views.sql`.
 
 mod indices;
+pub(super) mod memory;
 
 use rusqlite::functions::FunctionFlags;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
@@ -10,7 +11,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::{Location, PAGE_BYTES, PAGE_ROWS, Reader, Result, StoreError};
 use crate::messages::client::SqlValue;
-use crate::model::limits::{SQL_BYTES, SQL_ROW_BYTES};
+use crate::model::limits::{SQL_BYTES, SQL_MEMORY_BYTES, SQL_ROW_BYTES};
 use crate::model::need::Gpus;
 use crate::model::time::Timestamp;
 use crate::store::columns::Json;
@@ -29,6 +30,8 @@ pub enum SqlError {
     Forbidden,
     #[error("a value or a row of the result is over the limit of {} MiB", SQL_ROW_BYTES >> 20)]
     TooLarge,
+    #[error("the query was stopped at its limit of {} MiB of memory; make it simpler", SQL_MEMORY_BYTES >> 20)]
+    OutOfMemory,
     #[error("{0}")]
     Other(String),
 }
@@ -42,6 +45,7 @@ impl From<rusqlite::Error> for SqlError {
         match (code, error) {
             (Some(ErrorCode::OperationInterrupted), _) => Self::Stopped,
             (Some(ErrorCode::AuthorizationForStatementDenied | ErrorCode::ReadOnly), _) => Self::Forbidden,
+            (Some(ErrorCode::OutOfMemory), _) => Self::OutOfMemory,
             (Some(ErrorCode::TooBig), _) => Self::TooLarge,
             (_, error) if error.to_string().starts_with("no such table") => Self::Other(format!(
                 "{}; {}",
@@ -68,7 +72,7 @@ pub enum SqlPage {
 }
 
 /// Runs one query against one committed state. It stops when `should_stop` says so, or `deliver` returns false. A
-/// `viewer` sees the queue and their own work only.
+/// `viewer` sees the queue and their own work only. The calling thread must be the query's own, since it keeps the limit on memory.
 pub fn query(
     location: &Location,
     sql: &str,
@@ -77,6 +81,7 @@ pub fn query(
     mut deliver: impl FnMut(SqlPage) -> bool,
 ) -> std::result::Result<(), SqlError> {
     let mut connection = open(location, viewer)?;
+    memory::limit_this_thread(SQL_MEMORY_BYTES);
     decoy(&connection)?.prepare(sql)?;
     connection.progress_handler(INSTRUCTIONS_PER_CHECK, Some(should_stop))?;
     let mut deliver = |page| deliver(page).then_some(()).ok_or(SqlError::Stopped);
