@@ -28,6 +28,9 @@ const KEYS_AHEAD: u32 = 1024;
 /// As in ssh: Enter, a tilde and a dot.
 const ESCAPE: &[u8] = b"\r~.";
 const SILENT_WAIT: Duration = Duration::from_secs(1);
+/// A rank that is killed or lost may have gone down with its node's part of the task, as for memory. The whole task is then
+/// about to be ended, and the script must not go on with a cut-off result meanwhile.
+const AWAIT_END_OF_TASK: Duration = Duration::from_secs(2);
 const ENDING: [i32; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGALRM];
 const LONGEST_HELD_LINE: usize = 64 << 10;
 
@@ -154,8 +157,10 @@ impl Input {
 impl Console {
     pub async fn attend(mut self) -> Result<Parting, Failure> {
         let (has_terminal, is_main) = (self.parts[0].launch.terminal.is_some(), self.parts[0].call == MAIN_CALL);
+        let is_in_task = self.parts[0].launch.habits.is_some() && std::env::var_os("DUNLIN_NODE_FILE").is_some();
         let others = if has_terminal { &[libc::SIGWINCH, libc::SIGTSTP][..] } else { &[] };
-        let mut signals = Signals::catch(ENDING.iter().chain(&[libc::SIGUSR1, libc::SIGUSR2]).chain(others).copied())?;
+        let mut signals =
+            Signals::catch(ENDING.iter().chain(&[libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU]).chain(others).copied())?;
         let ((sender, mut news), mut company) =
             (mpsc::channel(16), Company { is_main, manner: std::mem::take(&mut self.manner), ..Company::default() });
         let mut ends_at = company.manner.time_limit.map(|limit| Instant::now() + limit);
@@ -172,6 +177,7 @@ impl Console {
         company.ranks = company.running.len();
         let (mut input, mut unfinished, mut mention_at) =
             (None::<Input>, nodes.len(), is_main.then(|| Instant::now() + SILENT_WAIT));
+        let mut was_cut_off = false;
         while unfinished > 0 {
             tokio::select! {
                 Some((at, heard)) = news.recv() => match heard {
@@ -182,13 +188,17 @@ impl Console {
                     }
                     News::Message(FromStep::InputTaken) => input.iter_mut().for_each(|input| input.credit += 1),
                     News::Message(FromStep::Done) => unfinished -= 1,
-                    News::Message(message) => company.take(message)?,
-                    News::Lost(ClientError::Refused(_, cause)) if nodes.len() == 1 && input.is_some() => {
+                    News::Message(message) => {
+                        let is_killed = |end: &RankEnd| end.exit_code() == 128 + libc::SIGKILL as u8;
+                        was_cut_off |= company.failed.is_none() && matches!(&message, FromStep::Ended { end, .. } if is_killed(end));
+                        company.take(message)?
+                    }
+                    News::Lost(ClientError::Refused(_, cause)) if nodes.len() == 1 && input.is_some() && !is_in_task => {
                         return Err(Failure::Refused(format!("lost the task: {cause}")));
                     }
-                    News::Lost(error) if nodes.len() == 1 => return Err(error.into()),
+                    News::Lost(error) if nodes.len() == 1 && !is_in_task => return Err(error.into()),
                     News::Lost(error) => {
-                        unfinished -= 1;
+                        (unfinished, was_cut_off) = (unfinished - 1, true);
                         company.lose(&nodes[at], &error);
                     }
                 },
@@ -221,6 +231,9 @@ impl Console {
         {
             line.push(b'\n');
             company.manner.show(rank, stream, &line)?;
+        }
+        if was_cut_off && is_in_task && !company.is_terminating {
+            let _ = tokio::time::timeout(AWAIT_END_OF_TASK, signals.arrival()).await;
         }
         Ok(Parting::Ended(company.failed.unwrap_or(0).max(company.worst)))
     }

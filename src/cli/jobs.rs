@@ -173,7 +173,7 @@ fn describe_need(spec: &JobSpec) -> String {
 fn describe_use(used: Consumption, spec: &JobSpec) -> String {
     let of = |asked: Option<String>| asked.map(|asked| format!(" of {asked}")).unwrap_or_default();
     format!(
-        "{:.2} of {} on average; at most {}{} in one process, and {}{}",
+        "{:.2} of {} on average; at most {}{} on one node, and {}{}",
         used.mean_cpus,
         plural(spec.resources.cpus, "CPU"),
         format_size(used.peak_mem),

@@ -8,7 +8,7 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
@@ -22,6 +22,8 @@ use crate::net::parcel::BLOCK_BYTES;
 const SYNCED_ONE_BY_ONE: usize = 64;
 /// As many as the kernel follows.
 const MOST_LINKS: usize = 40;
+
+const BLOCKED_BY_LINK: io::ErrorKind = io::ErrorKind::AlreadyExists;
 
 fn about(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
@@ -84,6 +86,14 @@ pub fn salvage(
     packing.archive.finish().map(|()| packing.troubles.unwrap_or_default())
 }
 
+/// Whether a link at this place below a named path leads to another place below it, as `latest -> step-100` does. Among
+/// results such a link stays a link. Any other is followed.
+fn stays_within(place: &Path, destination: &Path) -> bool {
+    let ups = destination.components().take_while(|part| *part == Component::ParentDir).count();
+    let goes_down = |part: Component| matches!(part, Component::Normal(_) | Component::CurDir);
+    ups < place.components().count() && destination.components().skip(ups).all(goes_down)
+}
+
 enum Found {
     File(File),
     Folder(Vec<OsString>),
@@ -118,6 +128,16 @@ impl<W: Write, F: Fn(&Path, &Metadata) -> bool> Packing<W, F> {
             Ok(seen) => seen,
             Err(trouble) => return self.note(path, trouble),
         };
+        if self.troubles.is_some()
+            && let Ok(destination) = path.read_link()
+            && stays_within(name.iter().skip(1).collect::<PathBuf>().as_path(), &destination)
+        {
+            let mut header = Header::new_gnu();
+            header.set_entry_type(EntryType::Symlink);
+            header.set_mode(0o777);
+            header.set_size(0);
+            return self.archive.append_link(&mut header, name, destination);
+        }
         let (mut header, is_omitted, length) = (Header::new_gnu(), (self.omits)(path, &metadata), metadata.len());
         header.set_mode(metadata.mode() & 0o777);
         match found {
@@ -140,6 +160,7 @@ impl<W: Write, F: Fn(&Path, &Metadata) -> bool> Packing<W, F> {
             Found::Folder(entries) => {
                 header.set_size(0);
                 header.set_entry_type(EntryType::Directory);
+                set_modified(&mut header, &metadata);
                 if !is_omitted {
                     self.archive.append_data(&mut header, name, io::empty())?;
                 }
@@ -152,15 +173,46 @@ impl<W: Write, F: Fn(&Path, &Metadata) -> bool> Packing<W, F> {
     }
 }
 
+/// What has been unpacked so far.
+#[derive(Default)]
+struct Unpacked {
+    written: Vec<PathBuf>,
+    folders: Vec<Place>,
+    /// The first entry that a link was in the way of. The others are unpacked all the same.
+    blocked: Option<io::Error>,
+}
+
+impl Unpacked {
+    fn add(&mut self, place: Place, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+        match place.fill(write) {
+            Err(error) if error.kind() == BLOCKED_BY_LINK => drop(self.blocked.get_or_insert(error)),
+            Err(error) => return Err(error),
+            // Its folder is synced in its place.
+            Ok(()) if place.link.is_some() => {}
+            Ok(()) => {
+                self.written.push(place.path());
+                self.folders.extend(Some(place).filter(|place| place.is_folder));
+            }
+        }
+        Ok(())
+    }
+
+    /// A folder gets its time last, since each file that is made in it changes that. Only its owner can set it.
+    fn finish(self) -> io::Result<Vec<PathBuf>> {
+        for folder in &self.folders {
+            let _ = folder.modified.map(|time| File::open(Path::new(".").join(folder.path()))?.set_modified(time));
+        }
+        self.blocked.map_or(Ok(self.written), Err)
+    }
+}
+
 /// From a file, whose contents the kernel can then copy, or share, by itself. Returns the paths that it has written.
 pub fn unpack_file(file: &File, target: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut written = Vec::new();
+    let mut unpacked = Unpacked::default();
     for entry in Archive::new(file).entries_with_seek()? {
         let entry = entry?;
         let (mut from, end) = (entry.raw_file_position(), entry.raw_file_position() + entry.size());
-        let place = Place::of(&entry, &[target.into()])?;
-        written.push(place.path());
-        place.fill(|copy| {
+        unpacked.add(Place::of(&entry, &[target.into()])?, |copy| {
             while let left @ 1.. = (end - from) as usize {
                 if rustix::fs::copy_file_range(file, Some(&mut from), &*copy, None, left)? == 0 {
                     return Err(io::ErrorKind::UnexpectedEof.into());
@@ -169,23 +221,22 @@ pub fn unpack_file(file: &File, target: &Path) -> io::Result<Vec<PathBuf>> {
             Ok(())
         })?;
     }
-    Ok(written)
+    unpacked.finish()
 }
 
 /// Returns the paths that it has written.
 pub fn unpack(source: impl Read, targets: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
-    let mut written = Vec::new();
+    let mut unpacked = Unpacked::default();
     for entry in Archive::new(source).entries()? {
         let entry = entry?;
         let (place, size) = (Place::of(&entry, targets)?, entry.size());
         let mut contents = BufReader::with_capacity(BLOCK_BYTES.min(size as usize), entry);
-        place.fill(|copy| match io::copy(&mut contents, copy)? {
+        unpacked.add(place, |copy| match io::copy(&mut contents, copy)? {
             copied if copied < size => Err(io::ErrorKind::UnexpectedEof.into()),
             _ => Ok(()),
         })?;
-        written.push(place.path());
     }
-    Ok(written)
+    unpacked.finish()
 }
 
 /// With the folders that they are in, up to the present one.
@@ -208,6 +259,8 @@ struct Place {
     target: PathBuf,
     within: PathBuf,
     is_folder: bool,
+    /// Where it leads, if it is a link.
+    link: Option<PathBuf>,
     /// The umask applies to it.
     mode: Mode,
     modified: Option<SystemTime>,
@@ -221,7 +274,9 @@ impl Place {
             let mut parts = name.components();
             let target = targets.get(parts.next()?.as_os_str().to_str()?.parse::<usize>().ok()?)?.clone();
             let (kind, mode) = (header.entry_type(), Mode::from_bits_truncate(header.mode().ok()? & 0o777));
-            (kind.is_dir() || kind.is_file()).then(|| Self {
+            let link = entry.link_name().ok()?.filter(|to| kind.is_symlink() && stays_within(parts.as_path(), to));
+            (kind.is_dir() || kind.is_file() || link.is_some()).then(|| Self {
+                link: link.map(Into::into),
                 target,
                 within: parts.as_path().into(),
                 is_folder: kind.is_dir(),
@@ -254,9 +309,22 @@ impl Place {
                 let _ = rustix::fs::mkdirat(&folder, name, self.mode | Mode::RWXU);
                 return enter(&self.target, &self.within).map(drop);
             }
+            let unfinished = format!(".dunlin-{:016x}", rand::random::<u64>());
+            let replace = || {
+                let renamed = rustix::fs::renameat(&folder, &unfinished, &folder, name);
+                renamed.inspect_err(|_| _ = rustix::fs::unlinkat(&folder, &unfinished, AtFlags::empty()))
+            };
+            // A link that an earlier attempt has sent back moves on, as it has in the task.
+            if let Some(destination) = &self.link
+                && path.read_link().ok().is_none_or(|old| stays_within(&self.within, &old))
+            {
+                rustix::fs::symlinkat(destination, &folder, &unfinished)?;
+                return replace().map_err(|errno| io::Error::new(BLOCKED_BY_LINK, errno));
+            }
             let mode = match rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
                 Ok(old) if FileType::from_raw_mode(old.st_mode) == FileType::Symlink => {
-                    return Err(io::Error::other(
+                    return Err(io::Error::new(
+                        BLOCKED_BY_LINK,
                         "it is a link, which is neither followed nor replaced below the path that was named",
                     ));
                 }
@@ -264,12 +332,11 @@ impl Place {
                 Ok(old) => self.mode & (Mode::from_bits_truncate(old.st_mode) | Mode::RWXU),
                 Err(_) => self.mode,
             };
-            let unfinished = format!(".dunlin-{:016x}", rand::random::<u64>());
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let mut file = File::from(rustix::fs::openat(&folder, &unfinished, flags, mode)?);
             let written = write(&mut file).and_then(|()| {
                 self.modified.map(|time| file.set_modified(time)).transpose()?;
-                Ok(rustix::fs::renameat(&folder, &unfinished, &folder, name)?)
+                Ok(replace()?)
             });
             written.inspect_err(|_| _ = rustix::fs::unlinkat(&folder, &unfinished, AtFlags::empty()))
         };
@@ -303,7 +370,7 @@ fn enter(target: &Path, within: &Path) -> io::Result<OwnedFd> {
         }
         rustix::fs::openat(&folder, name, flags | OFlags::NOFOLLOW, Mode::empty()).map_err(|errno| match errno {
             Errno::NOTDIR | Errno::LOOP => {
-                io::Error::other(format!("{} is a link or a file, not a folder", name.display()))
+                io::Error::new(BLOCKED_BY_LINK, format!("{} is a link or a file, not a folder", name.display()))
             }
             other => other.into(),
         })

@@ -270,7 +270,7 @@ impl Step {
                 self.killed_at.get_or_insert_with(Instant::now);
             }
             // These are how `--warn` and users tell a program to save its state.
-            (ToStep::Signal(signal @ (libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM)), _) => {
+            (ToStep::Signal(signal @ (libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM | libc::SIGXCPU)), _) => {
                 self.members.iter().filter_map(|member| member.pid).for_each(|pid| drop(tree::notify(pid, signal)))
             }
             (ToStep::Signal(signal), _) => self.signal(signal),

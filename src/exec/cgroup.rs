@@ -157,6 +157,7 @@ pub struct GroupMemory {
     pub shared: u64,
     /// The page cache, and the kernel's own caches.
     pub reclaimable: u64,
+    pub mapped_files: u64,
 }
 
 pub fn memory_of(group: &Path, v2: bool) -> io::Result<GroupMemory> {
@@ -175,6 +176,7 @@ pub fn memory_of(group: &Path, v2: bool) -> io::Result<GroupMemory> {
     Ok(GroupMemory {
         held: anonymous + shared,
         shared,
+        mapped_files: field(if v2 { "file_mapped" } else { "total_mapped_file" }).unwrap_or(0),
         reclaimable: cache.saturating_sub(shared) + of_kernel.unwrap_or(0),
     })
 }

@@ -5,6 +5,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::cgroup::{self, GroupMemory, number};
+use super::process;
+
+/// 4 MiB.
+const FEW_BLOCKS: u64 = 8192;
 
 pub struct MemoryGauge {
     group: PathBuf,
@@ -14,19 +18,38 @@ pub struct MemoryGauge {
     /// The mark as of the last sample. Cgroup v2 resets it only from Linux 6.12, so it counts only where it has risen.
     last_mark: u64,
     last: GroupMemory,
-    peak: u64,
+    /// The most that any sample has found held, and in mapped files.
+    sampled: u64,
+    mapped_files: u64,
+    /// The highest mark, as it was and less the page cache of the samples around it.
+    highest_mark: u64,
+    spike: u64,
+    /// What the runner's children had read from disks and written to them before this task, in blocks of 512 bytes.
+    blocks_before: u64,
 }
 
 impl MemoryGauge {
     pub fn new(group: &Path, v2: bool) -> Self {
         let path = group.join(if v2 { "memory.peak" } else { "memory.max_usage_in_bytes" });
         let mark = File::options().read(true).write(true).open(&path).or_else(|_| File::open(&path)).ok();
-        Self { group: group.into(), v2, mark, last_mark: 0, last: GroupMemory::default(), peak: 0 }
+        Self {
+            group: group.into(),
+            v2,
+            mark,
+            last_mark: 0,
+            last: GroupMemory::default(),
+            sampled: 0,
+            mapped_files: 0,
+            highest_mark: 0,
+            spike: 0,
+            blocks_before: 0,
+        }
     }
 
     /// Before each task.
     pub fn reset(&mut self) {
-        self.peak = 0;
+        (self.sampled, self.mapped_files, self.highest_mark, self.spike) = (0, 0, 0, 0);
+        self.blocks_before = process::blocks_of_children();
         self.reset_mark();
     }
 
@@ -41,15 +64,20 @@ impl MemoryGauge {
         let mark = self.mark.as_ref().and_then(|mark| number(mark, "").ok()).unwrap_or(0);
         // The mark catches a spike between two samples.
         if mark > std::mem::replace(&mut self.last_mark, mark) {
-            self.peak = self.peak.max(mark.saturating_sub(now.reclaimable.max(self.last.reclaimable)));
+            self.highest_mark = self.highest_mark.max(mark);
+            self.spike = self.spike.max(mark.saturating_sub(now.reclaimable.max(self.last.reclaimable)));
         }
         self.reset_mark();
-        (self.peak, self.last) = (self.peak.max(now.held), now);
+        (self.sampled, self.mapped_files) = (self.sampled.max(now.held), self.mapped_files.max(now.mapped_files));
+        self.last = now;
         now
     }
 
-    /// As of the last sample.
-    pub fn peak(&self) -> u64 {
-        self.peak
+    /// As of the last sample. `largest` is the peak resident size of the task's largest process.
+    pub fn peak(&self, largest: u64) -> u64 {
+        // The cache of a file that came and went between two samples would pass for a spike.
+        let has_used_files = process::blocks_of_children() - self.blocks_before > FEW_BLOCKS;
+        let of_one_process = largest.saturating_sub(self.mapped_files).min(self.highest_mark);
+        self.sampled.max(of_one_process).max(if has_used_files { 0 } else { self.spike })
     }
 }

@@ -202,6 +202,17 @@ pub(super) fn set_signal_mask(blocked: u64) {
     unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &blocked, 0usize, size_of::<u64>()) };
 }
 
+/// What the children that have been reaped have read from disks and written to them.
+pub fn blocks_of_children() -> u64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the pointer is valid for writes, and all zeroes is a valid `rusage`.
+    let usage = unsafe {
+        libc::getrusage(libc::RUSAGE_CHILDREN, usage.as_mut_ptr());
+        usage.assume_init()
+    };
+    (usage.ru_inblock + usage.ru_oublock) as u64
+}
+
 pub enum Reaped {
     Child(Pid, ExitStatus, Usage),
     NoneEnded,

@@ -45,8 +45,18 @@ pub fn main() -> io::Result<()> {
     let mut agent = AgentSocket::new();
     let Some(ToRunner::Setup(setup)) = agent.wait_for_message() else { return Ok(()) };
     process::set_open_file_limit(setup.open_files)?;
-    let (mut launcher, mut runner) =
-        (None, Runner { setup, agent, cgroup: None, summary: EndSummary::default(), null: null.as_fd(), child_ended });
+    let (mut launcher, mut runner) = (
+        None,
+        Runner {
+            setup,
+            agent,
+            cgroup: None,
+            summary: EndSummary::default(),
+            was_warned: false,
+            null: null.as_fd(),
+            child_ended,
+        },
+    );
     let mut uid = None;
     while let Some(message) = runner.agent.wait_for_message() {
         match (message, &launcher) {
@@ -81,6 +91,7 @@ struct Runner<'a> {
     cgroup: Option<TaskCgroup>,
     /// Of the task that it runs.
     summary: EndSummary,
+    was_warned: bool,
     null: BorrowedFd<'a>,
     child_ended: OwnedFd,
 }
@@ -151,7 +162,8 @@ impl Runner<'_> {
         }
         let ending = match outcome.reason {
             None => Ending::Success,
-            Some(_) if runs_again || (has_checkpoints && job.spec.warning.is_some()) => Ending::Interruption,
+            Some(_) if runs_again => Ending::Interruption,
+            Some(reason) if has_checkpoints && (reason == Reason::TimeLimit || self.was_warned) => Ending::Interruption,
             Some(_) => Ending::Failure,
         };
         let work = Work::StageOut { items: results, ledger: ledger(), ending };
@@ -181,7 +193,7 @@ impl Runner<'_> {
     }
 
     fn run_step(&mut self, prepared: &Prepared, lease_end: Duration) -> io::Result<Option<Outcome>> {
-        let Self { setup, agent, cgroup, summary, child_ended, .. } = self;
+        let Self { setup, agent, cgroup, summary, was_warned, child_ended, .. } = self;
         let (launcher, task, started_at) = (prepared.launcher, prepared.task, Timestamp::now());
         let spec = &launcher.job.spec;
         let foreign =
@@ -203,7 +215,7 @@ impl Runner<'_> {
                     step.announce(agent);
                 }
                 let end = step.supervise(agent, child_ended.as_fd())?;
-                *summary = end.summary;
+                (*summary, *was_warned) = (end.summary, end.was_warned);
                 if end.left_shared_memory {
                     // It stays charged to the group, and would count as the next task's.
                     *cgroup = None;

@@ -93,6 +93,7 @@ pub struct StepEnd {
     pub outcome: Option<Outcome>,
     pub summary: EndSummary,
     pub left_shared_memory: bool,
+    pub was_warned: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -191,7 +192,8 @@ impl<'a> Step<'a> {
             self.await_shutdown(agent, child_ended)?;
         }
         let outcome = (!reported).then(|| self.conclude(agent, false));
-        Ok(StepEnd { outcome, summary: self.summary, left_shared_memory: self.left_shared_memory })
+        let was_warned = self.prepared.launcher.job.spec.warning.is_some() && self.warning.is_none();
+        Ok(StepEnd { outcome, summary: self.summary, left_shared_memory: self.left_shared_memory, was_warned })
     }
 
     /// Whoever ends a node's allocation or service may signal all of its processes at once. The task has then not failed.
@@ -549,7 +551,7 @@ impl<'a> Step<'a> {
         // A shorter task has had no time to take much, and keeps the peak of its largest process.
         if let Some(cgroup) = self.cgroup.as_mut().filter(|_| now >= self.launched_at + ANNOUNCE_AFTER) {
             self.left_shared_memory = cgroup.gauge.sample().shared > SHARED_MEMORY_IGNORED;
-            self.usage.peak_mem = cgroup.gauge.peak() as i64;
+            self.usage.peak_mem = cgroup.gauge.peak(self.usage.peak_mem as u64) as i64;
         }
         let (exit_code, signal) = self.status.map_or((None, None), |status| (status.code(), status.signal()));
         let reason =

@@ -1,11 +1,16 @@
 //! Finding and signalling all that descends from a process.
 
 use std::collections::HashSet;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
+
+use crate::model::limits::SUBMIT_BYTES;
+use crate::model::signal::TaskSignal;
 
 /// How long a freeze waits, in all, for processes to stop in order. It is well within the margin after a lease.
 const FREEZE_PATIENCE: Duration = Duration::from_millis(300);
@@ -190,8 +195,36 @@ pub fn work_done(pid: Pid) -> u64 {
 fn handles(pid: Pid, signal: i32) -> bool {
     let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
-    let mut masks = status.lines().filter_map(|line| line.strip_prefix("SigCgt:").or(line.strip_prefix("SigBlk:")));
-    masks.any(|mask| u64::from_str_radix(mask.trim(), 16).is_ok_and(|mask| mask >> (signal - 1) & 1 == 1))
+    let mask = |field: &str| {
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix(field)?.trim(), 16).ok()).unwrap_or(0)
+    };
+    let has = |mask: u64, signal: i32| mask >> (signal - 1) & 1 == 1;
+    // For a trap on EXIT, bash catches every fatal signal, runs that trap and dies. Only its code says what else it traps.
+    let catches_all = has(mask("SigCgt:"), libc::SIGSYS) && is_bash(pid);
+    has(mask("SigBlk:"), signal) || (has(mask("SigCgt:"), signal) && (!catches_all || code_traps(pid, signal)))
+}
+
+fn is_bash(pid: Pid) -> bool {
+    std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("bash"))
+}
+
+/// Whether the shell's script or `-c` code has a trap, and names the signal on that line or a later one.
+fn code_traps(pid: Pid, signal: i32) -> bool {
+    // bash keeps its script open as this descriptor. It could be a pipe, which must not block the caller.
+    let script = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/{pid}/fd/255"));
+    let mut code = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    if let Some(script) = script.ok().filter(|script| script.metadata().is_ok_and(|found| found.is_file())) {
+        let _ = script.take(SUBMIT_BYTES as u64).read_to_end(&mut code);
+    }
+    let code = String::from_utf8_lossy(&code);
+    let lines =
+        code.lines().filter(|line| !line.trim_start().starts_with('#')).skip_while(|line| !line.contains("trap "));
+    lines.flat_map(|line| line.split(|c: char| !c.is_ascii_alphanumeric()).map(move |word| (line, word))).any(
+        |(line, word)| {
+            let is_number = word.starts_with(|c: char| c.is_ascii_digit());
+            TaskSignal::named(word) == Some(signal) && (!is_number || line.trim_start().starts_with("trap "))
+        },
+    )
 }
 
 /// Sends a signal that is meant for the program in the process group `leader`, and not for the shell or the `tee` around it,

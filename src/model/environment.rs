@@ -73,6 +73,34 @@ const LEFT_OUT: [&str; 18] = [
 const LEFT_OUT_PREFIXES: [&str; 8] =
     ["DUNLIN_", "SLURM_ARRAY_", "SGE_TASK_", "PBS_ARRAY", "PMI_", "PMIX_SERVER_", "OMPI_COMM_WORLD_", "XDG_SESSION_"];
 
+/// By their beginnings: the variables with which other schedulers' commands and Open MPI 4 describe the job or the rank that
+/// the submitter runs in. Within a task they are that task's, and false for a job that it submits.
+const OF_PARENT_TASK: [&str; 23] = [
+    "SLURM_JOB",
+    "SLURM_CPUS_",
+    "SLURM_NODE",
+    "SLURM_NNODES",
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "SLURM_TASK",
+    "SLURM_STEP",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    "SLURM_GTIDS",
+    "SLURM_MEM_PER_",
+    "SLURM_GPUS",
+    "SLURMD_",
+    "PBS_JOBID",
+    "PBS_NODE",
+    "PBS_NP",
+    "PBS_NUM_",
+    "NSLOTS",
+    "PE_HOSTFILE",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_orte_",
+    "OMPI_MCA_pmix",
+];
+
 pub fn variable_name(entry: &[u8]) -> &[u8] {
     entry.split(|byte| *byte == b'=').next().unwrap_or(entry)
 }
@@ -89,11 +117,13 @@ impl Environment {
             variables.into_iter().map(|(name, value)| (name.as_os_str().to_owned(), value.as_os_str().to_owned())),
         );
         let (task_folder, is_thread_default) = (all.task_folder(), all.thread_defaults());
+        let is_in_task = all.get("DUNLIN_JOB_ID").is_some();
         let is_left_out = |name: &OsStr, value: &OsStr| {
             let (name, text) = (name.as_bytes(), value.as_bytes());
             let is_one_path = !text.contains(&b':');
             LEFT_OUT.iter().any(|known| known.as_bytes() == name)
                 || LEFT_OUT_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+                || (is_in_task && OF_PARENT_TASK.iter().any(|prefix| name.starts_with(prefix.as_bytes())))
                 || is_thread_default(name, text)
                 || task_folder.is_some_and(|folder| {
                     (is_one_path && Path::new(value).starts_with(folder))

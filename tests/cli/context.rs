@@ -52,3 +52,17 @@ fn a_job_that_a_staged_task_submits_starts_after_that_task_has_gone() {
     cluster.run(&["--stage-in", "input"], "dunlin submit -- sh -c 'rm $(mktemp) && pwd'").ok();
     assert_eq!(cluster.ok(&["logs", "-f", "2"]), format!("{}\n", cluster.root.path().display()));
 }
+
+#[test]
+fn a_job_gets_neither_the_variables_nor_the_scratch_folder_of_the_task_that_submits_it() {
+    let cluster = Cluster::with_cpus(3).speaking("slurm");
+    cluster
+        .shell("sbatch --wait -c 2 -o nested --wrap 'dunlin run -- printenv SLURM_CPUS_PER_TASK SLURM_JOB_ID; echo $?'")
+        .ok();
+    assert_eq!(cluster.read("nested"), "1\n");
+    cluster
+        .run(&["--scratch"], "cd $TMPDIR; echo fresh > file; dunlin run -- cat file && sbatch -H -o folder --wrap pwd")
+        .ok();
+    cluster.shell("dunlin release last && dunlin wait last").ok();
+    assert_eq!(cluster.read("folder"), format!("{}\n", cluster.root.path().display()));
+}

@@ -59,3 +59,26 @@ fn logs_fails_on_output_that_a_restore_has_left_a_gap_in() {
     }
     cluster.ok(&["logs", "1", "--stderr"]);
 }
+
+#[test]
+fn a_warning_spares_a_bash_that_traps_only_its_exit_and_reaches_one_that_traps_both() {
+    let cluster = Cluster::with_cpus(2);
+    cluster.write("train", "trap 'exit 0' USR1; while :; do sleep 0.05; done");
+    cluster.write("exit.sh", "#!/bin/bash\n#DUNLIN --warn USR1@58s\ntrap 'echo bye' EXIT\nsh train\necho after");
+    cluster.write("both.sh", "#!/bin/bash\ntrap 'echo bye' EXIT\ntrap 'echo warned' SIGUSR1\nsh train\necho after");
+    for script in ["exit.sh", "both.sh"] {
+        cluster.ok(&["submit", "--time", "60s", "--warn", "USR1@58s", script]);
+    }
+    cluster.ok(&["wait", "1", "2"]);
+    assert_eq!(cluster.ok(&["logs", "1-2"]), "after\nbye\nwarned\nafter\nbye\n");
+}
+
+#[test]
+fn a_script_does_not_go_on_after_a_rank_has_run_out_of_memory_on_another_node() {
+    let cluster = Cluster::without_nodes(&[]);
+    ["n1", "n2"].into_iter().for_each(|name| cluster.add_node(name, &["--cpus", "1", "--mem", "1G"]));
+    cluster.write("rank", format!("[ $DUNLIN_RANK = 0 ] || {}", hog(300)));
+    cluster.run(&["--nodes", "2", "--mem", "100M"], "dunlin exec sh rank; : > done");
+    cluster.assert_task("1", json!({"reason": "out-of-memory"}));
+    assert!(!cluster.path("done").exists());
+}

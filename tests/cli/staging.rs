@@ -190,3 +190,27 @@ fn a_link_at_the_target_and_the_times_of_files_are_kept() {
     assert!(cluster.path("result").is_symlink() && cluster.read("project/result") == "new\n");
     assert_eq!(cluster.shell("date -r o/a +%F; date -r o/b +%F").ok(), "2020-01-02\n2020-01-01\n");
 }
+
+#[test]
+fn a_checkpoint_keeps_its_links_and_never_undoes_a_later_attempts_results() {
+    let cluster = Cluster::with_cpus(1);
+    let save =
+        "mkdir -p ck/$DUNLIN_ATTEMPT; echo $DUNLIN_ATTEMPT > ck/$DUNLIN_ATTEMPT/w; ln -sfn $DUNLIN_ATTEMPT ck/latest";
+    let code = format!(
+        "case $DUNLIN_ATTEMPT in 1) {save}; touch $HOME/saved; sleep 1000;; 2) cat ck/latest/w; {save}; exit 1;; 3) mkdir ck;; esac"
+    );
+    cluster.submit(&["--retries", "1", "--stage-out", "ck"], &code);
+    until("it has saved", || cluster.path("saved").exists());
+    cluster.shell("dunlin requeue 1 && dunlin wait 1").ok();
+    assert_eq!(cluster.ok(&["logs", "1", "--attempt", "2"]), "1\n");
+    assert!(cluster.path("ck/latest").is_symlink() && cluster.read("ck/latest/w") == "2\n");
+}
+
+#[test]
+fn a_link_that_is_in_the_way_keeps_no_other_result_from_coming_and_folders_keep_their_times() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.shell("mkdir -p out d/index; ln -s ../kept out/x; echo kept > kept; touch d/source d/index/i; touch -d '1 hour ago' d/index").ok();
+    let code = "[ d/source -nt d/index ] && mkdir out && echo new | tee out/a out/x out/z";
+    cluster.run(&["--stage-in", "d", "--stage-out", "out"], code).fails(1, &["out/x", "it is a link"]);
+    assert_eq!(["out/a", "out/z", "kept"].map(|name| cluster.read(name)), ["new\n", "new\n", "kept\n"]);
+}

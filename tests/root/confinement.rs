@@ -203,3 +203,33 @@ fn a_script_never_goes_on_after_its_child_is_killed_for_memory() {
     cluster.run(&["--array", "1-10", "--mem", "30M"], code).fails(1, &["10 failed", "out of memory on n1"]);
     assert_eq!(cluster.shell("ls | grep done").stdout, b"");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_peak_of_memory_leaves_out_the_cache_of_files_and_nothing_else() {
+    let cluster = Cluster::with_cpus(1);
+    let peak_mib = |code: &str| {
+        cluster.run(&[], code).ok();
+        cluster.json(&["tasks", "last"])[0]["peak_mem"].as_u64().unwrap() >> 20
+    };
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let write = format!("head -c 200M /dev/zero > {}/big", folder.path().display());
+    assert!((140..180).contains(&peak_mib(&format!("head -c 150M /dev/zero | tail -n 1 > /dev/null; {write}"))));
+    assert!(peak_mib(&format!("{write}; rm {}/big", folder.path().display())) < 60);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_task_that_files_in_memory_leave_no_room_for_waits_until_they_are_gone() {
+    let (cluster, file) = (Cluster::without_nodes(&[]), tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
+    cluster.add_node("n1", &["--cpus", "1", "--mem", "200M"]);
+    cluster.run(&[], &format!("head -c 60M /dev/zero > {}; touch go", file.path().display())).ok();
+    cluster.submit(&[], &hog(160));
+    until("it waits", || {
+        cluster.sql("SELECT * FROM attempts WHERE reason = 'evicted'") != json!([])
+            && cluster.reason("2") == "resources"
+    });
+    drop(file);
+    cluster.ok(&["wait", "2"]);
+    assert!(cluster.json(&["tasks", "2"])[0]["attempts"].as_u64() <= Some(3));
+}

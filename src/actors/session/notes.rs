@@ -1,7 +1,7 @@
 //! What the owner of a job should hear even if it succeeds: processes that were killed, evictions, and output that waits or
 //! is missing.
 
-use super::resolve::array_of;
+use super::resolve::spec_of;
 use super::{Exchange, Served};
 use crate::messages::client::Reply;
 use crate::model::ids::JobId;
@@ -23,15 +23,14 @@ pub(super) fn on_attempts(store: &Reader, selection: &Selection) -> Served<Vec<S
     if notes.is_empty() {
         return Ok(Vec::new());
     }
-    let (array, are_all) = (array_of(store, job)?, notes.len() < NOTES_READ);
-    notes.retain(|(index, ..)| array.position_of(*index).is_some_and(|at| selection.contains(at)));
+    let (spec, are_all) = (spec_of(store, job)?, notes.len() < NOTES_READ);
+    let cost = if spec.rerun && !spec.has_spent_input() { "That costs no retry" } else { "It cannot run again" };
+    notes.retain(|(index, ..)| spec.array.position_of(*index).is_some_and(|at| selection.contains(at)));
     let mut said: Vec<String> = notes
         .iter()
         .take(MOST_NOTES)
         .map(|(index, was_evicted, what)| match was_evicted {
-            true => format!(
-                "an attempt of task {job}.{index} was evicted: {what}. That costs no retry, and --mem avoids it"
-            ),
+            true => format!("an attempt of task {job}.{index} was evicted: {what}. {cost}, and --mem avoids it"),
             false => format!("task {job}.{index}: {what}"),
         })
         .collect();

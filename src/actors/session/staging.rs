@@ -76,7 +76,8 @@ impl Exchange {
             self.cluster.keep_staged(copy, checkpoint.clone(), false).await.map_err(unusable)?;
         }
         self.cluster.keep_staged(file, staged.result(job, index), false).await.map_err(unusable)?;
-        if ending == Ending::Success && !is_requeued && attempt > 1 {
+        // These results are newer than the checkpoint, which would undo them.
+        if ending != Ending::Interruption && !is_requeued && attempt > 1 {
             let removing =
                 async { io::Result::Ok(((), Vec::from_iter(spawn_blocking(|| staged::remove(checkpoint)).await??))) };
             self.cluster.remove_everywhere(removing).await.map_err(unusable)?;

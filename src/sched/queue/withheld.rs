@@ -78,16 +78,18 @@ impl Queue {
     pub(super) fn reserve_after_eviction(&mut self, id: JobId, peak: u64) {
         let job = &self.jobs[&id];
         let shape = &self.shapes[job.entry.shape].shape;
-        let mut sizes: Vec<u64> = self
-            .members
-            .values()
-            .filter(|member| member.admitted && member.could_run(shape))
-            .map(|member| member.site.capacity.resources.mem.saturating_sub(member.withheld.memory.left_behind))
-            .collect();
-        sizes.sort_unstable_by(|a, b| b.cmp(a));
-        let largest = sizes.get(job.width() as usize - 1).copied().unwrap_or(0);
-        // At least what it had: if files in memory leave less than that, it must wait until they are gone.
-        let mem = peak.saturating_mul(GROWTH).min(largest).max(peak);
+        let nth_largest = |size: fn(&super::Member) -> u64| {
+            let nodes = self.members.values().filter(|member| member.admitted && member.could_run(shape));
+            let mut sizes: Vec<u64> = nodes.map(size).collect();
+            sizes.sort_unstable_by(|a, b| b.cmp(a));
+            sizes.get(job.width() as usize - 1).copied().unwrap_or(0)
+        };
+        let usable =
+            nth_largest(|member| member.site.capacity.resources.mem.saturating_sub(member.withheld.memory.left_behind));
+        // If it had nearly all that files in memory leave, that is too little, and it must wait until they are gone.
+        let most =
+            if peak >= usable / 5 * 4 { nth_largest(|member| member.site.capacity.resources.mem) } else { usable };
+        let mem = peak.saturating_mul(GROWTH).min(most).max(peak);
         if mem <= job.need.resources.mem || !self.could_have_memory(job, mem) {
             return;
         }

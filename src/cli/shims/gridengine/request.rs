@@ -173,7 +173,7 @@ pub async fn submission(
         (submit::job(SYSTEM, work, options.text("N").or(default_name)), resources(options), queues(options)?);
     let mut guise = spec.guise.take().unwrap_or_default();
     spec.cwd = match options.last_of(&["cwd", "wd"]) {
-        Some("cwd") => desk().folder(None)?,
+        Some("cwd") => desk().default_folder()?,
         Some(_) => desk().folder(options.raw("wd").map(Path::new))?,
         None => std::env::home_dir().ok_or(Failure::Refused("you have no home; pass -cwd".into()))?.into(),
     };

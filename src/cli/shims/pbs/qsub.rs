@@ -238,7 +238,7 @@ fn dependencies(list: &str) -> Result<Vec<(After, Target)>, Failure> {
 
 /// They start at the folder that the job was submitted from.
 fn take_files(system: System, options: &Options, spec: &mut JobSpec) -> Done {
-    let (base, is_array, is_pro) = (desk().folder(None)?, spec.is_array(), system == System::PbsPro);
+    let (base, is_array, is_pro) = (desk().default_folder()?, spec.is_array(), system == System::PbsPro);
     let id = format!("%A{}.{CLUSTER_NAME}", if is_array { "[%a]" } else { "" });
     let names = [
         ("$PBS_JOBID", &*id),

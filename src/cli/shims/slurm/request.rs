@@ -83,7 +83,9 @@ pub async fn submission(
     let mut plain = submit::job(System::Slurm, work, options.text("job-name").or(default_name.map(Into::into)));
     let (desk, mut guise) = (desk(), plain.guise.take().unwrap_or_default());
     let mut spec = JobSpec {
-        cwd: desk.folder(options.raw("chdir").map(Path::new))?,
+        cwd: options
+            .raw("chdir")
+            .map_or_else(|| desk.default_folder(), |folder| desk.folder(Some(Path::new(folder))))?,
         time_limit_ms: options.read("time", values::parse_limit)?.flatten(),
         warning: options.read("signal", values::parse_warning)?,
         begin: options.read("begin", |text| values::parse_moment(text, true))?,
