@@ -122,3 +122,13 @@ fn an_agent_short_of_descriptors_fails_no_task() {
     cluster.await_node("n1", "up");
     assert_each_once(&cluster.run(&["--array", "1-200"], "sleep 0.05; echo $DUNLIN_TASK_ID").ok(), 1..=200);
 }
+
+#[test]
+fn on_simulated_nodes_a_task_with_several_nodes_ends_with_its_first() {
+    let cluster = Cluster::simulating(32, 4, &[]);
+    for command in [&["sleep", "0.01"][..], &["true"]] {
+        cluster.ok(&[&["run", "--array", "1-200", "--nodes", "4", "--"], command].concat());
+    }
+    assert_eq!(cluster.sql("SELECT count(*) AS n FROM attempts"), json!([{"n": 400}]));
+    cluster.call(&["run", "--nodes", "4", "--time", "50ms", "--", "sleep", "1000"]).fails(143, &["time limit"]);
+}

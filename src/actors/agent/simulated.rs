@@ -16,6 +16,8 @@ use crate::model::time::Timestamp;
 use crate::model::units::parse_duration;
 use crate::sched::local::{Local, Start};
 
+const FOREVER: Duration = Duration::from_secs(1_000_000_000);
+
 /// Times are since boot.
 #[derive(Default)]
 pub struct Simulated {
@@ -35,8 +37,10 @@ struct Sleeper {
 fn length(spec: &JobSpec) -> Option<Duration> {
     let (Program::Command(command), [argument]) = (&spec.program, &spec.args[..]) else { return None };
     let argument = (Path::new(command.as_os_str()).file_name()? == "sleep").then(|| argument.to_string())?;
-    let seconds =
-        argument.parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds.clamp(0.0, 1e9)).ok());
+    let seconds = argument
+        .parse::<f64>()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds.clamp(0.0, FOREVER.as_secs_f64())).ok());
     seconds.or_else(|| parse_duration(&argument).ok())
 }
 
@@ -63,12 +67,14 @@ impl Executor for Simulated {
     /// The alarm that was set for this time.
     type Event = Duration;
 
-    fn start(&mut self, Start { key, job, .. }: Start, local: &mut Local, _: &Mailbox<Agent<Self>>) {
+    fn start(&mut self, Start { key, job, follows, .. }: Start, local: &mut Local, _: &Mailbox<Agent<Self>>) {
         let started_at = Timestamp::now();
-        let Some(length) = length(&job.spec) else {
+        // The command runs on a task's first node. The others hold their room until the server stops them.
+        let length = if follows { Some(FOREVER) } else { length(&job.spec) };
+        let Some(length) = length else {
             return local.ended(key, outcome(started_at, started_at, None), EndSummary::default());
         };
-        let limit = job.spec.time_limit_ms.map(Duration::from_millis).filter(|limit| *limit < length);
+        let limit = job.spec.time_limit_ms.map(Duration::from_millis).filter(|limit| *limit < length && !follows);
         let ends = since_boot() + limit.unwrap_or(length);
         self.sleeping.insert(key, Sleeper { started_at, ends, cause: limit.map(|_| StopCause::TimeLimit) });
         self.by_end.insert((ends, key));
