@@ -111,7 +111,8 @@ mod tests {
     use crate::model::text::OsText;
 
     #[test]
-    fn frames_survive_any_cutting_and_damage_is_never_a_panic() {
+    fn frames_survive_any_cutting_and_damage_stays_within_its_frame() {
+        let mut refused = 0;
         for seed in 0..2000 {
             let mut rng = ChaCha8Rng::seed_from_u64(seed);
             let mut text = || OsText((0..rng.random_range(0..300)).map(|_| rng.random()).collect());
@@ -125,15 +126,40 @@ mod tests {
             }
             assert_eq!(taken, specs, "seed {seed}");
 
+            let body = u32::from_be_bytes(bytes[..HEADER].try_into().unwrap());
+            for announced in [rng.random_range(0..body), body + rng.random_range(1..10)] {
+                let mut input = BytesMut::from(&bytes[..]);
+                input[..HEADER].copy_from_slice(&announced.to_be_bytes());
+                let taken = take_frame::<JobSpec>(&mut input, FRAME_BYTES);
+                assert!(matches!(taken, Err(CodecError::Malformed(_))), "seed {seed}: a wrong length gave {taken:?}");
+            }
+
             for _ in 0..4 {
                 bytes[rng.random_range(HEADER..40)] = [0, 1, 5, 250, 252, 253, 255][rng.random_range(0..7)];
             }
-            fn is_decided<T: DeserializeOwned>(bytes: &[u8]) -> bool {
-                !matches!(take_frame::<T>(&mut bytes.into(), FRAME_BYTES), Ok(None))
+            /// A frame has no checksum, so damage may give another value. The next frame must then be whole.
+            fn is_refused<T: DeserializeOwned>(bytes: &[u8], next: &JobSpec) -> bool {
+                let mut input = BytesMut::from(bytes);
+                let Ok(taken) = take_frame::<T>(&mut input, FRAME_BYTES) else { return true };
+                assert!(taken.is_some());
+                assert_eq!(take_frame(&mut input, FRAME_BYTES).unwrap().as_ref(), Some(next));
+                false
             }
-            let decoders = [is_decided::<JobSpec>, is_decided::<Request>, is_decided::<Hello>, is_decided::<FromAgent>];
-            assert!(decoders.iter().all(|decode| decode(&bytes)), "seed {seed}");
+            let others = [is_refused::<Request>, is_refused::<Hello>, is_refused::<FromAgent>];
+            assert!(others.iter().all(|is_refused| is_refused(&bytes, &specs[1])), "seed {seed}");
+            refused += u32::from(is_refused::<JobSpec>(&bytes, &specs[1]));
         }
+        assert!((1..2000).contains(&refused), "damage of both kinds is tried");
+    }
+
+    #[test]
+    fn a_length_inside_a_frame_reserves_nothing() {
+        let mut frame = Vec::new();
+        put_frame(&mut frame, &(1u64 << 60)).unwrap();
+        let input = || BytesMut::from(&frame[..]);
+        assert!(matches!(take_frame::<String>(&mut input(), 100), Err(CodecError::Malformed(_))));
+        assert!(matches!(take_frame::<OsText>(&mut input(), 100), Err(CodecError::Malformed(_))));
+        assert!(matches!(take_frame::<Vec<u64>>(&mut input(), 100), Err(CodecError::Malformed(_))));
     }
 
     #[test]
