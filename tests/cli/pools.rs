@@ -242,3 +242,14 @@ fn an_allocation_that_a_plain_squeue_does_not_list_is_neither_forgotten_nor_leak
     until("the pool has gone", || pool(&cluster).is_null());
     assert_eq!([cluster.read("asked"), cluster.read("queued")], ["\n", ""]);
 }
+
+#[test]
+fn a_pool_asks_for_nodes_for_tasks_that_are_prefetched_behind_a_long_one() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.submit(&["--array", "1-6"], &format!("[ $DUNLIN_TASK_ID -le 3 ] && exit; echo $$ >> pids; {UNTIL_GO}"));
+    cluster.pids("pids", 1);
+    let start = format!("echo asked >> {}", cluster.path("asked").display());
+    let options = ["--time", "1h", "--max", "4", "--cpus", "1", "--start", &start, "--stop", "true"];
+    cluster.ok(&[&["pool", "add", "commands"], &options[..]].concat());
+    until("nodes are asked for", || cluster.read("asked").contains("asked"));
+}

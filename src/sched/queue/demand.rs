@@ -33,7 +33,7 @@ impl Queue {
         let (mut seen, mut verdicts, mut wanted, capacity) = (HashMap::new(), HashMap::new(), 0.0, node.amount());
         let meets =
             |text: &str, node: &NodeSpec| text.parse::<Requirement>().is_ok_and(|requirement| requirement.admits(node));
-        for job in self.jobs.values().filter(|job| job.tasks.unplaced() > 0).take(JOBS_LOOKED_AT) {
+        for job in self.jobs.values().filter(|job| job.unstarted() > 0).take(JOBS_LOOKED_AT) {
             let (spec, room) = (&job.definition.spec, capacity.room_for(&job.need, &Default::default()));
             // Until one of its nodes has been seen, nobody knows what they lack.
             let is_eligible = pool.seen.is_none() && spec.require.is_some()
@@ -48,7 +48,7 @@ impl Queue {
                     Some(NoNode | Unavailable | Resources | Priority | Reserved)
                 )
             {
-                let tasks = (job.tasks.unplaced() as f64).min(job.allowance().max(0) as f64);
+                let tasks = f64::from(job.unstarted()).min(job.allowance().max(0) as f64);
                 wanted += (tasks / f64::from(room)).max(f64::from(spec.width() > 1)) * f64::from(spec.width());
                 prospect.is_for_gangs |= spec.width() > 1;
             }

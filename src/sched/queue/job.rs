@@ -229,12 +229,16 @@ impl Job {
         self.recalled.replace(node, recalled(old), recalled(new));
     }
 
-    /// How many more tasks it could start. Prefetched ones count: they would rather start elsewhere than wait.
+    /// Its tasks that wait for a slot. Prefetched ones count: they would rather start elsewhere than wait.
+    pub fn unstarted(&self) -> u32 {
+        self.tasks.unplaced() + if self.has_own_grants() { 0 } else { self.prefetched.sum }
+    }
+
+    /// How many more tasks it could start.
     pub fn demand(&self) -> u32 {
         let startable = match self.definition.spec.varies_in_memory() {
             true => self.lineup.alike.min(self.tasks.unplaced()),
-            false if self.has_own_grants() => self.tasks.unplaced(),
-            false => self.tasks.unplaced() + self.prefetched.sum,
+            false => self.unstarted(),
         };
         let startable = startable.saturating_sub(self.empty_slots.sum);
         self.allowance().clamp(0, startable.into()) as u32
