@@ -10,7 +10,7 @@ use nix::unistd::Group;
 use rustix::process::{Gid, Resource, Rlimit, getgid, getgroups, getrlimit, getuid};
 
 use super::hardware;
-use crate::model::environment::Environment;
+use crate::model::environment::{Environment, FROM_PREEMPTIBLE};
 use crate::model::text::OsText;
 
 const HOST: &str = "DUNLIN_SUBMIT_HOST";
@@ -63,6 +63,7 @@ pub fn capture() -> Vec<(OsText, OsText)> {
         format!("{name}={}", getrlimit(*resource).current.map_or(UNLIMITED.into(), |limit| limit.to_string()))
     });
     let mut variables = vec![(HOST, hardware::host_name()), (LIMITS, limits.collect::<Vec<_>>().join(","))];
+    variables.extend(std::env::var(FROM_PREEMPTIBLE).map(|value| (FROM_PREEMPTIBLE, value)));
     // A look-up would slow every submit, and is needless for a user who has only a group of their own.
     let is_own = |gid: &Gid| gid.as_raw() == getuid().as_raw();
     if !(is_own(&getgid()) && getgroups().is_ok_and(|groups| groups.iter().all(is_own)))

@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, getpid};
 
 use super::process::{Reaped, reap, since_boot};
 use super::runner::AgentSocket;
-use super::spawn::{Outlet, Plan, SHELL, spawn};
+use super::spawn::{Outlet, Plan, SHELL, Spawner};
 use super::tree;
 use crate::messages::runner::{STUCK_AFTER, StopCause, ToRunner};
 
@@ -35,7 +35,13 @@ pub struct Heard {
 }
 
 /// As the Agent's user, with nothing of the task's environment.
-pub fn start_shell(command: &str, variables: &[CString], null: BorrowedFd, output: BorrowedFd) -> io::Result<Pid> {
+pub fn start_shell(
+    spawner: &Spawner,
+    command: &str,
+    variables: &[CString],
+    null: BorrowedFd,
+    output: BorrowedFd,
+) -> io::Result<Pid> {
     let argv = [SHELL.into(), c"-c".into(), CString::new(command).unwrap_or_default()];
     let plan = Plan {
         stdin_file: None,
@@ -54,7 +60,7 @@ pub fn start_shell(command: &str, variables: &[CString], null: BorrowedFd, outpu
         stdout: Outlet::Descriptor(output),
         stderr: Outlet::Descriptor(output),
     };
-    spawn(&plan).map_err(|(_, error)| error)
+    spawner.spawn(&plan).map_err(|(_, error)| error)
 }
 
 impl Hook<'_> {

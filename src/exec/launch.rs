@@ -15,12 +15,13 @@ use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
 use rustix::thread::CpuSet;
 
 use super::premises::Premises;
-use super::spawn::{CheckedVariable, Outlet, Plan, SHELL, Stage, spawn};
+use super::spawn::{CheckedVariable, Outlet, Plan, SHELL, Spawner, Stage};
 use super::{context, hardware, threads};
 use crate::messages::codec;
 use crate::messages::errand::{TASK_ERRAND, TaskOrder, Work};
 use crate::messages::runner::{Assignment, Hooks, Login, RunnerSetup, TaskStart};
 use crate::messages::tunnel::MAIN_CALL;
+use crate::model::environment::FROM_PREEMPTIBLE;
 use crate::model::environment::variable_name;
 use crate::model::guise::{Occasion, System};
 use crate::model::outcome::{Outcome, Reason};
@@ -49,7 +50,7 @@ pub struct Launcher {
     setup: RunnerSetup,
     script: Option<PathBuf>,
     /// The variables that dunlin sets for the whole job.
-    own_variables: [Vec<u8>; 3],
+    own_variables: Vec<Vec<u8>>,
     limits: Vec<(Resource, Rlimit)>,
     /// A task with a row, or with premises, has its own instead.
     invocation: Invocation,
@@ -85,15 +86,19 @@ pub struct Prepared<'a> {
     /// Where the errands of its steps name the leftover processes that they had to kill.
     step_notes: OnceCell<File>,
     null: BorrowedFd<'a>,
+    spawner: &'a Spawner,
 }
 
 impl Launcher {
     pub fn new(Assignment { job, script, login, hooks }: Assignment, setup: &RunnerSetup) -> Self {
-        let own_variables = [
+        let mut own_variables = vec![
             format!("DUNLIN_JOB_ID={}", job.id).into_bytes(),
             format!("DUNLIN_NODE={}", setup.node).into_bytes(),
             [b"DUNLIN_SOCKET=", setup.socket.as_os_str().as_bytes()].concat(),
         ];
+        if job.spec.preemptible {
+            own_variables.push(format!("{FROM_PREEMPTIBLE}=1").into_bytes());
+        }
         let (setup, invocation) = (setup.clone(), Invocation::default());
         let limits = context::limits(&job.environment);
         let mut launcher = Self { job, hooks, login, setup, script, own_variables, limits, invocation };
@@ -101,7 +106,12 @@ impl Launcher {
         launcher
     }
 
-    pub fn prepare<'a>(&'a self, task: &'a TaskStart, null: BorrowedFd<'a>) -> Result<Prepared<'a>, String> {
+    pub fn prepare<'a>(
+        &'a self,
+        task: &'a TaskStart,
+        null: BorrowedFd<'a>,
+        spawner: &'a Spawner,
+    ) -> Result<Prepared<'a>, String> {
         let spec = &self.job.spec;
         let row = spec.sweep.as_ref().map(|sweep| task.row.as_ref().map(|row| (sweep, row)));
         let row = row.map(|row| row.ok_or("its row is missing from the server's store")).transpose()?;
@@ -134,6 +144,7 @@ impl Launcher {
             new_variables,
             step_notes,
             null,
+            spawner,
         })
     }
 
@@ -357,7 +368,9 @@ impl Prepared<'_> {
         let (stderr, text) = (self.file(1, false)?, format!("dunlin: error: *** JOB {} ON {node} {cause} ***", job.id));
         Some(move || {
             let (programs, argv) = ([SHELL.into()], ["sh", "-c", "printf '%s\\n' \"$0\" >&2", &text].map(c_string));
-            spawn(&Plan { programs: &programs, argv: &argv, stderr, ..self.plan(&[]) }).map_err(|(_, error)| error)
+            self.spawner
+                .spawn(&Plan { programs: &programs, argv: &argv, stderr, ..self.plan(&[]) })
+                .map_err(|(_, error)| error)
         })
     }
 
@@ -424,7 +437,7 @@ impl Prepared<'_> {
                 let plan = Plan { stdout: Outlet::Descriptor(self.step_notes()), ..plan };
                 self.spawn_errand(Work::Step { call: MAIN_CALL, command, cpus, cpu_count }, plan, explain)
             }
-            _ => spawn(&plan).map_err(|failure| explain(&plan, failure)),
+            _ => self.spawner.spawn(&plan).map_err(|failure| explain(&plan, failure)),
         }?;
         let (input, pipes) =
             (input.map(|(_, write_end)| write_end), pipes.map(|pipe| pipe.map(|(read_end, _)| read_end)));
@@ -473,7 +486,7 @@ impl Prepared<'_> {
         };
         let (programs, argv) = ([OWN_PROGRAM.into()], ["dunlin", TASK_ERRAND].map(c_string));
         let plan = Plan { programs: &programs, argv: &argv, cwd: c"/", stdin: order.as_fd(), ..plan };
-        spawn(&plan).map_err(|failure| explain(&plan, failure))
+        self.spawner.spawn(&plan).map_err(|failure| explain(&plan, failure))
     }
 }
 

@@ -96,7 +96,7 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
 
 /// Blocks every signal and gives each its default action, so that a child has only to unblock them. Returns a
 /// descriptor that is readable while a SIGCHLD is pending.
-pub fn take_over_signals() -> io::Result<OwnedFd> {
+pub(super) fn take_over_signals() -> io::Result<OwnedFd> {
     set_signal_mask(u64::MAX);
     let default_action = [0u64; 4];
     let child_ended = 1u64 << (libc::SIGCHLD - 1);

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -14,6 +14,7 @@ use rustix::net::SendFlags;
 use super::cgroup::TaskCgroup;
 use super::hook::{Heard, Hook, start_shell};
 use super::launch::{Launcher, Prepared};
+use super::spawn::Spawner;
 use super::step::Step;
 use super::{premises, process};
 use crate::messages::codec;
@@ -36,7 +37,7 @@ pub const NAME: &std::ffi::CStr = c"dunlin-runner";
 
 pub fn main() -> io::Result<()> {
     process::close_inherited_descriptors()?;
-    let child_ended = process::take_over_signals()?;
+    let spawner = Spawner::new()?;
     // A signal to the Agent's whole group must leave the runner alive to end its task.
     rustix::process::setsid()?;
     process::become_subreaper()?;
@@ -54,7 +55,7 @@ pub fn main() -> io::Result<()> {
             summary: EndSummary::default(),
             was_warned: false,
             null: null.as_fd(),
-            child_ended,
+            spawner: &spawner,
         },
     );
     let mut uid = None;
@@ -93,7 +94,7 @@ struct Runner<'a> {
     summary: EndSummary,
     was_warned: bool,
     null: BorrowedFd<'a>,
-    child_ended: OwnedFd,
+    spawner: &'a Spawner,
 }
 
 impl Runner<'_> {
@@ -103,7 +104,7 @@ impl Runner<'_> {
         let outcome = match (self.hook(launcher, task, true, &mut heard)?, heard.stop) {
             (_, Some(cause)) => Some(cause.before_start()),
             (Some(error), _) => Some(Outcome { interrupted: true, ..unstarted(Reason::Launch, error) }),
-            (None, None) => match launcher.prepare(task, self.null) {
+            (None, None) => match launcher.prepare(task, self.null, self.spawner) {
                 Ok(prepared) => self.run_with_files(&prepared, &mut heard)?,
                 Err(error) => Some(unstarted(Reason::Launch, error)),
             },
@@ -147,7 +148,7 @@ impl Runner<'_> {
         }
         let Some(mut outcome) = self.run_step(prepared, heard.lease_end)? else { return Ok(None) };
         if let Some(write) = prepared.epitaph(&outcome) {
-            let hook = Hook { grace: no_grace, time_limit: None, child_ended: self.child_ended.as_fd() };
+            let hook = Hook { grace: no_grace, time_limit: None, child_ended: self.spawner.child_ended.as_fd() };
             hook.run(|_| write(), &mut self.agent, heard)?;
         }
         let runs_again = outcome.interrupted || matches!(outcome.reason, Some(Reason::Preempted | Reason::Evicted));
@@ -188,12 +189,12 @@ impl Runner<'_> {
         time_limit: Option<Duration>,
         heard: &mut Heard,
     ) -> io::Result<Option<String>> {
-        let hook = Hook { grace, time_limit, child_ended: self.child_ended.as_fd() };
+        let hook = Hook { grace, time_limit, child_ended: self.spawner.child_ended.as_fd() };
         hook.run(|output| prepared.send_errand(work, &[], Some(output)), &mut self.agent, heard)
     }
 
     fn run_step(&mut self, prepared: &Prepared, lease_end: Duration) -> io::Result<Option<Outcome>> {
-        let Self { setup, agent, cgroup, summary, was_warned, child_ended, .. } = self;
+        let Self { setup, agent, cgroup, summary, was_warned, spawner, .. } = self;
         let (launcher, task, started_at) = (prepared.launcher, prepared.task, Timestamp::now());
         let spec = &launcher.job.spec;
         let foreign =
@@ -214,7 +215,7 @@ impl Runner<'_> {
                     // Or the Agent would take whatever follows the command for a start that hangs.
                     step.announce(agent);
                 }
-                let end = step.supervise(agent, child_ended.as_fd())?;
+                let end = step.supervise(agent, spawner.child_ended.as_fd())?;
                 (*summary, *was_warned) = (end.summary, end.was_warned);
                 if end.left_shared_memory {
                     // It stays charged to the group, and would count as the next task's.
@@ -239,8 +240,12 @@ impl Runner<'_> {
         let Some(command) = command else { return Ok(None) };
         let variables = launcher.hook_variables(task);
         let grace = if is_prolog { no_grace } else { |_| None };
-        let hook = Hook { grace, time_limit: Some(HOOK_TIME), child_ended: self.child_ended.as_fd() };
-        let failure = hook.run(|output| start_shell(command, &variables, self.null, output), &mut self.agent, heard)?;
+        let hook = Hook { grace, time_limit: Some(HOOK_TIME), child_ended: self.spawner.child_ended.as_fd() };
+        let failure = hook.run(
+            |output| start_shell(self.spawner, command, &variables, self.null, output),
+            &mut self.agent,
+            heard,
+        )?;
         let failure =
             failure.map(|cause| format!("the {name} failed for task {}.{}: {cause}", launcher.job.id, task.index));
         failure.iter().for_each(|failure| self.agent.queue(&FromRunner::Unfit(failure.clone())));

@@ -2,13 +2,12 @@
 //!
 //! `posix_spawn` cannot set a umask or a parent-death signal, or say which step failed, and `fork` copies page tables.
 //! Here the child borrows the runner's memory until it executes, while the runner is suspended. So the child must not
-//! allocate, lock or unwind: it makes system calls on data prepared beforehand. The runner has one thread and blocks
-//! every signal, so nothing else runs in that memory meanwhile.
+//! allocate, lock or unwind: it makes system calls on data prepared beforehand. Nor may a signal handler run in it,
+//! so a `Spawner` can be had only by blocking every signal and removing every handler.
 
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 use std::{io, ptr};
@@ -18,7 +17,7 @@ use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, Signal};
 use rustix::thread::CpuSet;
 
-use super::process::{drop_capabilities, set_signal_mask, since_boot};
+use super::process::{drop_capabilities, set_signal_mask, since_boot, take_over_signals};
 use crate::messages::runner::Login;
 
 pub const SHELL: &CStr = c"/bin/sh";
@@ -91,24 +90,78 @@ struct Child<'a> {
     failure: Option<(Stage, Errno)>,
 }
 
-#[repr(align(16))]
-struct Stack([MaybeUninit<u8>; STACK_BYTES]);
+/// The child's stack. Below it lies a page that cannot be touched, so that an overflow kills the child and leaves the
+/// runner's memory alone.
+struct Stack {
+    mapping: *mut c_void,
+    length: usize,
+}
 
-/// On a failure the child has been reaped.
-pub fn spawn(plan: &Plan) -> Result<Pid, (Stage, io::Error)> {
-    let argv = [SHELL].into_iter().chain(plan.argv.iter().map(CString::as_c_str));
-    let mut envp = pointers(plan.envp.iter().copied());
-    envp.resize(envp.len() + plan.checked_variables.len(), ptr::null());
-    let mut child = Child { plan, argv: pointers(argv), envp, failure: None };
-    let mut stack = Stack([MaybeUninit::uninit(); STACK_BYTES]);
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: this thread is suspended until the child has executed or ended, so `stack` and `child` outlive their use
-    // and nothing else touches them. Stacks grow down, hence the end of the buffer.
-    let pid = unsafe { libc::clone(enter, stack.0.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast()) };
-    let pid = Pid::from_raw(pid.max(0)).ok_or_else(|| (Stage::Process, io::Error::last_os_error()))?;
-    let Some((stage, errno)) = child.failure else { return Ok(pid) };
-    let _ = rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::empty());
-    Err((stage, errno.into()))
+impl Stack {
+    fn new() -> io::Result<Self> {
+        let guard = rustix::param::page_size();
+        let (length, flags) = (guard + STACK_BYTES, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK);
+        // SAFETY: the kernel chooses the address, so the mapping replaces nothing.
+        let mapping = unsafe { libc::mmap(ptr::null_mut(), length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+        if mapping == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let stack = Self { mapping, length };
+        // SAFETY: this is the first page of that mapping, which nothing uses.
+        if unsafe { libc::mprotect(mapping, guard, libc::PROT_NONE) } == -1 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(stack)
+    }
+
+    /// Stacks grow down.
+    fn top(&self) -> *mut c_void {
+        self.mapping.wrapping_byte_add(self.length)
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        // SAFETY: a child uses the mapping only during `spawn`, which borrows it.
+        unsafe { libc::munmap(self.mapping, self.length) };
+    }
+}
+
+/// Neither `Send` nor `Sync`, since a signal mask belongs to one thread and the stack serves one child at a time.
+pub struct Spawner {
+    stack: Stack,
+    /// Readable while a SIGCHLD is pending.
+    pub child_ended: OwnedFd,
+}
+
+impl Spawner {
+    /// Takes over this process's signals for good. Fails if the process has other threads.
+    pub fn new() -> io::Result<Self> {
+        if std::fs::read_dir("/proc/self/task")?.count() > 1 {
+            return Err(io::Error::other("only a process with one thread can start tasks"));
+        }
+        Ok(Self { stack: Stack::new()?, child_ended: take_over_signals()? })
+    }
+
+    /// On a failure the child has been reaped.
+    pub fn spawn(&self, plan: &Plan) -> Result<Pid, (Stage, io::Error)> {
+        // `execute` needs a place for the program's path.
+        if plan.argv.is_empty() {
+            return Err((Stage::Program, Errno::INVAL.into()));
+        }
+        let argv = [SHELL].into_iter().chain(plan.argv.iter().map(CString::as_c_str));
+        let mut envp = pointers(plan.envp.iter().copied());
+        envp.resize(envp.len() + plan.checked_variables.len(), ptr::null());
+        let mut child = Child { plan, argv: pointers(argv), envp, failure: None };
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        // SAFETY: this thread is suspended until the child has executed or ended, so the stack and `child` outlive their use
+        // and nothing else touches them.
+        let pid = unsafe { libc::clone(enter, self.stack.top(), flags, (&raw mut child).cast()) };
+        let pid = Pid::from_raw(pid.max(0)).ok_or_else(|| (Stage::Process, io::Error::last_os_error()))?;
+        let Some((stage, errno)) = child.failure else { return Ok(pid) };
+        let _ = rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::empty());
+        Err((stage, errno.into()))
+    }
 }
 
 fn pointers<'a>(strings: impl Iterator<Item = &'a CStr>) -> Vec<*const c_char> {
@@ -237,4 +290,30 @@ fn execute(child: &mut Child) -> Errno {
         }
     }
     telling
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_with_threads_gets_no_spawner() {
+        let refused = std::thread::spawn(|| Spawner::new().is_err());
+        assert!(refused.join().unwrap());
+    }
+
+    #[test]
+    fn the_stack_ends_at_a_page_that_cannot_be_touched() {
+        let (stack, maps) = (Stack::new().unwrap(), std::fs::read_to_string("/proc/self/maps").unwrap());
+        let rights_at = |address: usize| {
+            maps.lines().find_map(|line| {
+                let (range, rest) = line.split_once(' ')?;
+                let (start, end) = range.split_once('-')?;
+                let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
+                (start..end).contains(&address).then(|| &rest[..4])
+            })
+        };
+        let (top, bottom) = (stack.top().addr(), stack.top().addr() - STACK_BYTES);
+        assert_eq!([top - 1, bottom, bottom - 1].map(rights_at), ["rw-p", "rw-p", "---p"].map(Some));
+    }
 }

@@ -23,6 +23,8 @@ pub const TASK_VARIABLES: [&str; 9] = [
 
 /// `COUNT:NAME,NAME`: the thread counts that dunlin has set for a task, so that a rank or a job that it starts gets its own.
 pub const THREAD_DEFAULTS: &str = "DUNLIN_THREAD_DEFAULTS";
+/// Set in a preemptible task, and passed on to the jobs that it submits, and to theirs.
+pub const FROM_PREEMPTIBLE: &str = "DUNLIN_FROM_PREEMPTIBLE";
 /// The beginning of a link to a task's folder, for a `TMPDIR` whose real path is too long.
 pub const SHORT_TASK_FOLDER: &str = "/tmp/dunlin.";
 
@@ -140,6 +142,12 @@ impl Environment {
 
     pub fn get(&self, name: &str) -> Option<&str> {
         self.pairs().find(|(own, _)| *own == name)?.1.to_str()
+    }
+
+    /// Whether a preemptible task has submitted the job, directly or through other jobs.
+    pub fn is_from_preemptible(&self) -> bool {
+        // The search is much quicker than `get`, and the Queue asks this for every job.
+        memchr::memmem::find(&self.0.0, FROM_PREEMPTIBLE.as_bytes()).is_some() && self.get(FROM_PREEMPTIBLE).is_some()
     }
 
     /// Inside a task that has one, its folder on the node: the scratch folder and MPI's files lie in it. It goes with the task.

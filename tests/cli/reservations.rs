@@ -142,3 +142,35 @@ fn a_failing_prolog_or_epilog_drains_the_node_and_costs_the_task_nothing() {
     assert_eq!(cluster.ok(&["logs", &job]), "ran\n");
     assert_eq!(cluster.json(&["node", "n1"])["reason"], "the epilog failed for task 1.0: exit code 1");
 }
+
+#[test]
+fn what_a_preemptible_task_submits_does_not_preempt_it_and_is_not_preempted() {
+    let cluster = Cluster::with_cpus(2);
+    cluster.write("child", "dunlin submit -- sh grandchild");
+    cluster.write("grandchild", format!("echo $$ >> pids; {UNTIL_GO}"));
+    let parent = cluster.submit(&["--preemptible"], &format!("dunlin submit -- sh child; {UNTIL_GO}"));
+    cluster.pids("pids", 1);
+    // As the grandchild would, had it found no room.
+    let within = cluster.shell("DUNLIN_FROM_PREEMPTIBLE=1 dunlin submit -- true").ok();
+    assert_eq!(cluster.reason(within.trim()), "resources");
+    let preempted = || cluster.sql("SELECT DISTINCT job_id FROM attempts WHERE reason = 'preempted'");
+    assert_eq!(preempted(), json!([]));
+    cluster.run(&[], "true").ok();
+    assert_eq!(preempted(), json!([{"job_id": 1}]));
+    cluster.write("go", "");
+    cluster.ok(&["wait", &parent]);
+}
+
+#[test]
+fn a_preemptible_task_on_a_full_cluster_submits_its_job_once() {
+    let cluster = Cluster::with_cpus(1);
+    cluster.submit(
+        &["--preemptible"],
+        &format!("dunlin submit -- sh -c 'echo $DUNLIN_FROM_PREEMPTIBLE' >> ids; {UNTIL_GO}"),
+    );
+    until("it has submitted", || cluster.read("ids").ends_with('\n'));
+    assert_eq!(cluster.reason("2"), "resources");
+    cluster.write("go", "");
+    cluster.ok(&["wait", "1-2"]);
+    assert_eq!((cluster.read("ids"), cluster.ok(&["logs", "2"])), ("2\n".into(), "1\n".into()));
+}

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::shares::{Level, ShareId};
 use crate::model::ids::{JobId, ShapeId};
-use crate::model::spec::JobSpec;
+use crate::model::spec::JobDefinition;
 use crate::model::usage::Load;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,14 +20,16 @@ pub enum Tier {
     /// By an admin, so fair share has no say.
     Lifted(Reverse<i32>),
     Ordinary,
+    /// These preempt nothing. What a preemptible task submits is among them, or it would end that task, which would run and
+    /// submit it again.
     Preemptible,
 }
 
 impl Tier {
-    pub fn of(spec: &JobSpec) -> Self {
-        match spec.lift {
-            1.. => Self::Lifted(Reverse(spec.lift)),
-            _ if spec.preemptible => Self::Preemptible,
+    pub fn of(job: &JobDefinition) -> Self {
+        match job.spec.lift {
+            1.. => Self::Lifted(Reverse(job.spec.lift)),
+            _ if job.spec.preemptible || job.environment.is_from_preemptible() => Self::Preemptible,
             _ => Self::Ordinary,
         }
     }

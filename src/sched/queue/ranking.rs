@@ -14,7 +14,7 @@ impl Queue {
         let payer = Payer { account: job.spec.account.clone(), user: Some(job.owner.clone()) };
         let entry = Entry {
             shape: self.shapes.acquire(job, need, avoid, &self.members),
-            tier: Tier::of(&job.spec),
+            tier: Tier::of(job),
             payer: self.shares.id(payer, &self.policy),
             turn: (Reverse(job.spec.urgency()), job.id),
         };
@@ -42,7 +42,7 @@ impl Queue {
 
     pub(super) fn note_whether_preemptible(&mut self, id: JobId) {
         let job = &self.jobs[&id];
-        if job.entry.tier == Tier::Preemptible && job.nodes().next().is_some() {
+        if job.entry.tier == Tier::Preemptible && job.definition.spec.preemptible && job.nodes().next().is_some() {
             self.preemptible.insert(id);
         } else {
             self.preemptible.remove(&id);
