@@ -218,3 +218,41 @@ fn a_handler_waits_for_all_that_runs_above_it_and_is_no_failure_if_it_is_not_nee
     cluster.ok(&["wait", "f"]);
     cluster.assert_task("f/c", json!({"reason": "dependency"}));
 }
+
+#[test]
+fn a_task_with_many_parents_waits_for_the_last_and_is_given_up_at_the_first_failure() {
+    let cluster = Cluster::with_cpus(4);
+    for parent in 1..=12 {
+        let code = if parent == 7 { "[ $DUNLIN_TASK_ID != 2 ]" } else { "true" };
+        cluster.submit(&["--array", "1-3", "--hold"], code);
+    }
+    let parents = Vec::from_iter((1..=12).map(|id| id.to_string())).join(",");
+    let child = cluster.submit(&["--array", "1-3", "--after-each", &parents], "true");
+    let states = || {
+        cluster.sql("SELECT group_concat(state, ' ' ORDER BY task_index) AS s FROM tasks WHERE job_id = 13")[0]["s"]
+            .clone()
+    };
+    cluster.ok(&["release", "7"]);
+    until("its second task is given up", || states() == "waiting cancelled waiting");
+    cluster.ok(&["release", "1-3", "5-6", "8-12", "4.3"]);
+    until("its third task has run", || states() == "waiting cancelled succeeded");
+    cluster.ok(&["release", "4"]);
+    cluster.call(&["wait", &child]).fails(1, &[]);
+    assert_eq!(states(), "succeeded cancelled succeeded");
+}
+
+#[test]
+fn a_retry_brings_back_hundreds_of_dependants_of_which_some_depend_on_others() {
+    let cluster = Cluster::with_cpus(4);
+    let mut flow = String::from("[steps.s0]\ncommand = 'test -e mended'\n");
+    for step in 1..600 {
+        let parent = if step % 290 == 0 { step - 1 } else { 0 };
+        flow += &format!("[steps.s{step}]\ncommand = 'true'\nafter = ['s{parent}']\n");
+    }
+    cluster.write("wide.toml", flow);
+    cluster.ok(&["flow", "wide.toml"]);
+    cluster.call(&["wait", "1-600"]).fails(1, &[]);
+    cluster.write("mended", "");
+    cluster.ok(&["retry", "1"]);
+    cluster.ok(&["wait", "1-600"]);
+}

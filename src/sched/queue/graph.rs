@@ -6,6 +6,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+use rand::seq::SliceRandom;
 use rustc_hash::FxHashMap;
 
 use super::Queue;
@@ -33,17 +36,20 @@ pub struct Graph {
 #[derive(Default)]
 struct Parent {
     of_whole: BTreeSet<(JobId, After)>,
-    task_by_task: BTreeSet<JobId>,
+    task_by_task: BTreeSet<(JobId, After)>,
     /// As its dependants were last told.
     fate: Option<Fate>,
     /// Once it has left the Queue, unless it was pruned.
     ending: Option<Arc<Ending>>,
 }
 
+/// Tasks of a job that its dependencies treat alike.
+type Part = (Range<Position>, Verdict);
+
 enum News {
     Fate(Dependency),
     /// These indices have ended, in a parent that it follows task by task.
-    Tasks(RangeInclusive<u32>),
+    Tasks(Dependency, RangeInclusive<u32>),
     Anything,
 }
 
@@ -52,6 +58,7 @@ enum News {
 pub struct Conditions {
     pending: BTreeSet<Dependency>,
     impossible: BTreeSet<Dependency>,
+    /// Shuffled: parents tend to end in order, and a search for one that is pending would first meet all that have ended.
     task_by_task: Vec<Dependency>,
     has_pruned_parent: bool,
 }
@@ -92,7 +99,7 @@ impl Queue {
                 ..Parent::default()
             });
             match kind {
-                After::Each | After::EachEnd => parent.task_by_task.insert(id),
+                After::Each | After::EachEnd => parent.task_by_task.insert((id, kind)),
                 _ => parent.of_whole.insert((id, kind)),
             };
         }
@@ -107,7 +114,7 @@ impl Queue {
         for dependency in &spec.after {
             let Some(parent) = self.graph.parents.get_mut(&dependency.job) else { continue };
             parent.of_whole.remove(&(id, dependency.kind));
-            parent.task_by_task.remove(&id);
+            parent.task_by_task.remove(&(id, dependency.kind));
             if parent.of_whole.is_empty() && parent.task_by_task.is_empty() {
                 self.graph.parents.remove(&dependency.job);
             }
@@ -127,7 +134,9 @@ impl Queue {
             self.graph.news.extend(told);
         }
         let indices = indices_at(&job.definition.spec.array, span);
-        self.graph.news.extend(parent.task_by_task.iter().map(|child| (*child, News::Tasks(indices.clone()))));
+        for &(child, kind) in &parent.task_by_task {
+            self.graph.news.push_back((child, News::Tasks(Dependency { job: id, kind }, indices.clone())));
+        }
     }
 
     pub(super) fn end_deferrals(&mut self) {
@@ -142,7 +151,10 @@ impl Queue {
             let Some((id, news)) = self.graph.news.pop_front() else { break };
             let Some(job) = self.jobs.get(&id) else { continue };
             let span = match news {
-                News::Tasks(indices) => job.definition.spec.array.positions_between(*indices.start(), *indices.end()),
+                News::Tasks(dependency, indices) => {
+                    let span = job.definition.spec.array.positions_between(*indices.start(), *indices.end());
+                    if self.stays_blocked(job, &span, dependency) { 0..0 } else { span }
+                }
                 News::Fate(dependency) => {
                     self.review_condition(id, dependency);
                     if self.verdict_on_whole(&self.jobs[&id]) == Verdict::Pending { 0..0 } else { 0..Position::MAX }
@@ -175,19 +187,11 @@ impl Queue {
 
     /// The run in parts, in order, each with the phase that its dependencies give it.
     pub(super) fn phases_if_queued(&self, job: &Job, run: Run) -> Vec<(Run, Phase)> {
-        let array = &job.definition.spec.array;
         // Nobody can tell how a pruned job ended, but a task that has run has met its conditions.
         let is_in_doubt = job.conditions.has_pruned_parent && run.standing.tries.attempts == 0;
         let mut parts = vec![(run.span, if is_in_doubt { Verdict::Impossible } else { self.verdict_on_whole(job) })];
-        for &Dependency { job: parent, kind } in &job.conditions.task_by_task {
-            let Some((their_array, theirs)) = self.tasks_of_parent(parent) else { continue };
-            let refine = |(span, so_far): (Range<Position>, Verdict)| {
-                theirs.within(same_indices(array, &span, their_array)).map(move |theirs| {
-                    let own = same_indices(their_array, &theirs.span, array);
-                    (own, so_far.max(kind.verdict(theirs.standing.state())))
-                })
-            };
-            parts = parts.into_iter().flat_map(refine).filter(|(span, _)| !span.is_empty()).collect();
+        for dependency in &job.conditions.task_by_task {
+            parts = self.split_by_parent(job, parts, *dependency);
         }
         let phase = |verdict| match verdict {
             Verdict::Met => Phase::Waiting,
@@ -195,6 +199,34 @@ impl Queue {
             Verdict::Impossible => Phase::Abandoned,
         };
         parts.into_iter().map(|(span, verdict)| (Run { span, standing: run.standing }, phase(verdict))).collect()
+    }
+
+    /// Whether the end of these tasks in one parent leaves the job's own as they are. The other parents need not all be
+    /// looked at: one that is still pending settles it, and one that has failed sends news of its own.
+    fn stays_blocked(&self, job: &Job, span: &Range<Position>, changed: Dependency) -> bool {
+        let blocked = job.tasks.within(span.clone()).filter(|run| run.standing.phase == Phase::Blocked);
+        let mut unblocked: Vec<_> = blocked.map(|run| (run.span, Verdict::Met)).collect();
+        for dependency in std::iter::once(&changed).chain(&job.conditions.task_by_task) {
+            unblocked = self.split_by_parent(job, unblocked, *dependency);
+            unblocked.retain(|(_, verdict)| *verdict != Verdict::Pending);
+            if unblocked.is_empty() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Splits spans of the job's tasks where the parent's tasks differ, and gives each part the worse of the two verdicts.
+    fn split_by_parent(&self, job: &Job, parts: Vec<Part>, Dependency { job: parent, kind }: Dependency) -> Vec<Part> {
+        let array = &job.definition.spec.array;
+        let Some((their_array, theirs)) = self.tasks_of_parent(parent) else { return parts };
+        let split = |(span, so_far): Part| {
+            theirs.within(same_indices(array, &span, their_array)).map(move |theirs| {
+                let own = same_indices(their_array, &theirs.span, array);
+                (own, so_far.max(kind.verdict(theirs.standing.state())))
+            })
+        };
+        parts.into_iter().flat_map(split).filter(|(span, _)| !span.is_empty()).collect()
     }
 
     fn verdict_on_whole(&self, job: &Job) -> Verdict {
@@ -216,6 +248,10 @@ impl Queue {
         let definition = self.jobs[&id].definition.clone();
         self.job_mut(id).conditions = Conditions::default();
         definition.spec.after.iter().for_each(|dependency| self.review_condition(id, *dependency));
+        let task_by_task = &mut self.job_mut(id).conditions.task_by_task;
+        if task_by_task.len() > 1 {
+            task_by_task.shuffle(&mut ChaCha8Rng::seed_from_u64(id.0));
+        }
     }
 
     fn review_condition(&mut self, id: JobId, dependency: Dependency) {
@@ -248,7 +284,7 @@ impl Queue {
     /// In words, with a hint.
     pub(super) fn describe_dependencies(&self, job: &Job) -> (String, Option<String>) {
         let is_unfinished = |dependency: &&Dependency| self.jobs.contains_key(&dependency.job);
-        let each = job.conditions.task_by_task.iter().filter(is_unfinished);
+        let each: BTreeSet<_> = job.conditions.task_by_task.iter().filter(is_unfinished).collect();
         let mut unmet = job.conditions.pending.iter().chain(each);
         let Some(first) = unmet.next() else { return ("what it depends on has just ended".into(), None) };
         let more = Some(unmet.count()).filter(|more| *more > 0).map(|more| format!(", and it depends on {more} more"));
