@@ -195,7 +195,10 @@ impl Queue {
         let shortage = match self.obstacle(ahead) {
             _ if self.prefetching.is_empty() => return,
             Err(None) => return,
-            Ok(()) if shape.width == 1 && self.room_for(shape) >= demand => return,
+            Ok(()) if shape.width == 1 && self.room_for(shape) >= demand => {
+                self.deferred_recalls.insert(ahead.lane());
+                return;
+            }
             obstacle => obstacle.err().flatten(),
         };
         let level = |share| self.shares.level(share, Load::default(), self.now);
@@ -212,6 +215,14 @@ impl Queue {
         };
         let contested: Vec<_> = holdings.filter(is_in_the_way).collect();
         contested.into_iter().for_each(|(id, node)| self.recall(id, node, u32::MAX));
+    }
+
+    /// The room that a lane counted on may have gone to others, or lie on nodes that it cannot use.
+    pub(super) fn make_deferred_recalls(&mut self) {
+        for lane in std::mem::take(&mut self.deferred_recalls) {
+            let head = self.order.lane(lane).next();
+            head.into_iter().for_each(|head| self.recall_behind(head, 1));
+        }
     }
 
     pub(super) fn recall(&mut self, id: JobId, node: NodeId, count: u32) {

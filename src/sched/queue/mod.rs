@@ -55,7 +55,7 @@ pub use self::member::Link;
 use self::member::Member;
 pub use self::membership::{Refusal, TICK};
 use self::offers::ShardView;
-use self::order::Order;
+use self::order::{Entry, Order};
 use self::precedents::Precedent;
 use self::quotas::Quotas;
 use self::reservations::{Effort, Reservation};
@@ -131,6 +131,8 @@ pub struct Queue {
     prefetching: BTreeSet<JobId>,
     /// Recalls that have not been answered, and whether a tick has passed since.
     recalls: BTreeMap<(JobId, NodeId), bool>,
+    /// Lanes for which no prefetched task has been recalled, since there seemed to be room for them.
+    deferred_recalls: BTreeSet<Entry>,
     successions: BTreeMap<NodeId, Succession>,
     precedents: FxHashMap<ShareId, Precedent>,
     members: BTreeMap<NodeId, Member>,
@@ -192,6 +194,7 @@ impl Queue {
             now,
             prefetching: BTreeSet::new(),
             recalls: BTreeMap::new(),
+            deferred_recalls: BTreeSet::new(),
             successions: BTreeMap::new(),
             precedents: FxHashMap::default(),
             members: BTreeMap::new(),
@@ -247,6 +250,7 @@ impl Queue {
         if self.worth_offering && !self.paused {
             self.disturbed.clone().into_iter().for_each(|node| self.review(node));
             self.update_levels();
+            self.make_deferred_recalls();
             if !self.order.is_empty() {
                 self.preempt();
                 self.make_offers();
