@@ -98,14 +98,33 @@ impl Site {
         }
     }
 
+    /// No task like this with a longer time limit could start now. None if no such task could at all.
+    pub fn backfill_window(&self, shape: &Shape, now: Timestamp) -> Option<Duration> {
+        let need = &shape.need;
+        if !self.door.open || self.is_out_of_memory() || self.capacity.room_for(need, &self.used) == 0 {
+            return None;
+        }
+        let mut window = self.deadline(shape).map_or(Duration::MAX, |at| at.since(now));
+        if let Some(gate) = &self.door.gate
+            && self.capacity.room_for(need, &self.used.clone().plus(&gate.kept)) == 0
+        {
+            window = window.min(gate.until?.since(now));
+        }
+        Some(window)
+    }
+
     pub fn is_out_of_memory(&self) -> bool {
         self.door.is_out_of_memory || self.used.resources.mem > self.capacity.resources.mem
     }
 
     /// If it had the room.
     pub fn admits(&self, shape: &Shape, now: Timestamp) -> bool {
-        let deadlines = [self.door.closes_at, shape.time_limit.and(self.door.expires_at)];
-        self.door.open && deadlines.into_iter().all(|deadline| deadline.is_none() || ends_by(shape, now, deadline))
+        self.door.open && self.deadline(shape).is_none_or(|deadline| ends_by(shape, now, Some(deadline)))
+    }
+
+    /// When such a task must have ended.
+    fn deadline(&self, shape: &Shape) -> Option<Timestamp> {
+        self.door.closes_at.into_iter().chain(shape.time_limit.and(self.door.expires_at)).min()
     }
 }
 
@@ -133,6 +152,8 @@ pub struct FromShard {
     /// Shapes of that offer that fit on none of its nodes, although by CPUs and memory they would.
     pub refused: Vec<ShapeId>,
     pub room: Room,
+    /// The part of that which is on nodes without GPUs.
+    pub room_without_gpus: Room,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

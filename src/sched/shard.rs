@@ -20,14 +20,52 @@ pub struct Shard {
     /// None until the Queue's `Reset`: a new shard ignores what was meant for the one before it.
     epoch: Option<u64>,
     nodes: HashMap<LinkId, Node>,
-    /// Open nodes with a free CPU, by free CPUs and then free memory.
-    by_room: BTreeSet<(Resources, LinkId)>,
-    total_free: Resources,
+    without_gpus: FreeNodes,
+    with_gpus: FreeNodes,
     refused: BTreeMap<ShapeId, Arc<Shape>>,
     /// Since the Queue was last told, other than by placing.
     changed: BTreeSet<LinkId>,
     /// Of the last offer.
     now: Timestamp,
+}
+
+/// How a demand has fared.
+enum Placing {
+    Whole,
+    NoRoom,
+    /// The rest of the offer goes back untried.
+    HandedBack,
+}
+
+/// Open nodes with a free CPU.
+#[derive(Debug, Default)]
+struct FreeNodes {
+    /// By free CPUs and then free memory.
+    by_room: BTreeSet<(Resources, LinkId)>,
+    total: Resources,
+}
+
+impl FreeNodes {
+    /// Those with these CPUs and this memory free, the fullest first. Those with too little memory cost one look-up for
+    /// each distinct number of free CPUs.
+    fn fitting(&self, need: Resources) -> impl Iterator<Item = LinkId> {
+        let mut rest = self.by_room.range((need, LinkId(0))..);
+        std::iter::from_fn(move || {
+            loop {
+                let &(free, link) = rest.next()?;
+                if free.covers(need) {
+                    return Some(link);
+                }
+                rest = self.by_room.range((Resources { cpus: free.cpus, ..need }, LinkId(0))..);
+            }
+        })
+    }
+
+    /// For each distinct number of free CPUs, the most memory that is free with it.
+    fn largest(&self) -> impl Iterator<Item = Resources> {
+        let most_memory_below = |cpus| self.by_room.range(..(Resources { cpus, mem: 0 }, LinkId(0))).next_back();
+        std::iter::successors(self.by_room.last(), move |(free, _)| most_memory_below(free.cpus)).map(|(free, _)| *free)
+    }
 }
 
 #[derive(Debug)]
@@ -94,10 +132,11 @@ impl Shard {
         self.now = now;
         let (mut placed, mut refused) = (Vec::new(), Vec::new());
         for demand in demands {
-            let is_met = self.place(&demand, &mut placed);
-            if placed.len() == PLACEMENTS_PER_ANSWER {
-                break;
-            }
+            let is_met = match self.place(&demand, &mut placed) {
+                Placing::Whole => true,
+                Placing::NoRoom => false,
+                Placing::HandedBack => break,
+            };
             if !is_met && self.candidates(demand.shape.need.resources).next().is_some() {
                 refused.push(demand.shape.clone());
             }
@@ -119,17 +158,32 @@ impl Shard {
             let fits = |shape: &Shape| roomy.iter().any(|node| node.room_for(shape, self.now) > 0);
             admitted.extend(self.refused.extract_if(.., |_, shape| fits(shape)).map(|(id, _)| id));
         }
-        let (shard, epoch, room) = (self.index, self.epoch?, self.room());
-        Some(FromShard { shard, epoch, placed: None, admitted, refused: Vec::new(), room })
+        let (without, with) = (&self.without_gpus, &self.with_gpus);
+        Some(FromShard {
+            shard: self.index,
+            epoch: self.epoch?,
+            placed: None,
+            admitted,
+            refused: Vec::new(),
+            room: Room {
+                total: without.total.plus(with.total),
+                largest: without.largest().chain(with.largest()).collect(),
+            },
+            room_without_gpus: Room { total: without.total, largest: without.largest().collect() },
+        })
     }
 
-    /// Returns whether all of it was placed.
-    fn place(&mut self, Demand { job, shape, slots: wanted, .. }: &Demand, placed: &mut Vec<Placed>) -> bool {
+    fn place(&mut self, Demand { job, shape, slots: wanted, .. }: &Demand, placed: &mut Vec<Placed>) -> Placing {
         let mut left = *wanted;
-        while left > 0
-            && placed.len() < PLACEMENTS_PER_ANSWER
-            && let Some((link, room)) = self.best_fit(shape)
-        {
+        while left > 0 {
+            let Some((link, room)) = self.best_fit(shape) else { return Placing::NoRoom };
+            // This answer has used up the shard's nodes without GPUs, and another shard may still have some.
+            let has_gpus = |link| !self.nodes[&link].site.capacity.gpus.is_empty();
+            let spills =
+                shape.need.gpus.0 == 0 && has_gpus(link) && placed.last().is_some_and(|last| !has_gpus(last.link));
+            if spills || placed.len() == PLACEMENTS_PER_ANSWER {
+                return Placing::HandedBack;
+            }
             let slots = room.min(if shape.need.gpus.0 > 0 { 1 } else { left });
             let Site { capacity, used, door } = &self.nodes[&link].site;
             // Devices that a reservation counts on come last.
@@ -140,56 +194,37 @@ impl Shard {
             placed.push(Placed { link, job: *job, shape: shape.id, slots, claim });
             left -= slots;
         }
-        left == 0
+        Placing::Whole
     }
 
-    /// The fullest node that fits, which keeps empty nodes whole for wide tasks. A task that needs no GPU goes to a node
-    /// with some only if no other is near in that order.
+    /// The fullest node that fits, which keeps empty nodes whole for wide tasks.
     fn best_fit(&self, shape: &Shape) -> Option<(LinkId, u32)> {
-        const LOOK_AHEAD: usize = 32;
-        let mut fitting = self.candidates(shape.need.resources).filter_map(|link| {
-            let node = &self.nodes[&link];
-            let wastes_gpus = shape.need.gpus.0 == 0 && !node.site.capacity.gpus.is_empty();
-            Some((link, node.room_for(shape, self.now), wastes_gpus)).filter(|(_, room, _)| *room > 0)
-        });
-        let first = fitting.next()?;
-        let better = first.2.then(|| fitting.take(LOOK_AHEAD).find(|(.., wastes_gpus)| !wastes_gpus));
-        let (link, room, _) = better.flatten().unwrap_or(first);
-        Some((link, room))
+        let with_room = |link| (link, self.nodes[&link].room_for(shape, self.now));
+        let has_room = |(_, room): &(LinkId, u32)| *room > 0;
+        if shape.need.gpus.0 > 0 {
+            self.with_gpus.fitting(shape.need.resources).map(with_room).find(has_room)
+        } else {
+            self.candidates(shape.need.resources).map(with_room).find(has_room)
+        }
     }
 
-    /// The nodes with these CPUs and this memory free, the fullest first. Those with too little memory cost one look-up for
-    /// each distinct number of free CPUs.
+    /// The nodes with these CPUs and this memory free. Those with GPUs come last, to be left for work that needs them.
     fn candidates(&self, need: Resources) -> impl Iterator<Item = LinkId> {
-        let mut rest = self.by_room.range((need, LinkId(0))..);
-        std::iter::from_fn(move || {
-            loop {
-                let &(free, link) = rest.next()?;
-                if free.covers(need) {
-                    return Some(link);
-                }
-                rest = self.by_room.range((Resources { cpus: free.cpus, ..need }, LinkId(0))..);
-            }
-        })
-    }
-
-    fn room(&self) -> Room {
-        let most_memory_below = |cpus| self.by_room.range(..(Resources { cpus, mem: 0 }, LinkId(0))).next_back();
-        let tops = std::iter::successors(self.by_room.last(), |(free, _)| most_memory_below(free.cpus));
-        Room { total: self.total_free, largest: tops.map(|(free, _)| *free).collect() }
+        self.without_gpus.fitting(need).chain(self.with_gpus.fitting(need))
     }
 
     fn change(&mut self, link: LinkId, change: impl FnOnce(&mut Site)) -> LinkId {
-        if let Some(node) = self.nodes.get_mut(&link) {
-            if let Some(free) = node.room() {
-                self.by_room.remove(&(free, link));
-                self.total_free = self.total_free.minus(free);
-            }
-            change(&mut node.site);
-            if let Some(free) = node.room() {
-                self.by_room.insert((free, link));
-                self.total_free = self.total_free.plus(free);
-            }
+        let Some(node) = self.nodes.get_mut(&link) else { return link };
+        if let Some(free) = node.room() {
+            let index = if node.site.capacity.gpus.is_empty() { &mut self.without_gpus } else { &mut self.with_gpus };
+            index.by_room.remove(&(free, link));
+            index.total = index.total.minus(free);
+        }
+        change(&mut node.site);
+        if let Some(free) = node.room() {
+            let index = if node.site.capacity.gpus.is_empty() { &mut self.without_gpus } else { &mut self.with_gpus };
+            index.by_room.insert((free, link));
+            index.total = index.total.plus(free);
         }
         link
     }

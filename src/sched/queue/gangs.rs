@@ -3,13 +3,14 @@
 //! The Queue chooses the nodes from its own records and charges their shards, so a start is all or nothing whichever
 //! shards they belong to. So is a reservation, which rules out a deadlock between two such tasks.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Queue;
 use super::reservations::{FIRST_PATIENCE, WORTH_MOVING};
 use crate::messages::batch::Change;
 use crate::messages::node::{Command, Grant, GrantedRun};
-use crate::messages::shard::ToShard;
+use crate::messages::shard::{Shape, ToShard};
 use crate::model::crew::Crew;
 use crate::model::ids::{Fence, JobId, NodeId};
 use crate::model::task_map::{Phase, Placement};
@@ -46,12 +47,19 @@ impl Queue {
         self.jobs[&id].muster.as_ref().is_some_and(|muster| muster.nodes.iter().all(|node| self.has_berth(id, *node)))
     }
 
+    /// For each node that has room for this need, how long a task may run there: the longest first, and with no end
+    /// `Duration::MAX`. It holds for any width and time limit, so one look at the nodes serves many shapes.
+    pub(super) fn backfill_windows(&self, shape: &Shape) -> Vec<Duration> {
+        let allowed = self.members.iter().filter(|(node, _)| shape.nodes.contains(node.0 as usize));
+        let mut windows: Vec<_> =
+            allowed.filter_map(|(_, member)| member.site.backfill_window(shape, self.now)).collect();
+        windows.sort_unstable_by_key(|window| Reverse(*window));
+        windows
+    }
+
     /// The nodes on which its next task could start now: those that it has reserved, and then the fullest.
     pub(super) fn berths(&self, id: JobId) -> Option<Vec<NodeId>> {
         let job = &self.jobs[&id];
-        if job.reserved == 0 && self.room_for(&self.shapes[job.entry.shape].shape) < job.width() {
-            return None;
-        }
         let mut nodes: Vec<NodeId> = self.members.keys().copied().filter(|node| self.has_berth(id, *node)).collect();
         nodes.get(job.width() as usize - 1)?;
         nodes.sort_by_cached_key(|node| {

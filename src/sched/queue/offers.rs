@@ -5,7 +5,9 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
+use fixedbitset::FixedBitSet;
 use rand::RngExt;
 use rustc_hash::FxHashMap;
 
@@ -15,7 +17,7 @@ use super::quotas::Promised;
 use super::shares::{Level, ShareId};
 use crate::messages::shard::{Demand, FromShard, Placed, Room, Shape, ToShard};
 use crate::model::ids::{JobId, NodeId, ShapeId};
-use crate::model::need::WHOLE_GPU;
+use crate::model::need::{Need, WHOLE_GPU};
 use crate::model::usage::Load;
 
 /// Keeps the handlers on both sides short.
@@ -26,6 +28,7 @@ const PASSED_LANES: usize = 64;
 #[derive(Debug, Clone, Default)]
 pub struct ShardView {
     room: Room,
+    room_without_gpus: Room,
     /// The shapes in the offer that is open.
     offered: BTreeSet<ShapeId>,
     refused: BTreeSet<ShapeId>,
@@ -48,6 +51,7 @@ struct Candidate<'a> {
     shard: usize,
     view: &'a ShardView,
     room: Room,
+    room_without_gpus: Room,
     offer: Vec<Demand>,
     closed: bool,
 }
@@ -55,6 +59,18 @@ struct Candidate<'a> {
 impl Candidate<'_> {
     fn bound(&self, shape: &Shape) -> u32 {
         if self.closed || self.view.bound(shape) == 0 { 0 } else { self.room.bound(shape.need.resources) }
+    }
+
+    fn add(&mut self, demand: Demand) {
+        let taken = demand.shape.need.resources.times(demand.slots);
+        self.room.total = self.room.total.minus(taken);
+        if demand.shape.need.gpus.0 == 0 {
+            self.room_without_gpus.total = self.room_without_gpus.total.minus(taken);
+        }
+        match self.offer.last_mut().filter(|last| last.job == demand.job) {
+            Some(last) => last.slots += demand.slots,
+            None => self.offer.push(demand),
+        }
     }
 }
 
@@ -71,9 +87,27 @@ struct Round<'a> {
     passed: Vec<(Entry, bool)>,
     /// A job whose task can start on several nodes, once the lanes that it passes have their reservations.
     gang: Option<JobId>,
+    /// By the nodes that a shape may use, its need, and whether it has a time limit.
+    backfill_windows: FxHashMap<(*const FixedBitSet, &'a Need, bool), Vec<Duration>>,
 }
 
-impl Round<'_> {
+impl<'a> Round<'a> {
+    fn can_start_gang(&mut self, id: JobId, shape: &'a Shape) -> bool {
+        let queue = self.queue;
+        if queue.jobs[&id].reserved == 0 {
+            if queue.room_for(shape) < shape.width {
+                return false;
+            }
+            let key = (Arc::as_ptr(&shape.nodes), &shape.need, shape.time_limit.is_some());
+            let windows = self.backfill_windows.entry(key).or_insert_with(|| queue.backfill_windows(shape));
+            let limit = shape.time_limit.unwrap_or(Duration::MAX);
+            if windows.get(shape.width as usize - 1).is_none_or(|window| *window < limit) {
+                return false;
+            }
+        }
+        queue.berths(id).is_some()
+    }
+
     fn remember(&mut self, entry: Entry, shape: &Shape) {
         let is_covered =
             |(earlier, _): &(Entry, bool)| self.queue.goes_wherever(&self.queue.shapes[earlier.shape].shape, shape);
@@ -107,28 +141,45 @@ impl Round<'_> {
         }
     }
 
-    /// Returns how many of the slots found a shard.
+    /// Returns how many of the slots found a shard. Work that needs no GPU goes to nodes that have some only once the
+    /// others are full, on all shards.
     fn spread(&mut self, job: JobId, shape: &Arc<Shape>, wanted: u32) -> u32 {
         let blocks = self.passed.is_empty() || !self.queue.policy.backfill;
         let (mut left, mut takers) = (wanted, Vec::new());
-        for candidate in &mut self.candidates {
-            let slots = left.min(candidate.bound(shape));
-            if slots == 0 {
-                continue;
+        let mut offer = |candidate: &mut Candidate, most: u32| {
+            let slots = left.min(most).min(candidate.bound(shape));
+            if slots > 0 {
+                left -= slots;
+                takers.push(candidate.shard);
+                candidate.add(Demand { job, shape: shape.clone(), slots, blocks });
             }
-            left -= slots;
-            takers.push(candidate.shard);
-            candidate.room.total = candidate.room.total.minus(shape.need.resources.times(slots));
-            match candidate.offer.last_mut().filter(|last| last.job == job) {
-                Some(last) => last.slots += slots,
-                None => candidate.offer.push(Demand { job, shape: shape.clone(), slots, blocks }),
+        };
+        let needs_no_gpu = shape.need.gpus.0 == 0;
+        if needs_no_gpu {
+            for candidate in &mut self.candidates {
+                offer(candidate, candidate.room_without_gpus.bound(shape.need.resources));
             }
         }
+        let waits_for_next_round = needs_no_gpu && self.has_room_without_gpus(shape);
+        if !waits_for_next_round {
+            self.candidates.iter_mut().for_each(|candidate| offer(candidate, u32::MAX));
+        }
+        takers.dedup();
         for candidate in &mut self.candidates {
-            let may_come_back = takers != [candidate.shard] && candidate.bound(shape) > 0;
+            let has_all = takers == [candidate.shard] && !(waits_for_next_round && left > 0);
+            let may_come_back = !has_all && candidate.bound(shape) > 0;
             candidate.closed |= may_come_back || candidate.room.total.cpus == 0;
         }
         wanted - left
+    }
+
+    /// On any shard, after what this round has offered.
+    fn has_room_without_gpus(&self, shape: &Shape) -> bool {
+        self.queue.shards.iter().enumerate().any(|(shard, view)| {
+            let candidate = self.candidates.iter().find(|candidate| candidate.shard == shard);
+            let room = candidate.map_or(&view.room_without_gpus, |candidate| &candidate.room_without_gpus);
+            room.bound(shape.need.resources) > 0 && view.bound(shape) > 0
+        })
     }
 }
 
@@ -160,7 +211,7 @@ impl Visitor for Round<'_> {
             }
         };
         let wanted = job.demand() - offered;
-        if job.is_gang() && queue.berths(id).is_none() {
+        if job.is_gang() && !self.can_start_gang(id, shape) {
             self.remember(entry, shape);
             return Next::SkipLane;
         }
@@ -218,7 +269,7 @@ impl Queue {
             return;
         }
         let view = &mut self.shards[message.shard];
-        (view.room, view.has_room_to_report) = (message.room, false);
+        (view.room, view.room_without_gpus, view.has_room_to_report) = (message.room, message.room_without_gpus, false);
         message.admitted.iter().for_each(|shape| _ = view.refused.remove(shape));
         for shape in message.refused.into_iter().filter(|_| !view.offer_is_outdated) {
             if self.shapes.contains(shape) {
@@ -289,6 +340,7 @@ impl Queue {
             steps: 0,
             passed: Vec::new(),
             gang: None,
+            backfill_windows: FxHashMap::default(),
         };
         self.order.walk(&mut round);
         let Round { candidates, passed, gang, .. } = round;
@@ -315,7 +367,14 @@ impl Queue {
                 && out().all(|shape| view.bound(&self.shapes[*shape].shape) == 0)
         };
         let mut candidates: Vec<Candidate> = (self.shards.iter().enumerate().filter(|(_, view)| is_free(view)))
-            .map(|(shard, view)| Candidate { shard, view, room: view.room.clone(), offer: Vec::new(), closed: false })
+            .map(|(shard, view)| Candidate {
+                shard,
+                view,
+                room: view.room.clone(),
+                room_without_gpus: view.room_without_gpus.clone(),
+                offer: Vec::new(),
+                closed: false,
+            })
             .collect();
         if candidates.len() > 1 {
             let better =
