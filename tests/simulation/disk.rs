@@ -20,8 +20,6 @@ pub struct Disk {
     pub jobs: BTreeMap<JobId, DiskJob>,
     pub nodes: BTreeMap<NodeId, NodeRecord>,
     balances: BTreeMap<Payer, Balance>,
-    /// At any time so far.
-    pub benched: BTreeSet<String>,
     ended: BTreeSet<(JobId, u32, u32)>,
     /// How many bytes of each attempt's output there are.
     printed: BTreeMap<(JobId, u32, u32), u64>,
@@ -114,10 +112,7 @@ impl Disk {
                 Change::Avoids { job, nodes } => {
                     self.jobs.get_mut(&job).unwrap().avoids = nodes.into_iter().map(|avoided| avoided.node).collect()
                 }
-                Change::Node(record) => {
-                    self.benched.extend(record.bench.as_ref().map(|_| record.spec.name.clone()));
-                    self.nodes.insert(record.id, *record);
-                }
+                Change::Node(record) => drop(self.nodes.insert(record.id, *record)),
                 Change::NodeForgotten(id) => drop(self.nodes.remove(&id)),
                 _ => {}
             }
@@ -158,6 +153,10 @@ impl Disk {
             };
             assert!(is_met, "{key:?} starts ahead of {dependency:?}");
         }
+    }
+
+    pub fn is_benched(&self, name: &str) -> bool {
+        self.nodes.values().any(|node| node.spec.name == name && node.bench.is_some())
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &DiskJob> {

@@ -417,3 +417,109 @@ fn an_array_is_prefetched_for_on_the_node_that_is_reserved_for_it() {
     world.run_for(1000);
     assert!(started(&world) > before);
 }
+
+#[test]
+fn a_job_that_waits_for_a_gpu_or_a_whole_node_leaves_the_next_one_its_reservation() {
+    each_seed(0..24, |seed| {
+        let (nodes, has_limits, blocked) = ([4, 1][seed as usize / 12], seed / 2 % 2 == 0, seed / 4 % 3);
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), nodes as usize, 8);
+        let with_gpus = |tasks| JobSpec { gpus: Gpus(2000), ..limited(job(tasks, 1, 12_000)) };
+        let narrow = |world: &mut World, count| {
+            for _ in 0..count {
+                let spec = job(1, 1, 100 * world.rng.random_range(10..20));
+                world.submit_as("a", if has_limits { limited(spec) } else { spec }, false);
+            }
+        };
+        let began = world.now;
+        world.submit_as("a", with_gpus(nodes), false);
+        world.run_for(3000);
+        narrow(&mut world, 7 * nodes);
+        world.run_for(100);
+        let first = match blocked {
+            0 => with_gpus(1),
+            1 => job(1, 8, 100),
+            _ => wide(nodes, job(1, 8, 100)),
+        };
+        let first = world.submit_as("a", first, false);
+        let second = world.submit_as("a", limited(job(1, 6, 100)), false);
+        narrow(&mut world, 300);
+        world.run_for(2500);
+        assert!(world.start_of(second).is_some());
+        world.run_for(7000);
+        assert!(world.start_of(first).is_some_and(|at| at - began <= Duration::from_millis(12_200)));
+    });
+}
+
+#[test]
+fn a_job_that_shares_a_reserved_node_never_delays_the_one_that_has_it() {
+    each_seed(0..60, |seed| {
+        let (mut world, mut rng) = (calm(seed, 1, Policy::default(), 1, 8), ChaCha8Rng::seed_from_u64(seed));
+        let began = world.now;
+        world.submit_as("a", limited(job(1, 1, 6000)), false);
+        (0..7).for_each(|_| _ = world.submit_as("a", limited(job(1, 1, 100 * rng.random_range(5..50))), false));
+        world.run_for(100);
+        let first = world.submit_as("a", job(1, 8, 100), false);
+        for _ in 0..40 {
+            let (cpus, millis) = (rng.random_range(1..7), 100 * rng.random_range(5..50));
+            world.submit_as("a", limited(job(1, cpus, millis)), false);
+        }
+        world.run_for(6300);
+        assert!(world.start_of(first).is_some_and(|at| at - began <= Duration::from_millis(6200)));
+    });
+}
+
+#[test]
+fn work_that_needs_no_gpu_fills_the_other_nodes_first_on_any_number_of_shards() {
+    each_seed(0..30, |seed| {
+        let node = |gpus, cpus| NodeSpec { capacity: Resources { cpus, mem: 8 }, gpus, ..NodeSpec::default() };
+        // The nodes with GPUs are smaller, and so the better fit.
+        let nodes = [vec![node(2, 3); 40], vec![node(0, 4); 8]].concat();
+        let mut world = World::with_nodes(seed, [1, 2, 8][seed as usize % 3], Policy::default(), nodes);
+        world.nodes.iter_mut().for_each(|node| node.is_erratic = false);
+        world.settle();
+        let (jobs, tasks, cpus) = [(1, 32, 1), (32, 1, 1), (4, 4, 2), (1, 8, 3), (8, 1, 3)][seed as usize / 3 % 5];
+        (0..jobs).for_each(|_| _ = world.submit_as("a", job(tasks, cpus, 60_000), false));
+        world.run_for(100);
+        let on_gpu_nodes = |world: &World| world.nodes[..40].iter().map(|node| node.processes.len()).sum::<usize>();
+        assert_eq!((world.started.len() as u32, on_gpu_nodes(&world)), (jobs * tasks, 0));
+        world.submit_as("a", job(5, 2, 60_000), false);
+        world.run_for(100);
+        assert_eq!(on_gpu_nodes(&world), 5);
+    });
+}
+
+#[test]
+fn prefetched_tasks_give_way_to_an_urgent_job_that_cannot_have_the_idle_room() {
+    each_seed(0..8, |seed| {
+        let mut world = calm(seed, 1 + seed as usize % 2, Policy::default(), 2, 1);
+        let on_first = |spec| JobSpec { require: Some("name == 'n0'".into()), ..spec };
+        let sweep = world.submit_as("a", on_first(job(100, 1, 1500)), false);
+        // Its second task has just begun, and its third is prefetched.
+        world.run_for(1700);
+        let urgent = |spec| JobSpec { priority: 100, ..spec };
+        if seed < 4 {
+            world.submit_as("a", urgent(on_first(job(1, 1, 60_000))), false);
+        } else {
+            // Each sees room for one task.
+            (0..2).for_each(|_| _ = world.submit_as("a", urgent(job(1, 1, 60_000)), false));
+        }
+        world.run_for(1500);
+        assert_eq!(world.started.iter().filter(|(_, key)| key.job == sweep).count(), 2);
+    });
+}
+
+#[test]
+fn later_jobs_that_reserve_nodes_in_turn_do_not_starve_one_that_needs_them_all() {
+    each_seed(0..12, |seed| {
+        let nodes = [1, 16][seed as usize % 2];
+        let mut world = calm(seed, 1, Policy::default(), nodes as usize, 8);
+        for _ in 0..600 {
+            let (cpus, millis) = ([1, 1, 3, 5][world.rng.random_range(0..4)], 100 * world.rng.random_range(5..20));
+            world.submit_as("a", limited(job(nodes, cpus, millis)), false);
+        }
+        world.run_for(3000);
+        let all = world.submit_as("b", wide(nodes, job(1, 8, 100)), false);
+        world.run_for(7000);
+        assert!(world.start_of(all).is_some());
+    });
+}

@@ -431,9 +431,8 @@ impl World {
             let running: BTreeSet<u32> = processes.map(|key| key.position).collect();
             let waits = spec.array.all().any(|at| job.state_of(at) == State::Waiting && !running.contains(&at));
             if waits && spec.max_running.is_none_or(|most| (running.len() as u32) < most) {
-                let is_shunned = |name: &String| {
-                    job.avoids.contains(name) || self.disk.benched.contains(name) || kept.contains(name)
-                };
+                let is_shunned =
+                    |name: &String| job.avoids.contains(name) || self.disk.is_benched(name) || kept.contains(name);
                 let has_room = |node: &&Node| {
                     !is_shunned(&node.join.spec.name) && node.capacity().room_for(&spec.need(), &node.used()) > 0
                 };

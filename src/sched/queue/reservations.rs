@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use super::Queue;
+use super::member::Member;
 use super::order::Entry;
 use super::timeline::Timeline;
 use crate::messages::shard::{Door, Gate, Shape, ToShard};
@@ -23,7 +24,7 @@ pub const FIRST_PATIENCE: Duration = Duration::from_secs(4);
 pub const WORTH_MOVING: u32 = 4;
 
 pub struct Reservation {
-    /// One for each slot. Only preemption makes more than one.
+    /// One for each slot. Unless tasks are being ended for them, a second is for a task that cannot delay the first.
     pub claims: Vec<Claim>,
     /// Tasks are being ended for it.
     pub evicts: bool,
@@ -48,6 +49,8 @@ pub struct Effort {
 impl Effort {
     const PER_SECOND: f64 = 300_000.0;
     const AT_ONCE: f64 = 30_000.0;
+    /// Less, so that a search which finds nothing leaves enough for the lanes ahead.
+    const ON_CONTESTED_NODES: f64 = Self::AT_ONCE / 8.0;
 
     pub fn is_left(&mut self, now: Timestamp) -> bool {
         self.spent = (self.spent - Self::PER_SECOND * now.since(self.at).as_secs_f64()).max(0.0);
@@ -61,8 +64,8 @@ impl Effort {
 }
 
 impl Queue {
-    /// `passed` has the lanes without room, in order, and whether each is being overtaken. A lane reserves only nodes that no
-    /// earlier one could use.
+    /// `passed` has the lanes without room, in order, and whether each is being overtaken. A lane reserves a node that an
+    /// earlier one could use only if it is likely to have room there first.
     pub(super) fn reserve_for(&mut self, passed: &[(Entry, bool)]) {
         for (at, &(head, overtaken)) in passed.iter().enumerate() {
             let is_satisfied = self.jobs[&head.job()].reserved > 0 && self.planned.contains(&head.shape);
@@ -70,13 +73,16 @@ impl Queue {
             {
                 continue;
             }
-            let earlier: Vec<&Shape> = passed[..at].iter().map(|(entry, _)| &*self.shapes[entry.shape].shape).collect();
+            let earlier: Vec<Entry> = passed[..at].iter().map(|(entry, _)| *entry).collect();
             let (openings, suitable, cost) = self.openings(&self.shapes[head.shape].shape, &earlier);
             self.reserving.spend(cost);
             if self.jobs[&head.job()].is_gang() {
                 self.muster_unless_reserved(head.job(), openings);
             } else {
                 self.reserve_for_lane(head, openings, suitable);
+                if self.jobs[&head.job()].reserved == 0 {
+                    self.share_reserved_node(head, &earlier);
+                }
             }
             let has_one = self.jobs[&head.job()].reserved > 0;
             (if has_one { &mut self.planned } else { &mut self.unplannable }).insert(head.shape);
@@ -103,6 +109,70 @@ impl Queue {
         }
     }
 
+    /// For a job that has found no node of its own. It must be likely to have room before the `earlier` lanes, other than
+    /// the one that has the node.
+    fn share_reserved_node(&mut self, head: Entry, earlier: &[Entry]) {
+        let (shape, mut openings, mut cost) = (&self.shapes[head.shape].shape, Vec::new(), 0);
+        for (&node, reservation) in &self.reservations {
+            let member = &self.members[&node];
+            let ([first], false) = (&reservation.claims[..], reservation.evicts) else { continue };
+            let holder = self.jobs[&first.job].entry;
+            if holder.shape == head.shape || !self.suits(member, shape) || cost as f64 > Effort::ON_CONTESTED_NODES {
+                continue;
+            }
+            let timeline = self.timeline(node);
+            cost += (3 + earlier.len()) * (2 + timeline.stays.len());
+            let Some(at) = self.second_opening(node, &timeline, shape) else { continue };
+            let competes = |rival: &&Entry| self.suits(member, &self.shapes[rival.shape].shape);
+            // A lane that is ahead of the holder and has no reservation gets the node next. Sharing could put that off for ever.
+            let ahead_of_holder = earlier.iter().take_while(|rival| rival.shape != holder.shape);
+            let is_awaited = ahead_of_holder.filter(competes).any(|rival| self.jobs[&rival.job()].reserved == 0);
+            let opening = |rival: &Entry| timeline.likely_opening(&self.shapes[rival.shape].shape.need);
+            let mut rivals = earlier.iter().filter(|rival| rival.shape != holder.shape).filter(competes);
+            if !is_awaited && rivals.all(|rival| opening(rival).is_none_or(|theirs| at < theirs)) {
+                openings.push((at, node));
+            }
+        }
+        self.reserving.spend(cost);
+        if let Some(&(_, node)) = openings.iter().min()
+            && self.add_claim(head.job(), node)
+        {
+            self.review(node);
+        }
+    }
+
+    /// When such a task is likely to have room on a reserved node, if it would not then delay the first claim: it ends in
+    /// time, or both fit.
+    fn second_opening(&self, node: NodeId, timeline: &Timeline, shape: &Shape) -> Option<Timestamp> {
+        let at = timeline.likely_opening(&shape.need)?;
+        let until = self.first_gate(node, timeline).until;
+        if shape.time_limit.zip(until).is_some_and(|(limit, until)| at.plus(limit) <= until) {
+            return Some(at);
+        }
+        let first = &self.jobs[&self.reservations[&node].claims[0].job].need;
+        let (_, used) = timeline.opening(first, |stay| Some(stay.likely_ends))?;
+        let with_first = timeline.capacity.claim(first, &used, 1).plus(&used);
+        (timeline.capacity.room_for(&shape.need, &with_first) > 0).then_some(at)
+    }
+
+    /// What the node's first claim asks of other tasks.
+    fn first_gate(&self, node: NodeId, timeline: &Timeline) -> Gate {
+        let job = &self.jobs[&self.reservations[&node].claims[0].job];
+        let (own, all_ready_by) = (gate(timeline, &job.need), job.muster.as_ref().and_then(|muster| muster.ready_by));
+        Gate { until: own.until.and(own.until.max(all_ready_by)), ..own }
+    }
+
+    /// Whether such a task could start now without delaying the node's first claim.
+    fn passes_first_gate(&self, node: NodeId, shape: &Shape) -> bool {
+        let mut site = self.members[&node].site.clone();
+        site.door.gate = Some(self.first_gate(node, &self.timeline(node)));
+        site.room_for(shape, self.now) > 0
+    }
+
+    fn suits(&self, member: &Member, shape: &Shape) -> bool {
+        member.could_run(shape) && member.site.admits(shape, self.now)
+    }
+
     /// Such a job delays nobody else by refilling the slots that it has there.
     pub(super) fn is_reserved_only_for(&self, id: JobId, node: NodeId) -> bool {
         let claims = self.reservations.get(&node).map(|reservation| &reservation.claims[..]);
@@ -115,13 +185,8 @@ impl Queue {
     }
 
     /// The unreserved nodes that are likely to have room first; how many nodes suit the shape; and the effort.
-    pub(super) fn openings(&self, shape: &Shape, earlier: &[&Shape]) -> (Vec<(Timestamp, NodeId)>, usize, usize) {
-        let suitable = self.members.iter().filter(|(_, member)| {
-            member.could_run(shape)
-                && member.site.admits(shape, self.now)
-                && !earlier.iter().any(|earlier| member.could_run(earlier) && member.site.admits(earlier, self.now))
-        });
-        let mut suitable: Vec<_> = suitable.collect();
+    pub(super) fn openings(&self, shape: &Shape, earlier: &[Entry]) -> (Vec<(Timestamp, NodeId)>, usize, usize) {
+        let mut suitable: Vec<_> = self.members.iter().filter(|(_, member)| self.suits(member, shape)).collect();
         let count = suitable.len();
         // On a large cluster only the emptiest are looked at closely.
         suitable.retain(|(node, _)| !self.reservations.contains_key(node));
@@ -133,11 +198,23 @@ impl Queue {
             if cost as f64 > Effort::AT_ONCE && openings.len() >= shape.width as usize {
                 break;
             }
+            let rivals = || earlier.iter().filter(|rival| self.suits(member, &self.shapes[rival.shape].shape));
+            // A task with several nodes needs them all unreserved at once, which might never be if later jobs took them in turn.
+            let is_awaited =
+                rivals().map(|rival| &self.jobs[&rival.job()]).any(|job| job.is_gang() && job.reserved == 0);
+            let is_too_costly = cost as f64 > Effort::ON_CONTESTED_NODES * f64::from(shape.width);
+            if is_awaited || (is_too_costly && rivals().next().is_some()) {
+                continue;
+            }
             let timeline = self.timeline(node);
-            cost += 2 + timeline.stays.len();
-            openings.extend(
-                timeline.likely_opening(&shape.need).filter(|at| member.site.admits(shape, *at)).map(|at| (at, node)),
-            );
+            let mut opening = |shape: &Shape| {
+                cost += 2 + timeline.stays.len();
+                timeline.likely_opening(&shape.need).filter(|at| member.site.admits(shape, *at))
+            };
+            let Some(at) = opening(shape) else { continue };
+            if rivals().all(|rival| opening(&self.shapes[rival.shape].shape).is_none_or(|theirs| at < theirs)) {
+                openings.push((at, node));
+            }
         }
         openings.sort_unstable();
         (openings, count, cost + self.members.len() / 4)
@@ -231,10 +308,12 @@ impl Queue {
         {
             let (job, member) = (&self.jobs[&id], &self.members[&node]);
             let (shape, site) = (&self.shapes[job.entry.shape].shape, &member.site);
+            let is_second = at > 0 && !self.reservations[&node].evicts;
             if !self.may_start_on(id, node)
                 || !site.admits(shape, self.now)
                 || self.quotas.is_overdrawn(&job.draws, each)
                 || site.capacity.room_for(&shape.need, &member.record.held_by_stuck()) == 0
+                || (is_second && self.second_opening(node, &self.timeline(node), shape).is_none())
             {
                 self.remove_claim(node, at);
             } else if job.is_gang() {
@@ -242,7 +321,8 @@ impl Queue {
                     return self.start_gang(id);
                 }
                 at += 1;
-            } else if site.room_despite_gate(shape, self.now) > 0 {
+            } else if site.room_despite_gate(shape, self.now) > 0 && (!is_second || self.passes_first_gate(node, shape))
+            {
                 let claim = site.capacity.claim(&shape.need, &site.used, 1);
                 let gpus = shape.need.of_devices(&claim.devices());
                 self.remove_claim(node, at);
@@ -258,16 +338,20 @@ impl Queue {
             return self.drop_reservation(node);
         }
         let muster = self.gang_at(node).and_then(|id| self.jobs[&id].muster.as_ref());
-        let (may_evict, all_ready_by) = muster.map_or((true, None), |muster| (muster.evicts, muster.ready_by));
-        if may_evict {
+        if muster.is_none_or(|muster| muster.evicts) {
             self.evict_for_claims(node);
         }
-        let gate = match &self.reservations[&node] {
-            Reservation { claims, evicts: false, .. } if claims.len() == 1 => {
-                let own = gate(&self.timeline(node), &self.jobs[&claims[0].job].need);
-                Gate { until: own.until.and(own.until.max(all_ready_by)), ..own }
-            }
-            _ => Gate { until: None, kept: self.members[&node].site.capacity.clone() },
+        let reservation = &self.reservations[&node];
+        let gate = if reservation.evicts {
+            Gate { until: None, kept: self.members[&node].site.capacity.clone() }
+        } else {
+            let timeline = self.timeline(node);
+            let later = reservation.claims[1..].iter().map(|claim| gate(&timeline, &self.jobs[&claim.job].need));
+            // An unknown time sorts first, and so wins.
+            later.fold(self.first_gate(node, &timeline), |all, one| Gate {
+                until: all.until.min(one.until),
+                kept: all.kept.plus(&one.kept),
+            })
         };
         self.disturbed.remove(&node);
         let is_new = self.members[&node].site.door.gate.is_none();
