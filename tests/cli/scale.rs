@@ -125,10 +125,15 @@ fn an_agent_short_of_descriptors_fails_no_task() {
 
 #[test]
 fn on_simulated_nodes_a_task_with_several_nodes_ends_with_its_first() {
-    let cluster = Cluster::simulating(32, 4, &[]);
-    for command in [&["sleep", "0.01"][..], &["true"]] {
-        cluster.ok(&[&["run", "--array", "1-200", "--nodes", "4", "--"], command].concat());
-    }
-    assert_eq!(cluster.sql("SELECT count(*) AS n FROM attempts"), json!([{"n": 400}]));
-    cluster.call(&["run", "--nodes", "4", "--time", "50ms", "--", "sleep", "1000"]).fails(143, &["time limit"]);
+    let cluster = Cluster::simulating(1, 2, &[]);
+    cluster.adopt_node("first", &mut cluster.agent_command("first", &["--simulate", "1", "--cpus", "1"]));
+    cluster.await_nodes_up(2);
+    // The first node is late, by more than the task's length.
+    signal(cluster.node_pid("first"), Signal::STOP);
+    cluster.ok(&["submit", "--nodes", "2", "--", "sleep", "0.05"]);
+    until("it is placed", || cluster.json(&["nodes"])[0]["cpus_used"] == 1);
+    cluster.ok(&["run", "--", "sleep", "0.1"]);
+    signal(cluster.node_pid("first"), Signal::CONT);
+    cluster.ok(&["wait", "1"]);
+    cluster.call(&["run", "--nodes", "2", "--time", "50ms", "--", "sleep", "1000"]).fails(143, &["time limit"]);
 }
