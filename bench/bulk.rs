@@ -1,8 +1,8 @@
 //! Fills a queue through the client library. This is set-up, and too slow by command line for 100,000 jobs.
 
 use dunlin::client::Client;
-use dunlin::messages::client::{Reply, Request, Submission};
-use dunlin::messages::hello::TokenKind;
+use dunlin::messages::wire::client::{Reply, Request, Submission};
+use dunlin::messages::wire::hello::TokenKind;
 use dunlin::model::resources::Resources;
 use dunlin::model::spec::JobSpec;
 use dunlin::net::endpoint::Endpoint;

@@ -1,40 +1,91 @@
 //! Imports point one way, as the table in docs/architecture.md says.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-/// Each with those that it may use, which come earlier in the table.
-fn layers() -> BTreeMap<&'static str, Vec<&'static str>> {
+/// A row of the table.
+struct Layer {
+    modules: Vec<&'static str>,
+    /// The rows that it may import, itself included.
+    allowed: Vec<usize>,
+}
+
+fn layers() -> Vec<Layer> {
     let table = include_str!("../docs/architecture.md").split("## Layers").nth(1).unwrap();
-    let mut layers = BTreeMap::new();
+    let quoted = |cell: &'static str| cell.split('`').skip(1).step_by(2);
+    let mut layers = Vec::new();
     for row in table.lines().filter(|line| line.starts_with("| `")) {
         let cells = Vec::from_iter(row.split('|'));
-        let named = Vec::from_iter(cells[3].split('`').skip(1).step_by(2));
-        assert!(named.iter().all(|name| layers.contains_key(name)), "{row}");
-        let common = ["model", "messages"].into_iter().filter(|name| layers.contains_key(name));
-        let allowed = common.chain(named).collect();
-        layers.insert(cells[1].trim().trim_matches('`'), allowed);
+        let above = |name| layers.iter().position(|layer: &Layer| layer.modules.contains(&name));
+        let named = quoted(cells[3]).map(|name| above(name).unwrap_or_else(|| panic!("{name} is not above {row}")));
+        let common = ["model", "messages"].into_iter().filter_map(above);
+        let allowed = named.chain(common).chain([layers.len()]).collect();
+        layers.push(Layer { modules: quoted(cells[1]).collect(), allowed });
     }
     layers
 }
 
-fn check(path: &Path, layer: &str, allowed: &[&str]) {
-    if path.is_dir() {
-        return path.read_dir().unwrap().for_each(|entry| check(&entry.unwrap().path(), layer, allowed));
+fn row_of(layers: &[Layer], module: &str) -> usize {
+    let all = layers.iter().enumerate().flat_map(|(row, layer)| layer.modules.iter().map(move |name| (*name, row)));
+    let longest = all.filter(|(name, _)| Path::new(module).starts_with(name)).max_by_key(|(name, _)| name.len());
+    longest.unwrap_or_else(|| panic!("{module} is not in the table")).1
+}
+
+/// Each file of the library, as its path within `src/` and its text.
+fn sources() -> Vec<(String, String)> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let (mut pending, mut found) = (vec![root.clone()], Vec::new());
+    while let Some(path) = pending.pop() {
+        let name = path.strip_prefix(&root).unwrap().to_str().unwrap();
+        if path.is_dir() && name != "bin" {
+            pending.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        } else if path.is_file() && name != "lib.rs" {
+            found.push((name.to_owned(), std::fs::read_to_string(&path).unwrap()));
+        }
     }
-    for rest in std::fs::read_to_string(path).unwrap().split("crate::").skip(1) {
-        let used = rest.split(|c: char| !c.is_alphanumeric()).next().unwrap();
-        assert!(used == layer || allowed.contains(&used), "{} uses {used}", path.display());
+    found
+}
+
+/// The paths from the crate's root that a file names, with slashes. A top-level `use super::` counts too.
+fn imports(module: &str, text: &str) -> Vec<String> {
+    let path_at = |rest: &str| {
+        rest.split(|c: char| !c.is_alphanumeric() && c != '_' && c != ':').next().unwrap().replace("::", "/")
+    };
+    let parent = module.rsplit_once('/').map_or(String::new(), |(parent, _)| format!("{parent}/"));
+    let siblings = text.split("\nuse super::").skip(1).map(|rest| format!("{parent}{}", path_at(rest)));
+    text.split("crate::").skip(1).map(path_at).chain(siblings).collect()
+}
+
+#[test]
+fn each_layer_uses_only_those_above_it_in_the_table() {
+    let layers = layers();
+    for (file, text) in sources() {
+        let module = file.trim_end_matches(".rs").trim_end_matches("/mod");
+        let allowed = &layers[row_of(&layers, module)].allowed;
+        for used in imports(module, &text) {
+            assert!(allowed.contains(&row_of(&layers, &used)), "{file} uses {used}");
+        }
     }
 }
 
 #[test]
-fn each_layer_uses_only_those_beneath_it() {
-    let (source, layers) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), layers());
-    for folder in source.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
-        let layer = folder.file_name().unwrap().to_str().unwrap();
-        if layer != "bin" {
-            check(&folder, layer, layers.get(layer).unwrap_or_else(|| panic!("{layer} is not in the table")));
+fn the_folder_of_actors_holds_only_actors() {
+    let plumbing = ["mod.rs", "mailbox.rs", "meter.rs", "activity.rs"];
+    for (file, text) in sources() {
+        if file.strip_prefix("actors/").is_some_and(|name| !plumbing.contains(&name)) {
+            assert!(text.contains(" Behaviour for "), "{file} defines no actor");
+        } else if file != "actors/mailbox.rs" {
+            assert!(!text.contains(" Behaviour for "), "{file} defines an actor");
+        }
+    }
+}
+
+#[test]
+fn the_core_names_no_other_scheduler() {
+    let is_core = |file: &str| ["sched/", "exec/", "store/"].iter().any(|folder| file.starts_with(folder));
+    for (file, text) in sources().into_iter().filter(|(file, _)| is_core(file)) {
+        let text = text.to_lowercase();
+        for name in ["slurm", "pbs", "torque", "grid engine", "gridengine", "sge_", "condor"] {
+            assert!(!text.contains(name), "{file} names {name}");
         }
     }
 }

@@ -55,7 +55,7 @@ impl fmt::Display for Activity {
 }
 
 /// The present stretch in which an actor has had next to no rest.
-pub struct Strain {
+pub struct BusyPeriod {
     span_began: Instant,
     span_busy: Duration,
     /// None unless the last span was saturated.
@@ -69,7 +69,7 @@ pub struct Saturation {
     pub activities: Vec<(Activity, f64)>,
 }
 
-impl Strain {
+impl BusyPeriod {
     pub fn new(now: Instant) -> Self {
         Self { span_began: now, span_busy: Duration::ZERO, since: None, spent: FxHashMap::default() }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
-use super::activity::{Activity, Saturation, Strain};
+use super::activity::{Activity, BusyPeriod, Saturation};
 use crate::messages::views::{ActorView, WorstActor};
 use crate::model::locked;
 
@@ -37,11 +37,11 @@ pub struct Meter {
 
 struct Work {
     present: Option<(Activity, Instant)>,
-    strain: Strain,
+    busy_period: BusyPeriod,
 }
 
 /// What `doctor` wants to know of one actor.
-pub struct Vitals {
+pub struct ActorHealth {
     pub standstill: Option<(Option<Activity>, Duration)>,
     pub saturation: Option<Saturation>,
     pub recent_messages: u64,
@@ -79,7 +79,8 @@ impl Meter {
         let panic_at = std::env::var(PANIC_VARIABLE)
             .ok()
             .and_then(|drill| drill.strip_prefix(name)?.strip_prefix(':')?.parse().ok());
-        let (work, moved_at) = (Mutex::new(Work { present: None, strain: Strain::new(now) }), AtomicU64::new(0));
+        let (work, moved_at) =
+            (Mutex::new(Work { present: None, busy_period: BusyPeriod::new(now) }), AtomicU64::new(0));
         Arc::new(Self {
             name: name.into(),
             summed,
@@ -125,13 +126,13 @@ impl Meter {
     }
 
     /// None for a sum of actors.
-    pub fn vitals(&self) -> Option<Vitals> {
+    pub fn health(&self) -> Option<ActorHealth> {
         let now = Instant::now();
         let handle = {
             let [earlier, present] = &*self.windows(now);
             earlier.handle.clone() + &present.handle
         };
-        (!self.summed).then(|| Vitals {
+        (!self.summed).then(|| ActorHealth {
             standstill: self.standstill(),
             saturation: self.saturation(now),
             recent_messages: handle.len(),
@@ -140,7 +141,7 @@ impl Meter {
     }
 
     fn saturation(&self, now: Instant) -> Option<Saturation> {
-        locked(&self.work).strain.saturation(now)
+        locked(&self.work).busy_period.saturation(now)
     }
 
     /// Since the start: in handlers, and by messages that waited.
@@ -160,8 +161,8 @@ impl Meter {
             sum.fetch_add(span.as_nanos() as u64, Ordering::Relaxed);
         }
         if !self.summed {
-            let Work { present, strain } = &mut *locked(&self.work);
-            present.take().into_iter().for_each(|(activity, _)| strain.record(activity, now - began, now));
+            let Work { present, busy_period } = &mut *locked(&self.work);
+            present.take().into_iter().for_each(|(activity, _)| busy_period.record(activity, now - began, now));
         }
         let window = &mut self.windows(now)[1];
         window.wait.saturating_record(wait_us);

@@ -9,18 +9,18 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::admission::Place;
-use super::cluster::Cluster;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::queue::ToQueue;
 use super::supervisor::ToSupervisor;
-use crate::messages::hello::Join;
-use crate::messages::node::{Command, Content, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
+use crate::messages::wire::hello::Join;
+use crate::messages::wire::node::{Command, Content, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
 use crate::model::ids::{Digest, JobId, Position};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Duplex};
 use crate::sched::queue::{Dispatch, Link, Refusal};
+use crate::server::admission::Place;
+use crate::server::cluster::Cluster;
 use crate::store::StoreError;
 use crate::store::segments::Segments;
 
@@ -30,14 +30,14 @@ const ROWS_PER_MESSAGE: usize = 512;
 
 pub enum ToNode {
     Agent(io::Result<FromAgent>),
-    Verdict(Result<(), Refusal>),
+    JoinResult(Result<(), Refusal>),
     Dispatch(Vec<Dispatch>),
     /// A grant of a sweep's tasks, and their rows.
     Rows(Dispatch, Result<Vec<(Position, OsText)>, StoreError>),
     /// A report whose large output is now in segment files.
     /// None if there was no room.
     Filed(Option<Vec<Event>>),
-    CheckPulse,
+    CheckHeartbeat,
     ServersChanged,
     /// Of this many bytes.
     Echo(usize, oneshot::Sender<Echo>),
@@ -90,9 +90,9 @@ impl NodeActor {
         let (mailbox, unstarted) = Mailbox::new(&join.spec.name, cluster.node_meter.clone());
         let inbox = mailbox.clone();
         let agent = connection.into_duplex(move |message| inbox.send(ToNode::Agent(message)));
-        mailbox.send_after(heartbeat_interval(cluster.settings.lease), ToNode::CheckPulse);
+        mailbox.send_after(heartbeat_interval(cluster.settings.lease), ToNode::CheckHeartbeat);
         let (reply, verdict) = oneshot::channel();
-        mailbox.send_when(async { verdict.await.map_or(ToNode::Close("the queue restarted"), ToNode::Verdict) });
+        mailbox.send_when(async { verdict.await.map_or(ToNode::Close("the queue restarted"), ToNode::JoinResult) });
         cluster.queue.send(ToQueue::Join(link, Box::new(join), token, mailbox, reply));
         let (defined, segment) = (VecDeque::new(), rand::random());
         unstarted.start(Self {
@@ -175,12 +175,12 @@ impl NodeActor {
         while let Some(dispatch) = dispatches.pop_front() {
             if let (Command::Grant(grant), Some(job)) = (&dispatch.command, dispatch.job.clone())
                 && job.spec.sweep.is_some()
-                && !grant.runs.is_empty()
+                && !grant.ranges.is_empty()
             {
-                let (cluster, runs) = (self.cluster.clone(), grant.runs.clone());
+                let (cluster, ranges) = (self.cluster.clone(), grant.ranges.clone());
                 this.mailbox.send_when(async move {
                     let reading = cluster.readers.read(move |store| {
-                        let rows = runs.into_iter().map(|run| store.rows(&job.spec, run.span));
+                        let rows = ranges.into_iter().map(|range| store.rows(&job.spec, range.span));
                         Ok(rows.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
                     });
                     ToNode::Rows(dispatch, reading.await)
@@ -223,7 +223,7 @@ impl NodeActor {
     fn close(&mut self, cause: &str, this: &mut This<Self>) {
         if self.welcomed {
             tracing::info!(node = this.mailbox.name(), cause, "node disconnected");
-            self.cluster.roster.leave(self.link.id, this.mailbox.name(), cause);
+            self.cluster.node_connections.leave(self.link.id, this.mailbox.name(), cause);
         }
         self.cluster.queue.send(ToQueue::Disconnected(self.link.id));
         self.cluster.supervisor.send(ToSupervisor::NodeLeft(self.link));
@@ -249,19 +249,19 @@ impl Behaviour for NodeActor {
             }
             ToNode::Agent(Err(error)) => self.close(&error.to_string(), this),
             // It was let in just before that.
-            ToNode::Verdict(Ok(()))
+            ToNode::JoinResult(Ok(()))
                 if self.token.is_some_and(|token| self.cluster.revoked.borrow().contains(&token)) =>
             {
                 self.close("its token was revoked", this)
             }
-            ToNode::Verdict(Ok(())) if !self.cluster.may_grant_leases() => {
+            ToNode::JoinResult(Ok(())) if !self.cluster.may_grant_leases() => {
                 self.close("this server may no longer lead", this)
             }
             ToNode::ServersChanged => self.agent.send(ToAgent::Servers(self.cluster.servers())),
-            ToNode::Verdict(Ok(())) => {
+            ToNode::JoinResult(Ok(())) => {
                 tracing::info!(node = this.mailbox.name(), shard = self.link.shard, "node joined");
                 self.welcomed = true;
-                self.cluster.roster.join(self.link.id, &this.mailbox);
+                self.cluster.node_connections.join(self.link.id, &this.mailbox);
                 self.agent.send(ToAgent::Welcome {
                     lease,
                     servers: self.cluster.servers(),
@@ -269,7 +269,7 @@ impl Behaviour for NodeActor {
                 });
             }
             // The Agent closes the connection once it has read this; failing that, its silence does.
-            ToNode::Verdict(Err(Refusal { message, passing })) => {
+            ToNode::JoinResult(Err(Refusal { message, passing })) => {
                 self.agent.send(ToAgent::Refused { message, passing })
             }
             ToNode::Dispatch(dispatches) => self.dispatch_all(dispatches.into(), this),
@@ -280,10 +280,12 @@ impl Behaviour for NodeActor {
                 self.agent.send(ToAgent::Echo(vec![0; bytes]));
             }
             ToNode::Filed(report) => self.on_filed(report),
-            ToNode::CheckPulse if self.silent_checks >= MISSED_HEARTBEATS => self.close("its heartbeats stopped", this),
-            ToNode::CheckPulse => {
+            ToNode::CheckHeartbeat if self.silent_checks >= MISSED_HEARTBEATS => {
+                self.close("its heartbeats stopped", this)
+            }
+            ToNode::CheckHeartbeat => {
                 self.silent_checks += 1;
-                this.mailbox.send_after(heartbeat_interval(lease), ToNode::CheckPulse);
+                this.mailbox.send_after(heartbeat_interval(lease), ToNode::CheckHeartbeat);
             }
             ToNode::Close(cause) => self.close(cause, this),
         }

@@ -13,17 +13,17 @@ use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::negotiator::Negotiator;
 use super::node::{NodeActor, ToNode};
-use super::store::{Consequence, StoreActor, ToStore};
+use super::store::{AfterCommit, StoreActor, ToStore};
 use super::supervisor::{Supervisor, ToSupervisor};
-use super::watches::Watches;
 use crate::messages::batch::Snapshot;
-use crate::messages::hello::Join;
-use crate::messages::node::Event;
 use crate::messages::shard::FromShard;
+use crate::messages::wire::hello::Join;
+use crate::messages::wire::node::Event;
 use crate::model::ids::{Digest, LinkId};
 use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
 use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, Refusal, TICK};
+use crate::server::watches::Watches;
 
 /// A commit waits for the shards, so that a submit or a result shares one with the grant that it allows; but no longer
 /// than this for a shard that is stuck.
@@ -36,16 +36,16 @@ const LINGER: Duration = Duration::from_millis(10);
 const PEEK_PATIENCE: Duration = Duration::from_millis(250);
 
 /// A change that a session asks for. It returns the delivery of its answer.
-type Operation = Box<dyn FnOnce(&mut Queue) -> Consequence + Send>;
+type Operation = Box<dyn FnOnce(&mut Queue) -> AfterCommit + Send>;
 
-pub type Verdict = oneshot::Sender<Result<(), Refusal>>;
+pub type JoinReply = oneshot::Sender<Result<(), Refusal>>;
 
 pub enum ToQueue {
     Operation(Activity, Operation),
     /// Answered at once, from a state that may be ahead of the store's.
     Peek(Activity, Box<dyn FnOnce(&Queue) + Send>),
     /// With its token, unless it is the server's own user.
-    Join(Link, Box<Join>, Option<Digest>, Mailbox<NodeActor>, Verdict),
+    Join(Link, Box<Join>, Option<Digest>, Mailbox<NodeActor>, JoinReply),
     Revoked(Digest),
     Report(LinkId, Vec<Event>),
     Disconnected(LinkId),
@@ -110,7 +110,7 @@ pub struct QueueActor {
     peers: Peers,
     nodes: HashMap<LinkId, Mailbox<NodeActor>>,
     /// Waiting for the next batch.
-    consequences: Vec<Consequence>,
+    after_commit: Vec<AfterCommit>,
     committing: bool,
     /// Whether the batch that is with the Store answers a client, and when one last did.
     answering: bool,
@@ -129,7 +129,7 @@ impl QueueActor {
             settings,
             peers,
             nodes: HashMap::new(),
-            consequences: Vec::new(),
+            after_commit: Vec::new(),
             committing: false,
             answering: false,
             answered_at: None,
@@ -140,18 +140,18 @@ impl QueueActor {
         }
     }
 
-    fn join(&mut self, link: Link, join: Join, token: Option<Digest>, node: Mailbox<NodeActor>, reply: Verdict) {
+    fn join(&mut self, link: Link, join: Join, token: Option<Digest>, node: Mailbox<NodeActor>, reply: JoinReply) {
         let verdict = self.queue.join(link, join, token).map(|replaced| {
             if let Some(old) = replaced.and_then(|old| self.nodes.remove(&old)) {
                 old.send(ToNode::Close("a newer connection replaced it"));
             }
             self.nodes.insert(link.id, node);
         });
-        self.consequences.push(Box::new(move || drop(reply.send(verdict))));
+        self.after_commit.push(Box::new(move || drop(reply.send(verdict))));
     }
 
     fn lingers(&mut self, this: &This<Self>) -> bool {
-        let is_unhurried = self.consequences.is_empty() && self.queue.has_only_results();
+        let is_unhurried = self.after_commit.is_empty() && self.queue.has_only_results();
         let until = self.answered_at.filter(|_| is_unhurried).map(|at| at + LINGER);
         let Some(until) = until.filter(|until| Instant::now() < *until && self.peers.watches.are_none()) else {
             return false;
@@ -170,20 +170,20 @@ impl QueueActor {
         let (batch, dispatches) = self.queue.take_batch();
         let held = self.queue.jobs_with_held_output();
         self.peers.watches.held_output.send_if_modified(|known| std::mem::replace(known, held) != *known);
-        self.answering = !self.consequences.is_empty();
-        let mut consequences = std::mem::take(&mut self.consequences);
+        self.answering = !self.after_commit.is_empty();
+        let mut after_commit = std::mem::take(&mut self.after_commit);
         let mut by_link: HashMap<LinkId, Vec<Dispatch>> = HashMap::new();
         dispatches.into_iter().for_each(|dispatch| by_link.entry(dispatch.link).or_default().push(dispatch));
         for (link, dispatches) in by_link {
             if let Some(node) = self.nodes.get(&link).cloned() {
-                consequences.push(Box::new(move || node.send(ToNode::Dispatch(dispatches))));
+                after_commit.push(Box::new(move || node.send(ToNode::Dispatch(dispatches))));
             }
         }
         self.may_wait = true;
         self.committing = batch.is_some();
         match batch {
-            Some(batch) => self.peers.store.send(ToStore::Commit(batch, consequences)),
-            None => consequences.into_iter().for_each(|consequence| consequence()),
+            Some(batch) => self.peers.store.send(ToStore::Commit(batch, after_commit)),
+            None => after_commit.into_iter().for_each(|action| action()),
         }
     }
 }
@@ -194,7 +194,7 @@ impl Behaviour for QueueActor {
     fn handle(&mut self, message: ToQueue, this: &mut This<Self>) {
         self.queue.set_time(Timestamp::now());
         match message {
-            ToQueue::Operation(_, operation) => self.consequences.push(operation(&mut self.queue)),
+            ToQueue::Operation(_, operation) => self.after_commit.push(operation(&mut self.queue)),
             ToQueue::Peek(_, look) => look(&self.queue),
             ToQueue::Revoked(token) => {
                 let nodes = self.queue.links_with(token).into_iter().filter_map(|link| self.nodes.get(&link));
@@ -262,7 +262,7 @@ impl Behaviour for QueueActor {
     }
 
     fn recover(&mut self, this: &mut This<Self>) {
-        self.consequences.clear();
+        self.after_commit.clear();
         self.nodes.drain().for_each(|(_, node)| node.send(ToNode::Close("the queue restarted")));
         let (reply, loaded) = mpsc::channel();
         self.peers.store.send(ToStore::Load(reply));

@@ -9,22 +9,22 @@ use std::time::{Duration, Instant};
 
 use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
-use super::pulse::Pulse;
 use super::queue::{QueueActor, ToQueue};
-use super::replica::Replica;
 use super::supervisor::{Supervisor, ToSupervisor};
-use super::watches::Watches;
 use crate::messages::batch::{Batch, Change, Snapshot};
 use crate::model::locked;
+use crate::server::raft::Replica;
+use crate::server::stats::ClusterStats;
+use crate::server::watches::Watches;
 use crate::store::{self, Location, Reader, Space, Writer};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 /// Runs once the commit that it reflects is on disk, and is dropped if that commit is given up.
-pub type Consequence = Box<dyn FnOnce() + Send>;
+pub type AfterCommit = Box<dyn FnOnce() + Send>;
 
 pub enum ToStore {
-    Commit(Batch, Vec<Consequence>),
+    Commit(Batch, Vec<AfterCommit>),
     TryAgain,
     /// Comes after any commit that is still on its way, so the snapshot includes it.
     Load(mpsc::Sender<store::Result<Snapshot>>),
@@ -39,12 +39,12 @@ pub struct StoreActor {
     pub queue: Mailbox<QueueActor>,
     pub supervisor: Mailbox<Supervisor>,
     pub watches: Arc<Watches>,
-    pub pulse: Arc<Pulse>,
-    pub stalled: Option<(Batch, Vec<Consequence>)>,
+    pub stats: Arc<ClusterStats>,
+    pub stalled: Option<(Batch, Vec<AfterCommit>)>,
 }
 
 impl StoreActor {
-    fn commit(&mut self, batch: Batch, consequences: Vec<Consequence>, this: &This<Self>) {
+    fn commit(&mut self, batch: Batch, after_commit: Vec<AfterCommit>, this: &This<Self>) {
         let began = Instant::now();
         let (result, batch) = match &self.replica {
             Some(replica) => {
@@ -59,10 +59,12 @@ impl StoreActor {
         match result {
             Ok(()) => {
                 // First, so that whoever is told of this commit finds it in the totals.
-                let ledger = writer.ledger().inspect(|ledger| self.pulse.observe(&batch, ledger, began.elapsed()));
-                consequences.into_iter().for_each(|consequence| consequence());
+                let totals_cache = writer
+                    .totals_cache()
+                    .inspect(|totals_cache| self.stats.observe(&batch, totals_cache, began.elapsed()));
+                after_commit.into_iter().for_each(|action| action());
                 self.watches.publish(&batch);
-                if ledger.is_some_and(|ledger| ledger.has_events) {
+                if totals_cache.is_some_and(|totals_cache| totals_cache.has_events) {
                     self.watches.events.notify_waiters();
                 }
                 self.queue.send(ToQueue::Committed { epoch: batch.counters.epoch });
@@ -73,7 +75,7 @@ impl StoreActor {
                     tracing::error!(%error, file = %self.location.database().display(), "cannot commit; trying again until it works");
                 }
                 writer.make_room();
-                self.stalled = Some((batch, consequences));
+                self.stalled = Some((batch, after_commit));
                 this.mailbox.send_after(RETRY_AFTER, ToStore::TryAgain);
             }
             Err(error) if error.is_damage() => self.supervisor.send(ToSupervisor::Fatal(self.location.explain(&error))),
@@ -90,8 +92,8 @@ impl Behaviour for StoreActor {
 
     fn handle(&mut self, message: ToStore, this: &mut This<Self>) {
         match (message, self.stalled.take()) {
-            (ToStore::Commit(batch, consequences), _) | (ToStore::TryAgain, Some((batch, consequences))) => {
-                self.commit(batch, consequences, this);
+            (ToStore::Commit(batch, after_commit), _) | (ToStore::TryAgain, Some((batch, after_commit))) => {
+                self.commit(batch, after_commit, this);
             }
             (ToStore::TryAgain, None) => {}
             (ToStore::Load(reply), _) => {

@@ -10,23 +10,23 @@ use actix_rt::{Arbiter, ArbiterHandle};
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::oneshot;
 
-use super::admission::Admission;
-use super::cluster::{Cluster, ServerSettings};
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use super::negotiator::Negotiator;
 use super::node::{Arrival, NodeActor};
-use super::pulse::Pulse;
 use super::queue::{Peers, QueueActor};
-use super::readers::Readers;
-use super::replica::Replica;
 use super::store::StoreActor;
-use super::watches::Watches;
-use super::{attendance, depot, errands, janitor};
 use crate::model::ids::LinkId;
 use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
 use crate::sched::queue::{Link, QueueSettings};
+use crate::server::admission::Admission;
+use crate::server::cluster::{Cluster, ServerSettings};
+use crate::server::raft::Replica;
+use crate::server::readers::Readers;
+use crate::server::stats::ClusterStats;
+use crate::server::watches::Watches;
+use crate::server::{retention, staging_gc, tunnels, user_helpers};
 use crate::store::{self, Reader, Space, Writer};
 
 const MOST_RESTARTS: usize = 10;
@@ -74,8 +74,11 @@ impl Supervisor {
         location.staged().remove_unfinished();
         let (snapshot, pools) = Reader::open(&location).and_then(|store| Ok((store.snapshot()?, store.pools()?)))?;
         let watches = Arc::new(Watches::default());
-        let pulse = Arc::new(Pulse::new(
-            crate::model::locked(&writer).ledger().map(|ledger| ledger.totals.clone()).unwrap_or_default(),
+        let stats = Arc::new(ClusterStats::new(
+            crate::model::locked(&writer)
+                .totals_cache()
+                .map(|totals_cache| totals_cache.totals.clone())
+                .unwrap_or_default(),
         ));
 
         let mut meters = Vec::new();
@@ -98,7 +101,7 @@ impl Supervisor {
             queue: queue.clone(),
             supervisor: supervisor.clone(),
             watches: watches.clone(),
-            pulse: pulse.clone(),
+            stats: stats.clone(),
             space: space.clone(),
             stalled: None,
         };
@@ -121,7 +124,7 @@ impl Supervisor {
         let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
         meters.extend([node_meter.clone(), session_meter.clone()]);
         let cluster = Arc::new(Cluster {
-            pools: super::pools::Pools::new(pools),
+            pools: crate::server::autoscale::Pools::new(pools),
             staged_bytes: Default::default(),
             replica,
             growing: Default::default(),
@@ -135,30 +138,30 @@ impl Supervisor {
             queue,
             space,
             watches,
-            turns: Default::default(),
-            batch_turns: Default::default(),
+            job_locks: Default::default(),
+            batch_locks: Default::default(),
             steps: Default::default(),
             names: Default::default(),
-            attendance: Default::default(),
-            depot: Default::default(),
-            errands: Default::default(),
-            briefs: Default::default(),
-            roster: Default::default(),
+            tunnels: Default::default(),
+            staging_gc: Default::default(),
+            user_helpers: Default::default(),
+            summaries: Default::default(),
+            node_connections: Default::default(),
             logins: Default::default(),
             site: Default::default(),
-            pulse,
+            stats,
             traffic: Default::default(),
-            janitor: Default::default(),
+            retention: Default::default(),
             admission: Admission::new(getrlimit(Resource::Nofile).current),
             node_meter,
             session_meter,
             meters,
         });
-        janitor::start(&cluster);
-        super::pools::start(&cluster);
-        actix_rt::spawn(attendance::cancel_abandoned(cluster.clone()));
-        actix_rt::spawn(depot::tidy_for_ever(cluster.clone()));
-        actix_rt::spawn(errands::notify_for_ever(cluster.clone()));
+        retention::start(&cluster);
+        crate::server::autoscale::start(&cluster);
+        actix_rt::spawn(tunnels::cancel_abandoned(cluster.clone()));
+        actix_rt::spawn(staging_gc::tidy_for_ever(cluster.clone()));
+        actix_rt::spawn(user_helpers::notify_for_ever(cluster.clone()));
         let (ending, ended) = oneshot::channel();
         let restarts = VecDeque::new();
         unstarted_supervisor.start(Self {

@@ -9,7 +9,7 @@ use super::error::{Done, Failure};
 use super::output::{plural, print_line, say};
 use crate::client::options::sweep::Source;
 use crate::client::pick;
-use crate::messages::client::{Addition, Request};
+use crate::messages::wire::client::{Addition, Request};
 use crate::model::array::Array;
 use crate::model::target::Target;
 

@@ -7,7 +7,7 @@ use clap::Args;
 use super::Place;
 use super::error::Done;
 use super::output::say;
-use crate::messages::client::Request;
+use crate::messages::wire::client::Request;
 
 #[derive(Args)]
 pub struct Backup {

@@ -13,7 +13,9 @@ use super::output::say;
 use crate::client::ClientError;
 use crate::client::tunnel::{Heard, Tunnel};
 use crate::exec::signals::Signals;
-use crate::messages::tunnel::{FromStep, Launch, MAIN_CALL, Purpose, RankEnd, Rendezvous, Summons, ToStep};
+use crate::messages::wire::tunnel::{
+    AttachRequest, FromStep, Launch, MAIN_ATTACH_ID, Purpose, RankEnd, Rendezvous, ToStep,
+};
 use crate::model::ids::JobId;
 use crate::model::spec::Stream;
 use crate::net::endpoint::Endpoint;
@@ -38,7 +40,7 @@ const LONGEST_HELD_LINE: usize = 64 << 10;
 pub struct Part {
     /// None is the task's first.
     pub node: Option<String>,
-    pub call: u64,
+    pub attach_id: u64,
     pub launch: Launch,
 }
 
@@ -156,8 +158,10 @@ impl Input {
 
 impl Console {
     pub async fn attend(mut self) -> Result<Parting, Failure> {
-        let (has_terminal, is_main) = (self.parts[0].launch.terminal.is_some(), self.parts[0].call == MAIN_CALL);
-        let is_in_task = self.parts[0].launch.habits.is_some() && std::env::var_os("DUNLIN_NODE_FILE").is_some();
+        let (has_terminal, is_main) =
+            (self.parts[0].launch.terminal.is_some(), self.parts[0].attach_id == MAIN_ATTACH_ID);
+        let is_in_task =
+            self.parts[0].launch.inherited_limits.is_some() && std::env::var_os("DUNLIN_NODE_FILE").is_some();
         let others = if has_terminal { &[libc::SIGWINCH, libc::SIGTSTP][..] } else { &[] };
         let mut signals =
             Signals::catch(ENDING.iter().chain(&[libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU]).chain(others).copied())?;
@@ -241,15 +245,15 @@ impl Console {
     fn carry(
         &self,
         at: usize,
-        Part { node, call, launch }: Part,
+        Part { node, attach_id, launch }: Part,
         mut orders: mpsc::UnboundedReceiver<ToStep>,
         news: mpsc::Sender<(usize, News)>,
     ) -> impl Future<Output = ()> + use<> {
-        let (rendezvous, summons) = (
-            Rendezvous { job: self.job, call, is_caller: true },
-            Summons { index: self.index, node, purpose: Purpose::Step },
+        let (rendezvous, attach_request) = (
+            Rendezvous { job: self.job, attach_id, is_caller: true },
+            AttachRequest { index: self.index, node, purpose: Purpose::Step },
         );
-        let opening = Tunnel::open(self.endpoint.clone(), rendezvous, Some(summons), self.tries);
+        let opening = Tunnel::open(self.endpoint.clone(), rendezvous, Some(attach_request), self.tries);
         async move {
             let carrying = async {
                 let mut tunnel = opening.await?;

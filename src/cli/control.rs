@@ -8,7 +8,7 @@ use super::Place;
 use super::error::{Done, Failure};
 use super::output::{plural, say};
 use crate::client::Client;
-use crate::messages::client::{Controlled, Request, Watch, Watched};
+use crate::messages::wire::client::{Controlled, Request, Watch, Watched};
 use crate::model::state::State;
 use crate::model::target::{Action, Selector, Target};
 
@@ -67,7 +67,7 @@ pub async fn report(action: Action, done: Controlled, client: &mut Client) -> Do
             watched: Watched::Resolved(done.ending),
             progress: false,
             output: None,
-            leashed: false,
+            cancel_on_disconnect: false,
         });
         if !matches!(tokio::time::timeout(ENDING_PATIENCE, client.tell(&watch)).await, Ok(Ok(()))) {
             say!("some are still ending, and are killed after their grace period; `dunlin wait` waits for that");

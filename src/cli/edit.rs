@@ -7,7 +7,7 @@ use super::error::Done;
 use super::output::{plural, say};
 use crate::client::options::edit::EditOptions;
 use crate::client::pick;
-use crate::messages::client::Request;
+use crate::messages::wire::client::Request;
 use crate::model::target::Target;
 
 #[derive(Args)]

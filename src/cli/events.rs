@@ -7,8 +7,8 @@ use clap::Args;
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{Listing, Row, local_time, say, stdout};
-use crate::messages::client::{Reply, Request};
 use crate::messages::monitoring::{EventStart, EventView};
+use crate::messages::wire::client::{Reply, Request};
 
 #[derive(Args)]
 pub struct Events {

@@ -9,11 +9,11 @@ use toml::{Spanned, Table};
 
 use super::Place;
 use super::error::Done;
-use super::job_args::desk;
+use super::job_args::context;
 use super::output::{plural, print_line, say};
 use crate::client::options::flow;
 use crate::daemon::config::{line_at, read_toml};
-use crate::messages::client::{Flow, Step};
+use crate::messages::wire::client::{Flow, Step};
 use crate::model::dependency::{After, validate_flow_name};
 use crate::model::{Invalid, invalid, limits};
 
@@ -65,7 +65,7 @@ fn read(path: &Path, name: Option<String>) -> Result<Flow, Invalid> {
     written.sort_by_key(|(name, _)| name.span().start);
     let offsets: Vec<usize> = written.iter().map(|(name, _)| name.span().start).collect();
     let steps = written.into_iter().map(|(name, table)| (name.into_inner(), table)).collect();
-    flow::assemble(name, defaults, steps, &desk()).map_err(|(step, cause)| {
+    flow::assemble(name, defaults, steps, &context()).map_err(|(step, cause)| {
         let line = step.map(|at| format!(":{}", line_at(&text, offsets[at]))).unwrap_or_default();
         Invalid(format!("{file}{line}: {cause}"))
     })

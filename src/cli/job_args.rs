@@ -6,10 +6,10 @@ use clap::Args;
 
 use super::error::Done;
 use super::output::{note, plural, print_line, printable, say};
-use crate::client::options::Desk;
+use crate::client::options::SubmitContext;
 use crate::client::options::job::JobOptions;
 use crate::client::options::spec::Work;
-use crate::messages::client::Submission;
+use crate::messages::wire::client::Submission;
 use crate::model::Invalid;
 use crate::model::spec::JobSpec;
 use crate::model::text::OsText;
@@ -29,8 +29,8 @@ pub struct JobArgs {
 }
 
 /// This process's.
-pub fn desk() -> Desk {
-    Desk {
+pub fn context() -> SubmitContext {
+    SubmitContext {
         folder: std::env::current_dir().map_err(|error| error.to_string()),
         umask: crate::exec::process::umask(),
         variables: std::env::vars_os().map(|(name, value)| (name.into(), value.into())).collect(),
@@ -46,7 +46,7 @@ impl JobArgs {
         // clap drops the `--`, which is all that tells a command from a script.
         let is_command = std::env::args_os().nth_back(self.words.len()).is_some_and(|before| before == "--");
         let work = if is_command { Work::command(self.words) } else { Work::own_script_file(self.words) };
-        self.options.into_submission(work?, stays, &desk())
+        self.options.into_submission(work?, stays, &context())
     }
 }
 

@@ -13,9 +13,9 @@ use super::progress::ending;
 use crate::client::Client;
 use crate::client::details::JobDetail;
 use crate::client::pick;
-use crate::messages::client::{JobFilter, Reply, Request};
 use crate::messages::views::{Consumption, JobView, TaskView};
 use crate::messages::why::Cause;
+use crate::messages::wire::client::{JobFilter, Reply, Request};
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::state::State;
 use crate::model::target::Target;
@@ -226,8 +226,8 @@ fn describe(job: &JobView, spec: &JobSpec, used: Option<Consumption>, failures: 
                 format!(
                     "{}{}",
                     spec.priority,
-                    if spec.lift > 0 {
-                        format!("; lifted above other users' jobs, to {}", spec.lift)
+                    if spec.admin_priority > 0 {
+                        format!("; lifted above other users' jobs, to {}", spec.admin_priority)
                     } else {
                         String::new()
                     }

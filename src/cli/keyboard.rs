@@ -9,7 +9,7 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, InputModes, OptionalActions, SpecialCodeIndex, Termios};
 use tokio::sync::mpsc;
 
-use crate::messages::tunnel::{Terminal, Window};
+use crate::messages::wire::tunnel::{Terminal, Window};
 
 const READ_BYTES: usize = 64 << 10;
 const BACKGROUND_PAUSE: Duration = Duration::from_millis(200);

@@ -10,7 +10,7 @@ use super::output::{say, stdout};
 use super::progress::Watcher;
 use crate::client::Client;
 use crate::client::lines::Lines;
-use crate::messages::client::{Follow, LogQuery, Reply, Request, Watched};
+use crate::messages::wire::client::{Follow, LogQuery, Reply, Request, Watched};
 use crate::model::spec::{Sink, Stream};
 use crate::model::state::{Counts, State};
 use crate::model::target::Target;

@@ -2,45 +2,44 @@
 
 mod additions;
 mod backup;
-mod console;
+pub(crate) mod console;
 mod control;
 mod daemons;
-mod doctor;
+pub(crate) mod doctor;
 mod edit;
 mod embedded;
-mod error;
+pub(crate) mod error;
 mod events;
 mod flow;
-mod guesses;
-mod job_args;
+pub(crate) mod job_args;
 mod jobs;
-mod keyboard;
+pub(crate) mod keyboard;
 mod logs;
 mod manual;
 mod nodes;
-mod output;
+pub(crate) mod output;
 mod ping;
 mod policy;
 mod pool;
-mod progress;
+pub(crate) mod progress;
 mod prune;
 mod retry;
-mod run;
+pub(crate) mod run;
 mod servers;
 mod shares;
-mod shims;
 mod signal;
 mod sql;
 mod staging;
 mod status;
-mod steps;
+pub(crate) mod steps;
 mod submit;
+mod suggestions;
 mod tokens;
 mod top;
 mod up;
 mod wait;
 mod web;
-mod why;
+pub(crate) mod why;
 
 use std::future::ready;
 use std::path::{Path, PathBuf};
@@ -50,7 +49,8 @@ use futures_util::future::LocalBoxFuture;
 
 use self::error::Done;
 use crate::client::{self, Client};
-use crate::messages::errand::REMOTE_SHELL;
+use crate::compat;
+use crate::messages::wire::helper::REMOTE_SHELL;
 use crate::model::target::Action;
 use crate::net::endpoint::Endpoint;
 
@@ -176,7 +176,7 @@ enum Command {
     /// Print a shell's completions, or write the man pages
     Manual(manual::Manual),
     /// Fill a folder with another scheduler's commands, such as sbatch
-    Shims(shims::Shims),
+    Shims(compat::Shims),
     /// Copy the live store, with its output and keys, to a new folder
     Backup(backup::Backup),
     /// Time round trips to the server, by size
@@ -190,10 +190,10 @@ fn client_of(endpoint: Endpoint) -> Client {
 }
 
 /// What the global options say about where the cluster is.
-struct Place(Option<PathBuf>);
+pub struct Place(pub Option<PathBuf>);
 
 impl Place {
-    fn client(&self) -> Result<Client, error::Failure> {
+    pub fn client(&self) -> Result<Client, error::Failure> {
         Ok(client_of(client::locate(self.0.clone())?))
     }
 
@@ -209,10 +209,10 @@ pub fn main() -> u8 {
     if Path::new(&name).ends_with(REMOTE_SHELL) {
         return block_on(steps::remote_shell()).map_or_else(error::Failure::report, |()| 0);
     }
-    if let Some(shim) = shims::named(Path::new(&name)) {
-        return shims::run(shim, Place(named_folder));
+    if let Some(shim) = compat::named(Path::new(&name)) {
+        return compat::run(shim, Place(named_folder));
     }
-    let cli = Cli::try_parse().unwrap_or_else(|error| guesses::improve(error).exit());
+    let cli = Cli::try_parse().unwrap_or_else(|error| suggestions::improve(error).exit());
     let place = Place(cli.dir.or(named_folder));
     let done = match cli.command {
         Command::Server(server) => server.execute(&place),
@@ -222,7 +222,7 @@ pub fn main() -> u8 {
     done.map_or_else(error::Failure::report, |()| 0)
 }
 
-fn block_on(command: impl Future<Output = Done>) -> Done {
+pub(crate) fn block_on(command: impl Future<Output = Done>) -> Done {
     client::block_on(command)?
 }
 

@@ -13,8 +13,8 @@ use super::output::{
 use crate::client::Client;
 use crate::client::details::NodeDetail;
 use crate::client::options::moment::parse_moment;
-use crate::messages::client::{NodeAction, Reply, Request};
 use crate::messages::views::{NodeTask, NodeView};
+use crate::messages::wire::client::{NodeAction, Reply, Request};
 use crate::model::hostlist;
 use crate::model::node::StuckTask;
 use crate::model::time::Timestamp;

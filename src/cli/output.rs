@@ -14,7 +14,7 @@ use crate::model::time::{Timestamp, display_zone};
 macro_rules! say {
     ($($message:tt)*) => { $crate::cli::output::note(&format!($($message)*)) };
 }
-pub(super) use say;
+pub(crate) use say;
 
 pub fn note(message: &str) {
     let _ = io::stderr().write_all(format!("{}\n", printable(message)).as_bytes());

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{Listing, Row};
-use crate::messages::client::Request;
+use crate::messages::wire::client::Request;
 use crate::model::limits::SUBMIT_BYTES;
 use crate::model::units::{format_duration, format_size, parse_size};
 

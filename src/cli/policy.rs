@@ -8,8 +8,8 @@ use super::Place;
 use super::error::Done;
 use super::output::{Row, print_rows, say};
 use crate::client::pick;
-use crate::messages::client::Request;
 use crate::messages::views::{LimitView, PartitionView};
+use crate::messages::wire::client::Request;
 use crate::model::policy::{Limits, Measure};
 use crate::model::units::{format_duration, format_size};
 

@@ -7,13 +7,13 @@ use clap::{Args, Subcommand};
 
 use super::Place;
 use super::error::{Done, Failure};
-use super::job_args::desk;
+use super::job_args::context;
 use super::output::{Row, print_rows, say};
 use crate::client::options::job::parse_pair;
 use crate::client::{Client, pick};
-use crate::messages::client::Request;
-use crate::messages::hello::TokenKind;
 use crate::messages::views::PoolView;
+use crate::messages::wire::client::Request;
+use crate::messages::wire::hello::TokenKind;
 use crate::model::pool::{PoolSettings, Provider, Stage};
 use crate::model::units::{format_duration, parse_duration, parse_size};
 use crate::net::token::Token;
@@ -132,7 +132,7 @@ impl Add {
         if self.start.is_some() != (self.provider == Provider::Commands) {
             return Err(Failure::Usage("--start and --stop go with the provider commands, which needs them".into()));
         }
-        let (desk, name) = (desk(), self.name.unwrap_or(self.provider.to_string()));
+        let (context, name) = (context(), self.name.unwrap_or(self.provider.to_string()));
         let mut settings = PoolSettings {
             name: name.clone(),
             provider: self.provider,
@@ -145,8 +145,8 @@ impl Add {
             gpus: self.gpus,
             labels: self.labels.into_iter().collect(),
             words: self.start.into_iter().chain(self.stop).chain(self.options).map(Into::into).collect(),
-            environment: desk.environment(),
-            folder: desk.folder(None)?,
+            environment: context.environment(),
+            folder: context.folder(None)?,
             binary: std::env::current_exe()?.into(),
             token: String::new(),
         };

@@ -9,8 +9,8 @@ use super::error::Done;
 use super::output::{by_state, plural, say};
 use crate::client::lines::Lines;
 use crate::client::{Client, ClientError};
-use crate::messages::client::{Follow, OutputChunk, Reply, Unsuccessful, Watch, Watched};
 use crate::messages::views::TaskView;
+use crate::messages::wire::client::{Follow, OutputChunk, Reply, Unsuccessful, Watch, Watched};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::Stream;
@@ -35,14 +35,15 @@ pub struct Watcher {
     /// No bar is drawn while it is false.
     pub wants_bar: bool,
     /// The job is cancelled if this process vanishes.
-    pub leashed: bool,
+    pub cancel_on_disconnect: bool,
 }
 
 impl Watcher {
     pub async fn watch(&mut self, client: &mut Client, watched: Watched, output: Option<Follow>) -> Done {
         self.wants_bar &= io::stderr().is_terminal();
         let shows_output = output.is_some();
-        let watch = Watch { watched, progress: self.wants_bar, output, leashed: self.leashed };
+        let watch =
+            Watch { watched, progress: self.wants_bar, output, cancel_on_disconnect: self.cancel_on_disconnect };
         client.watch(watch, |reply| Ok::<_, super::error::Failure>(self.take(reply, shows_output)?)).await?;
         self.clear_bar();
         while let Some((stream, line)) = self.lines.take_rest() {

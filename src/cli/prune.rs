@@ -8,7 +8,7 @@ use super::Place;
 use super::error::Done;
 use super::output::{plural, say};
 use crate::client::pick;
-use crate::messages::client::Request;
+use crate::messages::wire::client::Request;
 use crate::model::target::Target;
 use crate::model::units::parse_duration;
 

@@ -3,7 +3,7 @@
 use super::console::{self, Console, Part, Parting};
 use super::{keyboard, staging};
 use crate::client::tunnel::Tunnel;
-use crate::messages::tunnel::{FromStep, Launch, MAIN_CALL, Purpose, Rendezvous, Summons, ToStep};
+use crate::messages::wire::tunnel::{AttachRequest, FromStep, Launch, MAIN_ATTACH_ID, Purpose, Rendezvous, ToStep};
 use std::io::{self, IsTerminal};
 use std::num::NonZero;
 use std::pin::pin;
@@ -19,7 +19,7 @@ use super::progress::Watcher;
 use super::submit::warn_of_misfit;
 use crate::client::Client;
 use crate::exec::signals::termination;
-use crate::messages::client::{Follow, Request, Submission, Submitted, Watched};
+use crate::messages::wire::client::{Follow, Request, Submission, Submitted, Watched};
 use crate::model::ids::JobId;
 use crate::model::outcome::Reason;
 use crate::model::spec::{Input, JobSpec, Stream};
@@ -83,10 +83,10 @@ impl Run {
 
 /// Returns what it has read of stdin. Where that is at its end already, as `/dev/null` is, the task needs no pipe.
 pub fn choose_input(
-    Submission { spec, leashed, .. }: &mut Submission,
+    Submission { spec, cancel_on_disconnect, .. }: &mut Submission,
     has_terminal: bool,
 ) -> Result<Option<Vec<u8>>, Failure> {
-    let is_fed = *leashed && spec.stdin.is_none();
+    let is_fed = *cancel_on_disconnect && spec.stdin.is_none();
     let first = (is_fed && !has_terminal).then(keyboard::peek).flatten().transpose();
     let first = first.map_err(|error| Failure::Usage(format!("cannot read stdin: {error}")))?;
     spec.input = match first.as_deref() {
@@ -107,10 +107,11 @@ async fn feed(endpoint: Endpoint, job: JobId, spec: &JobSpec, first: Option<Vec<
     if matters && (spec.retries > 0 || spec.retry_mem.is_some()) {
         say!("warning: stdin can be sent only once, so the task is not retried; give it a file to read instead");
     }
-    let rendezvous = Rendezvous { job, call: rand::random::<NonZero<u64>>().get(), is_caller: true };
-    let summons = Summons { index: spec.array.index_at(0), node: None, purpose: Purpose::Input { matters } };
+    let rendezvous = Rendezvous { job, attach_id: rand::random::<NonZero<u64>>().get(), is_caller: true };
+    let attach_request =
+        AttachRequest { index: spec.array.index_at(0), node: None, purpose: Purpose::Input { matters } };
     let mut tunnel: Tunnel<FromStep, ToStep> =
-        Tunnel::open(endpoint, rendezvous, Some(summons), console::TRIES).await?;
+        Tunnel::open(endpoint, rendezvous, Some(attach_request), console::TRIES).await?;
     let mut piece = Some(first);
     loop {
         match piece.take() {
@@ -137,7 +138,7 @@ async fn attend(endpoint: Endpoint, job: JobId, spec: &JobSpec, first_input: Opt
         Input::Terminal => {
             let parts = vec![Part {
                 node: None,
-                call: MAIN_CALL,
+                attach_id: MAIN_ATTACH_ID,
                 launch: Launch { terminal: Some(keyboard::terminal()), ..Launch::default() },
             }];
             let index = spec.array.index_at(0);
@@ -207,7 +208,8 @@ pub async fn run_on<H: Host>(
     first_input: Option<Vec<u8>>,
     host: H,
 ) -> Done {
-    let (is_single, leashed, spec) = (submission.spec.is_lone_task(), submission.leashed, submission.spec.clone());
+    let (is_single, cancel_on_disconnect, spec) =
+        (submission.spec.is_lone_task(), submission.cancel_on_disconnect, submission.spec.clone());
     // In place before the submit, so that no Ctrl-C can leave the job behind.
     let mut interrupted = pin!(termination(true)?);
     let mut canceller = Client::new(client.endpoint().clone());
@@ -226,8 +228,8 @@ pub async fn run_on<H: Host>(
     host.greet(&submitted)?;
 
     let mut watcher = Watcher::default();
-    (watcher.lines.whole, watcher.wants_bar, watcher.leashed) =
-        (!is_single, H::SHOWS_PROGRESS && spec.input != Input::Terminal, leashed);
+    (watcher.lines.whole, watcher.wants_bar, watcher.cancel_on_disconnect) =
+        (!is_single, H::SHOWS_PROGRESS && spec.input != Input::Terminal, cancel_on_disconnect);
     let follow = Follow { streams: vec![Stream::Stdout, Stream::Stderr], attempt: None, after: 0 };
     let watched = {
         let mut watching =

@@ -6,8 +6,8 @@ use super::Place;
 use super::error::Done;
 use super::output::{Row, print_rows, say};
 use crate::client::pick;
-use crate::messages::client::Request;
-use crate::messages::servers::ServerView;
+use crate::messages::wire::client::Request;
+use crate::messages::wire::raft::ServerView;
 
 #[derive(Args)]
 pub struct Servers {

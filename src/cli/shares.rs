@@ -8,8 +8,8 @@ use super::Place;
 use super::error::Done;
 use super::output::{Row, print_rows};
 use crate::client::pick;
-use crate::messages::client::Request;
 use crate::messages::views::{ShareView, UsageView};
+use crate::messages::wire::client::Request;
 use crate::model::state::named_enum;
 use crate::model::units::{format_duration, parse_duration};
 

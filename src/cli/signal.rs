@@ -6,7 +6,7 @@ use super::Place;
 use super::error::{Done, Failure};
 use super::output::{plural, say};
 use crate::client::pick;
-use crate::messages::client::Request;
+use crate::messages::wire::client::Request;
 use crate::model::signal::{Reach, TaskSignal};
 use crate::model::target::Target;
 

@@ -10,7 +10,7 @@ use serde::ser::SerializeMap;
 use super::Place;
 use super::error::{Done, Failure};
 use super::output::{Listing, printable, stdout};
-use crate::messages::client::{Reply, Request, SqlValue};
+use crate::messages::wire::client::{Reply, Request, SqlValue};
 use crate::model::limits::SQL_BYTES;
 use crate::model::units::parse_duration;
 

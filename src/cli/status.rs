@@ -8,8 +8,8 @@ use super::Place;
 use super::error::Done;
 use super::output::{Row, by_state, elapsed, plural, print_fields, print_json, print_line, print_table};
 use crate::client::pick;
-use crate::messages::client::Request;
 use crate::messages::views::{ActorView, StatusView};
+use crate::messages::wire::client::Request;
 use crate::model::units::{format_duration, format_size};
 
 #[derive(Args)]

@@ -12,8 +12,8 @@ use super::console::{Console, Manner, Part, TRIES};
 use super::error::{Done, Failure};
 use super::keyboard;
 use crate::client::{Client, pick};
-use crate::messages::client::{Allocation, Reply, Request};
-use crate::messages::tunnel::{Launch, Ranks};
+use crate::messages::wire::client::{Allocation, Reply, Request};
+use crate::messages::wire::tunnel::{Launch, Ranks};
 use crate::model::environment::Environment;
 use crate::model::ids::JobId;
 use crate::model::limits::RANKS;
@@ -62,7 +62,7 @@ pub struct Exec {
 }
 
 pub fn part(node: Option<String>, launch: Launch) -> Part {
-    Part { node, call: rand::random::<NonZero<u64>>().get(), launch }
+    Part { node, attach_id: rand::random::<NonZero<u64>>().get(), launch }
 }
 
 impl Attach {
@@ -105,7 +105,12 @@ pub fn own_console() -> Result<Console, Failure> {
 pub fn as_this_process() -> Launch {
     let (environment, scratch) =
         (Some(Environment::of(std::env::vars_os())), std::env::var_os("DUNLIN_SCRATCH").map(Into::into));
-    Launch { environment, scratch, habits: Some(crate::exec::process::habits()), ..Launch::default() }
+    Launch {
+        environment,
+        scratch,
+        inherited_limits: Some(crate::exec::process::inherited_limits()),
+        ..Launch::default()
+    }
 }
 
 impl Console {

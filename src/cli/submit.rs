@@ -6,7 +6,7 @@ use super::Place;
 use super::error::Done;
 use super::job_args::{JobArgs, print_first_commands};
 use super::output::{print_line, say};
-use crate::messages::client::Submitted;
+use crate::messages::wire::client::Submitted;
 
 #[derive(Args)]
 pub struct Submit {

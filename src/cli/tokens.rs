@@ -10,9 +10,9 @@ use super::Place;
 use super::error::{Done, Failure};
 use super::output::{Row, local_time, plural, print_line, print_rows, say};
 use crate::client::pick;
-use crate::messages::client::Request;
-use crate::messages::hello::TokenKind;
 use crate::messages::views::TokenView;
+use crate::messages::wire::client::Request;
+use crate::messages::wire::hello::TokenKind;
 use crate::net::token::Token;
 
 #[derive(Args)]

@@ -4,7 +4,7 @@ use super::options::sweep::Source;
 use super::options::values::Uses;
 use super::table::Table;
 use super::{Client, ClientError, pages};
-use crate::messages::client::{Addition, Reply, Request};
+use crate::messages::wire::client::{Addition, Reply, Request};
 use crate::model::array::Array;
 use crate::model::ids::JobId;
 use crate::model::sweep::{Sweep, cells};

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use crate::model::staging::beneath;
-use crate::net::parcel::BLOCK_BYTES;
+use crate::net::blob_stream::BLOCK_BYTES;
 
 /// Beyond this many, syncing the whole file system is quicker, although that writes other users' files too.
 const SYNCED_ONE_BY_ONE: usize = 64;

@@ -4,9 +4,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Client, ClientError, pick};
-use crate::messages::client::{Reply, Request};
 use crate::messages::views::{Consumption, JobView, NodeTask, NodeView};
 use crate::messages::why::Cause;
+use crate::messages::wire::client::{Reply, Request};
 use crate::model::dependency::Dependency;
 use crate::model::need::Counted;
 use crate::model::spec::JobSpec;
@@ -56,7 +56,7 @@ impl JobDetail {
             require: spec.require.clone(),
             exclusive: spec.exclusive,
             preemptible: spec.preemptible,
-            lifted: spec.lift > 0,
+            lifted: spec.admin_priority > 0,
             time_limit_seconds: spec.time_limit_ms.map(|limit| limit as f64 / 1000.0),
             max_running: spec.max_running,
             retries: spec.retries,

@@ -2,8 +2,8 @@
 
 use super::outage::Outage;
 use super::{Client, ClientError};
-use crate::messages::client::{Reply, Request};
 use crate::messages::monitoring::{EventStart, EventView};
+use crate::messages::wire::client::{Reply, Request};
 
 impl Client {
     /// Passes each event on once, for ever. A lost connection is passed on too, and ends nothing unless it lasts.

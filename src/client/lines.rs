@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::messages::client::OutputChunk;
+use crate::messages::wire::client::OutputChunk;
 use crate::model::ids::JobId;
 use crate::model::spec::Stream;
 

@@ -24,9 +24,9 @@ use tokio::time::timeout;
 
 pub use self::locate::{folder, locate};
 pub use self::submit::pages;
-use crate::messages::client::{Controlled, Ground, Reply, Request};
-use crate::messages::hello::Role;
-use crate::messages::servers::LOG_FILE;
+use crate::messages::wire::client::{Controlled, ErrorKind, Reply, Request};
+use crate::messages::wire::hello::Role;
+use crate::messages::wire::raft::LOG_FILE;
 use crate::model::target::{Action, Selector};
 use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
@@ -38,14 +38,14 @@ const RETRY_EVERY: Duration = Duration::from_millis(100);
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
     #[error("{1}")]
-    Refused(Ground, String),
+    Refused(ErrorKind, String),
     #[error("{0}")]
     Unreachable(String),
 }
 
 impl ClientError {
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self::Refused(Ground::Invalid, message.into())
+        Self::Refused(ErrorKind::Invalid, message.into())
     }
 }
 
@@ -124,15 +124,15 @@ impl Client {
             {
                 Ok(Some(Reply::Done)) => self.connection = answer.connection.take(),
                 Ok(Some(Reply::Ready)) => break,
-                Ok(Some(Reply::Refused(Ground::Leaderless, message))) => {
+                Ok(Some(Reply::Refused(ErrorKind::Leaderless, message))) => {
                     self.was_turned_away = true;
                     return Err(ClientError::Unreachable(message));
                 }
-                Ok(Some(Reply::Refused(ground, message))) => {
+                Ok(Some(Reply::Refused(kind, message))) => {
                     // The server hangs up on a caller that it does not let in.
                     self.connection =
-                        answer.connection.take().filter(|_| !matches!(ground, Ground::Stranger | Ground::Unable));
-                    return Err(ClientError::Refused(ground, message));
+                        answer.connection.take().filter(|_| !matches!(kind, ErrorKind::Stranger | ErrorKind::Unable));
+                    return Err(ClientError::Refused(kind, message));
                 }
                 Ok(Some(Reply::Note(note))) => (self.on_note)(note),
                 Ok(Some(reply)) => return Ok(Some(reply)),
@@ -229,7 +229,7 @@ impl Client {
     }
 }
 
-/// A runtime for one command or errand. A name look-up may still be under way at its end, and nothing waits for that.
+/// A runtime for one command or helper. A name look-up may still be under way at its end, and nothing waits for that.
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let done = tokio::task::LocalSet::new().block_on(&runtime, work);
@@ -241,7 +241,7 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
 macro_rules! pick {
     ($kind:ident) => {
         |reply| match reply {
-            $crate::messages::client::Reply::$kind(contents) => Some(contents),
+            $crate::messages::wire::client::Reply::$kind(contents) => Some(contents),
             _ => None,
         }
     };

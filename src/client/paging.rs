@@ -1,8 +1,8 @@
 //! Listings, a page at a time.
 
 use super::{Client, ClientError, pick};
-use crate::messages::client::{JobQuery, Reply, Request};
 use crate::messages::views::JobView;
+use crate::messages::wire::client::{JobQuery, Reply, Request};
 use crate::model::ids::JobId;
 
 pub struct Page<T> {

@@ -2,7 +2,7 @@
 
 use super::options::{placeholders, values::Uses};
 use super::{Client, ClientError, pick};
-use crate::messages::client::{Controlled, Reply, Request};
+use crate::messages::wire::client::{Controlled, Reply, Request};
 use crate::model::Invalid;
 use crate::model::edit::Edit;
 use crate::model::state::State;

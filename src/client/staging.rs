@@ -5,14 +5,14 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use super::{Client, ClientError, archive};
-use crate::messages::client::Request;
-use crate::messages::errand::Consignment;
+use crate::messages::wire::client::Request;
+use crate::messages::wire::helper::ResultHeader;
 use crate::model::ids::Digest;
 use crate::model::staging::beneath;
 use crate::model::target::Target;
 use crate::model::text::OsText;
+use crate::net::blob_stream::{self, BLOCK_BYTES, BlobStreamError};
 use crate::net::connection::Connection;
-use crate::net::parcel::{self, BLOCK_BYTES, ParcelError};
 
 struct Hashing<W>(W, blake3::Hasher);
 
@@ -27,10 +27,10 @@ impl<W: Write> Write for Hashing<W> {
 }
 
 impl Client {
-    pub fn parcel_error(&self, error: ParcelError) -> ClientError {
+    pub fn stream_error(&self, error: BlobStreamError) -> ClientError {
         match error {
-            ParcelError::Connection(error) => self.cut_off(&error.to_string()),
-            ParcelError::Failed(cause) => ClientError::invalid(cause),
+            BlobStreamError::Connection(error) => self.cut_off(&error.to_string()),
+            BlobStreamError::Failed(cause) => ClientError::invalid(cause),
         }
     }
 
@@ -55,7 +55,7 @@ impl Client {
     async fn send_file(&mut self, path: PathBuf, keeps_times: bool) -> Result<Digest, ClientError> {
         let mut connection = self.begin(&Request::StageIn).await?;
         let sending = async {
-            let packing = parcel::send(&mut connection, move |packer| {
+            let packing = blob_stream::send(&mut connection, move |packer| {
                 // The hash is quickest on long stretches.
                 let mut sink = BufWriter::with_capacity(BLOCK_BYTES, Hashing(packer, blake3::Hasher::new()));
                 archive::pack(&[path], keeps_times, &mut sink)?;
@@ -65,23 +65,23 @@ impl Client {
             connection.send(&digest).await?;
             Ok(digest)
         };
-        let digest = sending.await.map_err(|error| self.parcel_error(error))?;
+        let digest = sending.await.map_err(|error| self.stream_error(error))?;
         self.finish(connection).await.map(|()| digest)
     }
 
     /// Into the present folder: the results that the server still has. Returns how many tasks they were of.
     pub async fn fetch(&mut self, targets: Vec<Target>) -> Result<u64, ClientError> {
         let mut connection = self.begin(&Request::Results(targets)).await?;
-        let count = take_results(&mut connection).await.map_err(|error| self.parcel_error(error))?;
+        let count = take_results(&mut connection).await.map_err(|error| self.stream_error(error))?;
         self.finish(connection).await.map(|()| count)
     }
 }
 
 /// Into the present folder, until no more come.
-pub async fn take_results(connection: &mut Connection) -> Result<u64, ParcelError> {
+pub async fn take_results(connection: &mut Connection) -> Result<u64, BlobStreamError> {
     let mut count = 0;
-    while let Some(Consignment { task, targets }) = connection.receive::<Option<Consignment>>().await?.flatten() {
-        let receiving = parcel::receive(connection, move |unpacker| {
+    while let Some(ResultHeader { task, targets }) = connection.receive::<Option<ResultHeader>>().await?.flatten() {
+        let receiving = blob_stream::receive(connection, move |unpacker| {
             let targets: Option<Vec<PathBuf>> =
                 targets.iter().map(|target| beneath(Path::new(target.as_os_str()))).collect();
             archive::sync(&archive::unpack(
@@ -90,7 +90,7 @@ pub async fn take_results(connection: &mut Connection) -> Result<u64, ParcelErro
             )?)
         });
         receiving.await.map_err(|error| match error {
-            ParcelError::Failed(cause) => ParcelError::Failed(format!("task {task}: {cause}")),
+            BlobStreamError::Failed(cause) => BlobStreamError::Failed(format!("task {task}: {cause}")),
             other => other,
         })?;
         count += 1;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Client, ClientError, RETRY_EVERY, pick};
-use crate::messages::client::{Flow, Reply, Request, Submission, Submitted};
+use crate::messages::wire::client::{Flow, Reply, Request, Submission, Submitted};
 use crate::model::text::OsText;
 
 const RESUBMIT_FOR: Duration = Duration::from_secs(15);

@@ -11,9 +11,9 @@ use serde_bytes::ByteBuf;
 use tokio::sync::mpsc;
 
 use super::{Client, ClientError};
-use crate::messages::client::Request;
-use crate::messages::codec;
-use crate::messages::tunnel::{Leg, Rendezvous, Summons};
+use crate::messages::wire::client::Request;
+use crate::messages::wire::codec;
+use crate::messages::wire::tunnel::{AttachRequest, Rendezvous, TunnelFrame};
 use crate::model::limits::FRAME_BYTES;
 use crate::net::connection::{Connection, Duplex};
 use crate::net::endpoint::Endpoint;
@@ -32,7 +32,7 @@ pub enum Heard<T> {
 }
 
 enum Event {
-    Leg(io::Result<Leg>),
+    TunnelFrame(io::Result<TunnelFrame>),
     Met(Result<Box<Connection>, ClientError>),
 }
 
@@ -42,7 +42,7 @@ pub struct Tunnel<In, Out> {
     rendezvous: Rendezvous,
     /// How often to try for a cluster that cannot be reached.
     tries: u32,
-    link: Option<Duplex<Leg>>,
+    link: Option<Duplex<TunnelFrame>>,
     /// The other end has said where to go on.
     resumed: bool,
     events: (mpsc::UnboundedSender<Event>, mpsc::UnboundedReceiver<Event>),
@@ -64,10 +64,10 @@ impl<In: DeserializeOwned, Out: Serialize> Tunnel<In, Out> {
     pub async fn open(
         endpoint: Endpoint,
         rendezvous: Rendezvous,
-        summons: Option<Summons>,
+        attach_request: Option<AttachRequest>,
         tries: u32,
     ) -> Result<Self, ClientError> {
-        let connection = meet(endpoint.clone(), Request::Meet(rendezvous, summons), tries).await?;
+        let connection = meet(endpoint.clone(), Request::Meet(rendezvous, attach_request), tries).await?;
         let mut tunnel = Self {
             endpoint,
             rendezvous,
@@ -88,8 +88,8 @@ impl<In: DeserializeOwned, Out: Serialize> Tunnel<In, Out> {
 
     fn link_up(&mut self, connection: Connection) {
         let events = self.events.0.clone();
-        let link = connection.into_duplex(move |leg| drop(events.send(Event::Leg(leg))));
-        link.send(Leg::Resume(self.taken));
+        let link = connection.into_duplex(move |frame| drop(events.send(Event::TunnelFrame(frame))));
+        link.send(TunnelFrame::Resume(self.taken));
         self.link = Some(link);
     }
 
@@ -100,7 +100,7 @@ impl<In: DeserializeOwned, Out: Serialize> Tunnel<In, Out> {
     pub fn send(&mut self, message: &Out) {
         let mut frame = ByteBuf::new();
         codec::put_frame(&mut frame, message).expect("a step's messages are far below the limit of a frame");
-        self.link.iter().filter(|_| self.resumed).for_each(|link| link.send(Leg::Message(frame.clone())));
+        self.link.iter().filter(|_| self.resumed).for_each(|link| link.send(TunnelFrame::Message(frame.clone())));
         self.kept_bytes += charge(&frame);
         self.kept.push_back(frame);
     }
@@ -116,25 +116,25 @@ impl<In: DeserializeOwned, Out: Serialize> Tunnel<In, Out> {
     /// Safe to cancel. An error is final.
     pub async fn next(&mut self) -> Result<Heard<In>, ClientError> {
         match self.events.1.recv().await.expect("the tunnel has a sender of its own") {
-            Event::Leg(Ok(Leg::Message(frame))) => {
+            Event::TunnelFrame(Ok(TunnelFrame::Message(frame))) => {
                 (self.taken, self.untold_bytes) = (self.taken + 1, self.untold_bytes + charge(&frame));
                 if let Some(link) = self.link.as_ref().filter(|_| self.untold_bytes >= WINDOW / 4) {
-                    link.send(Leg::Taken(self.taken));
+                    link.send(TunnelFrame::Taken(self.taken));
                     self.untold_bytes = 0;
                 }
                 let message = codec::take_frame(&mut BytesMut::from(&frame[..]), FRAME_BYTES).ok().flatten();
                 return message.map(Heard::Message).ok_or(ClientError::invalid("the other end makes no sense"));
             }
-            Event::Leg(Ok(Leg::Taken(count))) => self.confirm(count),
-            Event::Leg(Ok(Leg::Resume(count))) => {
+            Event::TunnelFrame(Ok(TunnelFrame::Taken(count))) => self.confirm(count),
+            Event::TunnelFrame(Ok(TunnelFrame::Resume(count))) => {
                 self.confirm(count);
                 self.resumed = true;
                 self.link
                     .iter()
-                    .for_each(|link| self.kept.iter().for_each(|frame| link.send(Leg::Message(frame.clone()))));
+                    .for_each(|link| self.kept.iter().for_each(|frame| link.send(TunnelFrame::Message(frame.clone()))));
             }
-            Event::Leg(Ok(Leg::Gone)) => return Err(ClientError::invalid("the other end has gone")),
-            Event::Leg(Err(_)) => {
+            Event::TunnelFrame(Ok(TunnelFrame::Gone)) => return Err(ClientError::invalid("the other end has gone")),
+            Event::TunnelFrame(Err(_)) => {
                 (self.link, self.resumed) = (None, false);
                 let meeting = meet(self.endpoint.clone(), Request::Meet(self.rendezvous, None), self.tries);
                 let events = self.events.0.clone();

@@ -2,7 +2,7 @@
 
 use super::outage::Outage;
 use super::{Client, ClientError};
-use crate::messages::client::{Reply, Request, Watch, Watched};
+use crate::messages::wire::client::{Reply, Request, Watch, Watched};
 use crate::model::target::Selection;
 
 enum Interrupted<E> {

@@ -14,10 +14,12 @@ use super::config::{AgentConfig, Reread};
 use super::launch::Launch;
 use super::real_node::{self, Home, Host, Predecessor};
 use super::start_afresh;
-use crate::actors::agent::{Agent, Failure, Simulated, Started};
+use crate::actors::agent::{Agent, Failure, Started};
 use crate::actors::meter::Meter;
+use crate::agent::simulated::Simulated;
+use crate::agent::state::AgentState;
 use crate::exec::{gpus, hardware, process, tree, users};
-use crate::messages::hello::{Join, Secret};
+use crate::messages::wire::hello::{Join, Secret};
 use crate::model::limits::GPUS_PER_NODE;
 use crate::model::node::{Facts, NodeSpec, is_name_char};
 use crate::model::resources::Resources;
@@ -25,10 +27,9 @@ use crate::model::time::Timestamp;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::{Folder, read_or_create};
 use crate::net::lock::{Holder, Lock, Stopped};
-use crate::net::roaming::Roaming;
+use crate::net::server_list::ServerList;
 use crate::net::token::Token;
 use crate::net::{system, unix};
-use crate::sched::local::Local;
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 /// The runners of an Agent that was killed hold its lock until their tasks are dead.
@@ -58,7 +59,7 @@ pub async fn run(
     folder.create().with_context(|| format!("cannot use {}", folder.0.display()))?;
     let home = take_folder(&own, launch).with_context(in_use)?;
     let key = read_or_create(&own.keys(), || Ok(Secret::generate())).with_context(in_use)?;
-    let join = Join { spec, key, instance: rand::random(), seat: home.lock.seat()? };
+    let join = Join { spec, key, instance: rand::random(), lock_id: home.lock.id()? };
     let (signalled, left) = (launch.stop_requested()?, config.expires_at.map(|at| at.since(Timestamp::now())));
     let stop_requested = tokio::time::timeout(left.unwrap_or(Duration::MAX), signalled).map(drop).shared();
     let (nodes, _doors) = match simulate {
@@ -121,7 +122,7 @@ fn start_simulated(
             meter.clone(),
             endpoint.clone(),
             Join { spec, ..*join },
-            Local::default(),
+            AgentState::default(),
             Simulated::default(),
             stop.clone(),
         )
@@ -141,8 +142,8 @@ fn endpoint(folder: &Folder, own: &Folder, config: &AgentConfig, launch: Launch)
             "no token was given, by --token-file or DUNLIN_TOKEN, so this node waits for a server in its folder"
         );
     }
-    let roaming = token.map(|token| Arc::new(Roaming::new(token, own.0.join("servers.json"))));
-    Ok(roaming.map_or_else(|| Endpoint::Folder(folder.clone()), Endpoint::Roaming))
+    let server_list = token.map(|token| Arc::new(ServerList::new(token, own.0.join("servers.json"))));
+    Ok(server_list.map_or_else(|| Endpoint::Folder(folder.clone()), Endpoint::ServerList))
 }
 
 fn node_spec(config: &AgentConfig, found: &gpus::Found, simulated: bool) -> anyhow::Result<NodeSpec> {

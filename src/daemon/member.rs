@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail};
 
-use crate::actors::replica::Replica;
-use crate::messages::hello::Role;
-use crate::messages::servers::{Application, Decision, FOUNDER, Seat};
+use crate::messages::wire::hello::Role;
+use crate::messages::wire::raft::{Application, Decision, FOUNDER, RaftIdentity};
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::{Folder, write_durably};
 use crate::net::token::Token;
+use crate::server::raft::Replica;
 use crate::store::Location;
 use crate::store::replica::Log;
 
@@ -62,7 +62,7 @@ pub async fn obtain_keys(
         bail!("the cluster sent no keys")
     };
     write_durably(&folder.keys(), &keys)?;
-    Ok(Log::create(store, Seat { cluster, id: rand::random_range(FOUNDER + 1..u64::MAX) })?)
+    Ok(Log::create(store, RaftIdentity { cluster, id: rand::random_range(FOUNDER + 1..u64::MAX) })?)
 }
 
 pub async fn run(
@@ -75,9 +75,9 @@ pub async fn run(
     // After a restart through /proc/self/exe, it would be listed as "exe".
     rustix::thread::set_name(c"dunlin")?;
     let joining = async {
-        if replica.seat.id != FOUNDER && !replica.log.was_admitted()? {
+        if replica.identity.id != FOUNDER && !replica.log.was_admitted()? {
             match token_file {
-                Some(file) => apply(file, &Application { seat: Some(replica.seat), ..application })
+                Some(file) => apply(file, &Application { identity: Some(replica.identity), ..application })
                     .await
                     .map(|_| tracing::info!("joined the cluster"))?,
                 None => tracing::warn!("this server may not have finished joining; if so, start it with --join again"),

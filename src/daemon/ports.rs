@@ -8,10 +8,10 @@ use anyhow::Context;
 use tokio::net::{TcpListener, TcpSocket};
 
 use super::config::ServerConfig;
-use crate::actors::cluster::StartHttp;
 use crate::exec::hardware;
 use crate::net::folder::Folder;
 use crate::net::token::Token;
+use crate::server::cluster::StartHttp;
 use crate::web;
 
 /// The kernel lowers this to its own limit.

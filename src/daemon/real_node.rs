@@ -8,23 +8,25 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::config::{AgentConfig, Reread};
-use crate::actors::agent::{
-    Agent, Confinement, HealthCheck, Relay, RunnerEvent, Runners, Scripts, Started, ToAgentActor,
-};
+use crate::actors::agent::{Agent, Started, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
 use crate::actors::meter::Meter;
+use crate::agent::health::HealthCheck;
+use crate::agent::journal::Journal;
+use crate::agent::relay::Relay;
+use crate::agent::runners::{Confinement, RunnerEvent, Runners};
+use crate::agent::scripts::Scripts;
+use crate::agent::state::AgentState;
 use crate::exec::cpus::CpuPool;
 use crate::exec::gpus::{self, GpuWatch};
-use crate::exec::{cgroup, hardware, premises, process, tree};
-use crate::messages::hello::Join;
-use crate::messages::runner::{NodeCgroup, RunnerSetup};
+use crate::exec::{cgroup, hardware, process, task_dir, tree};
+use crate::messages::wire::hello::Join;
+use crate::messages::wire::runner::{NodeCgroup, RunnerSetup};
 use crate::model::node::{Enforcement, NodeSpec};
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
 use crate::net::lock::Lock;
 use crate::net::{system, unix};
-use crate::sched::local::Local;
-use crate::store::journal::Journal;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 /// Unlike /tmp, it is seldom kept in memory.
@@ -68,7 +70,7 @@ pub async fn start(
     stop: impl Future<Output = ()> + 'static,
 ) -> anyhow::Result<(Started, Doors)> {
     // Named after the lock, so that the node's next Agent finds them, and no other node's does.
-    let unique = format!("dunlin-{}", join.seat.short_hex());
+    let unique = format!("dunlin-{}", join.lock_id.short_hex());
     let public = serves_all.then(|| system::Public::create(&unique)).and_then(|made| {
         made.inspect_err(
             |error| tracing::warn!(%error, "no runtime folder, so other users must be able to reach the node's own"),
@@ -98,7 +100,7 @@ pub async fn start(
     let scratch =
         config.scratch.clone().or_else(|| std::env::var_os("TMPDIR").map(Into::into)).filter(|path| path.is_absolute());
     let scratch = scratch.unwrap_or(DEFAULT_SCRATCH.into()).join(&unique);
-    premises::remove_all(&scratch);
+    task_dir::remove_all(&scratch);
     actix_rt::spawn(trim_caches(scratch.clone()));
     let setup = RunnerSetup {
         node: node.clone(),
@@ -123,14 +125,14 @@ pub async fn start(
         actix_rt::spawn(relay.clone().serve(listener));
     }
 
-    let mut local = Local::resuming(unreported);
+    let mut state = AgentState::resuming(unreported);
     let check = config.health_check.clone().map(|command| HealthCheck { command, setup, lock: home.lock.clone() });
     if let Some(check) = &check {
         // Before joining, so that a sick node never gets a task.
-        local.set_ailment(check.run().await.context("cannot run the health check")?);
+        state.set_health_failure(check.run().await.context("cannot run the health check")?);
     }
     let spec = join.spec.clone();
-    let (agent, started) = Agent::start(Meter::single("agent"), endpoint, join, local, runners, stop);
+    let (agent, started) = Agent::start(Meter::single("agent"), endpoint, join, state, runners, stop);
     Runners::attend(&agent, capacity.cpus)?;
     let mut restarts = crate::exec::signals::Signals::catch([libc::SIGUSR2])?;
     agent.send_when(async move {
@@ -150,7 +152,7 @@ pub async fn start(
             loop {
                 tokio::time::sleep(interval).await;
                 match check.run().await {
-                    Ok(ailment) => agent.send(ToAgentActor::Health(ailment)),
+                    Ok(health_failure) => agent.send(ToAgentActor::Health(health_failure)),
                     Err(error) => tracing::warn!(%error, "cannot run the health check"),
                 }
             }
@@ -172,7 +174,7 @@ async fn watch_gpus(watch: Arc<GpuWatch>, agent: Mailbox<Agent<Runners>>) {
 async fn trim_caches(scratch: PathBuf) {
     for round in 1u64.. {
         tokio::time::sleep(TRIM_INTERVAL.0).await;
-        let trim = if round % TRIM_INTERVAL.1 == 0 { premises::trim_caches } else { premises::trim_caches_if_tight };
+        let trim = if round % TRIM_INTERVAL.1 == 0 { task_dir::trim_caches } else { task_dir::trim_caches_if_tight };
         let scratch = scratch.clone();
         let _ = tokio::task::spawn_blocking(move || trim(&scratch)).await;
     }

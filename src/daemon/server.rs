@@ -11,14 +11,10 @@ use super::config::{Config, Reread};
 use super::launch::Launch;
 use super::member::{self, End};
 use super::ports::{addresses, http_starter, listen};
-use crate::actors::cluster::{Cluster, Reload, ServerSettings};
-use crate::actors::janitor::Retention;
-use crate::actors::listener::{self, Reception};
-use crate::actors::replica::Replica;
 use crate::actors::supervisor::{Ending, Supervisor, ToSupervisor};
 use crate::exec::{hardware, process, users};
-use crate::messages::hello::TokenKind;
-use crate::messages::servers::{Application, Member};
+use crate::messages::wire::hello::TokenKind;
+use crate::messages::wire::raft::{Application, RaftMember};
 use crate::model::Invalid;
 use crate::model::policy::{Limits, Measure, Policy};
 use crate::net::folder::{Folder, write_durably};
@@ -26,6 +22,10 @@ use crate::net::identity::Identity;
 use crate::net::lock::{Holder, Lock, Stopped};
 use crate::net::token::Token;
 use crate::net::{system, unix};
+use crate::server::cluster::{Cluster, Reload, ServerSettings};
+use crate::server::listener::{self, Reception};
+use crate::server::raft::Replica;
+use crate::server::retention::RetentionPolicy;
 use crate::store::Location;
 use crate::store::replica::Log;
 
@@ -47,7 +47,7 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     let (address, store) = (tcp.local_addr()?, Location::new(&folder.0)?);
     let addresses = addresses(address, config.advertise.as_deref());
     let owner = users::name_of(unix::own_uid()).context("cannot look up this user")?;
-    let application = Application { member: Member::at(&addresses), user: owner.clone(), seat: None };
+    let application = Application { member: RaftMember::at(&addresses), user: owner.clone(), identity: None };
     let mut stop_requested = std::pin::pin!(stop_requested);
     if let Some(token_file) = config.join.as_deref().filter(|_| !Log::file(&folder.0).exists()) {
         tokio::select! {
@@ -72,7 +72,7 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
         bench_time: config.bench_time.unwrap_or(DEFAULT_BENCH_TIME),
         has_run: folder.owner_token().exists(),
         listen: address.to_string(),
-        retention: Retention { jobs: config.retention, output: config.output_retention },
+        retention: RetentionPolicy { jobs: config.retention, output: config.output_retention },
     };
     let serve_http = |cluster: &Arc<Cluster>| config.http.map(|_| cluster.serve_http()).transpose();
     let (shards, token_file) = (settings.shards, config.join.as_deref());

@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal};
 use super::devices::deny_gpus;
 use super::memory_gauge::MemoryGauge;
 use super::oom::OomWatch;
-use crate::messages::runner::{NodeCgroup, TaskStart};
+use crate::messages::wire::runner::{NodeCgroup, TaskStart};
 
 /// On v2 a group with processes of its own can give its children no controllers, so the Agent moves here.
 const AGENT_LEAF: &str = "agent";

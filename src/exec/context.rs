@@ -1,7 +1,7 @@
 //! The submitter's context: what a task inherits besides variables and the umask, and which variables hold only on the
 //! submitter's host.
 //!
-//! The context travels in the job's environment, as it does in Slurm's `SLURM_RLIMIT_*`. So it is stored once for many
+//! The context travels in the job's environment. So it is stored once for many
 //! jobs, and a submit key does not compare it.
 
 use std::ffi::CStr;
@@ -10,7 +10,7 @@ use nix::unistd::Group;
 use rustix::process::{Gid, Resource, Rlimit, getgid, getgroups, getrlimit, getuid};
 
 use super::hardware;
-use crate::model::environment::{Environment, FROM_PREEMPTIBLE};
+use crate::model::environment::{Environment, FROM_PREEMPTIBLE, HOST_VARIABLES};
 use crate::model::text::OsText;
 
 const HOST: &str = "DUNLIN_SUBMIT_HOST";
@@ -25,23 +25,6 @@ const ALWAYS_PASSED: [(&str, Resource); 4] =
 const PASSED_IF_CHOSEN: [(&str, Resource); 4] =
     [("memlock", Resource::Memlock), ("as", Resource::As), ("data", Resource::Data), ("cpu", Resource::Cpu)];
 
-/// These describe the submitter's host, or lead to its services. Another host drops them.
-const HOST_VARIABLES: [&str; 14] = [
-    "DISPLAY",
-    "WAYLAND_DISPLAY",
-    "XAUTHORITY",
-    "DBUS_SESSION_BUS_ADDRESS",
-    "HOSTTYPE",
-    "MACHTYPE",
-    "SLURMD_NODENAME",
-    "SLURM_NODEID",
-    "SLURM_CPUS_ON_NODE",
-    "SLURM_GPUS_ON_NODE",
-    "SLURM_MEM_PER_NODE",
-    "SLURM_JOB_GPUS",
-    "SLURM_STEP_GPUS",
-    "GPU_DEVICE_ORDINAL",
-];
 /// Shells export the host's name in these.
 pub const HOST_NAME_VARIABLES: [&str; 2] = ["HOSTNAME", "HOST"];
 /// A task keeps each of these only if it can write to that path. Otherwise it gets the entry beside it, or none.

@@ -3,7 +3,7 @@
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use crate::messages::runner::{Gpu, NodeGpus};
+use crate::messages::wire::runner::{Gpu, NodeGpus};
 
 /// NVML and `nvidia-smi` number devices in this order. By default CUDA has another.
 const PCI_ORDER: &str = "PCI_BUS_ID";

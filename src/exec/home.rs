@@ -1,4 +1,4 @@
-//! Starting an errand on the host that a job came from.
+//! Starting a helper on the host that a job came from.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -6,15 +6,15 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use super::process::own_binary;
-use crate::messages::errand::HOME_ERRAND;
+use crate::messages::wire::helper::HOME_HELPER;
 
 /// Returns the other end of its stdin. It becomes `user`, with that primary group if one is given, before it reads anything.
-pub fn start_errand(user: Option<(&str, Option<&str>)>) -> io::Result<UnixStream> {
+pub fn start_helper(user: Option<(&str, Option<&str>)>) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     let mut command = own_binary();
     command
-        .arg(HOME_ERRAND)
+        .arg(HOME_HELPER)
         .args(user.into_iter().flat_map(|(user, group)| [user].into_iter().chain(group)))
         .env_clear()
         .current_dir("/");

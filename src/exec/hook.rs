@@ -15,7 +15,7 @@ use super::process::{Reaped, reap, since_boot};
 use super::runner::AgentSocket;
 use super::spawn::{Outlet, Plan, SHELL, Spawner};
 use super::tree;
-use crate::messages::runner::{STUCK_AFTER, StopCause, ToRunner};
+use crate::messages::wire::runner::{STUCK_AFTER, StopCause, ToRunner};
 
 const PATH: &std::ffi::CStr = c"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const KILL_INTERVAL: Duration = Duration::from_millis(20);

@@ -14,22 +14,22 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
 use rustix::thread::CpuSet;
 
-use super::premises::Premises;
 use super::spawn::{CheckedVariable, Outlet, Plan, SHELL, Spawner, Stage};
+use super::task_dir::TaskDir;
 use super::{context, hardware, threads};
-use crate::messages::codec;
-use crate::messages::errand::{TASK_ERRAND, TaskOrder, Work};
-use crate::messages::runner::{Assignment, Hooks, Login, RunnerSetup, TaskStart};
-use crate::messages::tunnel::MAIN_CALL;
+use crate::compat::job::AttemptContext;
+use crate::compat::job::task_override::TaskOverride;
+use crate::messages::wire::codec;
+use crate::messages::wire::helper::{TASK_HELPER, TaskHelperRequest, Work};
+use crate::messages::wire::runner::{Assignment, Hooks, Login, RunnerSetup, TaskStart};
+use crate::messages::wire::tunnel::MAIN_ATTACH_ID;
 use crate::model::environment::FROM_PREEMPTIBLE;
 use crate::model::environment::variable_name;
-use crate::model::guise::{Occasion, System};
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::resources::{Resources, Share};
 use crate::model::spec::{Input, JobDefinition, Program, Sink};
 use crate::model::sweep::{Sweep, placeholders};
 use crate::model::text::OsText;
-use crate::model::variant::Variant;
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -52,7 +52,7 @@ pub struct Launcher {
     /// The variables that dunlin sets for the whole job.
     own_variables: Vec<Vec<u8>>,
     limits: Vec<(Resource, Rlimit)>,
-    /// A task with a row, or with premises, has its own instead.
+    /// A task with a row, or with task folder, has its own instead.
     invocation: Invocation,
 }
 
@@ -77,13 +77,13 @@ pub struct Launched {
 pub struct Prepared<'a> {
     pub launcher: &'a Launcher,
     pub task: &'a TaskStart,
-    pub premises: Option<Premises>,
-    pub variant: Option<Variant>,
+    pub task_dir: Option<TaskDir>,
+    pub task_override: Option<TaskOverride>,
     own_invocation: Option<Invocation>,
     variables: Vec<CString>,
     /// How many of those the invocation surely lacks. The rest replace the invocation's.
     new_variables: usize,
-    /// Where the errands of its steps name the leftover processes that they had to kill.
+    /// Where the helpers of its steps name the leftover processes that they had to kill.
     step_notes: OnceCell<File>,
     null: BorrowedFd<'a>,
     spawner: &'a Spawner,
@@ -115,30 +115,37 @@ impl Launcher {
         let spec = &self.job.spec;
         let row = spec.sweep.as_ref().map(|sweep| task.row.as_ref().map(|row| (sweep, row)));
         let row = row.map(|row| row.ok_or("its row is missing from the server's store")).transpose()?;
-        let variant = spec.variant(self.job.id, task.attempt, row.map(|(_, row)| &*row.0)).map_err(|cause| cause.0)?;
-        let node_file = spec.guise.as_ref().and_then(|_| self.with_occasion(task, |occasion| occasion.node_file()));
-        let premises = Premises::prepare(&self.setup, spec, task, self.login.as_ref(), node_file).map_err(|error| {
+        let task_override =
+            spec.task_override(self.job.id, task.attempt, row.map(|(_, row)| &*row.0)).map_err(|cause| cause.0)?;
+        let node_file = spec
+            .compat
+            .as_ref()
+            .and_then(|_| self.with_attempt_context(task, |attempt_context| attempt_context.node_file()));
+        let task_dir = TaskDir::prepare(&self.setup, spec, task, self.login.as_ref(), node_file).map_err(|error| {
             format!("cannot make a scratch folder in {} on {}: {error}", self.setup.scratch.display(), self.setup.node)
         })?;
-        let own_invocation = (row.is_some() || premises.is_some() || variant.is_some())
-            .then(|| self.invocation(row.filter(|_| variant.is_none()), premises.as_ref(), variant.as_ref()));
+        let own_invocation = (row.is_some() || task_dir.is_some() || task_override.is_some()).then(|| {
+            self.invocation(row.filter(|_| task_override.is_none()), task_dir.as_ref(), task_override.as_ref())
+        });
         let confines_gpus = self.setup.cgroup.as_ref().is_some_and(|node| node.devices.is_some());
         let mut variables = Vec::from(self.task_variables(task, confines_gpus));
         variables.extend(self.thread_variables(task, own_invocation.as_ref().unwrap_or(&self.invocation)));
         let new_variables = variables.len();
         variables.extend(self.device_order(task));
-        if spec.guise.is_some() {
+        if spec.compat.is_some() {
             let own = || (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
             let (uid, gid) = self.login.as_ref().map_or_else(own, |login| (login.uid, login.gid));
-            let all = BTreeMap::from_iter(self.with_occasion(task, |occasion| occasion.command_variables(uid, gid)));
+            let all = BTreeMap::from_iter(
+                self.with_attempt_context(task, |attempt_context| attempt_context.command_variables(uid, gid)),
+            );
             variables.extend(all.into_iter().map(|(name, value)| c_string(format!("{name}={value}"))));
         }
         let step_notes = OnceCell::new();
         Ok(Prepared {
             launcher: self,
             task,
-            premises,
-            variant,
+            task_dir,
+            task_override,
             own_invocation,
             variables,
             new_variables,
@@ -161,28 +168,28 @@ impl Launcher {
         defaults.into_iter().map(|(name, value)| c_string(format!("{name}={value}")))
     }
 
-    fn with_occasion<T>(&self, task: &TaskStart, use_it: impl FnOnce(Occasion) -> T) -> T {
+    fn with_attempt_context<T>(&self, task: &TaskStart, use_it: impl FnOnce(AttemptContext) -> T) -> T {
         let resources = Resources { cpus: task.cpu_count, mem: task.mem };
         let own = [Share { node: self.setup.node.clone(), resources, gpus: task.gpus.clone() }];
         let (JobDefinition { id, owner, spec, .. }, shares) =
             (&*self.job, if task.allocation.is_empty() { &own } else { &task.allocation[..] });
-        use_it(Occasion { job: *id, owner, spec, index: task.index, attempt: task.attempt, shares })
+        use_it(AttemptContext { job: *id, owner, spec, index: task.index, attempt: task.attempt, shares })
     }
 
     fn invocation(
         &self,
         row: Option<(&Sweep, &OsText)>,
-        premises: Option<&Premises>,
-        variant: Option<&Variant>,
+        task_dir: Option<&TaskDir>,
+        task_override: Option<&TaskOverride>,
     ) -> Invocation {
         let spec = &self.job.spec;
         let expand = |text: &[u8]| row.map_or_else(|| text.to_vec(), |(sweep, row)| sweep.expand(text, row));
         let mut argv = match &spec.program {
-            Program::Command(command) => vec![c_string(match variant {
-                Some(variant) if variant.local(&variant.program) != variant.program => {
-                    format!("./{}", variant.local(&variant.program)).into()
+            Program::Command(command) => vec![c_string(match task_override {
+                Some(task_override) if task_override.local(&task_override.program) != task_override.program => {
+                    format!("./{}", task_override.local(&task_override.program)).into()
                 }
-                Some(variant) => variant.program.clone().into(),
+                Some(task_override) => task_override.program.clone().into(),
                 None => expand(&command.0),
             })],
             Program::Script { text, .. } => {
@@ -191,26 +198,28 @@ impl Launcher {
             }
         };
         argv.extend(spec.args.iter().map(|arg| c_string(expand(&arg.0))));
-        argv.extend(variant.iter().flat_map(|variant| &variant.args).map(c_string));
+        argv.extend(task_override.iter().flat_map(|task_override| &task_override.args).map(c_string));
 
         let own_folder = row.and_then(|(sweep, _)| sweep.cwd.as_ref()).map(|cwd| OsText(expand(&cwd.0)));
         let own_folder = own_folder.map(|cwd| OsText::from(Path::new(spec.cwd.as_os_str()).join(cwd.as_os_str())));
-        let own_folder = variant.map(|variant| (&variant.folder).into()).or(own_folder);
-        let own_folder = premises.filter(|_| spec.is_staged()).map(|premises| premises.scratch().into()).or(own_folder);
+        let own_folder = task_override.map(|task_override| (&task_override.folder).into()).or(own_folder);
+        let own_folder = task_dir.filter(|_| spec.is_staged()).map(|task_dir| task_dir.scratch().into()).or(own_folder);
         let cwd = own_folder.as_ref().unwrap_or(&spec.cwd);
         let plain_cwd: std::path::PathBuf = std::path::Path::new(cwd.as_os_str()).components().collect();
         let mut set = vec![[b"PWD=", plain_cwd.as_os_str().as_encoded_bytes()].concat()];
-        if premises.is_some() {
+        if task_dir.is_some() {
             set.push([b"DUNLIN_SUBMIT_DIR=", &spec.cwd.0[..]].concat());
         }
         let host_names = context::HOST_NAME_VARIABLES.iter().filter(|name| self.job.environment.get(name).is_some());
         set.extend(host_names.map(|name| format!("{name}={}", hardware::host_name()).into_bytes()));
-        set.extend(premises.iter().flat_map(|premises| &premises.variables).map(|entry| entry.as_bytes().to_vec()));
+        set.extend(task_dir.iter().flat_map(|task_dir| &task_dir.variables).map(|entry| entry.as_bytes().to_vec()));
         set.extend(spec.env.iter().map(|entry| {
             let (name, value) = entry.0.split_at(variable_name(&entry.0).len());
             [name, &expand(value)].concat()
         }));
-        set.extend(variant.iter().flat_map(|variant| &variant.env).map(|entry| entry.clone().into_bytes()));
+        set.extend(
+            task_override.iter().flat_map(|task_override| &task_override.env).map(|entry| entry.clone().into_bytes()),
+        );
         set.extend(row.into_iter().flat_map(|(sweep, row)| sweep.variables(row)));
         let set = set.iter().chain(&self.own_variables).map(Vec::as_slice);
         let foreign = context::foreign_variables(&self.job.environment);
@@ -233,7 +242,7 @@ impl Launcher {
         entries.reverse();
 
         let path = entries.iter().find_map(|entry| entry.strip_prefix(b"PATH=")).unwrap_or(DEFAULT_PATH);
-        let is_own_program = spec.guise.as_ref().is_some_and(|guise| guise.is_own_program);
+        let is_own_program = spec.compat.as_ref().is_some_and(|compat| compat.is_own_program);
         let programs = if is_own_program { vec![OWN_PROGRAM.into()] } else { candidates(argv[0].as_bytes(), path) };
         let env = entries.into_iter().map(c_string).collect();
         Invocation { programs, argv, env, checked_variables, cwd: c_string(&cwd.0) }
@@ -279,8 +288,8 @@ impl Launcher {
     /// Also says whether each task has a file of its own by it.
     fn expand_path(&self, pattern: &OsText, task: &TaskStart) -> (OsText, bool) {
         let spec = &self.job.spec;
-        match &spec.guise {
-            Some(_) => self.with_occasion(task, |occasion| occasion.path(&pattern.0, None)),
+        match &spec.compat {
+            Some(_) => self.with_attempt_context(task, |attempt_context| attempt_context.path(&pattern.0, None)),
             None => (
                 spec.fill_path(pattern, self.job.id, task.index, task.attempt, task.row.as_ref()),
                 placeholders(&pattern.0).iter().any(|name| name == "task"),
@@ -332,11 +341,11 @@ impl Prepared<'_> {
     /// Of stdin, stdout or stderr, by its descriptor.
     fn stream_path(&self, stream: usize) -> Option<(OsText, bool)> {
         let spec = &self.launcher.job.spec;
-        match &self.variant {
+        match &self.task_override {
             _ if self.task.follows => None,
-            Some(variant) => {
-                let path = Some(&variant.streams[stream]).filter(|path| !path.is_empty())?;
-                Some((variant.local(path).into(), false))
+            Some(task_override) => {
+                let path = Some(&task_override.streams[stream]).filter(|path| !path.is_empty())?;
+                Some((task_override.local(path).into(), false))
             }
             None => Some(
                 self.launcher
@@ -355,9 +364,9 @@ impl Prepared<'_> {
     }
 
     /// Users of other schedulers look in a job's own file for why it was ended. None if it has none.
-    pub fn epitaph(&self, outcome: &Outcome) -> Option<impl FnOnce() -> io::Result<Pid>> {
+    pub fn termination_message(&self, outcome: &Outcome) -> Option<impl FnOnce() -> io::Result<Pid>> {
         let (job, node) = (&self.launcher.job, &self.launcher.setup.node);
-        job.spec.system().filter(|system| *system != System::Condor)?;
+        job.spec.system().filter(|system| system.writes_termination_message())?;
         let cause = match outcome.reason? {
             Reason::TimeLimit => "CANCELLED DUE TO TIME LIMIT".into(),
             Reason::OutOfMemory => "KILLED FOR BEING OUT OF MEMORY (oom-kill)".into(),
@@ -430,12 +439,12 @@ impl Prepared<'_> {
             _ => (Reason::Launch, launcher.explain(plan, stage, &error)),
         };
         let pid = match spec.input {
-            _ if self.task.follows => self.spawn_errand(Work::Wait, Plan { limits: &[], ..plan }, explain),
+            _ if self.task.follows => self.spawn_helper(Work::Wait, Plan { limits: &[], ..plan }, explain),
             Input::Terminal => {
                 let command = plan.argv.iter().map(|word| OsText(word.as_bytes().into())).collect();
                 let (cpus, cpu_count) = (Vec::new(), self.task.cpu_count);
                 let plan = Plan { stdout: Outlet::Descriptor(self.step_notes()), ..plan };
-                self.spawn_errand(Work::Step { call: MAIN_CALL, command, cpus, cpu_count }, plan, explain)
+                self.spawn_helper(Work::Step { attach_id: MAIN_ATTACH_ID, command, cpus, cpu_count }, plan, explain)
             }
             _ => self.spawner.spawn(&plan).map_err(|failure| explain(&plan, failure)),
         }?;
@@ -445,7 +454,7 @@ impl Prepared<'_> {
     }
 
     /// With the task's user and environment. Only a step has the task's limits, which it passes on to the user's processes.
-    pub fn send_errand(&self, work: Work, cgroups: &[BorrowedFd], output: Option<BorrowedFd>) -> io::Result<Pid> {
+    pub fn send_helper(&self, work: Work, cgroups: &[BorrowedFd], output: Option<BorrowedFd>) -> io::Result<Pid> {
         let (plan, output) = (self.plan(cgroups), output.unwrap_or(self.null));
         let (stdout, stderr, limits) = match work {
             Work::Step { .. } => (self.step_notes(), self.null, plan.limits),
@@ -454,7 +463,7 @@ impl Prepared<'_> {
             _ => (output, output, &[][..]),
         };
         let [stdout, stderr] = [stdout, stderr].map(Outlet::Descriptor);
-        self.spawn_errand(work, Plan { stdout, stderr, limits, ..plan }, |_, (_, error)| error)
+        self.spawn_helper(work, Plan { stdout, stderr, limits, ..plan }, |_, (_, error)| error)
     }
 
     fn step_notes(&self) -> BorrowedFd<'_> {
@@ -473,24 +482,24 @@ impl Prepared<'_> {
         Some(String::from_utf8_lossy(&text[..length]).lines().next()?.replace(char::is_control, ""))
     }
 
-    fn spawn_errand<E>(
+    fn spawn_helper<E>(
         &self,
         work: Work,
         plan: Plan,
         explain: impl FnOnce(&Plan, (Stage, io::Error)) -> E,
     ) -> Result<Pid, E> {
         let (socket, folder) = (self.launcher.setup.socket.clone(), as_path(plan.cwd).into());
-        let order = match in_memory_file(&TaskOrder { key: self.task.key, socket, folder, work }) {
+        let order = match in_memory_file(&TaskHelperRequest { key: self.task.key, socket, folder, work }) {
             Ok(order) => order,
             Err(error) => return Err(explain(&plan, (Stage::Process, error))),
         };
-        let (programs, argv) = ([OWN_PROGRAM.into()], ["dunlin", TASK_ERRAND].map(c_string));
+        let (programs, argv) = ([OWN_PROGRAM.into()], ["dunlin", TASK_HELPER].map(c_string));
         let plan = Plan { programs: &programs, argv: &argv, cwd: c"/", stdin: order.as_fd(), ..plan };
         self.spawner.spawn(&plan).map_err(|failure| explain(&plan, failure))
     }
 }
 
-fn in_memory_file(order: &TaskOrder) -> io::Result<File> {
+fn in_memory_file(order: &TaskHelperRequest) -> io::Result<File> {
     let (file, mut frame) = (File::from(memfd_create(c"order", MemfdFlags::CLOEXEC)?), Vec::new());
     codec::put_frame(&mut frame, order)?;
     file.write_all_at(&frame, 0).map(|()| file)

@@ -1,5 +1,6 @@
 //! Running tasks on a node: the runner process, and what it needs of the operating system.
 
+mod attached_steps;
 pub mod cgroup;
 pub mod context;
 pub mod cpus;
@@ -13,14 +14,13 @@ pub mod leftovers;
 pub mod memory;
 mod memory_gauge;
 mod oom;
-pub mod premises;
 pub mod process;
 pub mod runner;
 pub mod shared_memory;
 pub mod signals;
 mod spawn;
 mod step;
+pub mod task_dir;
 pub mod threads;
 pub mod tree;
 pub mod users;
-mod visits;

@@ -11,7 +11,7 @@ use std::path::Path;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::cgroup::number;
-use crate::messages::runner::NodeCgroup;
+use crate::messages::wire::runner::NodeCgroup;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shortage {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit};
 
-use crate::messages::tunnel::Habits;
+use crate::messages::wire::tunnel::InheritedLimits;
 use crate::model::outcome::Usage;
 use rustix::fs::Mode;
 
@@ -65,14 +65,17 @@ pub fn umask() -> u32 {
     mask.bits()
 }
 
-pub fn habits() -> Habits {
-    Habits { umask: umask(), limits: PASSED_LIMITS.map(|resource| rustix::process::getrlimit(resource).current) }
+pub fn inherited_limits() -> InheritedLimits {
+    InheritedLimits {
+        umask: umask(),
+        limits: PASSED_LIMITS.map(|resource| rustix::process::getrlimit(resource).current),
+    }
 }
 
 /// As far as this process's hard limits allow.
-pub fn adopt(habits: &Habits) -> io::Result<()> {
-    rustix::process::umask(Mode::from_bits_truncate(habits.umask));
-    PASSED_LIMITS.into_iter().zip(habits.limits).try_for_each(|(resource, wanted)| {
+pub fn adopt(inherited_limits: &InheritedLimits) -> io::Result<()> {
+    rustix::process::umask(Mode::from_bits_truncate(inherited_limits.umask));
+    PASSED_LIMITS.into_iter().zip(inherited_limits.limits).try_for_each(|(resource, wanted)| {
         let maximum = rustix::process::getrlimit(resource).maximum;
         Ok(rustix::process::setrlimit(resource, Rlimit { current: wanted.into_iter().chain(maximum).min(), maximum })?)
     })

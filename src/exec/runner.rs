@@ -16,12 +16,12 @@ use super::hook::{Heard, Hook, start_shell};
 use super::launch::{Launcher, Prepared};
 use super::spawn::Spawner;
 use super::step::Step;
-use super::{premises, process};
-use crate::messages::codec;
-use crate::messages::errand::Work;
-use crate::messages::node::EndSummary;
-use crate::messages::runner::{
-    Call, FromRunner, HOOK_TIME, OUTPUT_WINDOW, RunnerSetup, StopCause, TaskStart, ToRunner,
+use super::{process, task_dir};
+use crate::messages::wire::codec;
+use crate::messages::wire::helper::Work;
+use crate::messages::wire::node::EndSummary;
+use crate::messages::wire::runner::{
+    Attachment, FromRunner, HOOK_TIME, OUTPUT_WINDOW, RunnerSetup, StopCause, TaskStart, ToRunner,
 };
 use crate::model::limits::FRAME_BYTES;
 use crate::model::outcome::{Outcome, Reason};
@@ -119,25 +119,26 @@ impl Runner<'_> {
             Ok(results) => results,
             Err(invalid) => return Ok(Some(unstarted(Reason::Staging, invalid.0))),
         };
-        let ledger = || prepared.premises.as_ref()?.ledger.clone();
-        let bringing = prepared.premises.as_ref().and_then(|premises| match &prepared.variant {
-            Some(variant) => {
-                let names = variant.inputs.iter().map(|(_, name)| name.into()).collect();
-                let program =
-                    Some(variant.local(&variant.program)).filter(|name| *name != variant.program).map(Into::into);
-                Some(Work::Transfer { ledger: ledger()?, names, program })
+        let manifest = || prepared.task_dir.as_ref()?.manifest.clone();
+        let bringing = prepared.task_dir.as_ref().and_then(|task_dir| match &prepared.task_override {
+            Some(task_override) => {
+                let names = task_override.inputs.iter().map(|(_, name)| name.into()).collect();
+                let program = Some(task_override.local(&task_override.program))
+                    .filter(|name| *name != task_override.program)
+                    .map(Into::into);
+                Some(Work::Transfer { manifest: manifest()?, names, program })
             }
             None if job.spec.stage_in.is_empty() => None,
             None => Some(Work::StageIn {
-                cache: premises.cache.clone(),
-                ledger: ledger(),
+                cache: task_dir.cache.clone(),
+                manifest: manifest(),
                 items: job.spec.stage_in.clone(),
             }),
         });
-        let has_checkpoints = !results.is_empty() && !task.follows && prepared.variant.is_none();
+        let has_checkpoints = !results.is_empty() && !task.follows && prepared.task_override.is_none();
         let restoring = (has_checkpoints && task.attempt > 1).then(|| Work::Restore { items: results.clone() });
-        if prepared.premises.is_some() {
-            premises::trim_caches_if_tight(&self.setup.scratch);
+        if prepared.task_dir.is_some() {
+            task_dir::trim_caches_if_tight(&self.setup.scratch);
         }
         for work in bringing.into_iter().chain(restoring) {
             match (self.stage(prepared, work, no_grace, None, heard)?, heard.stop) {
@@ -147,7 +148,7 @@ impl Runner<'_> {
             }
         }
         let Some(mut outcome) = self.run_step(prepared, heard.lease_end)? else { return Ok(None) };
-        if let Some(write) = prepared.epitaph(&outcome) {
+        if let Some(write) = prepared.termination_message(&outcome) {
             let hook = Hook { grace: no_grace, time_limit: None, child_ended: self.spawner.child_ended.as_fd() };
             hook.run(|_| write(), &mut self.agent, heard)?;
         }
@@ -167,7 +168,7 @@ impl Runner<'_> {
             Some(reason) if has_checkpoints && (reason == Reason::TimeLimit || self.was_warned) => Ending::Interruption,
             Some(_) => Ending::Failure,
         };
-        let work = Work::StageOut { items: results, ledger: ledger(), ending };
+        let work = Work::StageOut { items: results, manifest: manifest(), ending };
         let time_limit = outcome.interrupted.then_some(STAGE_OUT_AT_SHUTDOWN);
         match (self.stage(prepared, work, stage_out_grace, time_limit, heard)?, heard.stop) {
             (_, Some(cause)) => outcome = cause.overrule(outcome),
@@ -190,7 +191,7 @@ impl Runner<'_> {
         heard: &mut Heard,
     ) -> io::Result<Option<String>> {
         let hook = Hook { grace, time_limit, child_ended: self.spawner.child_ended.as_fd() };
-        hook.run(|output| prepared.send_errand(work, &[], Some(output)), &mut self.agent, heard)
+        hook.run(|output| prepared.send_helper(work, &[], Some(output)), &mut self.agent, heard)
     }
 
     fn run_step(&mut self, prepared: &Prepared, lease_end: Duration) -> io::Result<Option<Outcome>> {
@@ -211,7 +212,7 @@ impl Runner<'_> {
         match launched {
             Ok(launched) => {
                 let mut step = Step::new(launched, started_at, prepared, setup.grace, lease_end, cgroup.as_mut());
-                if launcher.hooks.epilog.is_some() || prepared.premises.is_some() {
+                if launcher.hooks.epilog.is_some() || prepared.task_dir.is_some() {
                     // Or the Agent would take whatever follows the command for a start that hangs.
                     step.announce(agent);
                 }
@@ -277,7 +278,7 @@ pub(super) struct AgentSocket {
     /// How much more output may be sent. The end of a step may overdraw it.
     pub credit: isize,
     /// They wait here while the task has yet to start.
-    pub calls: Vec<Call>,
+    pub calls: Vec<Attachment>,
     pub closed: bool,
 }
 
@@ -330,8 +331,8 @@ impl AgentSocket {
             self.closed |= message.is_err();
             match message.ok()?? {
                 ToRunner::Credit(bytes) => self.credit += bytes as isize,
-                ToRunner::Call(call) if self.calls.contains(&call) => {}
-                ToRunner::Call(call) => self.calls.push(call),
+                ToRunner::Attach(attach_id) if self.calls.contains(&attach_id) => {}
+                ToRunner::Attach(attach_id) => self.calls.push(attach_id),
                 other => return Some(other),
             }
         }

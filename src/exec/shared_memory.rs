@@ -12,7 +12,7 @@ const MOST_ENTRIES: usize = 100_000;
 
 /// A file or a folder directly in `/dev/shm`.
 #[derive(Debug, Clone)]
-pub struct Entry {
+pub struct SharedFile {
     pub path: PathBuf,
     pub uid: u32,
     /// With all that is beneath it, like the next.
@@ -31,11 +31,11 @@ pub fn of_host() -> u64 {
 }
 
 /// The largest first.
-pub fn list() -> Vec<Entry> {
+pub fn list() -> Vec<SharedFile> {
     let (mut entries, mut seen) = (Vec::new(), 0);
     for top in std::fs::read_dir(FOLDER).into_iter().flatten().flatten().take(MOST_ENTRIES) {
         let Ok(uid) = top.metadata().map(|metadata| metadata.uid()) else { continue };
-        let mut entry = Entry { path: top.path(), uid, bytes: 0, changed_at: Timestamp(0) };
+        let mut entry = SharedFile { path: top.path(), uid, bytes: 0, changed_at: Timestamp(0) };
         let mut pending = vec![top.path()];
         while let Some(path) = pending.pop() {
             let Ok(metadata) = path.symlink_metadata() else { continue };

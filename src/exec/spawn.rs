@@ -18,7 +18,7 @@ use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, Signal};
 use rustix::thread::CpuSet;
 
 use super::process::{drop_capabilities, set_signal_mask, since_boot, take_over_signals};
-use crate::messages::runner::Login;
+use crate::messages::wire::runner::Login;
 
 pub const SHELL: &CStr = c"/bin/sh";
 const STACK_BYTES: usize = 64 << 10;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, getpid};
 
+use super::attached_steps::AttachedSteps;
 use super::cgroup::TaskCgroup;
 use super::launch::{Launched, Prepared};
 use super::leftovers::{self, Leftovers};
@@ -17,9 +18,8 @@ use super::oom::Shortage;
 use super::process::{RealTime, Reaped, reap, send_signal, since_boot, take_sigterm};
 use super::runner::AgentSocket;
 use super::tree;
-use super::visits::Visits;
-use crate::messages::node::EndSummary;
-use crate::messages::runner::{FromRunner, STUCK_AFTER, StopCause, ToRunner, output_charge};
+use crate::messages::wire::node::EndSummary;
+use crate::messages::wire::runner::{FromRunner, STUCK_AFTER, StopCause, ToRunner, output_charge};
 use crate::model::outcome::{Outcome, Reason, Usage};
 use crate::model::signal::{Reach, TaskSignal, Warning};
 use crate::model::spec::{Input, Stream};
@@ -55,7 +55,7 @@ pub struct Step<'a> {
     _real_time: Option<RealTime>,
     launched_at: Duration,
     pid: Pid,
-    /// That process is then an errand, and the command its child.
+    /// That process is then a helper, and the command its child.
     has_terminal: bool,
     /// That process only stands for the task.
     follows: bool,
@@ -69,7 +69,7 @@ pub struct Step<'a> {
     leftovers: Option<(Leftovers, Duration)>,
     /// Names the leftovers that had to be killed.
     killed: Option<String>,
-    visits: Visits<'a>,
+    attached_steps: AttachedSteps<'a>,
     started_at: Timestamp,
     pipes: [Option<Pipe>; 2],
     pipes_fill_until: Option<Duration>,
@@ -136,7 +136,7 @@ impl<'a> Step<'a> {
             pid: launched.pid,
             has_terminal: spec.input == Input::Terminal,
             follows: prepared.task.follows,
-            is_step: spec.guise.as_ref().is_some_and(|guise| guise.is_step),
+            is_step: spec.compat.as_ref().is_some_and(|compat| compat.is_step),
             warning: spec.warning.zip(spec.time_limit_ms).map(|(warning, limit)| {
                 let lead_ms =
                     if warning.lead_ms < limit { warning.lead_ms } else { limit - SETTLING_MS.min(limit / 2) };
@@ -145,7 +145,7 @@ impl<'a> Step<'a> {
             warned: None,
             leftovers: None,
             killed: None,
-            visits: Visits::new(prepared, launched.input),
+            attached_steps: AttachedSteps::new(prepared, launched.input),
             started_at,
             pipes: [pipe(stdout, Stream::Stdout), pipe(stderr, Stream::Stderr)],
             pipes_fill_until: None,
@@ -222,8 +222,9 @@ impl<'a> Step<'a> {
                 _ => {}
             }
         }
-        for call in agent.calls.drain(..).filter(|_| self.stage == Stage::Running) {
-            self.visits.answer(call, &self.cgroup.as_deref().map(TaskCgroup::entrances).unwrap_or_default());
+        for attach_id in agent.calls.drain(..).filter(|_| self.stage == Stage::Running) {
+            self.attached_steps
+                .answer(attach_id, &self.cgroup.as_deref().map(TaskCgroup::entrances).unwrap_or_default());
         }
         if agent.closed {
             self.stop(StopCause::Disowned, now);
@@ -243,7 +244,7 @@ impl<'a> Step<'a> {
             (false, false) => vec![self.pid],
         };
         if matches!(reach, Reach::Steps | Reach::All) {
-            leaders.extend(self.visits.ranks());
+            leaders.extend(self.attached_steps.ranks());
         }
         leaders
     }
@@ -316,8 +317,8 @@ impl<'a> Step<'a> {
                     self.usage.peak_mem = self.usage.peak_mem.max(usage.peak_mem);
                     if pid == self.pid {
                         self.status.get_or_insert(status);
-                        self.visits.stop_feeding();
-                    } else if self.visits.note_end(pid, status) && self.status.is_none() {
+                        self.attached_steps.stop_feeding();
+                    } else if self.attached_steps.note_end(pid, status) && self.status.is_none() {
                         self.check_memory_kill(since_boot());
                         self.stop(StopCause::InputLost, since_boot());
                     }
@@ -376,7 +377,7 @@ impl<'a> Step<'a> {
     /// What the command has left running. A shell that someone has attached is not among it, and just ends with the task.
     fn leftover_processes(&self) -> Vec<Pid> {
         tree::with_descendants(
-            tree::children(getpid()).into_iter().filter(|pid| !self.visits.is_errand(*pid)).collect(),
+            tree::children(getpid()).into_iter().filter(|pid| !self.attached_steps.is_helper(*pid)).collect(),
         )
     }
 
@@ -453,7 +454,7 @@ impl<'a> Step<'a> {
         let overrules = match (cause, self.leftovers) {
             // A process was killed, whether or not the command has noticed.
             (StopCause::OutOfMemory | StopCause::Eviction, _) => {
-                self.cause.take_if(|cause| *cause == StopCause::Disbanded);
+                self.cause.take_if(|cause| *cause == StopCause::GangEnded);
                 true
             }
             _ if self.status.is_none() => true,
@@ -469,11 +470,11 @@ impl<'a> Step<'a> {
 
     fn stop(&mut self, cause: StopCause, now: Duration) {
         // The lead's leftovers need no other node.
-        if cause == StopCause::Disbanded && self.leftovers.is_some() {
+        if cause == StopCause::GangEnded && self.leftovers.is_some() {
             return;
         }
         self.node_shuts_down |= cause == StopCause::Shutdown;
-        self.summary.had_steps |= self.visits.has_steps();
+        self.summary.had_steps |= self.attached_steps.has_steps();
         self.blame(cause, now);
         self.give_up_leftovers();
         let has_no_grace = matches!(
@@ -485,7 +486,7 @@ impl<'a> Step<'a> {
             // Without a lease it may be running elsewhere, and must not be woken to handle SIGTERM.
             Stage::Frozen { .. } => self.kill(now, now),
             _ if has_no_grace => self.kill(now, now),
-            Stage::Running if cause == StopCause::Disbanded => self.terminate(now + SHORT_GRACE.min(self.grace)),
+            Stage::Running if cause == StopCause::GangEnded => self.terminate(now + SHORT_GRACE.min(self.grace)),
             Stage::Running => self.terminate(now + self.grace),
             Stage::Terminating { .. } => {}
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use nix::unistd::{Group, User, getgrouplist, setgroups, setresgid, setresuid};
 
-use crate::messages::runner::Login;
+use crate::messages::wire::runner::Login;
 use crate::model::policy::ROOT;
 
 /// How long an answer may be used again. Short, so that a change to an account counts for the next task.

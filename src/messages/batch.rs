@@ -7,21 +7,21 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::hello::Credential;
-use super::node::Content;
-use crate::model::crew::Crew;
+use super::wire::hello::Credential;
+use super::wire::node::Content;
 use crate::model::dependency::Endings;
+use crate::model::gang::GangAllocation;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, Position, StepId};
 use crate::model::node::{Avoided, NodeRecord};
 use crate::model::outcome::Outcome;
-use crate::model::policy::{Liable, Limits};
+use crate::model::policy::{Limits, QuotaSubject};
 use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::state::{Counts, State};
-use crate::model::task_map::{Run, TaskMap};
+use crate::model::task_map::{TaskMap, TaskRange};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
-use crate::model::usage::{Balance, Entry, Payer};
+use crate::model::usage::{Association, Balance, UsageRecord};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
@@ -72,7 +72,7 @@ pub enum Change {
     AdminHold(JobId, bool),
     /// The job has this many more bytes of captured output.
     Captured(JobId, u64),
-    Used(Payer, Entry),
+    Used(Association, UsageRecord),
     Balance(Balance),
     /// What an admin has capped a user at, whatever the configuration says.
     Cap(String, Limits),
@@ -88,10 +88,10 @@ pub enum Change {
         finished_at: Option<Timestamp>,
     },
     /// Writes, or with None deletes, the run that begins at `first`.
-    Run {
+    Range {
         job: JobId,
         first: Position,
-        run: Option<Run>,
+        range: Option<TaskRange>,
     },
     /// What each attempt under this fence holds.
     Allocation {
@@ -100,7 +100,7 @@ pub enum Change {
         shares: Vec<Share>,
     },
     /// None once the attempt has ended.
-    Crew(JobId, Fence, Option<Box<Crew>>),
+    Gang(JobId, Fence, Option<Box<GangAllocation>>),
     /// The job's `--on-end` command is due for the end at this time, or with a result has run.
     Notice(JobId, Timestamp, Option<Result<(), String>>),
     StepStarted {
@@ -128,7 +128,7 @@ pub enum Change {
         output_only: bool,
     },
     /// Deletes a bounded number of these pruned jobs' rows, and gives some free space back.
-    Sweep(Vec<JobId>),
+    Purge(Vec<JobId>),
     Node(Box<NodeRecord>),
     NodeForgotten(NodeId),
     Credential(Digest, Credential),
@@ -148,7 +148,7 @@ impl Change {
     pub fn job(&self) -> Option<JobId> {
         match self {
             Self::Submitted { job, .. } | Self::Revised(job) => Some(job.id),
-            Self::Run { job, .. } => Some(*job),
+            Self::Range { job, .. } => Some(*job),
             Self::StepStarted { step, .. } | Self::StepEnded { step, .. } | Self::Output { step, .. } => Some(step.job),
             _ => None,
         }
@@ -173,7 +173,7 @@ pub struct Snapshot {
     pub balances: Vec<Balance>,
     pub caps: BTreeMap<String, Limits>,
     /// The bytes of captured output that are kept.
-    pub output: Vec<(Liable, u64)>,
+    pub output: Vec<(QuotaSubject, u64)>,
 }
 
 #[derive(Debug, Clone)]
@@ -188,5 +188,5 @@ pub struct StoredJob {
     /// When each running task started.
     pub starts: BTreeMap<Position, Timestamp>,
     pub parents: Endings,
-    pub crews: BTreeMap<Fence, Crew>,
+    pub gangs: BTreeMap<Fence, GangAllocation>,
 }

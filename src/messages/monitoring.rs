@@ -118,7 +118,7 @@ pub struct Profile {
 
 /// Where the HTTP server is.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Site {
+pub struct HttpSite {
     /// Without a slash at its end.
     pub url: String,
     pub is_loopback: bool,

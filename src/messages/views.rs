@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::hello::TokenKind;
 use super::why::WaitReason;
+use super::wire::hello::TokenKind;
 use crate::model::ids::JobId;
 use crate::model::node::{Avoided, Enforcement, Facts, NodeRecord, NodeState, Presence, StuckTask, Window};
 use crate::model::outcome::Reason;
@@ -121,7 +121,9 @@ pub struct NodeView {
 impl From<NodeRecord> for NodeView {
     fn from(record: NodeRecord) -> Self {
         let state = record.state();
-        let NodeRecord { spec, used, since, presence, drain, ailment, bench, stuck, window, reserved_for, .. } = record;
+        let NodeRecord {
+            spec, used, since, presence, drain, health_failure, bench, stuck, window, reserved_for, ..
+        } = record;
         let maintenance = window.as_ref().filter(|window| window.begun).map(|window| match window.reason.as_str() {
             "" => "maintenance".into(),
             reason => reason.to_owned(),
@@ -130,7 +132,7 @@ impl From<NodeRecord> for NodeView {
             Presence::Present => drain
                 .filter(|reason| !reason.is_empty())
                 .or(maintenance)
-                .or(ailment.map(|ailment| format!("health check: {ailment}")))
+                .or(health_failure.map(|health_failure| format!("health check: {health_failure}")))
                 .or(bench),
             Presence::Away => Some("out of contact; its lease has not ended yet".into()),
             Presence::Gone => Some("shut down, or out of contact beyond its lease".into()),

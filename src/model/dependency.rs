@@ -27,7 +27,7 @@ pub struct Dependency {
 
 /// Of several, the greatest counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict {
+pub enum DependencyState {
     Met,
     Pending,
     /// Unless a parent is retried.
@@ -53,15 +53,15 @@ impl After {
     }
 
     /// `fate` is the parent's, or where tasks are paired that of one of its tasks.
-    pub fn verdict(self, fate: impl Into<Fate>) -> Verdict {
+    pub fn verdict(self, fate: impl Into<Fate>) -> DependencyState {
         let Fate { has_ended, has_failures } = fate.into();
         match self {
-            Self::Each if has_failures => Verdict::Impossible,
+            Self::Each if has_failures => DependencyState::Impossible,
             // Even after a failure, or a clean-up further down would start while the parent still writes.
-            _ if !has_ended => Verdict::Pending,
-            Self::Success if has_failures => Verdict::Impossible,
-            Self::Failure if !has_failures => Verdict::Impossible,
-            _ => Verdict::Met,
+            _ if !has_ended => DependencyState::Pending,
+            Self::Success if has_failures => DependencyState::Impossible,
+            Self::Failure if !has_failures => DependencyState::Impossible,
+            _ => DependencyState::Met,
         }
     }
 }

@@ -31,7 +31,7 @@ pub struct Edit {
     pub command: Option<Command>,
     pub cwd: Option<OsText>,
     pub name: Option<String>,
-    /// For a job with a guise.
+    /// For a job with a `CompatSpec`.
     pub notes: BTreeMap<String, String>,
 }
 
@@ -85,7 +85,7 @@ impl Edit {
             spec.resources.mem = spec.row_mem.as_ref().map_or(mem, |rows| rows.largest());
         }
         self.name.iter().for_each(|name| spec.name.clone_from(name));
-        spec.guise.iter_mut().for_each(|guise| guise.notes.extend(self.notes.clone()));
+        spec.compat.iter_mut().for_each(|compat| compat.notes.extend(self.notes.clone()));
         spec.gpus = self.gpus.unwrap_or(spec.gpus);
         spec.counted.extend(self.counted.clone());
         spec.counted.retain(|_, count| *count > 0);

@@ -107,6 +107,24 @@ pub fn variable_name(entry: &[u8]) -> &[u8] {
     entry.split(|byte| *byte == b'=').next().unwrap_or(entry)
 }
 
+/// These describe the submitter's host, or lead to its services. Another host drops them.
+pub const HOST_VARIABLES: [&str; 14] = [
+    "DISPLAY",
+    "WAYLAND_DISPLAY",
+    "XAUTHORITY",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "HOSTTYPE",
+    "MACHTYPE",
+    "SLURMD_NODENAME",
+    "SLURM_NODEID",
+    "SLURM_CPUS_ON_NODE",
+    "SLURM_GPUS_ON_NODE",
+    "SLURM_MEM_PER_NODE",
+    "SLURM_JOB_GPUS",
+    "SLURM_STEP_GPUS",
+    "GPU_DEVICE_ORDINAL",
+];
+
 /// The submitter's variables, as NUL-terminated `NAME=VALUE` entries in one block.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Environment(pub OsText);

@@ -1,12 +1,10 @@
 //! Plain values: ids, job specs, resources and task sets. Nothing here does I/O.
 
 pub mod array;
-pub mod classad;
-pub mod crew;
 pub mod dependency;
 pub mod edit;
 pub mod environment;
-pub mod guise;
+pub mod gang;
 pub mod hostlist;
 pub mod ids;
 pub mod limits;
@@ -32,9 +30,7 @@ pub mod text;
 pub mod time;
 pub mod units;
 pub mod usage;
-pub mod user_log;
 mod validation;
-pub mod variant;
 
 /// A value that a user wrote, and what is wrong with it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

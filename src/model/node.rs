@@ -160,7 +160,7 @@ pub struct NodeRecord {
     /// Changes whenever its Agent restarts.
     pub instance: i64,
     /// Names the lock that its Agent holds.
-    pub seat: Digest,
+    pub lock_id: Digest,
     /// The longest that it may be holding.
     pub lease: Duration,
     pub presence: Presence,
@@ -172,7 +172,7 @@ pub struct NodeRecord {
     /// The one user whose tasks it takes.
     pub reserved_for: Option<String>,
     /// What its health check says, while that fails.
-    pub ailment: Option<String>,
+    pub health_failure: Option<String>,
     /// Why it is benched.
     pub bench: Option<String>,
     /// Removed by the admin, and remembered only until its lease ends.
@@ -194,7 +194,7 @@ impl NodeRecord {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.drain.is_some() || self.ailment.is_some() || self.window.as_ref().is_some_and(|window| window.begun)
+        self.drain.is_some() || self.health_failure.is_some() || self.window.as_ref().is_some_and(|window| window.begun)
     }
 
     /// Stuck ones do not count: they may never go.

@@ -122,13 +122,13 @@ impl std::fmt::Display for Scope {
 
 /// Whom a job's work counts against.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Liable {
+pub struct QuotaSubject {
     pub user: String,
     pub account: Option<String>,
     pub partition: Option<String>,
 }
 
-impl Liable {
+impl QuotaSubject {
     pub fn scopes(self) -> impl Iterator<Item = Scope> {
         [Some(Scope::User(self.user)), self.account.map(Scope::Account), self.partition.map(Scope::Partition)]
             .into_iter()

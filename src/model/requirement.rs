@@ -11,7 +11,8 @@ use cel::parser::{Expression, PrattParser};
 use cel::{Context, Env, ExecutionError, Value};
 
 use super::node::NodeSpec;
-use super::{Invalid, classad, invalid, limits};
+use super::{Invalid, invalid, limits};
+use crate::compat::job::classad;
 
 const VARIABLES: [&str; 11] =
     ["labels", "resources", "name", "cpus", "mem", "gpus", "gpu_model", "gpu_mem", "cpu_model", "arch", "kernel"];

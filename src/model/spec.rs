@@ -8,11 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::array::Array;
 use super::dependency::Dependency;
 use super::environment::Environment;
-use super::guise::Guise;
 use super::ids::{JobId, Position};
 use super::memory::{Growth, RowMemory};
 use super::need::{Counted, Gpus, Need};
-use super::policy::Liable;
+use super::policy::QuotaSubject;
 use super::resources::Resources;
 use super::signal::Warning;
 use super::staging::{Origin, StagedIn};
@@ -20,6 +19,7 @@ use super::state::{Counts, State};
 use super::sweep::{Sweep, fill};
 use super::text::OsText;
 use super::time::Timestamp;
+use crate::compat::job::CompatSpec;
 
 /// Its JSON is the stored form: a new field needs a default.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +56,8 @@ pub struct JobSpec {
     pub priority: i32,
     /// Above other users' jobs. The server sets it, for admins.
     #[serde(default)]
-    pub lift: i32,
+    #[serde(rename = "lift")]
+    pub admin_priority: i32,
     #[serde(default)]
     pub preemptible: bool,
     /// The server sets it, from what the user wrote.
@@ -92,7 +93,8 @@ pub struct JobSpec {
     #[serde(default)]
     pub appends: bool,
     pub warning: Option<Warning>,
-    pub guise: Option<Box<Guise>>,
+    #[serde(rename = "guise")]
+    pub compat: Option<Box<CompatSpec>>,
     /// A file on the node, which expands like those of output.
     pub stdin: Option<OsText>,
 }
@@ -205,7 +207,7 @@ impl JobSpec {
             partition: None,
             account: None,
             priority: 0,
-            lift: 0,
+            admin_priority: 0,
             preemptible: false,
             after: Vec::new(),
             begin: None,
@@ -224,7 +226,7 @@ impl JobSpec {
             origin: None,
             appends: false,
             warning: None,
-            guise: None,
+            compat: None,
             stdin: None,
         }
     }
@@ -239,8 +241,8 @@ impl JobSpec {
         let (name, source, cwd, array) = (self.name.clone(), self.source.clone(), self.cwd.clone(), self.array.clone());
         let (stdout, stderr, counted, require) =
             (self.stdout.clone(), self.stderr.clone(), self.counted.clone(), self.require.clone());
-        let (partition, account, after, guise) =
-            (self.partition.clone(), self.account.clone(), self.after.clone(), self.guise.clone());
+        let (partition, account, after, compat) =
+            (self.partition.clone(), self.account.clone(), self.after.clone(), self.compat.clone());
         Self {
             program,
             args,
@@ -261,7 +263,7 @@ impl JobSpec {
             partition,
             account,
             after,
-            guise,
+            compat,
             origin: None,
             stdin: self.stdin.clone(),
             ..*self
@@ -269,18 +271,18 @@ impl JobSpec {
     }
 
     /// What it takes, without the names and paths that set it apart from its like.
-    pub fn brief(self) -> Self {
+    pub fn summary(self) -> Self {
         const KEPT_NOTES: [&str; 3] = ["account", "batch", "leave-in-queue"];
-        let guise = self.guise.clone().map(|mut guise| {
-            guise.notes.retain(|name, _| KEPT_NOTES.contains(&name.as_str()));
-            guise.variant.iter_mut().for_each(|variant| *variant = OsText::default());
-            guise
+        let compat = self.compat.clone().map(|mut compat| {
+            compat.notes.retain(|name, _| KEPT_NOTES.contains(&name.as_str()));
+            compat.task_override.iter_mut().for_each(|task_override| *task_override = OsText::default());
+            compat
         });
         let program = match self.program {
             Program::Script { .. } => Program::Script { file_name: OsText::default(), text: Arc::default() },
             Program::Command(_) => Program::Command(OsText::default()),
         };
-        Self { name: String::new(), program, guise, ..self.public_part() }
+        Self { name: String::new(), program, compat, ..self.public_part() }
     }
 
     /// What every user may know of it.
@@ -300,7 +302,9 @@ impl JobSpec {
             intake,
             ..
         } = self;
-        let guise = self.guise.map(|guise| Box::new(Guise { notes: Default::default(), variant: None, ..*guise }));
+        let compat = self
+            .compat
+            .map(|compat| Box::new(CompatSpec { notes: Default::default(), task_override: None, ..*compat }));
         Self {
             name,
             array,
@@ -314,7 +318,7 @@ impl JobSpec {
             priority,
             nodes,
             intake,
-            guise,
+            compat,
             cwd: OsText::default(),
             ..Self::command("")
         }
@@ -454,7 +458,11 @@ impl JobDefinition {
         Arc::new(job)
     }
 
-    pub fn liable(&self) -> Liable {
-        Liable { user: self.owner.clone(), account: self.spec.account.clone(), partition: self.spec.partition.clone() }
+    pub fn quota_subject(&self) -> QuotaSubject {
+        QuotaSubject {
+            user: self.owner.clone(),
+            account: self.spec.account.clone(),
+            partition: self.spec.partition.clone(),
+        }
     }
 }

@@ -32,13 +32,14 @@ pub struct StagedOut {
     pub name: OsText,
     /// In the submitter's folder.
     pub target: OsText,
-    pub haul: Haul,
+    #[serde(rename = "haul")]
+    pub mode: StageOutMode,
     pub only_on_success: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Haul {
+pub enum StageOutMode {
     Required,
     IfThere,
     /// Of a folder, the files directly in it that are new or changed, and that no other item names.
@@ -88,8 +89,8 @@ impl JobSpec {
         attempt: u32,
         row: Option<&OsText>,
     ) -> Result<Vec<StagedOut>, Invalid> {
-        if let Some(variant) = self.variant(job, attempt, row.map(|row| &*row.0))? {
-            return variant.results(self.cwd.as_os_str().as_ref());
+        if let Some(task_override) = self.task_override(job, attempt, row.map(|row| &*row.0))? {
+            return task_override.results(self.cwd.as_os_str().as_ref());
         }
         let one = |pattern: &OsText| {
             let name = inner_path(&self.fill_path(pattern, job, index, attempt, row))?;
@@ -100,7 +101,7 @@ impl JobSpec {
             Ok(StagedOut {
                 target: Path::new(&folder).join(&name).into(),
                 name: name.into(),
-                haul: Haul::Required,
+                mode: StageOutMode::Required,
                 only_on_success: false,
             })
         };
@@ -120,7 +121,7 @@ impl JobSpec {
     }
 }
 
-pub(super) fn inner_path(text: &OsText) -> Result<PathBuf, Invalid> {
+pub(crate) fn inner_path(text: &OsText) -> Result<PathBuf, Invalid> {
     beneath(text.as_os_str().as_ref()).filter(|_| !text.0.contains(&0)).ok_or_else(|| {
         Invalid(format!(
             "'{text}' is outside the scratch folder; write a relative path without .., as in results/out.csv"

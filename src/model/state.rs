@@ -3,22 +3,22 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Declares an enum whose variants have fixed names in JSON, SQL and on the command line.
+/// Declares an enum whose overrides have fixed names in JSON, SQL and on the command line.
 macro_rules! named_enum {
-    ($(#[$doc:meta])* $name:ident { $($(#[$mark:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
+    ($(#[$doc:meta])* $name:ident { $($(#[$mark:meta])* $task_override:ident = $text:literal),+ $(,)? }) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         #[derive(schemars::JsonSchema)]
         pub enum $name {
-            $($(#[$mark])* #[serde(rename = $text)] $variant),+
+            $($(#[$mark])* #[serde(rename = $text)] $task_override),+
         }
 
         impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
+            pub const ALL: &[Self] = &[$(Self::$task_override),+];
 
             pub fn name(self) -> &'static str {
                 match self {
-                    $(Self::$variant => $text),+
+                    $(Self::$task_override => $text),+
                 }
             }
         }

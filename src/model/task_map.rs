@@ -1,6 +1,6 @@
-//! The state of every task of a job, as runs of neighbouring positions that stand alike.
+//! The state of every task of a job, as ranges of neighbouring positions that have the same status.
 //!
-//! The store holds the same runs, a row each, so cancelling or granting a million neighbours writes one row.
+//! The store holds the same ranges, a row each, so cancelling or granting a million neighbours writes one row.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -11,9 +11,9 @@ use super::ids::{Fence, NodeId, Position};
 use super::state::{Counts, State, named_enum};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct TaskStatus {
     pub phase: Phase,
-    pub tries: Tries,
+    pub counts: AttemptCounts,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,22 +36,22 @@ pub struct Placement {
     pub node: NodeId,
     pub fence: Fence,
     pub started: bool,
-    pub order: Option<Order>,
+    pub pending: Option<PendingAction>,
 }
 
 named_enum!(
     /// What a user asked for, which takes effect once the node has given the task up.
-    Order { Hold = "hold", Cancel = "cancel", Requeue = "requeue", RequeueHeld = "requeue-held" }
+    PendingAction { Hold = "hold", Cancel = "cancel", Requeue = "requeue", RequeueHeld = "requeue-held" }
 );
 
 impl Placement {
     pub fn is_requeued(self) -> bool {
-        matches!(self.order, Some(Order::Requeue | Order::RequeueHeld))
+        matches!(self.pending, Some(PendingAction::Requeue | PendingAction::RequeueHeld))
     }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tries {
+pub struct AttemptCounts {
     /// Attempts so far, a running one included.
     pub attempts: u32,
     /// Those that counted against `--retries`.
@@ -61,20 +61,20 @@ pub struct Tries {
     /// Those that ran out of memory, and were given more.
     pub enlargements: u32,
     /// Until the task is granted again, the node that it was taken from can still bring its result.
-    pub lapsed: Option<Lapsed>,
+    pub expired: Option<ExpiredGrant>,
 }
 
 /// A grant that was taken back because the node's lease had ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lapsed {
+pub struct ExpiredGrant {
     pub node: NodeId,
     pub fence: Fence,
     pub started: bool,
 }
 
-impl Standing {
+impl TaskStatus {
     pub fn fresh(phase: Phase) -> Self {
-        Self { phase, tries: Tries::default() }
+        Self { phase, counts: AttemptCounts::default() }
     }
 
     pub fn with(self, phase: Phase) -> Self {
@@ -91,7 +91,7 @@ impl Standing {
     pub fn state(self) -> State {
         match self.phase {
             Phase::Placed(Placement { started: true, .. }) => State::Running,
-            Phase::Held | Phase::Placed(Placement { order: Some(Order::Hold), .. }) => State::Held,
+            Phase::Held | Phase::Placed(Placement { pending: Some(PendingAction::Hold), .. }) => State::Held,
             Phase::Blocked | Phase::Waiting | Phase::Placed(_) => State::Waiting,
             Phase::Succeeded => State::Succeeded,
             Phase::Failed => State::Failed,
@@ -101,24 +101,24 @@ impl Standing {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
+pub struct TaskRange {
     pub span: Range<Position>,
-    pub standing: Standing,
+    pub status: TaskStatus,
 }
 
-impl Run {
+impl TaskRange {
     pub fn count(&self) -> u32 {
         self.span.end - self.span.start
     }
 
     /// Its part within `bounds`, which must overlap it.
-    pub fn clipped(&self, bounds: &Range<Position>) -> Run {
-        Run { span: self.span.start.max(bounds.start)..self.span.end.min(bounds.end), standing: self.standing }
+    pub fn clipped(&self, bounds: &Range<Position>) -> TaskRange {
+        TaskRange { span: self.span.start.max(bounds.start)..self.span.end.min(bounds.end), status: self.status }
     }
 
     /// Its key in `TaskMap::lookup`.
     fn lookup_key(&self) -> Option<(Option<NodeId>, Position)> {
-        match self.standing.phase {
+        match self.status.phase {
             Phase::Waiting => Some((None, self.span.start)),
             Phase::Placed(placement) => Some((Some(placement.node), self.span.start)),
             _ => None,
@@ -128,27 +128,27 @@ impl Run {
 
 #[derive(Debug, Clone, Default)]
 pub struct TaskMap {
-    /// By first position. The runs cover the array, and neighbours differ.
-    runs: BTreeMap<Position, Run>,
-    /// The waiting runs (under no node) and the placed ones, which scheduling must find without a scan.
+    /// By first position. The ranges cover the array, and neighbours differ.
+    ranges: BTreeMap<Position, TaskRange>,
+    /// The waiting ranges (under no node) and the placed ones, which scheduling must find without a scan.
     lookup: BTreeSet<(Option<NodeId>, Position)>,
     counts: Counts,
     unplaced: u32,
     blocked: u32,
-    /// The runs changed since `take_changes`, and whether the store has a row for each.
+    /// The ranges changed since `take_changes`, and whether the store has a row for each.
     changed: BTreeMap<Position, bool>,
 }
 
 impl TaskMap {
     pub fn new(tasks: u32, phase: Phase) -> Self {
         let mut map = Self::default();
-        map.insert(Run { span: 0..tasks, standing: Standing::fresh(phase) });
+        map.insert(TaskRange { span: 0..tasks, status: TaskStatus::fresh(phase) });
         map
     }
 
-    pub fn from_stored(runs: impl IntoIterator<Item = Run>) -> Self {
+    pub fn from_stored(ranges: impl IntoIterator<Item = TaskRange>) -> Self {
         let mut map = Self::default();
-        runs.into_iter().for_each(|run| map.insert(run));
+        ranges.into_iter().for_each(|range| map.insert(range));
         map.changed.clear();
         map
     }
@@ -166,50 +166,52 @@ impl TaskMap {
         self.blocked
     }
 
-    pub fn get(&self, position: Position) -> Option<Standing> {
-        self.run_at(position).map(|run| run.standing)
+    pub fn get(&self, position: Position) -> Option<TaskStatus> {
+        self.range_at(position).map(|range| range.status)
     }
 
-    pub fn first_unplaced(&self) -> Option<Run> {
+    pub fn first_unplaced(&self) -> Option<TaskRange> {
         self.looked_up(None).next()
     }
 
     /// One by one.
-    pub fn unplaced_from(&self, first: Position) -> impl Iterator<Item = (Position, Standing)> {
-        let start = self.run_at(first).map_or(first, |run| run.span.start);
-        let runs = self.lookup.range((None, start)..=(None, Position::MAX)).map(|(_, first)| &self.runs[first]);
-        runs.flat_map(move |run| (run.span.start.max(first)..run.span.end).map(|position| (position, run.standing)))
+    pub fn unplaced_from(&self, first: Position) -> impl Iterator<Item = (Position, TaskStatus)> {
+        let start = self.range_at(first).map_or(first, |range| range.span.start);
+        let ranges = self.lookup.range((None, start)..=(None, Position::MAX)).map(|(_, first)| &self.ranges[first]);
+        ranges.flat_map(move |range| {
+            (range.span.start.max(first)..range.span.end).map(|position| (position, range.status))
+        })
     }
 
-    pub fn placed_on(&self, node: NodeId) -> impl Iterator<Item = Run> {
+    pub fn placed_on(&self, node: NodeId) -> impl Iterator<Item = TaskRange> {
         self.looked_up(Some(node))
     }
 
-    pub fn placed(&self) -> impl Iterator<Item = (NodeId, Run)> {
-        self.lookup.iter().filter_map(|(node, first)| Some(((*node)?, self.runs[first].clone())))
+    pub fn placed(&self) -> impl Iterator<Item = (NodeId, TaskRange)> {
+        self.lookup.iter().filter_map(|(node, first)| Some(((*node)?, self.ranges[first].clone())))
     }
 
-    /// The runs that overlap `span`, cut to it.
-    pub fn within(&self, span: Range<Position>) -> impl DoubleEndedIterator<Item = Run> {
-        let first = self.run_at(span.start).map_or(span.start, |run| run.span.start);
+    /// The ranges that overlap `span`, cut to it.
+    pub fn within(&self, span: Range<Position>) -> impl DoubleEndedIterator<Item = TaskRange> {
+        let first = self.range_at(span.start).map_or(span.start, |range| range.span.start);
         let end = if span.is_empty() { first } else { span.end };
-        self.runs.range(first..end).map(move |(_, run)| run.clipped(&span))
+        self.ranges.range(first..end).map(move |(_, range)| range.clipped(&span))
     }
 
     /// `span` must lie within the array, or begin at its end.
-    pub fn set(&mut self, span: Range<Position>, standing: Standing) {
-        let mut new = Run { span: span.clone(), standing };
+    pub fn set(&mut self, span: Range<Position>, status: TaskStatus) {
+        let mut new = TaskRange { span: span.clone(), status };
         // From the right, takes out each run that overlaps the span, or touches it and stands alike.
         let mut from = span.end;
-        while let Some(old) = self.runs.range(..=from).next_back().map(|(_, run)| run.clone()) {
-            if old.standing == standing {
+        while let Some(old) = self.ranges.range(..=from).next_back().map(|(_, range)| range.clone()) {
+            if old.status == status {
                 self.remove(&old);
                 new.span = new.span.start.min(old.span.start)..new.span.end.max(old.span.end);
             } else if old.span.start < span.end && old.span.end > span.start {
                 self.remove(&old);
                 for rest in [old.span.start..span.start, span.end..old.span.end] {
                     if !rest.is_empty() {
-                        self.insert(Run { span: rest, standing: old.standing });
+                        self.insert(TaskRange { span: rest, status: old.status });
                     }
                 }
             }
@@ -222,39 +224,39 @@ impl TaskMap {
     }
 
     /// The rows to write (Some) and to delete (None), by first position.
-    pub fn take_changes(&mut self) -> impl Iterator<Item = (Position, Option<Run>)> {
+    pub fn take_changes(&mut self) -> impl Iterator<Item = (Position, Option<TaskRange>)> {
         std::mem::take(&mut self.changed).into_iter().filter_map(|(first, stored)| {
-            let run = self.runs.get(&first).cloned();
-            (stored || run.is_some()).then_some((first, run))
+            let range = self.ranges.get(&first).cloned();
+            (stored || range.is_some()).then_some((first, range))
         })
     }
 
-    fn run_at(&self, position: Position) -> Option<&Run> {
-        self.runs.range(..=position).next_back().map(|(_, run)| run).filter(|run| position < run.span.end)
+    fn range_at(&self, position: Position) -> Option<&TaskRange> {
+        self.ranges.range(..=position).next_back().map(|(_, range)| range).filter(|range| position < range.span.end)
     }
 
-    fn looked_up(&self, node: Option<NodeId>) -> impl Iterator<Item = Run> {
-        self.lookup.range((node, 0)..=(node, Position::MAX)).map(|(_, first)| self.runs[first].clone())
+    fn looked_up(&self, node: Option<NodeId>) -> impl Iterator<Item = TaskRange> {
+        self.lookup.range((node, 0)..=(node, Position::MAX)).map(|(_, first)| self.ranges[first].clone())
     }
 
-    fn insert(&mut self, run: Run) {
-        self.counts.add(run.standing.state(), run.count().into());
-        self.unplaced += if run.standing.phase == Phase::Waiting { run.count() } else { 0 };
-        self.blocked += if run.standing.phase == Phase::Blocked { run.count() } else { 0 };
-        self.lookup.extend(run.lookup_key());
-        self.changed.entry(run.span.start).or_insert(false);
-        self.runs.insert(run.span.start, run);
+    fn insert(&mut self, range: TaskRange) {
+        self.counts.add(range.status.state(), range.count().into());
+        self.unplaced += if range.status.phase == Phase::Waiting { range.count() } else { 0 };
+        self.blocked += if range.status.phase == Phase::Blocked { range.count() } else { 0 };
+        self.lookup.extend(range.lookup_key());
+        self.changed.entry(range.span.start).or_insert(false);
+        self.ranges.insert(range.span.start, range);
     }
 
-    fn remove(&mut self, run: &Run) {
-        self.counts.remove(run.standing.state(), run.count().into());
-        self.unplaced -= if run.standing.phase == Phase::Waiting { run.count() } else { 0 };
-        self.blocked -= if run.standing.phase == Phase::Blocked { run.count() } else { 0 };
-        if let Some(key) = run.lookup_key() {
+    fn remove(&mut self, range: &TaskRange) {
+        self.counts.remove(range.status.state(), range.count().into());
+        self.unplaced -= if range.status.phase == Phase::Waiting { range.count() } else { 0 };
+        self.blocked -= if range.status.phase == Phase::Blocked { range.count() } else { 0 };
+        if let Some(key) = range.lookup_key() {
             self.lookup.remove(&key);
         }
-        self.changed.entry(run.span.start).or_insert(true);
-        self.runs.remove(&run.span.start);
+        self.changed.entry(range.span.start).or_insert(true);
+        self.ranges.remove(&range.span.start);
     }
 }
 
@@ -267,34 +269,38 @@ mod tests {
 
     #[test]
     fn the_map_and_its_stored_rows_follow_a_plain_list() {
-        let placed = Phase::Placed(Placement { node: NodeId(1), fence: Fence(1), started: true, order: None });
+        let placed = Phase::Placed(Placement { node: NodeId(1), fence: Fence(1), started: true, pending: None });
         for seed in 0..300 {
             let mut rng = ChaCha8Rng::seed_from_u64(seed);
             let mut map = TaskMap::new(30, Phase::Waiting);
-            let mut list = vec![Standing::fresh(Phase::Waiting); 30];
+            let mut list = vec![TaskStatus::fresh(Phase::Waiting); 30];
             let mut stored = BTreeMap::new();
             for _ in 0..40 {
                 let start = rng.random_range(0..30);
                 let end = (start + rng.random_range(1..8)).min(30);
-                let standing = Standing::fresh([Phase::Waiting, Phase::Failed, placed][rng.random_range(0..3)]);
-                map.set(start..end, standing);
-                list[start as usize..end as usize].fill(standing);
+                let status = TaskStatus::fresh([Phase::Waiting, Phase::Failed, placed][rng.random_range(0..3)]);
+                map.set(start..end, status);
+                list[start as usize..end as usize].fill(status);
 
-                let runs: Vec<Run> = map.within(0..30).collect();
-                let expanded = runs.iter().flat_map(|run| run.span.clone().map(|_| run.standing));
+                let ranges: Vec<TaskRange> = map.within(0..30).collect();
+                let expanded = ranges.iter().flat_map(|range| range.span.clone().map(|_| range.status));
                 assert!(expanded.eq(list.iter().copied()), "seed {seed}");
-                assert_eq!(runs.len(), list.chunk_by(|a, b| a == b).count(), "seed {seed}");
-                let count = |phase| list.iter().filter(|standing| standing.phase == phase).count() as u32;
+                assert_eq!(ranges.len(), list.chunk_by(|a, b| a == b).count(), "seed {seed}");
+                let count = |phase| list.iter().filter(|status| status.phase == phase).count() as u32;
                 assert_eq!(map.unplaced(), count(Phase::Waiting), "seed {seed}");
-                assert_eq!(map.placed_on(NodeId(1)).map(|run| run.count()).sum::<u32>(), count(placed), "seed {seed}");
+                assert_eq!(
+                    map.placed_on(NodeId(1)).map(|range| range.count()).sum::<u32>(),
+                    count(placed),
+                    "seed {seed}"
+                );
                 if rng.random_bool(0.3) {
-                    for (first, run) in map.take_changes() {
-                        match run {
-                            Some(run) => drop(stored.insert(first, run)),
+                    for (first, range) in map.take_changes() {
+                        match range {
+                            Some(range) => drop(stored.insert(first, range)),
                             None => assert!(stored.remove(&first).is_some(), "seed {seed}"),
                         }
                     }
-                    assert!(stored.values().eq(&runs), "seed {seed}");
+                    assert!(stored.values().eq(&ranges), "seed {seed}");
                 }
             }
         }

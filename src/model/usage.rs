@@ -36,7 +36,7 @@ impl Load {
 
 /// A user within an account, or outside any; or with no user, a whole account.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Payer {
+pub struct Association {
     pub account: Option<String>,
     pub user: Option<String>,
 }
@@ -44,14 +44,14 @@ pub struct Payer {
 /// Decayed usage, as it stood at one time.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Balance {
-    pub payer: Payer,
+    pub association: Association,
     pub usage: Load,
     pub at: Timestamp,
 }
 
 /// Usage within one hour of the clock.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct UsageRecord {
     pub from: Timestamp,
     pub to: Timestamp,
     /// Attempts that ended.
@@ -63,7 +63,7 @@ const HOUR_MICROS: i64 = 3_600_000_000;
 /// A node's clock may be wrong by decades, and this bounds the entries that one attempt can make.
 const LONGEST_HOURS: i64 = 400 * 24;
 
-impl Entry {
+impl UsageRecord {
     pub fn hour(&self) -> i64 {
         self.from.0.div_euclid(HOUR_MICROS)
     }

@@ -37,13 +37,13 @@ impl JobSpec {
             }
         }
         self.sweep.as_ref().map_or(Ok(()), |sweep| sweep.check_size(self))?;
-        let notes = self.guise.iter().flat_map(|guise| &guise.notes);
+        let notes = self.compat.iter().flat_map(|compat| &compat.notes);
         if let Some((name, _)) = notes.clone().find(|(_, text)| text.len() > limits::ROW_BYTES || text.contains('\0')) {
             invalid!("--{name} may have {} KiB at most, and no NUL byte", limits::ROW_BYTES >> 10);
         }
-        let variant = self.guise.iter().flat_map(|guise| &guise.variant);
-        bytes += variant.map(|variant| variant.0.len()).sum::<usize>();
-        self.variant(JobId(1), 1, None)?;
+        let task_override = self.compat.iter().flat_map(|compat| &compat.task_override);
+        bytes += task_override.map(|task_override| task_override.0.len()).sum::<usize>();
+        self.task_override(JobId(1), 1, None)?;
         if bytes + notes.map(|(name, text)| name.len() + text.len()).sum::<usize>() > limits::SUBMIT_BYTES {
             invalid!("script, arguments and environment may total {} MiB at most", limits::SUBMIT_BYTES >> 20);
         }

@@ -15,7 +15,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsStream;
 
-use crate::messages::codec;
+use crate::messages::wire::codec;
 use crate::model::limits::FRAME_BYTES;
 
 /// Small, because a server holds one of these for each of its nodes.

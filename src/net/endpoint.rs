@@ -12,10 +12,10 @@ use tokio::net::TcpStream;
 use super::connection::{Connection, Stream, notice_silence};
 use super::folder::Folder;
 use super::lock::Holder;
-use super::roaming::Roaming;
+use super::server_list::ServerList;
 use super::token::Token;
 use super::{identity, unix};
-use crate::messages::hello::{Hello, Role, Secret};
+use crate::messages::wire::hello::{Hello, Role, Secret};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each address of a token gets this head start on the next, unless it fails sooner.
@@ -25,7 +25,7 @@ const STAGGER: Duration = Duration::from_millis(200);
 pub enum Endpoint {
     Folder(Folder),
     Token(Token),
-    Roaming(Arc<Roaming>),
+    ServerList(Arc<ServerList>),
     /// An Agent's socket, as a task sees it.
     Socket(PathBuf),
     /// The server's socket, as its HTTP server uses it for the holder of this secret.
@@ -39,8 +39,8 @@ impl Endpoint {
             Self::Socket(path) => (Stream::Unix(unix::connect(path).await?), None),
             Self::Web(folder, secret) => (Stream::Unix(unix::connect(&folder.socket()).await?), Some(*secret)),
             Self::Token(token) => (dial(token, matches!(role, Role::Peer(_))).await?, Some(token.secret)),
-            Self::Roaming(roaming) => {
-                let token = roaming.token();
+            Self::ServerList(server_list) => {
+                let token = server_list.token();
                 (dial(&token, false).await?, Some(token.secret))
             }
             Self::Folder(folder) => match unix::connect(&folder.socket()).await {
@@ -66,7 +66,7 @@ impl std::fmt::Display for Endpoint {
             Self::Folder(folder) => write!(f, "in {}", folder.0.display()),
             Self::Web(..) => f.write_str("behind this address"),
             Self::Token(token) => write!(f, "at {}", token.addresses.join(" or ")),
-            Self::Roaming(roaming) => Self::Token(roaming.token()).fmt(f),
+            Self::ServerList(server_list) => Self::Token(server_list.token()).fmt(f),
             Self::Socket(path) => write!(f, "through {}", path.display()),
         }
     }

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, TlsStream};
 
 use super::folder::read_or_create;
-use crate::messages::hello::Secret;
+use crate::messages::wire::hello::Secret;
 
 /// Every server has this name. What tells them apart is the CA that a token pins, so addresses can change freely.
 const SERVER_NAME: &str = "server.dunlin.invalid";

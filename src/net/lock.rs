@@ -76,7 +76,7 @@ impl Lock {
     }
 
     /// The same for whoever holds this very lock, and different for a copy of the file or after a reboot.
-    pub fn seat(&self) -> io::Result<Digest> {
+    pub fn id(&self) -> io::Result<Digest> {
         let file = self.0.metadata()?;
         Ok(Digest::of(format!("{} {} {}", Holder::this_process(false).boot, file.dev(), file.ino()).as_bytes()))
     }

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 
-use crate::messages::hello::{Secret, TokenKind};
-use crate::messages::servers::is_loopback;
+use crate::messages::wire::hello::{Secret, TokenKind};
+use crate::messages::wire::raft::is_loopback;
 use crate::model::Invalid;
 
 const PREFIX: &str = "dunlin1";

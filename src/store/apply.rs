@@ -3,17 +3,17 @@
 use rusqlite::{CachedStatement, Connection, Params, params};
 
 use super::columns::Json;
-use super::ledger::{Ledger, Standing};
-use super::{Result, Writer, crews, gaps, graph, notices, prune, rows, specs, staged, usage};
+use super::totals_cache::{NodeCondition, TotalsCache};
+use super::{Result, Writer, gangs, gaps, graph, notices, prune, rows, specs, staged, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
-use crate::messages::hello::Credential;
-use crate::messages::node::Content;
+use crate::messages::wire::hello::Credential;
+use crate::messages::wire::node::Content;
 use crate::model::ids::{Fence, JobId};
 use crate::model::node::NodeRecord;
 use crate::model::outcome::Outcome;
 use crate::model::resources::Resources;
 use crate::model::spec::{JobDefinition, Stream};
-use crate::model::task_map::{Phase, Run, Tries};
+use crate::model::task_map::{AttemptCounts, Phase, TaskRange};
 
 /// A step that ends without word from its node keeps the start that is on record.
 const END_STEP: &str = "
@@ -30,15 +30,15 @@ impl Writer {
     /// `also` is part of the same commit.
     pub(super) fn apply_with(&mut self, batch: &Batch, also: impl FnOnce(&Connection) -> Result<()>) -> Result<()> {
         let connection = &self.connection;
-        let mut ledger = self.ledger.take().map_or_else(|| Ledger::load(connection), Ok)?;
+        let mut totals_cache = self.totals_cache.take().map_or_else(|| TotalsCache::load(connection), Ok)?;
         let result = execute(connection, "BEGIN IMMEDIATE", []).and_then(|_| {
-            write(connection, &mut ledger, batch).and_then(|()| also(connection))?;
+            write(connection, &mut totals_cache, batch).and_then(|()| also(connection))?;
             execute(connection, "COMMIT", [])
         });
         if result.is_err() {
             self.abandon_transaction()?;
         }
-        result.map(|_| self.ledger = Some(ledger))
+        result.map(|_| self.totals_cache = Some(totals_cache))
     }
 
     pub fn abandon_transaction(&self) -> Result<()> {
@@ -50,7 +50,7 @@ pub(super) fn execute(connection: &Connection, sql: &str, params: impl Params) -
     Ok(connection.prepare_cached(sql)?.execute(params)?)
 }
 
-fn write(db: &Connection, ledger: &mut Ledger, batch: &Batch) -> Result<()> {
+fn write(db: &Connection, totals_cache: &mut TotalsCache, batch: &Batch) -> Result<()> {
     let Counters { epoch, sequence, job, node, fence, chunk } = batch.counters;
     let sql = "UPDATE counters SET epoch = ?1, sequence = ?2, job = ?3, node = ?4, fence = ?5, chunk = ?6
                WHERE epoch <= ?1 AND sequence = ?2 - 1";
@@ -59,17 +59,17 @@ fn write(db: &Connection, ledger: &mut Ledger, batch: &Batch) -> Result<()> {
     }
     // The one statement that runs for every task is looked up once.
     let mut end_step = db.prepare_cached(END_STEP)?;
-    ledger.begin(batch.at);
-    batch.changes.iter().try_for_each(|change| write_change(db, ledger, &mut end_step, change).map(drop))
+    totals_cache.begin(batch.at);
+    batch.changes.iter().try_for_each(|change| write_change(db, totals_cache, &mut end_step, change).map(drop))
 }
 
 fn write_change(
     db: &Connection,
-    ledger: &mut Ledger,
+    totals_cache: &mut TotalsCache,
     end_step: &mut CachedStatement,
     change: &Change,
 ) -> Result<usize> {
-    ledger.note(db, change)?;
+    totals_cache.note(db, change)?;
     match change {
         Change::Submitted { job, key, nonce } => write_job(db, job, key.as_deref(), *nonce),
         Change::Flow { user, name, first, last } => {
@@ -83,7 +83,7 @@ fn write_change(
             usage::add_to_output_total(db, *job, *bytes, 0)?;
             execute(db, "UPDATE job_records SET output_bytes = output_bytes + ? WHERE id = ?", (bytes, job))
         }
-        Change::Used(payer, entry) => usage::write_entry(db, payer, entry),
+        Change::Used(association, entry) => usage::write_entry(db, association, entry),
         Change::Balance(balance) => usage::write_balance(db, balance),
         Change::Cap(user, cap) => usage::write_cap(db, user, cap),
         Change::Avoids { job, nodes } => execute(
@@ -92,10 +92,10 @@ fn write_change(
             ((!nodes.is_empty()).then_some(Json(nodes)), job),
         ),
         &Change::Progress { job, state, counts, started_at, finished_at } => {
-            ledger.write_progress(db, job, &Standing { state, counts, started_at, finished_at })
+            totals_cache.write_progress(db, job, &NodeCondition { state, counts, started_at, finished_at })
         }
-        Change::Run { job, run: Some(run), .. } => write_run(db, *job, run),
-        Change::Run { job, first, run: None } => {
+        Change::Range { job, range: Some(range), .. } => write_range(db, *job, range),
+        Change::Range { job, first, range: None } => {
             execute(db, "DELETE FROM task_runs WHERE job = ? AND first = ?", (job, first))
         }
         Change::Allocation { job, fence, shares } => shares.iter().enumerate().try_fold(0, |_, (rank, share)| {
@@ -111,7 +111,7 @@ fn write_change(
             let sql = "INSERT INTO allocations VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, (SELECT time_limit_ms FROM job_records WHERE id = ?1))";
             execute(db, sql, values)
         }),
-        Change::Crew(job, fence, crew) => crews::write(db, *job, *fence, crew.as_deref()),
+        Change::Gang(job, fence, gang) => gangs::write(db, *job, *fence, gang.as_deref()),
         Change::Notice(job, ended, result) => notices::write(db, *job, *ended, result.as_ref()),
         Change::StepStarted { step, fence, at } => execute(
             db,
@@ -130,7 +130,7 @@ fn write_change(
         Change::StepEnded { step, fence, outcome } => write_end(end_step, step, *fence, outcome),
         Change::Output { id, step, stream, offset, content } => write_output(db, *id, step, *stream, *offset, content),
         Change::Pruned { job, output_only } => prune::mark(db, *job, *output_only),
-        Change::Sweep(jobs) => prune::sweep(db, jobs),
+        Change::Purge(jobs) => prune::purge(db, jobs),
         Change::Node(record) => write_node(db, record),
         Change::NodeForgotten(id) => execute(db, "DELETE FROM node_records WHERE id = ?", [id]),
         Change::Credential(digest, Credential { kind, user, tasks_only, created_at }) => {
@@ -183,27 +183,27 @@ fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
     usage::add_to_output_total(db, id, 0, 1)
 }
 
-fn write_run(db: &Connection, job: JobId, run: &Run) -> Result<usize> {
-    let (Tries { attempts, failures, losses, enlargements, lapsed }, placed) =
-        (run.standing.tries, run.standing.placement());
-    let (node, fence) = placed.map(|p| (p.node, p.fence)).or(lapsed.map(|l| (l.node, l.fence))).unzip();
-    let (lapsed, order) = (lapsed.map(|lapsed| lapsed.started), placed.and_then(|placed| placed.order));
+fn write_range(db: &Connection, job: JobId, range: &TaskRange) -> Result<usize> {
+    let (AttemptCounts { attempts, failures, losses, enlargements, expired }, placed) =
+        (range.status.counts, range.status.placement());
+    let (node, fence) = placed.map(|p| (p.node, p.fence)).or(expired.map(|l| (l.node, l.fence))).unzip();
+    let (expired, pending) = (expired.map(|expired| expired.started), placed.and_then(|placed| placed.pending));
     execute(
         db,
         "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             job,
-            run.span.start,
-            run.count(),
-            run.standing.state(),
+            range.span.start,
+            range.count(),
+            range.status.state(),
             attempts,
             failures,
             losses,
-            lapsed,
+            expired,
             node,
             fence,
-            order,
-            matches!(run.standing.phase, Phase::Blocked | Phase::Abandoned),
+            pending,
+            matches!(range.status.phase, Phase::Blocked | Phase::Abandoned),
             enlargements,
         ),
     )
@@ -274,9 +274,9 @@ fn write_node(db: &Connection, record: &NodeRecord) -> Result<usize> {
             record.since,
             record.drain,
             record.removed,
-            record.seat,
+            record.lock_id,
             record.lease.as_millis() as u64,
-            record.ailment,
+            record.health_failure,
             record.bench,
             Json(&record.stuck),
             spec.enforcement,

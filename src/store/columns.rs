@@ -5,14 +5,14 @@ use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::messages::hello::TokenKind;
 use crate::messages::monitoring::EventKind;
+use crate::messages::wire::hello::TokenKind;
 use crate::model::ids::{Digest, Fence, JobId, NodeId, StepId};
 use crate::model::node::{Enforcement, NodeState, Presence};
 use crate::model::outcome::Reason;
 use crate::model::spec::Stream;
 use crate::model::state::State;
-use crate::model::task_map::Order;
+use crate::model::task_map::PendingAction;
 use crate::model::time::Timestamp;
 
 macro_rules! column {
@@ -36,7 +36,7 @@ column!(JobId, NodeId, Fence, StepId, Digest, Timestamp:
     |this| this.0,
     |value| FromSql::column_result(value).map(Self));
 
-column!(State, Reason, Order, Presence, NodeState, Enforcement, TokenKind, EventKind:
+column!(State, Reason, PendingAction, Presence, NodeState, Enforcement, TokenKind, EventKind:
     |this| this.name(),
     |value| value.as_str()?.parse().map_err(FromSqlError::other));
 

@@ -3,7 +3,7 @@
 use rusqlite::Row;
 
 use super::{Reader, Result};
-use crate::messages::hello::Credential;
+use crate::messages::wire::hello::Credential;
 use crate::model::ids::Digest;
 
 impl Reader {

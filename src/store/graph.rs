@@ -36,7 +36,7 @@ impl Reader {
                 Entry::Vacant(new) => match self.job(job)? {
                     Some(view) if view.finished_at.is_none() => continue,
                     Some(_) => {
-                        let tasks = TaskMap::from_stored(self.runs(job, 0..Position::MAX, &[], u32::MAX as usize)?);
+                        let tasks = TaskMap::from_stored(self.ranges(job, 0..Position::MAX, &[], u32::MAX as usize)?);
                         new.insert(self.spec(job)?.map(|spec| Arc::new(Ending::new(&spec, tasks)))).clone()
                     }
                     None => None,

@@ -9,9 +9,9 @@ use rusqlite::Row;
 use super::columns::{Json, state_filter};
 use super::{Reader, Result, specs};
 use crate::messages::batch::StoredJob;
-use crate::messages::client::{JobFilter, JobQuery};
-use crate::messages::roll::RollQuery;
 use crate::messages::views::JobView;
+use crate::messages::wire::client::{JobFilter, JobQuery};
+use crate::messages::wire::compat_listing::CompatListingQuery;
 use crate::model::dependency::Endings;
 use crate::model::environment::Environment;
 use crate::model::ids::{JobId, Position};
@@ -130,7 +130,7 @@ impl Reader {
     }
 
     /// In order.
-    pub fn roll(&self, query: &RollQuery, viewer: Option<&str>) -> Result<Vec<JobId>> {
+    pub fn compat_listing(&self, query: &CompatListingQuery, viewer: Option<&str>) -> Result<Vec<JobId>> {
         let among = |names: &'_ [String]| (!names.is_empty()).then(|| Json(names.to_vec()));
         let has_tasks =
             if query.states.is_empty() { "1".into() } else { state_filter(&query.states).replace(',', " + ") };
@@ -230,7 +230,7 @@ impl Reader {
                 }
             };
             let definition = JobDefinition { id, revision, owner, submitted_at, spec, environment };
-            let tasks = TaskMap::from_stored(self.runs(id, 0..Position::MAX, &[], u32::MAX as usize)?);
+            let tasks = TaskMap::from_stored(self.ranges(id, 0..Position::MAX, &[], u32::MAX as usize)?);
             let running = if tasks.counts().running > 0 {
                 self.running_tasks(id, &definition.spec.array, None)?
             } else {
@@ -238,7 +238,7 @@ impl Reader {
             };
             let starts = running.into_iter().map(|task| (task.position, task.started_at)).collect();
             jobs.push(StoredJob {
-                crews: if definition.spec.width() > 1 { self.crews(id)? } else { Default::default() },
+                gangs: if definition.spec.width() > 1 { self.gangs(id)? } else { Default::default() },
                 parents: self.endings(&definition.spec.after, &mut endings)?,
                 definition: Arc::new(definition),
                 started_at,

@@ -7,14 +7,12 @@ pub mod backup;
 mod checkpoint;
 mod columns;
 mod credentials;
-mod crews;
 mod disk;
 mod events;
+mod gangs;
 mod gaps;
 mod graph;
 mod jobs;
-pub mod journal;
-mod ledger;
 mod location;
 mod mark;
 mod nodes;
@@ -33,6 +31,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 mod timeline;
+mod totals_cache;
 mod usage;
 mod wal;
 
@@ -42,12 +41,12 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row};
 
 use self::checkpoint::Checkpointer;
 pub use self::jobs::{PAGE_BYTES, PAGE_ROWS};
-pub use self::ledger::{Ledger, Totals};
 pub use self::location::Location;
 use self::mark::Mark;
 pub use self::output::LogCursor;
 use self::segments::Segments;
 pub use self::space::Space;
+pub use self::totals_cache::{Totals, TotalsCache};
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
 /// The store's format version is the number of these that it has had.
@@ -99,7 +98,7 @@ pub struct Writer {
     /// None if a full disk has no room for it.
     mark: Option<Mark>,
     /// None after a batch has failed, until it is read again.
-    ledger: Option<Ledger>,
+    totals_cache: Option<TotalsCache>,
 }
 
 impl Writer {
@@ -144,12 +143,12 @@ impl Writer {
         // One of several servers does not sync its store, so a mark could get ahead of it.
         mark.iter().for_each(|mark| mark.set(0));
         let mark = mark.filter(|_| is_single);
-        Ok(Self { ledger: Some(Ledger::load(&connection)?), connection, checkpointer, mark })
+        Ok(Self { totals_cache: Some(TotalsCache::load(&connection)?), connection, checkpointer, mark })
     }
 
     /// As of the last batch, unless that failed.
-    pub fn ledger(&self) -> Option<&Ledger> {
-        self.ledger.as_ref()
+    pub fn totals_cache(&self) -> Option<&TotalsCache> {
+        self.totals_cache.as_ref()
     }
 
     /// After a commit found no room: a checkpoint lets the log start over.
@@ -161,8 +160,8 @@ impl Writer {
     pub fn tend(&mut self, batch: &Batch) {
         self.mark.iter().for_each(|mark| mark.set(batch.counters.sequence));
         // The file shrinks only at a checkpoint.
-        let swept = batch.changes.iter().any(|change| matches!(change, Change::Sweep(_)));
-        self.checkpointer.tend(&self.connection, swept);
+        let purged = batch.changes.iter().any(|change| matches!(change, Change::Purge(_)));
+        self.checkpointer.tend(&self.connection, purged);
     }
 }
 

@@ -6,9 +6,9 @@ use rusqlite::Row;
 
 use super::columns::Json;
 use super::{PAGE_ROWS, Reader, Result};
-use crate::messages::client::NodeQuery;
 use crate::messages::monitoring::NodeLoad;
 use crate::messages::views::NodeTask;
+use crate::messages::wire::client::NodeQuery;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::need::Amount;
 use crate::model::node::{NodeRecord, NodeSpec};
@@ -125,9 +125,9 @@ fn node_record(row: &Row) -> rusqlite::Result<NodeRecord> {
         token: row.get(23)?,
         window: row.get::<_, Option<Json<_>>>(24)?.map(|Json(window)| window),
         reserved_for: row.get(25)?,
-        seat: row.get(16)?,
+        lock_id: row.get(16)?,
         lease: Duration::from_millis(row.get(17)?),
-        ailment: row.get(18)?,
+        health_failure: row.get(18)?,
         bench: row.get(19)?,
         stuck: row.get::<_, Json<_>>(20)?.0,
     })

@@ -3,7 +3,7 @@
 use rusqlite::Row;
 
 use super::{PAGE_BYTES, PAGE_ROWS, Reader, Result};
-use crate::messages::client::{LogQuery, OutputChunk};
+use crate::messages::wire::client::{LogQuery, OutputChunk};
 use crate::model::ids::JobId;
 use crate::model::spec::Stream;
 

@@ -9,7 +9,7 @@ use crate::model::policy::Scope;
 use crate::model::time::Timestamp;
 
 /// What one sweep deletes, in rows. A row of output may hold several pages, and each job costs some look-ups.
-const SWEEP_ROWS: usize = 2000;
+const PURGE_ROWS: usize = 2000;
 const OUTPUT_ROW_COST: usize = 8;
 const JOB_COST: usize = 16;
 /// What one sweep gives back to the file system.
@@ -60,8 +60,8 @@ pub(super) fn mark(db: &Connection, job: JobId, output_only: bool) -> Result<usi
 }
 
 /// Goes through `jobs` until the slice is used up.
-pub(super) fn sweep(db: &Connection, jobs: &[JobId]) -> Result<usize> {
-    let mut budget = SWEEP_ROWS;
+pub(super) fn purge(db: &Connection, jobs: &[JobId]) -> Result<usize> {
+    let mut budget = PURGE_ROWS;
     'jobs: for job in jobs {
         let output_only: bool = db
             .prepare_cached("SELECT total(output_only) > 0 FROM pruned WHERE job = ?")?
@@ -128,9 +128,9 @@ impl Reader {
     }
 
     /// The jobs for the next sweep, or None if it has nothing to do.
-    pub fn next_sweep(&self) -> Result<Option<Vec<JobId>>> {
+    pub fn next_purge(&self) -> Result<Option<Vec<JobId>>> {
         let jobs =
-            self.all("SELECT job FROM pruned ORDER BY job LIMIT ?", [SWEEP_ROWS / JOB_COST], |row| row.get(0))?;
+            self.all("SELECT job FROM pruned ORDER BY job LIMIT ?", [PURGE_ROWS / JOB_COST], |row| row.get(0))?;
         let free_pages: Option<u64> = self.first("PRAGMA freelist_count", [], |row| row.get(0))?;
         Ok(Some(jobs).filter(|jobs| !jobs.is_empty() || free_pages > Some(128)))
     }

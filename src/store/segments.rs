@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::disk::{sync_names, unless_gone};
-use crate::messages::node::{Content, Event};
+use crate::messages::wire::node::{Content, Event};
 use crate::model::ids::JobId;
 
 /// Larger chunks go into a segment.

@@ -13,7 +13,7 @@ use crate::model::ids::{Fence, JobId, NodeId, Position};
 use crate::model::outcome::Reason;
 use crate::model::state::{Counts, State};
 use crate::model::target::Selection;
-use crate::model::task_map::{Lapsed, Phase, Placement, Run, Standing, Tries};
+use crate::model::task_map::{AttemptCounts, ExpiredGrant, Phase, Placement, TaskRange, TaskStatus};
 use crate::model::time::Timestamp;
 
 pub struct RunningTask {
@@ -40,13 +40,13 @@ impl Reader {
     }
 
     /// The first `limit` runs within `span` that are in one of `states`, cut to the span.
-    pub fn runs(&self, job: JobId, span: Range<Position>, states: &[State], limit: usize) -> Result<Vec<Run>> {
+    pub fn ranges(&self, job: JobId, span: Range<Position>, states: &[State], limit: usize) -> Result<Vec<TaskRange>> {
         let sql = "SELECT first, count, state, attempts, failures, losses, lapsed, node, fence, ordered, dependent, enlargements
                    FROM task_runs
                    WHERE job = ?1 AND first >= (SELECT max(first) FROM task_runs WHERE job = ?1 AND first <= ?2)
                        AND first < ?3 AND first + count > ?2 AND ?2 < ?3 AND instr(?4, state)
                    ORDER BY first LIMIT ?5";
-        self.all(sql, (job, span.start, span.end, state_filter(states), limit), |row| Ok(run(row)?.clipped(&span)))
+        self.all(sql, (job, span.start, span.end, state_filter(states), limit), |row| Ok(range(row)?.clipped(&span)))
     }
 
     /// Of the selected tasks, given those of the whole job.
@@ -54,8 +54,8 @@ impl Reader {
         let Some(spans) = &selection.positions else { return Ok(whole) };
         let mut counts = Counts::default();
         for span in spans {
-            for run in self.runs(selection.job, span.clone(), &[], u32::MAX as usize)? {
-                counts.add(run.standing.state(), run.count().into());
+            for range in self.ranges(selection.job, span.clone(), &[], u32::MAX as usize)? {
+                counts.add(range.status.state(), range.count().into());
             }
         }
         Ok(counts)
@@ -71,9 +71,9 @@ impl Reader {
         limit: usize,
     ) -> Result<Vec<TaskView>> {
         let mut page = Vec::new();
-        for run in self.runs(job, span.clone(), states, limit)? {
-            let end = run.span.end.min(run.span.start + (limit - page.len()) as u32);
-            page.extend(self.task_views(job, array, &run.clipped(&(0..end)))?);
+        for range in self.ranges(job, span.clone(), states, limit)? {
+            let end = range.span.end.min(range.span.start + (limit - page.len()) as u32);
+            page.extend(self.task_views(job, array, &range.clipped(&(0..end)))?);
             span.start = end;
             if page.len() == limit {
                 break;
@@ -87,8 +87,8 @@ impl Reader {
         let Some(spec) = self.spec(selection.job)? else { return Ok(None) };
         for state in [State::Failed, State::Cancelled] {
             for span in selection.spans() {
-                if let Some(run) = self.runs(selection.job, span.clone(), &[state], 1)?.pop() {
-                    let first = run.clipped(&(0..run.span.start + 1));
+                if let Some(range) = self.ranges(selection.job, span.clone(), &[state], 1)?.pop() {
+                    let first = range.clipped(&(0..range.span.start + 1));
                     return Ok(self.task_views(selection.job, &spec.array, &first)?.pop());
                 }
             }
@@ -96,13 +96,13 @@ impl Reader {
         Ok(None)
     }
 
-    pub fn task_views(&self, job: JobId, array: &Array, run: &Run) -> Result<Vec<TaskView>> {
-        let state = run.standing.state();
+    pub fn task_views(&self, job: JobId, array: &Array, range: &TaskRange) -> Result<Vec<TaskView>> {
+        let state = range.status.state();
         let sql = "SELECT task_index, node, attempt, exit_code, signal, reason, error, started_at, finished_at,
                        cpu_micros / 1e6, peak_mem
                    FROM steps LEFT JOIN allocations ON allocations.job = ?1 AND allocations.fence = steps.fence AND rank = 0
                    WHERE steps.job = ?1 AND task_index BETWEEN ?2 AND ?3 AND step = 0 ORDER BY task_index, attempt";
-        let bounds = (job, array.index_at(run.span.start), array.index_at(run.span.end - 1));
+        let bounds = (job, array.index_at(range.span.start), array.index_at(range.span.end - 1));
         let attempts = self.all(sql, bounds, |row| {
             let (
                 index,
@@ -139,7 +139,7 @@ impl Reader {
         })?;
         // Later attempts replace earlier ones.
         let mut latest: HashMap<u32, TaskView> = attempts.into_iter().collect();
-        let views = run.span.clone().map(|position| {
+        let views = range.span.clone().map(|position| {
             let index = array.index_at(position);
             let unstarted = |attempts| TaskView::unstarted(job, index, state, attempts);
             let mut view = match latest.remove(&index) {
@@ -148,7 +148,7 @@ impl Reader {
                 Some(view) => view,
                 None => unstarted(0),
             };
-            match run.standing.phase {
+            match range.status.phase {
                 Phase::Cancelled => view.reason = Some(Reason::Cancelled),
                 Phase::Abandoned => view.reason = Some(Reason::Dependency),
                 _ => {}
@@ -159,8 +159,8 @@ impl Reader {
     }
 }
 
-fn run(row: &Row) -> rusqlite::Result<Run> {
-    let (first, count, state, attempts, failures, losses, lapsed, node, fence, order): (
+fn range(row: &Row) -> rusqlite::Result<TaskRange> {
+    let (first, count, state, attempts, failures, losses, expired, node, fence, pending): (
         u32,
         u32,
         _,
@@ -173,9 +173,9 @@ fn run(row: &Row) -> rusqlite::Result<Run> {
         _,
     ) = row.try_into()?;
     let (grant, dependent): (_, bool) = (node.zip(fence), row.get(10)?);
-    let lapsed = grant.zip(lapsed).map(|((node, fence), started)| Lapsed { node, fence, started });
-    let phase = match (grant.filter(|_| lapsed.is_none()), state) {
-        (Some((node, fence)), _) => Phase::Placed(Placement { node, fence, started: state == State::Running, order }),
+    let expired = grant.zip(expired).map(|((node, fence), started)| ExpiredGrant { node, fence, started });
+    let phase = match (grant.filter(|_| expired.is_none()), state) {
+        (Some((node, fence)), _) => Phase::Placed(Placement { node, fence, started: state == State::Running, pending }),
         (None, State::Waiting) if dependent => Phase::Blocked,
         (None, State::Cancelled) if dependent => Phase::Abandoned,
         (None, State::Waiting | State::Running) => Phase::Waiting,
@@ -184,8 +184,11 @@ fn run(row: &Row) -> rusqlite::Result<Run> {
         (None, State::Failed) => Phase::Failed,
         (None, State::Cancelled) => Phase::Cancelled,
     };
-    Ok(Run {
+    Ok(TaskRange {
         span: first..first + count,
-        standing: Standing { phase, tries: Tries { attempts, failures, losses, enlargements: row.get(11)?, lapsed } },
+        status: TaskStatus {
+            phase,
+            counts: AttemptCounts { attempts, failures, losses, enlargements: row.get(11)?, expired },
+        },
     })
 }

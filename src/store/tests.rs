@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::*;
-use crate::messages::client::JobFilter;
+use crate::messages::wire::client::JobFilter;
 use crate::model::ids::JobId;
 use crate::model::spec::{JobDefinition, JobSpec};
 use crate::model::state::{Counts, State};
-use crate::model::task_map::{Phase, Run, Standing};
+use crate::model::task_map::{Phase, TaskRange, TaskStatus};
 use crate::model::time::Timestamp;
 
 fn job(id: u64, finished: bool) -> [Change; 3] {
@@ -19,7 +19,7 @@ fn job(id: u64, finished: bool) -> [Change; 3] {
     counts.add(state, 1);
     [
         Change::Submitted { job: Arc::new(job), key: Some(id.to_string()), nonce: 0 },
-        Change::Run { job: id, first: 0, run: Some(Run { span: 0..1, standing: Standing::fresh(phase) }) },
+        Change::Range { job: id, first: 0, range: Some(TaskRange { span: 0..1, status: TaskStatus::fresh(phase) }) },
         Change::Progress { job: id, state, counts, started_at: None, finished_at: finished.then_some(Timestamp(2)) },
     ]
 }
@@ -57,7 +57,7 @@ fn everyday_work(history: u64) -> u64 {
         (reader.last_job_id("user").unwrap(), reader.job_id_by_key("user", &id.to_string()).unwrap()),
         (Some(id), Some(id))
     );
-    assert_eq!(writer.ledger().unwrap().totals.queue.jobs, 1);
+    assert_eq!(writer.totals_cache().unwrap().totals.queue.jobs, 1);
     count.load(Ordering::Relaxed)
 }
 

@@ -10,10 +10,10 @@ use super::{Reader, Result};
 use crate::messages::views::UsageView;
 use crate::model::ids::JobId;
 use crate::model::need::Gpus;
-use crate::model::policy::{Liable, Limits};
+use crate::model::policy::{Limits, QuotaSubject};
 use crate::model::resources::Resources;
 use crate::model::time::Timestamp;
-use crate::model::usage::{Balance, Entry, Load, Payer};
+use crate::model::usage::{Association, Balance, Load, UsageRecord};
 
 /// Keys cannot be NULL.
 fn key(name: &Option<String>) -> &str {
@@ -24,16 +24,16 @@ fn unless_empty(name: String) -> Option<String> {
     Some(name).filter(|name| !name.is_empty())
 }
 
-pub(super) fn write_entry(db: &Connection, payer: &Payer, entry: &Entry) -> Result<usize> {
+pub(super) fn write_entry(db: &Connection, association: &Association, entry: &UsageRecord) -> Result<usize> {
     let sql = "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT DO UPDATE SET
         first_at = min(first_at, ?4), last_at = max(last_at, ?5), attempts = attempts + ?6,
         cpu_seconds = cpu_seconds + ?7, mem_seconds = mem_seconds + ?8, gpu_seconds = gpu_seconds + ?9";
-    let (Entry { from, to, attempts, usage: Load { cpus, mem, gpus } }, hour) = (entry, entry.hour());
-    execute(db, sql, (hour, key(&payer.user), key(&payer.account), from, to, attempts, cpus, mem, gpus))
+    let (UsageRecord { from, to, attempts, usage: Load { cpus, mem, gpus } }, hour) = (entry, entry.hour());
+    execute(db, sql, (hour, key(&association.user), key(&association.account), from, to, attempts, cpus, mem, gpus))
 }
 
-pub(super) fn write_balance(db: &Connection, Balance { payer, usage, at }: &Balance) -> Result<usize> {
-    let values = (key(&payer.account), key(&payer.user), at, usage.cpus, usage.mem, usage.gpus);
+pub(super) fn write_balance(db: &Connection, Balance { association, usage, at }: &Balance) -> Result<usize> {
+    let values = (key(&association.account), key(&association.user), at, usage.cpus, usage.mem, usage.gpus);
     execute(db, "INSERT OR REPLACE INTO balances VALUES (?, ?, ?, ?, ?, ?)", values)
 }
 
@@ -56,8 +56,8 @@ impl Reader {
     pub(super) fn balances(&self) -> Result<Vec<Balance>> {
         self.all("SELECT * FROM balances", [], |row| {
             let (account, user, at, cpus, mem, gpus) = row.try_into()?;
-            let payer = Payer { account: unless_empty(account), user: unless_empty(user) };
-            Ok(Balance { payer, at, usage: Load { cpus, mem, gpus } })
+            let association = Association { account: unless_empty(account), user: unless_empty(user) };
+            Ok(Balance { association, at, usage: Load { cpus, mem, gpus } })
         })
     }
 
@@ -66,18 +66,18 @@ impl Reader {
         Ok(caps.into_iter().collect())
     }
 
-    pub(super) fn output_totals(&self) -> Result<Vec<(Liable, u64)>> {
+    pub(super) fn output_totals(&self) -> Result<Vec<(QuotaSubject, u64)>> {
         self.all("SELECT * FROM output_totals WHERE bytes > 0", [], |row| {
             let (user, account, partition, bytes) = row.try_into()?;
-            Ok((Liable { user, account: unless_empty(account), partition: unless_empty(partition) }, bytes))
+            Ok((QuotaSubject { user, account: unless_empty(account), partition: unless_empty(partition) }, bytes))
         })
     }
 
     /// Whom the job's captured output counts against, and its bytes.
-    pub fn output_of(&self, job: JobId) -> Result<Option<(Liable, u64)>> {
+    pub fn output_of(&self, job: JobId) -> Result<Option<(QuotaSubject, u64)>> {
         self.first("SELECT user, account, partition, output_bytes FROM job_records WHERE id = ?", [job], |row| {
             let (user, account, partition, bytes) = row.try_into()?;
-            Ok((Liable { user, account, partition }, bytes))
+            Ok((QuotaSubject { user, account, partition }, bytes))
         })
     }
 

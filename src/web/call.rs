@@ -12,24 +12,24 @@ use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::strangers::Stranger;
-use crate::actors::cluster::Cluster;
-use crate::client::options::Desk;
+use crate::client::options::SubmitContext;
 use crate::client::{Client, ClientError, pick};
-use crate::messages::client::{Ground, Request};
-use crate::messages::hello::Secret;
 use crate::messages::monitoring::Profile;
+use crate::messages::wire::client::{ErrorKind, Request};
+use crate::messages::wire::hello::Secret;
 use crate::model::Invalid;
 use crate::model::locked;
 use crate::model::target::Target;
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
 use crate::net::token::Token;
+use crate::server::cluster::Cluster;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const SMALL_BODY_BYTES: u64 = 1 << 20;
 
 /// Each connection holds a clone of its user's, and locks it while it has a large body.
-type Seat = Arc<tokio::sync::Mutex<()>>;
+type UserLock = Arc<tokio::sync::Mutex<()>>;
 
 pub struct Shared {
     pub cluster: Arc<Cluster>,
@@ -37,10 +37,10 @@ pub struct Shared {
     pub port: u16,
     pub is_secure: bool,
     /// By user, or for a monitor by its secret.
-    seats: Mutex<HashMap<String, Seat>>,
-    most_seats: usize,
+    user_locks: Mutex<HashMap<String, UserLock>>,
+    most_requests: usize,
     /// For all users but admins together. The rest is for admins, and for callers who are not known yet.
-    users_seats: Arc<Semaphore>,
+    users_permits: Arc<Semaphore>,
 }
 
 impl Shared {
@@ -50,9 +50,9 @@ impl Shared {
             folder,
             port,
             is_secure,
-            seats: Mutex::default(),
-            most_seats: connections.div_ceil(4),
-            users_seats: Arc::new(Semaphore::new((connections * 5).div_ceil(8))),
+            user_locks: Mutex::default(),
+            most_requests: connections.div_ceil(4),
+            users_permits: Arc::new(Semaphore::new((connections * 5).div_ceil(8))),
         }
     }
 
@@ -60,16 +60,22 @@ impl Shared {
         request.app_data::<web::Data<Self>>().expect("the app is built with it")
     }
 
-    fn seat(&self, profile: &Profile, secret: Secret) -> Result<(Seat, Option<OwnedSemaphorePermit>), Problem> {
-        let seat =
-            locked(&self.seats).entry(profile.user.clone().unwrap_or_else(|| secret.encode())).or_default().clone();
-        if !profile.admin && Arc::strong_count(&seat) > self.most_seats + 1 {
-            let message = format!("you have {} connections open, which is the limit", self.most_seats);
+    fn user_lock(
+        &self,
+        profile: &Profile,
+        secret: Secret,
+    ) -> Result<(UserLock, Option<OwnedSemaphorePermit>), Problem> {
+        let user_lock = locked(&self.user_locks)
+            .entry(profile.user.clone().unwrap_or_else(|| secret.encode()))
+            .or_default()
+            .clone();
+        if !profile.admin && Arc::strong_count(&user_lock) > self.most_requests + 1 {
+            let message = format!("you have {} connections open, which is the limit", self.most_requests);
             return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, message));
         }
-        let permit = (!profile.admin).then(|| self.users_seats.clone().try_acquire_owned()).transpose();
+        let permit = (!profile.admin).then(|| self.users_permits.clone().try_acquire_owned()).transpose();
         let full = |_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the server has too many connections open");
-        Ok((seat, permit.map_err(full)?))
+        Ok((user_lock, permit.map_err(full)?))
     }
 }
 
@@ -103,12 +109,12 @@ impl From<Invalid> for Problem {
 impl From<ClientError> for Problem {
     fn from(error: ClientError) -> Self {
         let status = match error {
-            ClientError::Refused(Ground::Invalid, _) => StatusCode::BAD_REQUEST,
-            ClientError::Refused(Ground::Stranger, _) => StatusCode::UNAUTHORIZED,
-            ClientError::Refused(Ground::Forbidden, _) => StatusCode::FORBIDDEN,
-            ClientError::Refused(Ground::Missing, _) => StatusCode::NOT_FOUND,
-            ClientError::Refused(Ground::Expired, _) => StatusCode::GONE,
-            ClientError::Refused(Ground::Unable | Ground::Leaderless, _) | ClientError::Unreachable(_) => {
+            ClientError::Refused(ErrorKind::Invalid, _) => StatusCode::BAD_REQUEST,
+            ClientError::Refused(ErrorKind::Stranger, _) => StatusCode::UNAUTHORIZED,
+            ClientError::Refused(ErrorKind::Forbidden, _) => StatusCode::FORBIDDEN,
+            ClientError::Refused(ErrorKind::Missing, _) => StatusCode::NOT_FOUND,
+            ClientError::Refused(ErrorKind::Expired, _) => StatusCode::GONE,
+            ClientError::Refused(ErrorKind::Unable | ErrorKind::Leaderless, _) | ClientError::Unreachable(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
         };
@@ -139,7 +145,7 @@ pub struct Call {
     /// What the path has in braces.
     pub subject: String,
     pub last_event: Option<String>,
-    seat: Seat,
+    user_lock: UserLock,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -170,10 +176,11 @@ impl Call {
     async fn connect(shared: &Shared, secret: Secret) -> Handled<Self> {
         let mut client = Client::new(Endpoint::Web(shared.folder.clone(), secret));
         let profile = client.ask(&Request::Profile, pick!(Profile)).await?;
-        let ((seat, _permit), notes) = (shared.seat(&profile, secret)?, Rc::<RefCell<Vec<String>>>::default());
+        let ((user_lock, _permit), notes) =
+            (shared.user_lock(&profile, secret)?, Rc::<RefCell<Vec<String>>>::default());
         let sink = notes.clone();
         client.on_note = Box::new(move |note| sink.borrow_mut().push(note));
-        Ok(Self { client, profile, secret, notes, subject: String::new(), last_event: None, seat, _permit })
+        Ok(Self { client, profile, secret, notes, subject: String::new(), last_event: None, user_lock, _permit })
     }
 
     /// For the connection's next request.
@@ -204,7 +211,7 @@ impl Call {
         let stated =
             request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
         let is_large = request.headers().contains_key(header::TRANSFER_ENCODING) || stated > Some(SMALL_BODY_BYTES);
-        if is_large { Some(self.seat.clone().lock_owned().await) } else { None }
+        if is_large { Some(self.user_lock.clone().lock_owned().await) } else { None }
     }
 
     pub fn target(&self) -> Handled<Target> {
@@ -217,11 +224,11 @@ impl Call {
     }
 
     /// As after a login on the server's host, with nothing of the server's own process.
-    pub fn desk(&self) -> Desk {
+    pub fn context(&self) -> SubmitContext {
         let (Profile { user, home, .. }, notes) = (self.profile.clone(), self.notes.clone());
         let variables =
             [("PATH", Some(DEFAULT_PATH.into())), ("HOME", home.clone()), ("USER", user.clone()), ("LOGNAME", user)];
-        Desk {
+        SubmitContext {
             folder: home.map(Into::into).ok_or("you have no home on the server's host".into()),
             umask: 0o022,
             variables: variables.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect(),

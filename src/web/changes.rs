@@ -9,7 +9,7 @@ use super::router::{Json, Nothing, Router};
 use crate::client::options::edit::{EditOptions, FixOptions};
 use crate::client::options::keys;
 use crate::client::pick;
-use crate::messages::client::{Controlled, Request};
+use crate::messages::wire::client::{Controlled, Request};
 use crate::model::Invalid;
 use crate::model::array::with_one_budget;
 use crate::model::signal::{Reach, TaskSignal};
@@ -127,9 +127,10 @@ fn changed(done: Controlled, call: &Call) -> Handled<Json<TasksChanged>> {
 }
 
 async fn retry(call: &mut Call, Fix(mut table): Fix) -> Handled<Json<TasksChanged>> {
-    let (desk, states) = (call.desk(), table.remove("state").map(|states| keys::words("state", states)).transpose()?);
+    let (context, states) =
+        (call.context(), table.remove("state").map(|states| keys::words("state", states)).transpose()?);
     let states = states.iter().flatten().map(|state| state.parse()).collect::<Result<_, Invalid>>()?;
-    let command = keys::take_work(&mut table, &desk)?.map(|work| work.into_replacement(&desk));
+    let command = keys::take_work(&mut table, &context)?.map(|work| work.into_replacement(&context));
     let (options, selector) = (keys::parse::<FixOptions>(table)?, Selector { states, ..call.target()?.into() });
     let keeps_braces = options.keep_braces;
     changed(call.client.retry::<Problem>(selector, options.into_edit(command), keeps_braces).await?, call)

@@ -8,10 +8,10 @@ use serde_json::Value;
 use super::call::{Call, Handled};
 use super::router::{Answer, Json, Nothing, Router};
 use crate::client::pick;
-use crate::messages::client::Request;
 use crate::messages::findings::Finding;
 use crate::messages::monitoring::{History, Profile, Span};
 use crate::messages::views::StatusView;
+use crate::messages::wire::client::Request;
 
 pub fn route(router: &mut Router) {
     router.get(("status", "status", "Nodes, queue, problems and mailboxes at a glance"), status);

@@ -7,9 +7,9 @@ use actix_web::{HttpRequest, HttpResponse, web};
 use serde::Deserialize;
 
 use super::call::{Call, Shared};
-use crate::actors::doctor;
-use crate::messages::hello::Secret;
+use crate::messages::wire::hello::Secret;
 use crate::model::ids::Digest;
+use crate::server::doctor;
 
 const PAGE: &str = include_str!("assets/index.html");
 const LOCKED: &str = include_str!("assets/locked.html");

@@ -11,10 +11,10 @@ use super::fields::{Limit, List, Paged};
 use super::router::{Json, Nothing, Router};
 use crate::client::details::JobDetail;
 use crate::client::{ClientError, pick};
-use crate::messages::client::{JobQuery, Reply, Request, Watch, Watched};
 use crate::messages::monitoring::Timeline;
 use crate::messages::views::{JobView, TaskView};
 use crate::messages::why::Why;
+use crate::messages::wire::client::{JobQuery, Reply, Request, Watch, Watched};
 use crate::model::ids::JobId;
 use crate::model::state::{Counts, State};
 use crate::model::units::parse_duration;
@@ -118,7 +118,12 @@ struct Waited {
 
 async fn wait(call: &mut Call, Patience { timeout }: Patience) -> Handled<Json<Waited>> {
     let deadline = tokio::time::sleep(timeout.as_deref().map_or(Ok(DEFAULT_WAIT), parse_duration)?);
-    let watch = Watch { watched: Watched::Named(vec![call.target()?]), progress: true, output: None, leashed: false };
+    let watch = Watch {
+        watched: Watched::Named(vec![call.target()?]),
+        progress: true,
+        output: None,
+        cancel_on_disconnect: false,
+    };
     let (mut answer, mut waited) = (call.client.open(&Request::Watch(watch)).await?, Waited::default());
     let mut deadline = std::pin::pin!(deadline);
     while !waited.finished {

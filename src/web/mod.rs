@@ -26,11 +26,11 @@ use actix_web::{App, HttpServer, web};
 use self::call::{Kept, Shared};
 use self::router::Router;
 use self::strangers::Stranger;
-use crate::actors::cluster::Cluster;
-use crate::actors::greetings::Greetings;
-use crate::messages::monitoring::Site;
+use crate::messages::monitoring::HttpSite;
 use crate::model::limits::STALL_TIME;
 use crate::net::folder::Folder;
+use crate::server::cluster::Cluster;
+use crate::server::greetings::Greetings;
 
 /// So that one large request holds up only some of the others.
 const WORKERS: usize = 2;
@@ -65,7 +65,7 @@ fn router() -> Router {
     router
 }
 
-pub fn start(cluster: Arc<Cluster>, listener: TcpListener, settings: Settings) -> anyhow::Result<Site> {
+pub fn start(cluster: Arc<Cluster>, listener: TcpListener, settings: Settings) -> anyhow::Result<HttpSite> {
     let address = listener.local_addr()?;
     let is_loopback = address.ip().is_loopback();
     let tls = (!is_loopback || settings.pem_files.is_some()).then(|| tls::load(&settings)).transpose()?;
@@ -106,5 +106,5 @@ pub fn start(cluster: Arc<Cluster>, listener: TcpListener, settings: Settings) -
         address.port()
     );
     tracing::info!(url, "serving HTTP");
-    Ok(Site { url, is_loopback, fingerprint })
+    Ok(HttpSite { url, is_loopback, fingerprint })
 }

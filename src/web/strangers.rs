@@ -10,7 +10,7 @@ use actix_web::HttpRequest;
 use rustix::net::{Shutdown, shutdown};
 use tokio::net::TcpStream;
 
-use crate::actors::greetings::{Greeting, Greetings, Stage};
+use crate::server::greetings::{Greeting, Greetings, Stage};
 
 /// Kept with each connection. It is empty once a request has been let in.
 pub struct Stranger(RefCell<Option<Greeting>>);

@@ -13,8 +13,8 @@ use super::fields::{Limit, List};
 use super::router::{Answer, Json, Router};
 use crate::client::lines::Lines;
 use crate::client::{self, Client, pick};
-use crate::messages::client::{Follow, LogQuery, Reply, Request, Watch, Watched};
 use crate::messages::monitoring::{EventStart, EventView};
+use crate::messages::wire::client::{Follow, LogQuery, Reply, Request, Watch, Watched};
 use crate::model::spec::Stream;
 use crate::model::state::State;
 use crate::model::target::Selection;
@@ -116,7 +116,7 @@ impl Output {
                         watched: Watched::Resolved(selections),
                         progress: false,
                         output: Some(follow),
-                        leashed: false,
+                        cancel_on_disconnect: false,
                     };
                     self.feed.answer = self.feed.client.open(&Request::Watch(watch)).await?;
                 }

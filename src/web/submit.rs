@@ -12,9 +12,9 @@ use super::fields::{self, object_of};
 use super::router::{Json, Router};
 use crate::client::options::job::JobOptions;
 use crate::client::options::sweep::Source;
-use crate::client::options::{Desk, flow, keys};
+use crate::client::options::{SubmitContext, flow, keys};
 use crate::client::table::Table;
-use crate::messages::client::{Addition, Submission, Submitted};
+use crate::messages::wire::client::{Addition, Submission, Submitted};
 use crate::model::array::{Array, with_one_budget};
 use crate::model::dependency::validate_flow_name;
 use crate::model::ids::JobId;
@@ -70,13 +70,13 @@ fn take_values(table: &mut toml::Table) -> Result<Option<Table>, Invalid> {
     Table::of_values(columns, rows).map(Some)
 }
 
-fn submission(NewJob(mut table): NewJob, desk: &Desk) -> Result<Submission, Invalid> {
-    let (work, values) = (keys::take_work(&mut table, desk)?.ok_or_else(keys::no_work)?, take_values(&mut table)?);
-    JobOptions { table: values.map(Rc::new), ..keys::parse(table)? }.into_submission(work, false, desk)
+fn submission(NewJob(mut table): NewJob, context: &SubmitContext) -> Result<Submission, Invalid> {
+    let (work, values) = (keys::take_work(&mut table, context)?.ok_or_else(keys::no_work)?, take_values(&mut table)?);
+    JobOptions { table: values.map(Rc::new), ..keys::parse(table)? }.into_submission(work, false, context)
 }
 
 async fn submit(call: &mut Call, job: NewJob) -> Handled<Json<Accepted>> {
-    let submission = with_one_budget(|| submission(job, &call.desk()))?;
+    let submission = with_one_budget(|| submission(job, &call.context()))?;
     Ok(Json(Accepted::new(call.client.submit(submission).await?, call.take_warnings())))
 }
 
@@ -91,12 +91,13 @@ struct Batch {
 #[derive(Serialize, JsonSchema)]
 struct Results {
     /// In the order of the jobs.
-    results: Vec<Verdict>,
+    results: Vec<SubmitResult>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
-enum Verdict {
+#[schemars(rename = "Verdict")]
+enum SubmitResult {
     Accepted(Accepted),
     Refused { error: String },
 }
@@ -105,8 +106,8 @@ async fn submit_many(call: &mut Call, Batch { jobs }: Batch) -> Handled<Json<Res
     if jobs.len() > limits::JOBS_AT_ONCE {
         return Err(Problem::invalid(format!("a batch may have {} jobs at most", limits::JOBS_AT_ONCE)));
     }
-    let desk = call.desk();
-    let read = |job| match submission(job, &desk)? {
+    let context = call.context();
+    let read = |job| match submission(job, &context)? {
         submission if submission.spec.sweep.is_some() => invalid!("a sweep is submitted by itself"),
         submission => Ok((submission, call.take_warnings())),
     };
@@ -117,8 +118,8 @@ async fn submit_many(call: &mut Call, Batch { jobs }: Batch) -> Handled<Json<Res
     let (submissions, warnings): (Vec<_>, Vec<_>) = with_one_budget(|| read.collect::<Result<_, _>>())?;
     let results =
         call.client.submit_many(submissions).await?.into_iter().zip(warnings).map(|(result, warnings)| match result {
-            Ok(submitted) => Verdict::Accepted(Accepted::new(submitted, warnings)),
-            Err(error) => Verdict::Refused { error },
+            Ok(submitted) => SubmitResult::Accepted(Accepted::new(submitted, warnings)),
+            Err(error) => SubmitResult::Refused { error },
         });
     Ok(Json(Results { results: results.collect() }))
 }
@@ -141,7 +142,7 @@ async fn submit_flow(call: &mut Call, NewFlow { name, defaults, steps }: NewFlow
         return Err(Problem::invalid(format!("a flow has 1 to {} steps", limits::FLOW_STEPS)));
     }
     let steps = steps.into_iter().map(|(name, step)| (name, step.0)).collect();
-    let flow = with_one_budget(|| flow::assemble(name, defaults.0, steps, &call.desk()))
+    let flow = with_one_budget(|| flow::assemble(name, defaults.0, steps, &call.context()))
         .map_err(|(_, cause)| Problem::invalid(cause))?;
     Ok(Json(Accepted::new(call.client.submit_flow(flow).await?, call.take_warnings())))
 }

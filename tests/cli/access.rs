@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
-use dunlin::messages::client::{Reply, Request};
-use dunlin::messages::hello::{Hello, Role, Secret};
+use dunlin::messages::wire::client::{Reply, Request};
+use dunlin::messages::wire::hello::{Hello, Role, Secret};
 use dunlin::net::connection::{Connection, Stream};
 use dunlin::net::identity::secure;
 use dunlin::net::token::Token;

@@ -4,22 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use dunlin::messages::batch::{Batch, Change, Counters, Snapshot, StoredJob};
-use dunlin::model::crew::Crew;
 use dunlin::model::dependency::{After, Ending, Endings};
+use dunlin::model::gang::GangAllocation;
 use dunlin::model::ids::{AttemptKey, Fence, JobId, NodeId};
 use dunlin::model::node::NodeRecord;
 use dunlin::model::spec::{JobDefinition, JobSpec};
 use dunlin::model::state::{Counts, State};
-use dunlin::model::task_map::{Run, TaskMap};
+use dunlin::model::task_map::{TaskMap, TaskRange};
 use dunlin::model::time::Timestamp;
-use dunlin::model::usage::{Balance, Payer};
+use dunlin::model::usage::{Association, Balance};
 
 #[derive(Default)]
 pub struct Disk {
     counters: Counters,
     pub jobs: BTreeMap<JobId, DiskJob>,
     pub nodes: BTreeMap<NodeId, NodeRecord>,
-    balances: BTreeMap<Payer, Balance>,
+    balances: BTreeMap<Association, Balance>,
     ended: BTreeSet<(JobId, u32, u32)>,
     /// How many bytes of each attempt's output there are.
     printed: BTreeMap<(JobId, u32, u32), u64>,
@@ -27,9 +27,9 @@ pub struct Disk {
 
 pub struct DiskJob {
     pub definition: Arc<JobDefinition>,
-    pub runs: BTreeMap<u32, Run>,
+    pub ranges: BTreeMap<u32, TaskRange>,
     pub counts: Counts,
-    pub crews: BTreeMap<Fence, Crew>,
+    pub gangs: BTreeMap<Fence, GangAllocation>,
     pub avoids: Vec<String>,
     has_ended: bool,
     /// Which may have undone an end, perhaps in the same commit.
@@ -38,18 +38,18 @@ pub struct DiskJob {
 
 impl DiskJob {
     pub fn state_of(&self, position: u32) -> State {
-        self.runs.range(..=position).next_back().unwrap().1.standing.state()
+        self.ranges.range(..=position).next_back().unwrap().1.status.state()
     }
 
     fn tasks(&self) -> TaskMap {
-        TaskMap::from_stored(self.runs.values().cloned())
+        TaskMap::from_stored(self.ranges.values().cloned())
     }
 
     fn check_counts(&self) {
         let mut counts = Counts::default();
-        for run in self.runs.values() {
-            assert_eq!(u64::from(run.span.start), counts.total, "runs cover the array once");
-            counts.add(run.standing.state(), run.count().into());
+        for range in self.ranges.values() {
+            assert_eq!(u64::from(range.span.start), counts.total, "runs cover the array once");
+            counts.add(range.status.state(), range.count().into());
         }
         assert_eq!((counts, counts.total), (self.counts, self.definition.spec.array.count().into()));
     }
@@ -64,9 +64,9 @@ impl Disk {
                 Change::Submitted { job, .. } => {
                     let new = DiskJob {
                         definition: job.clone(),
-                        runs: BTreeMap::new(),
+                        ranges: BTreeMap::new(),
                         counts: Counts::default(),
-                        crews: BTreeMap::new(),
+                        gangs: BTreeMap::new(),
                         avoids: Vec::new(),
                         has_ended: false,
                         was_retried: false,
@@ -74,11 +74,11 @@ impl Disk {
                     assert!(self.jobs.insert(job.id, new).is_none(), "an id is never reused");
                 }
                 Change::Revised(job) => self.jobs.get_mut(&job.id).unwrap().definition = job.clone(),
-                Change::Balance(balance) => drop(self.balances.insert(balance.payer.clone(), balance)),
-                Change::Run { job, first, run } => {
-                    let runs = &mut self.jobs.get_mut(&job).unwrap().runs;
-                    runs.remove(&first);
-                    runs.extend(run.map(|run| (first, run)));
+                Change::Balance(balance) => drop(self.balances.insert(balance.association.clone(), balance)),
+                Change::Range { job, first, range } => {
+                    let ranges = &mut self.jobs.get_mut(&job).unwrap().ranges;
+                    ranges.remove(&first);
+                    ranges.extend(range.map(|range| (first, range)));
                 }
                 Change::Progress { job, counts, .. } => {
                     let job = self.jobs.get_mut(&job).unwrap();
@@ -103,10 +103,10 @@ impl Disk {
                         );
                     }
                 }
-                Change::Crew(job, fence, crew) => {
-                    let crews = &mut self.jobs.get_mut(&job).unwrap().crews;
-                    crews.remove(&fence);
-                    crews.extend(crew.map(|crew| (fence, *crew)));
+                Change::Gang(job, fence, gang) => {
+                    let gangs = &mut self.jobs.get_mut(&job).unwrap().gangs;
+                    gangs.remove(&fence);
+                    gangs.extend(gang.map(|gang| (fence, *gang)));
                 }
                 Change::StepResumed(step) => assert!(self.ended.remove(&(step.job, step.index, step.attempt))),
                 Change::Avoids { job, nodes } => {
@@ -128,7 +128,7 @@ impl Disk {
             output_bytes: 0,
             starts: BTreeMap::new(),
             tasks: job.tasks(),
-            crews: job.crews.clone(),
+            gangs: job.gangs.clone(),
             parents: self.endings(&job.definition.spec),
         }
     }

@@ -3,22 +3,22 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use dunlin::messages::hello::{Join, Secret};
-use dunlin::messages::node::{Content, Event, FromAgent, Output, ToAgent};
-use dunlin::messages::runner::StopCause;
+use dunlin::agent::state::{AgentState, Start};
+use dunlin::messages::wire::hello::{Join, Secret};
+use dunlin::messages::wire::node::{Content, Event, FromAgent, Output, ToAgent};
+use dunlin::messages::wire::runner::StopCause;
 use dunlin::model::ids::{AttemptKey, Digest, LinkId, StepId};
 use dunlin::model::need::Amount;
 use dunlin::model::node::NodeSpec;
 use dunlin::model::outcome::{Outcome, Reason, Usage};
 use dunlin::model::spec::Stream;
 use dunlin::model::time::Timestamp;
-use dunlin::sched::local::{Local, Start};
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
 pub struct Node {
     pub join: Join,
-    pub local: Local,
+    pub state: AgentState,
     pub processes: BTreeMap<AttemptKey, Process>,
     pub wire: Option<Wire>,
     /// Packets to and from it are held up.
@@ -47,10 +47,10 @@ pub struct Process {
 impl Node {
     pub fn new(number: usize, spec: NodeSpec) -> Self {
         let spec = NodeSpec { name: format!("n{number}"), ..spec };
-        let join = Join { spec, key: Secret([number as u8; 32]), instance: 0, seat: Digest([0; 32]) };
+        let join = Join { spec, key: Secret([number as u8; 32]), instance: 0, lock_id: Digest([0; 32]) };
         Self {
             join,
-            local: Local::default(),
+            state: AgentState::default(),
             processes: BTreeMap::new(),
             wire: None,
             cut_off: false,
@@ -62,23 +62,23 @@ impl Node {
     /// Its runners kill their trees, and a new Agent takes the lock.
     pub fn restart(&mut self) {
         self.join.instance += 1;
-        (self.local, self.wire) = (Local::default(), None);
+        (self.state, self.wire) = (AgentState::default(), None);
         self.processes.clear();
     }
 
     pub fn receive(&mut self, message: ToAgent) {
         match message {
-            ToAgent::HeartbeatSeen(at) => self.local.heartbeat_seen(at),
-            ToAgent::OutputRefused => self.local.outbox_mut().hold_output(),
-            ToAgent::Define(job) => self.local.define(job),
-            ToAgent::Command(command) => self.local.obey(command),
+            ToAgent::HeartbeatSeen(at) => self.state.heartbeat_seen(at),
+            ToAgent::OutputRefused => self.state.outbox_mut().hold_output(),
+            ToAgent::Define(job) => self.state.define(job),
+            ToAgent::Command(command) => self.state.obey(command),
             other => unreachable!("{other:?}"),
         }
     }
 
     /// What the Agent does whenever its mailbox is drained. Returns the tasks that it started.
     pub fn act(&mut self, now: Duration, rng: &mut ChaCha8Rng) -> Vec<AttemptKey> {
-        for (key, cause) in self.local.take_stops() {
+        for (key, cause) in self.state.take_stops() {
             let Some(process) = self.processes.get_mut(&key) else { continue };
             process.stop.get_or_insert(cause);
             process.left = process.left.min(Duration::from_millis(300));
@@ -87,7 +87,7 @@ impl Node {
             }
         }
         let mut started = Vec::new();
-        while let Some(start) = self.local.next_start(now) {
+        while let Some(start) = self.state.next_start(now) {
             // A job's name is its tasks' usual length. Now and then one takes far longer.
             let usual: u64 = start.job.spec.name.parse().unwrap();
             let length = Duration::from_millis(if self.is_erratic && rng.random_bool(0.03) { 8000 } else { 0 } + usual);
@@ -109,37 +109,37 @@ impl Node {
             );
         }
         if let Some(wire) = &mut self.wire {
-            wire.up.extend(self.local.take_report().map(FromAgent::Report));
+            wire.up.extend(self.state.take_report().map(FromAgent::Report));
         }
         started
     }
 
     /// A process of a task that may run again is frozen at the end of the lease.
     pub fn makes_progress(&self, process: &Process, now: Duration) -> bool {
-        now < self.local.lease_end() || !process.start.job.spec.rerun
+        now < self.state.lease_end() || !process.start.job.spec.rerun
     }
 
     pub fn advance(&mut self, now: Duration, by: Duration, rng: &mut ChaCha8Rng) {
         for key in self.processes.keys().copied().collect::<Vec<_>>() {
-            let runs = self.makes_progress(&self.processes[&key], now);
+            let ranges = self.makes_progress(&self.processes[&key], now);
             let process = self.processes.get_mut(&key).unwrap();
-            process.left = process.left.saturating_sub(if runs { by } else { Duration::ZERO });
-            if process.left.is_zero() || (!runs && process.stop.is_some()) {
+            process.left = process.left.saturating_sub(if ranges { by } else { Duration::ZERO });
+            if process.left.is_zero() || (!ranges && process.stop.is_some()) {
                 self.end(key, rng);
             } else if !std::mem::replace(&mut process.announced, true) {
-                self.local.record(key.job, Event::Started { key, step: StepId::MAIN, at: process.began });
-            } else if runs && self.is_erratic && !process.start.follows && rng.random_bool(0.2) {
+                self.state.record(key.job, Event::Started { key, step: StepId::MAIN, at: process.began });
+            } else if ranges && self.is_erratic && !process.start.follows && rng.random_bool(0.2) {
                 let (offset, content) = (process.printed, Content::Bytes(vec![0; 3]));
                 process.printed += content.length();
-                self.local.record(
+                self.state.record(
                     key.job,
                     Event::Output(Output { key, step: StepId::MAIN, stream: Stream::Stdout, offset, content }),
                 );
             }
         }
-        self.local.outbox_mut().hurry();
+        self.state.outbox_mut().hurry();
         if rng.random_bool(0.2) {
-            self.local.outbox_mut().release_output();
+            self.state.outbox_mut().release_output();
         }
     }
 
@@ -156,7 +156,7 @@ impl Node {
         let interrupted = process.stop == Some(StopCause::Shutdown);
         // Its usage carries how much it printed, for the disk to check.
         let usage = Some(Usage { cpu_micros: 0, peak_mem: process.printed as i64 });
-        self.local.ended(
+        self.state.ended(
             key,
             Outcome { started_at, finished_at, reason, interrupted, usage, ..Outcome::default() },
             Default::default(),

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use dunlin::messages::client::{NodeAction, Submission};
-use dunlin::messages::node::{Event, FromAgent, ToAgent};
+use dunlin::messages::wire::client::{NodeAction, Submission};
+use dunlin::messages::wire::node::{Event, FromAgent, ToAgent};
 use dunlin::model::dependency::{After, Dependency};
 use dunlin::model::edit::Edit;
 use dunlin::model::ids::{AttemptKey, JobId, LinkId};
@@ -131,7 +131,7 @@ impl World {
             spec.require = rng.random_bool(0.2).then(|| "labels.side == '0'".into());
             spec.time_limit_ms = rng.random_bool(0.5).then(|| rng.random_range(500..5000));
             spec.preemptible = spec.rerun && rng.random_bool(0.3);
-            (spec.priority, spec.lift) = (rng.random_range(-1..2), rng.random_bool(0.1).into());
+            (spec.priority, spec.admin_priority) = (rng.random_range(-1..2), rng.random_bool(0.1).into());
             match rng.random_range(0..10) {
                 // Small enough for any node, and for the limits.
                 0..3 => {
@@ -223,7 +223,7 @@ impl World {
             }
             (12..14, Some(server)) => server.crash_shard(self.rng.random_range(0..self.shards)),
             (14..16, _) => self.nodes[at].restart(),
-            (16..18, _) => _ = self.nodes[at].local.leave(),
+            (16..18, _) => _ = self.nodes[at].state.leave(),
             (18..26, _) => self.nodes[at].cut_off ^= true,
             (26..32, _) => self.hang_up(at),
             (32..34, Some(server)) => {
@@ -249,7 +249,7 @@ impl World {
     /// The node gives its connection up. The server does not notice yet.
     fn hang_up(&mut self, at: usize) {
         if self.nodes[at].wire.take().is_some() {
-            self.nodes[at].local.disconnected();
+            self.nodes[at].state.disconnected();
         }
     }
 
@@ -316,7 +316,7 @@ impl World {
             self.links.retain(|link, _| Some(*link) != replaced);
             self.links.insert(link.id, (at, 0));
             node.wire = Some(Wire { link: link.id, up: VecDeque::new(), down: VecDeque::new() });
-            node.local.connected(LEASE, self.now);
+            node.state.connected(LEASE, self.now);
             self.act(at);
             return true;
         };
@@ -356,7 +356,7 @@ impl World {
             assert!(state != State::Succeeded, "{key:?} starts with a result on record");
             self.disk.assert_may_start(key, timestamp(self.now));
         }
-        if self.nodes[at].local.has_left() {
+        if self.nodes[at].state.has_left() {
             self.nodes[at].restart();
         }
         if self.is_checked {
@@ -463,7 +463,7 @@ impl World {
     pub fn run_to_the_end(&mut self) {
         for _ in 0..20_000 {
             self.settle();
-            let idle = self.nodes.iter().all(|node| node.local.is_admitted() && node.processes.is_empty());
+            let idle = self.nodes.iter().all(|node| node.state.is_admitted() && node.processes.is_empty());
             if idle && self.disk.unfinished().next().is_none() {
                 return self.disk.nodes.values().for_each(|node| assert_eq!(node.used, Amount::default()));
             }
@@ -479,10 +479,10 @@ impl World {
         let jobs: Vec<_> = self
             .disk
             .unfinished()
-            .map(|job| (job.definition.id, job.definition.spec.resources, &job.runs))
+            .map(|job| (job.definition.id, job.definition.spec.resources, &job.ranges))
             .take(2)
             .collect();
-        let nodes: Vec<_> = self.nodes.iter().map(|node| (node.local.is_admitted(), node.processes.len())).collect();
+        let nodes: Vec<_> = self.nodes.iter().map(|node| (node.state.is_admitted(), node.processes.len())).collect();
         panic!(
             "never finished: {jobs:?} on {nodes:?}, {:?}",
             self.disk.nodes.values().map(|node| (node.state(), &node.used)).collect::<Vec<_>>()

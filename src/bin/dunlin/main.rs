@@ -6,7 +6,7 @@
 mod startup;
 
 use dunlin::exec::runner;
-use dunlin::messages::errand::{HOME_ERRAND, TASK_ERRAND};
+use dunlin::messages::wire::helper::{HOME_HELPER, TASK_HELPER};
 
 #[cfg_attr(test, expect(dead_code))]
 fn run() -> u8 {
@@ -15,8 +15,8 @@ fn run() -> u8 {
         Some(runner::ARGUMENT) => {
             runner::main().inspect_err(|error| eprintln!("dunlin: a runner failed: {error}")).is_err().into()
         }
-        Some(TASK_ERRAND) => dunlin::errand::within_task(),
-        Some(HOME_ERRAND) => dunlin::errand::at_home(std::env::args().nth(2), std::env::args().nth(3)),
+        Some(TASK_HELPER) => dunlin::helper::within_task(),
+        Some(HOME_HELPER) => dunlin::helper::at_home(std::env::args().nth(2), std::env::args().nth(3)),
         _ => dunlin::cli::main(),
     }
 }

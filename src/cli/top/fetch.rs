@@ -3,10 +3,10 @@
 use crate::cli::output::plural;
 use crate::client::details::{JobDetail, NodeDetail};
 use crate::client::{Client, ClientError, pick};
-use crate::messages::client::{JobQuery, LogQuery, NodeQuery, Request};
 use crate::messages::monitoring::{History, Span};
 use crate::messages::views::{JobView, NodeView, StatusView, TaskView};
 use crate::messages::why::Why;
+use crate::messages::wire::client::{JobQuery, LogQuery, NodeQuery, Request};
 use crate::model::ids::JobId;
 use crate::model::node::NodeState;
 use crate::model::spec::Stream;

@@ -17,7 +17,7 @@ use super::Place;
 use super::error::{Done, Failure};
 use crate::client::{Client, pick};
 use crate::exec::signals::termination;
-use crate::messages::client::Request;
+use crate::messages::wire::client::Request;
 
 const REFRESH: Duration = Duration::from_secs(1);
 
@@ -43,7 +43,7 @@ async fn show(terminal: &mut DefaultTerminal, mut client: Client) -> Done {
     let (sender, mut input) = mpsc::channel(64);
     std::thread::spawn(move || while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {});
     let (mut screen, mut pause) = (Screen::default(), Duration::ZERO);
-    let mut errands: tokio::task::JoinSet<String> = tokio::task::JoinSet::new();
+    let mut user_helpers: tokio::task::JoinSet<String> = tokio::task::JoinSet::new();
     let endpoint = client.endpoint().clone();
     loop {
         let wanted = screen.wanted();
@@ -55,13 +55,13 @@ async fn show(terminal: &mut DefaultTerminal, mut client: Client) -> Done {
                     screen.take(fetched);
                     break REFRESH;
                 }
-                Some(Ok(outcome)) = errands.join_next() => {
+                Some(Ok(outcome)) = user_helpers.join_next() => {
                     screen.message = outcome;
                     break Duration::ZERO;
                 }
                 event = input.recv() => match event.map(|event| if let Event::Key(key) = event { screen.press(key) } else { Step::Stay }) {
                     None | Some(Step::Quit) => return Ok(()),
-                    Some(Step::Act(action, job)) => drop(errands.spawn_local(fetch::act(Client::new(endpoint.clone()), action, job))),
+                    Some(Step::Act(action, job)) => drop(user_helpers.spawn_local(fetch::act(Client::new(endpoint.clone()), action, job))),
                     Some(Step::Stay) => {}
                 },
             }

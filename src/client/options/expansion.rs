@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use super::Desk;
+use super::SubmitContext;
 use crate::model::{Invalid, invalid};
 
 /// The options whose values are expanded. Others, such as `--on-end`, are code or names, and keep their `$`.
 pub const EXPANDED_OPTIONS: [&str; 9] =
     ["cwd", "stdin", "stdout", "stderr", "stage-in", "stage-out", "each-line", "each-row", "env"];
 
-impl Desk {
+impl SubmitContext {
     /// Expands a `~` at the start, and the submitter's variables. `$$` stands for `$`.
     pub fn expand(&self, text: &str) -> Result<String, Invalid> {
         if text.replace("$$", "").contains("$(") {

@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 
 use toml::{Table, Value};
 
-use super::Desk;
+use super::SubmitContext;
 use super::expansion::EXPANDED_OPTIONS;
 use super::job::JobOptions;
 use super::keys::{self, words};
-use crate::messages::client::{Flow, Step};
-use crate::messages::codec;
+use crate::messages::wire::client::{Flow, Step};
+use crate::messages::wire::codec;
 use crate::model::dependency::{After, validate_step_name};
 use crate::model::environment::Environment;
 use crate::model::text::OsText;
@@ -20,14 +20,14 @@ pub fn assemble(
     name: String,
     defaults: Table,
     steps: Vec<(String, Table)>,
-    desk: &Desk,
+    context: &SubmitContext,
 ) -> Result<Flow, (Option<usize>, String)> {
-    let defaults = options(defaults, desk).map_err(|cause| (None, format!("[defaults]: {cause}")))?;
+    let defaults = options(defaults, context).map_err(|cause| (None, format!("[defaults]: {cause}")))?;
     let places = steps.iter().enumerate().map(|(at, (name, _))| (name.clone(), at)).collect();
-    let environment = desk.environment();
+    let environment = context.environment();
     let mut bytes = 0;
     let steps = steps.into_iter().enumerate().map(|(at, (name, table))| {
-        let step = step(&name, table, &defaults, &places, &environment, desk)
+        let step = step(&name, table, &defaults, &places, &environment, context)
             .map_err(|cause| (Some(at), format!("step {name:?}: {cause}")))?;
         // Each step has its own copy of the defaults and of its script, so a small file can make a huge flow.
         bytes += codec::encode(&step).map_or(0, |encoded| encoded.len());
@@ -46,7 +46,7 @@ fn step(
     defaults: &JobOptions,
     places: &HashMap<String, usize>,
     environment: &Environment,
-    desk: &Desk,
+    context: &SubmitContext,
 ) -> Result<Step, Invalid> {
     validate_step_name(name)?;
     let mut after = BTreeSet::new();
@@ -62,12 +62,12 @@ fn step(
     }
     // No shell reads a list of words, or a script's path. Other variables than the home may be meant for one that they start.
     for (key, value) in &mut table {
-        if (key == "command" && value.is_array()) || (key == "script" && desk.has_files) {
-            change_texts(value, &|word| desk.expand_word(word))?;
+        if (key == "command" && value.is_array()) || (key == "script" && context.has_files) {
+            change_texts(value, &|word| context.expand_word(word))?;
         }
     }
-    let work = keys::take_work(&mut table, desk)?.ok_or_else(keys::no_work)?;
-    let (mut spec, options) = options(table, desk)?.into_spec(work, defaults.clone(), desk)?;
+    let work = keys::take_work(&mut table, context)?.ok_or_else(keys::no_work)?;
+    let (mut spec, options) = options(table, context)?.into_spec(work, defaults.clone(), context)?;
     if options.key.is_some() || options.sweep_source().is_some() || !options.dependencies().is_empty() {
         invalid!(
             "a step cannot have --each-line, --each-row or --key, nor its script a dependency; \
@@ -82,13 +82,13 @@ fn step(
     Ok(Step { spec, hold: options.hold, after: after.into_iter().collect() })
 }
 
-fn options(mut table: Table, desk: &Desk) -> Result<JobOptions, Invalid> {
+fn options(mut table: Table, context: &SubmitContext) -> Result<JobOptions, Invalid> {
     for (key, value) in &mut table {
         let option = key.replace('_', "-");
         if option == "env" && value.is_table() {
-            change_texts(value, &|text| desk.expand_variable(text))?;
+            change_texts(value, &|text| context.expand_variable(text))?;
         } else if EXPANDED_OPTIONS.contains(&&*option) {
-            change_texts(value, &|text| desk.expand_option(&option, text))?;
+            change_texts(value, &|text| context.expand_option(&option, text))?;
         }
         match value {
             _ if ["name", "key", "command", "script"].contains(&&*option) || option.parse::<After>().is_ok() => {

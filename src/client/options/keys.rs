@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use clap::{Args, Command};
 use toml::{Table, Value};
 
-use super::Desk;
+use super::SubmitContext;
 use super::spec::Work;
 use crate::model::{Invalid, invalid};
 
@@ -58,13 +58,13 @@ pub fn no_work() -> Invalid {
 }
 
 /// A command in one piece is shell code. A script is a path and arguments, or without files its own text.
-pub fn take_work(table: &mut Table, desk: &Desk) -> Result<Option<Work>, Invalid> {
+pub fn take_work(table: &mut Table, context: &SubmitContext) -> Result<Option<Work>, Invalid> {
     Ok(Some(match (table.remove("command"), table.remove("script")) {
         (None, None) => return Ok(None),
         (Some(_), None) if table.contains_key("args") => invalid!("args goes with script; make them part of command"),
         (Some(Value::String(code)), None) => Work::command(["/bin/sh", "-c", &code])?,
         (Some(command), None) => Work::command(words("command", command)?)?,
-        (None, Some(script)) if desk.has_files => Work::own_script_file(words("script", script)?)?,
+        (None, Some(script)) if context.has_files => Work::own_script_file(words("script", script)?)?,
         (None, Some(script)) => {
             let args = table.remove("args").map(|args| words("args", args)).transpose()?;
             Work::script_text(&word("script", script)?, args.unwrap_or_default())?

@@ -7,12 +7,12 @@ pub mod job;
 pub mod keys;
 pub mod moment;
 pub mod placeholders;
-mod slips;
 pub mod spec;
 mod staging;
 pub mod sweep;
 pub mod values;
 mod variables;
+mod warnings;
 
 use std::path::{Path, PathBuf};
 
@@ -21,7 +21,7 @@ use crate::model::environment::Environment;
 use crate::model::text::OsText;
 
 /// Where a job is submitted from.
-pub struct Desk {
+pub struct SubmitContext {
     /// The present one, or why that is not known.
     pub folder: Result<PathBuf, String>,
     pub umask: u32,
@@ -33,7 +33,7 @@ pub struct Desk {
     pub on_note: Box<dyn Fn(String)>,
 }
 
-impl Desk {
+impl SubmitContext {
     pub fn note(&self, text: String) {
         (self.on_note)(text);
     }

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::expansion::EXPANDED_OPTIONS;
 use super::job::{JobOptions, Memory};
-use super::{Desk, keys, placeholders, slips, staging, sweep};
+use super::{SubmitContext, keys, placeholders, staging, sweep, warnings};
 use crate::client::script::{Directive, Scheduler, Script};
-use crate::messages::client::Submission;
+use crate::messages::wire::client::Submission;
 use crate::model::array::Array;
 use crate::model::edit::Command;
 use crate::model::need::Counted;
@@ -85,10 +85,10 @@ impl Work {
     }
 
     /// In place of a job's own. A script with no arguments keeps those that the job has.
-    pub fn into_replacement(self, desk: &Desk) -> Command {
+    pub fn into_replacement(self, context: &SubmitContext) -> Command {
         if self.script.as_ref().is_some_and(|script| script.directives().next().is_some()) {
             let path = self.path.display();
-            desk.note(format!(
+            context.note(format!(
                 "note: the option lines of {path} are not read again; give changes as --mem, --time and so on"
             ));
         }
@@ -122,7 +122,7 @@ fn mark_quoted_dollars(line: &[u8]) -> Vec<u8> {
     marked
 }
 
-fn parse_line(line: &[u8], desk: &Desk) -> Result<JobOptions, Invalid> {
+fn parse_line(line: &[u8], context: &SubmitContext) -> Result<JobOptions, Invalid> {
     let Some(mut words) = shlex::bytes::split(&mark_quoted_dollars(line)) else { invalid!("a quote is not closed") };
     let expanded = |word: &str| EXPANDED_OPTIONS.into_iter().find(|option| word.strip_prefix("--") == Some(option));
     let mut awaits_value = None;
@@ -130,9 +130,9 @@ fn parse_line(line: &[u8], desk: &Desk) -> Result<JobOptions, Invalid> {
         let text = str::from_utf8(word).unwrap_or_default().to_owned();
         let joined = text.split_once('=').and_then(|(option, value)| Some((expanded(option)?, value)));
         if let Some(option) = awaits_value.filter(|_| !text.is_empty()) {
-            *word = desk.expand_option(option, &text)?.into();
+            *word = context.expand_option(option, &text)?.into();
         } else if let Some((option, value)) = joined {
-            *word = format!("--{option}={}", desk.expand_option(option, value)?).into();
+            *word = format!("--{option}={}", context.expand_option(option, value)?).into();
         }
         awaits_value = expanded(&text);
         word.iter_mut().filter(|byte| **byte == QUOTED_DOLLAR).for_each(|byte| *byte = b'$');
@@ -142,7 +142,7 @@ fn parse_line(line: &[u8], desk: &Desk) -> Result<JobOptions, Invalid> {
 
 impl JobOptions {
     /// The command line wins over the script, and a later line over an earlier one.
-    fn with_script(self, path: &Path, script: &Script, desk: &Desk) -> Result<Self, Invalid> {
+    fn with_script(self, path: &Path, script: &Script, context: &SubmitContext) -> Result<Self, Invalid> {
         let path = path.display();
         let (own, foreign): (Vec<_>, Vec<_>) =
             script.directives().partition(|found| found.scheduler == Scheduler::Dunlin);
@@ -152,11 +152,11 @@ impl JobOptions {
         let mut written = Self::default();
         for directive @ Directive { line, effective, .. } in own {
             if effective {
-                written = parse_line(&directive.text(), desk)
+                written = parse_line(&directive.text(), context)
                     .map_err(|error| Invalid(format!("{path}:{line}: {error}")))?
                     .over(written);
             } else {
-                desk.note(format!(
+                context.note(format!(
                     "warning: {path}:{line} is ignored: an option line begins with #DUNLIN, before the first command"
                 ));
             }
@@ -168,7 +168,7 @@ impl JobOptions {
                  or pass --ignore-directives"
             ),
             Some(&Directive { line, scheduler: Scheduler::Other(name), .. }) => {
-                desk.note(format!("warning: {path}:{line}: this {name} directive is ignored"));
+                context.note(format!("warning: {path}:{line}: this {name} directive is ignored"));
             }
             _ => {}
         }
@@ -176,24 +176,24 @@ impl JobOptions {
     }
 
     /// Returns the options too, with the script's among them. `weakest` counts where neither says anything.
-    pub fn into_spec(mut self, work: Work, weakest: Self, desk: &Desk) -> Result<(JobSpec, Self), Invalid> {
+    pub fn into_spec(mut self, work: Work, weakest: Self, context: &SubmitContext) -> Result<(JobSpec, Self), Invalid> {
         if let Some(script) = &work.script {
             self.ignore_directives |= weakest.ignore_directives;
-            self = self.with_script(&work.path, script, desk)?;
+            self = self.with_script(&work.path, script, context)?;
         }
         let default_name = work.default_name();
         let (program, source, args) = work.into_parts();
         let mut all = self.over(weakest);
-        all.paths_mut().try_for_each(|path| desk.expand_home_in(path))?;
-        if !desk.has_files && (all.each_line.is_some() || all.each_row.is_some() || !all.stage_in.is_empty()) {
+        all.paths_mut().try_for_each(|path| context.expand_home_in(path))?;
+        if !context.has_files && (all.each_line.is_some() || all.each_row.is_some() || !all.stage_in.is_empty()) {
             invalid!(
                 "--each-line, --each-row and --stage-in name files of the submitter's, which cannot be read from here"
             );
         }
         let options = all.clone();
         let cwd = match &options.cwd {
-            Some(given) => desk.folder(Some(given))?,
-            None => desk.default_folder()?,
+            Some(given) => context.folder(Some(given))?,
+            None => context.default_folder()?,
         };
         let mem = match &all.mem {
             Some(Memory::Size(size)) => *size,
@@ -213,7 +213,7 @@ impl JobOptions {
             args,
             cwd,
             env: options.env.into_iter().map(Into::into).collect(),
-            umask: desk.umask,
+            umask: context.umask,
             array: options.array.unwrap_or_else(Array::single),
             max_running: options.max_running,
             resources: Resources { cpus: options.cpus.unwrap_or(1).into(), mem },
@@ -245,7 +245,7 @@ impl JobOptions {
             stage_out: options.stage_out.into_iter().map(Into::into).collect(),
             on_end: options
                 .on_end
-                .map(|code| desk.default_folder().map(|folder| OnEnd { code: code.into(), folder }))
+                .map(|code| context.default_folder().map(|folder| OnEnd { code: code.into(), folder }))
                 .transpose()?,
             appends: options.append,
             warning: options.warn,
@@ -261,23 +261,23 @@ impl JobOptions {
     }
 
     /// `stays` says that the client stays to the job's end.
-    pub fn into_submission(self, work: Work, stays: bool, desk: &Desk) -> Result<Submission, Invalid> {
+    pub fn into_submission(self, work: Work, stays: bool, context: &SubmitContext) -> Result<Submission, Invalid> {
         // A scratch folder lasts for as long as a `run` in it does.
         let cwd = stays.then(|| PathBuf::from("."));
-        let (mut spec, options) = self.into_spec(work, Self { cwd, ..Self::default() }, desk)?;
-        let rows = options.sweep_source().map(|source| sweep::apply(&mut spec, source, &options, desk));
+        let (mut spec, options) = self.into_spec(work, Self { cwd, ..Self::default() }, context)?;
+        let rows = options.sweep_source().map(|source| sweep::apply(&mut spec, source, &options, context));
         let rows = rows.transpose()?.unwrap_or_default();
-        let environment = desk.environment();
+        let environment = context.environment();
         spec.validate(&environment)?;
-        let leashed = stays && options.array.is_none() && spec.sweep.is_none() && !spec.is_open();
-        staging::mention_shared_results(&spec, desk);
-        slips::mention(&spec, desk);
+        let cancel_on_disconnect = stays && options.array.is_none() && spec.sweep.is_none() && !spec.is_open();
+        staging::mention_shared_results(&spec, context);
+        warnings::mention(&spec, context);
         Ok(Submission {
             spec,
             environment,
             rows,
             stays,
-            leashed,
+            cancel_on_disconnect,
             after: options.dependencies(),
             pairs_by_index: options.pair_by_index,
             hold: options.hold,

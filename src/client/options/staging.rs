@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use super::Desk;
+use super::SubmitContext;
 use crate::model::ids::Digest;
 use crate::model::spec::{JobSpec, Sink};
 use crate::model::staging::{StagedIn, beneath};
@@ -38,9 +38,9 @@ pub fn keep_output_files(spec: &mut JobSpec) {
     }
 }
 
-pub fn mention_shared_results(spec: &JobSpec, desk: &Desk) {
+pub fn mention_shared_results(spec: &JobSpec, context: &SubmitContext) {
     if let Some(shared) = spec.stage_out.iter().find(|pattern| spec.shares_result(pattern)) {
-        desk.note(format!(
+        context.note(format!(
             "note: tasks would overwrite each other's {shared}, so each comes back in a folder JOB.TASK; {{task}} in the path avoids that"
         ));
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::job::{JobOptions, Memory};
 use super::values::Uses;
 use super::variables::mentions;
-use super::{Desk, placeholders};
+use super::{SubmitContext, placeholders};
 use crate::client::table::Table;
 use crate::model::array::Array;
 use crate::model::ids::{Digest, JobId};
@@ -27,7 +27,12 @@ pub enum Source<'a> {
 }
 
 /// Makes a sweep of the job, and returns its rows.
-pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &Desk) -> Result<Vec<OsText>, Invalid> {
+pub fn apply(
+    spec: &mut JobSpec,
+    source: Source,
+    options: &JobOptions,
+    context: &SubmitContext,
+) -> Result<Vec<OsText>, Invalid> {
     let cwd = options.cwd.as_ref().map(OsText::from);
     let mem = if let Some(Memory::Pattern(pattern)) = &options.mem { Some(OsText::from(pattern)) } else { None };
     let file = match source {
@@ -39,7 +44,7 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
         Source::Lines(path) => Cow::Owned(Table::of_lines(path)?),
         Source::Rows(path) => Cow::Owned(Table::of_rows(path, &wanted_columns(spec, cwd.iter().chain(&mem)))?),
     };
-    table.notes.iter().for_each(|note| desk.note(note.clone()));
+    table.notes.iter().for_each(|note| context.note(note.clone()));
     let rows = &table.rows;
     let array = options.array.clone().map_or_else(|| format!("1-{}", rows.len()).parse(), Ok)?;
     if array.index_at(0) == 0 || array.index_at(array.count() - 1) as usize > rows.len() {
@@ -62,10 +67,10 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
         placeholders::check(spec, uses_values)?;
     }
     if let Some(warning) = uses.check_variables(&sweep)? {
-        desk.note(warning);
+        context.note(warning);
     } else if !uses_values && !sweep.columns.is_empty() {
         let columns = sweep.describe_columns();
-        desk.note(format!(
+        context.note(format!(
             "warning: the command names none of the columns ({columns}); tasks get them only as DUNLIN_COL_<name>"
         ));
     }
@@ -89,7 +94,7 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
                 )
             }
             (Some(path), Err(Some((one, other)))) => {
-                desk.note(format!("note: rows {one} and {other} share a file, so all tasks append to {path}"))
+                context.note(format!("note: rows {one} and {other} share a file, so all tasks append to {path}"))
             }
             _ => {}
         }
@@ -101,7 +106,7 @@ pub fn apply(spec: &mut JobSpec, source: Source, options: &JobOptions, desk: &De
         (spec.resources.mem, spec.row_mem) = (memory.largest(), Some(Arc::new(memory)));
     }
     if sweep.cwd.is_some() {
-        spec.cwd = desk.folder(None)?;
+        spec.cwd = context.folder(None)?;
     }
     spec.sweep = Some(sweep);
     for index in spec.array.all().filter(|_| !spec.stage_out.is_empty()).map(|at| spec.array.index_at(at)) {

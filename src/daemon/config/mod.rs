@@ -14,7 +14,7 @@ use serde::{Deserialize, Deserializer};
 
 use self::policy::{AccountTable, LimitsTable, PartitionTable, UserTable, people};
 use super::logging::LogFormat;
-use crate::messages::runner::Hooks;
+use crate::messages::wire::runner::Hooks;
 use crate::model::limits::TOML_BYTES;
 use crate::model::need::Counted;
 use crate::model::node::validate_name;

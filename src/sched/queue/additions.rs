@@ -2,13 +2,13 @@
 
 use super::Queue;
 use crate::messages::batch::Change;
-use crate::messages::client::Addition;
+use crate::messages::wire::client::Addition;
 use crate::model::array::Array;
 use crate::model::ids::JobId;
 use crate::model::spec::{Intake, JobSpec};
 use crate::model::sweep::cells;
 use crate::model::target::Action;
-use crate::model::task_map::{Phase, Standing};
+use crate::model::task_map::{Phase, TaskStatus};
 use crate::model::{Invalid, invalid, limits};
 
 impl Queue {
@@ -18,7 +18,7 @@ impl Queue {
             invalid!("job {id} is not open; only one that was submitted with --open, and not closed, takes more tasks");
         };
         // An admin lifted the job as it was.
-        let mut spec = JobSpec { lift: 0, ..job.definition.spec.clone() };
+        let mut spec = JobSpec { admin_priority: 0, ..job.definition.spec.clone() };
         let following =
             |last: u32, count: usize| format!("{}-{}", u64::from(last) + 1, u64::from(last) + count as u64).parse();
         let (added, rows): (Array, _) = match (addition, &mut spec.sweep) {
@@ -51,7 +51,7 @@ impl Queue {
         };
         self.changes.extend(rows);
         self.revise(id, spec, false)?;
-        self.job_mut(id).tasks.set(span.clone(), Standing::fresh(phase));
+        self.job_mut(id).tasks.set(span.clone(), TaskStatus::fresh(phase));
         self.judge(id, span);
         self.count_queued(id);
         self.settle(id);

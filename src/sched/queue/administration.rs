@@ -7,10 +7,10 @@ use super::Queue;
 use super::member::Member;
 use super::suspicion::Reputation;
 use crate::messages::batch::Change;
-use crate::messages::client::NodeAction;
 use crate::messages::shard::ToShard;
+use crate::messages::wire::client::NodeAction;
 use crate::model::ids::NodeId;
-use crate::model::policy::{Liable, Limits, Policy};
+use crate::model::policy::{Limits, Policy, QuotaSubject};
 use crate::model::{Invalid, invalid};
 
 impl Queue {
@@ -44,8 +44,8 @@ impl Queue {
     }
 
     /// For output that has been pruned.
-    pub fn free_output(&mut self, liable: Liable, bytes: u64) {
-        self.quotas.add_output(liable, -(bytes as i64), &self.policy);
+    pub fn free_output(&mut self, quota_subject: QuotaSubject, bytes: u64) {
+        self.quotas.add_output(quota_subject, -(bytes as i64), &self.policy);
         self.review_output_holds();
         self.worth_offering = true;
     }

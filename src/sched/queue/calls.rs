@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::Queue;
-use crate::messages::client::Allocation;
-use crate::messages::hello::Secret;
-use crate::messages::node::Command;
-use crate::messages::runner::Call;
-use crate::messages::tunnel::{MAIN_CALL, Purpose, Summons};
+use crate::messages::wire::client::Allocation;
+use crate::messages::wire::hello::Secret;
+use crate::messages::wire::node::Command;
+use crate::messages::wire::runner::Attachment;
+use crate::messages::wire::tunnel::{AttachRequest, MAIN_ATTACH_ID, Purpose};
 use crate::model::ids::{AttemptKey, JobId, NodeId, Position};
 use crate::model::resources::Share;
 use crate::model::signal::TaskSignal;
@@ -17,7 +17,7 @@ use crate::model::target::Selection;
 use crate::model::task_map::Placement;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Summoned {
+pub enum AttachOutcome {
     Sent,
     /// The task waits, and the call is one that waits with it.
     NotYet,
@@ -33,8 +33,8 @@ impl Queue {
 
     /// Those that have not given the attempt up, the lead first.
     fn nodes_of(&self, id: JobId, placed: Placement) -> Vec<NodeId> {
-        match self.jobs[&id].crews.get(&placed.fence) {
-            Some(crew) => crew.nodes.iter().copied().filter(|node| crew.aboard.contains(node)).collect(),
+        match self.jobs[&id].gangs.get(&placed.fence) {
+            Some(gang) => gang.nodes.iter().copied().filter(|node| gang.remaining.contains(node)).collect(),
             None => vec![placed.node],
         }
     }
@@ -63,30 +63,35 @@ impl Queue {
 
     /// The attempt's number, unless the task has been taken from it.
     pub fn attempt(&self, key: AttemptKey) -> Option<u32> {
-        let standing = self.jobs.get(&key.job)?.tasks.get(key.position)?;
-        let placed = standing.placement().filter(|placed| placed.fence == key.fence)?;
-        Some(standing.tries.attempts + u32::from(!placed.started))
+        let status = self.jobs.get(&key.job)?.tasks.get(key.position)?;
+        let placed = status.placement().filter(|placed| placed.fence == key.fence)?;
+        Some(status.counts.attempts + u32::from(!placed.started))
     }
 
     pub fn is_requeued(&self, key: AttemptKey) -> bool {
-        let standing = self.jobs.get(&key.job).and_then(|job| job.tasks.get(key.position));
-        standing.and_then(|standing| standing.placement()).is_some_and(Placement::is_requeued)
+        let status = self.jobs.get(&key.job).and_then(|job| job.tasks.get(key.position));
+        status.and_then(|status| status.placement()).is_some_and(Placement::is_requeued)
     }
 
-    pub fn summon(&mut self, id: JobId, call: u64, Summons { index, node, purpose }: &Summons) -> Summoned {
+    pub fn attach(
+        &mut self,
+        id: JobId,
+        attach_id: u64,
+        AttachRequest { index, node, purpose }: &AttachRequest,
+    ) -> AttachOutcome {
         let Some((position, placed)) = self.placement(id, *index) else {
             let waits = self.jobs.get(&id).is_some_and(|job| !job.has_finished());
-            return match waits && (call == MAIN_CALL || *purpose != Purpose::Step) {
-                true => Summoned::NotYet,
-                false => Summoned::Refused(format!("task {id}.{index} is not running")),
+            return match waits && (attach_id == MAIN_ATTACH_ID || *purpose != Purpose::Step) {
+                true => AttachOutcome::NotYet,
+                false => AttachOutcome::Refused(format!("task {id}.{index} is not running")),
             };
         };
         let named = node.as_ref().map_or(Some(placed.node), |name| self.by_name.get(name).copied());
         let is_own = |node: &NodeId| {
-            self.jobs[&id].crews.get(&placed.fence).map_or(*node == placed.node, |crew| crew.aboard.contains(node))
+            self.jobs[&id].gangs.get(&placed.fence).map_or(*node == placed.node, |gang| gang.remaining.contains(node))
         };
         let Some(host) = named.filter(is_own) else {
-            return Summoned::Refused(format!(
+            return AttachOutcome::Refused(format!(
                 "task {id}.{index} is not running on {}",
                 node.as_deref().unwrap_or("its node")
             ));
@@ -98,19 +103,19 @@ impl Queue {
             let _ = self.revise(id, JobSpec { input, ..spec.clone() }, false);
         }
         let key = AttemptKey { job: id, position, fence: placed.fence };
-        self.command(host, Command::Call(key, Call { id: call, purpose: *purpose }));
-        Summoned::Sent
+        self.command(host, Command::Attach(key, Attachment { id: attach_id, purpose: *purpose }));
+        AttachOutcome::Sent
     }
 
     /// Returns how many tasks it was sent to: those that run on a node that is in contact.
     pub fn signal(&mut self, selection: &Selection, signal: TaskSignal) -> u64 {
         let Some(job) = self.jobs.get(&selection.job) else { return 0 };
         let (mut by_node, mut count) = (BTreeMap::<NodeId, Vec<std::ops::Range<Position>>>::new(), 0);
-        for (node, run) in job.tasks.placed().filter(|(node, _)| self.members[node].admitted) {
+        for (node, range) in job.tasks.placed().filter(|(node, _)| self.members[node].admitted) {
             // One that has just started may not be known to.
-            let may_run = run.standing.state() == State::Running || job.holding(node).prefetched() == 0;
-            let nodes = run.standing.placement().map(|placed| self.nodes_of(selection.job, placed)).unwrap_or_default();
-            for position in run.span.filter(|position| may_run && selection.contains(*position)) {
+            let may_run = range.status.state() == State::Running || job.holding(node).prefetched() == 0;
+            let nodes = range.status.placement().map(|placed| self.nodes_of(selection.job, placed)).unwrap_or_default();
+            for position in range.span.filter(|position| may_run && selection.contains(*position)) {
                 count += 1;
                 nodes.iter().for_each(|node| by_node.entry(*node).or_default().push(position..position + 1));
             }
@@ -129,8 +134,8 @@ impl Queue {
     }
 
     /// Returns whether the node is in contact.
-    pub fn send_errand(&mut self, node: &str, user: String, group: Option<String>, ticket: Secret) -> bool {
+    pub fn send_helper(&mut self, node: &str, user: String, group: Option<String>, ticket: Secret) -> bool {
         let node = self.by_name.get(node).copied().filter(|node| self.members[node].admitted);
-        node.map(|node| self.command(node, Command::Errand { user, group, ticket })).is_some()
+        node.map(|node| self.command(node, Command::StartHelper { user, group, ticket })).is_some()
     }
 }

@@ -5,15 +5,15 @@ use std::ops::Range;
 
 use super::Queue;
 use crate::messages::batch::Change;
-use crate::messages::client::Controlled;
-use crate::messages::node::Command;
-use crate::messages::runner::StopCause;
-use crate::model::crew::Crew;
+use crate::messages::wire::client::Controlled;
+use crate::messages::wire::node::Command;
+use crate::messages::wire::runner::StopCause;
+use crate::model::gang::GangAllocation;
 use crate::model::ids::{JobId, NodeId, Position};
 use crate::model::spec::{Input, JobSpec};
 use crate::model::state::State;
 use crate::model::target::{Action, Selection};
-use crate::model::task_map::{Order, Phase, Placement, Run, Standing, Tries};
+use crate::model::task_map::{AttemptCounts, PendingAction, Phase, Placement, TaskRange, TaskStatus};
 
 /// One call looks at this many runs, so that a job whose tasks stand in a million runs holds nobody up.
 const RUNS_PER_CALL: usize = 2048;
@@ -64,52 +64,53 @@ impl Queue {
             return refuse(format!("job {id} is interactive, or was submitted never to run again"));
         }
         let selected = selection.spans().iter().flat_map(|span| job.tasks.within(span.clone()));
-        let runs: Vec<Run> = match action.stops_work() {
+        let ranges: Vec<TaskRange> = match action.stops_work() {
             true => selected.rev().take(RUNS_PER_CALL).collect(),
             false => selected.take(RUNS_PER_CALL).collect(),
         };
-        let rest = runs.get(RUNS_PER_CALL - 1).map(|last| {
+        let rest = ranges.get(RUNS_PER_CALL - 1).map(|last| {
             selection.within(if action.stops_work() { 0..last.span.start } else { last.span.end..Position::MAX })
         });
-        let (mut moves, names_one) = (Vec::<(Run, Standing)>::new(), matches!(&runs[..], [run] if run.count() == 1));
-        for run in runs.into_iter().filter(|run| run.standing.state().passes(states)) {
-            match after(action, run.standing, names_one) {
+        let (mut moves, names_one) =
+            (Vec::<(TaskRange, TaskStatus)>::new(), matches!(&ranges[..], [range] if range.count() == 1));
+        for range in ranges.into_iter().filter(|range| range.status.state().passes(states)) {
+            match after(action, range.status, names_one) {
                 Some(new) if new.phase == Phase::Waiting => moves
-                    .extend(self.phases_if_queued(job, run).into_iter().map(|(part, phase)| (part, new.with(phase)))),
-                new => moves.extend(new.map(|new| (run, new))),
+                    .extend(self.phases_if_queued(job, range).into_iter().map(|(part, phase)| (part, new.with(phase)))),
+                new => moves.extend(new.map(|new| (range, new))),
             }
         }
         let eligible = moves.iter().filter(|(_, new)| new.phase != Phase::Abandoned);
         if action.queues_again()
-            && let tasks @ 1.. = eligible.map(|(run, _)| u64::from(run.count())).sum()
+            && let tasks @ 1.. = eligible.map(|(range, _)| u64::from(range.count())).sum()
             && let Err(cause) = self.check_room_in_queue(&job.draws, job.queued == 0, tasks)
         {
             return refuse(format!("job {id}: {cause}"));
         }
         let mut done = Controlled::default();
         let mut on_nodes: BTreeMap<NodeId, Vec<Range<Position>>> = BTreeMap::new();
-        for (run, standing) in moves {
-            *match standing.phase {
+        for (range, status) in moves {
+            *match status.phase {
                 Phase::Abandoned => &mut done.abandoned,
-                _ if !matches!(action, Action::Cancel | Action::Requeue) && run.standing.state() == State::Running => {
+                _ if !matches!(action, Action::Cancel | Action::Requeue) && range.status.state() == State::Running => {
                     &mut done.running
                 }
                 _ => &mut done.tasks,
-            } += u64::from(run.count());
-            if standing.phase == Phase::Abandoned && run.standing.phase == Phase::Abandoned {
+            } += u64::from(range.count());
+            if status.phase == Phase::Abandoned && range.status.phase == Phase::Abandoned {
                 continue;
             }
-            self.job_mut(id).tasks.set(run.span.clone(), standing);
-            if run.standing.state().is_final() != standing.state().is_final() {
-                self.tell_dependants(id, &run.span);
+            self.job_mut(id).tasks.set(range.span.clone(), status);
+            if range.status.state().is_final() != status.state().is_final() {
+                self.tell_dependants(id, &range.span);
             }
-            if let Some(placed) = standing.placement().filter(|_| action == Action::Requeue) {
-                self.stop_tasks(id, placed.node, run.span.collect(), StopCause::Preemption);
-            } else if let Some(placed) = standing.placement().filter(|placed| placed.order.is_some()) {
-                let followers = self.jobs[&id].crews.get(&placed.fence).into_iter().flat_map(Crew::followers);
+            if let Some(placed) = status.placement().filter(|_| action == Action::Requeue) {
+                self.stop_tasks(id, placed.node, range.span.collect(), StopCause::Preemption);
+            } else if let Some(placed) = status.placement().filter(|placed| placed.pending.is_some()) {
+                let followers = self.jobs[&id].gangs.get(&placed.fence).into_iter().flat_map(GangAllocation::followers);
                 followers
                     .chain([placed.node])
-                    .for_each(|node| on_nodes.entry(node).or_default().push(run.span.clone()));
+                    .for_each(|node| on_nodes.entry(node).or_default().push(range.span.clone()));
             }
         }
         done.open_jobs = (selection.positions.is_none() && states.is_empty() && self.control_intake(id, action)).into();
@@ -144,9 +145,9 @@ impl Queue {
         if (action.queues_again() || action == Action::Requeue)
             && done.tasks > 0
             && !by.is_admin
-            && self.jobs[&id].definition.spec.lift > 0
+            && self.jobs[&id].definition.spec.admin_priority > 0
         {
-            let _ = self.revise(id, JobSpec { lift: 0, ..self.jobs[&id].definition.spec.clone() }, false);
+            let _ = self.revise(id, JobSpec { admin_priority: 0, ..self.jobs[&id].definition.spec.clone() }, false);
         }
         // No client is there to feed it.
         if action == Action::Retry && done.tasks > 0 && self.jobs[&id].definition.spec.input == Input::Open {
@@ -175,29 +176,35 @@ impl Queue {
 }
 
 /// None if the action does not apply.
-fn after(action: Action, standing: Standing, names_one: bool) -> Option<Standing> {
-    let ordered = |placed, order| Phase::Placed(Placement { order, ..placed });
-    let phase = match (action, standing.phase) {
+fn after(action: Action, status: TaskStatus, names_one: bool) -> Option<TaskStatus> {
+    let ordered = |placed, order| Phase::Placed(Placement { pending: order, ..placed });
+    let phase = match (action, status.phase) {
         (Action::Cancel, Phase::Blocked | Phase::Waiting | Phase::Held) => Phase::Cancelled,
-        (Action::Cancel, Phase::Placed(placed)) => ordered(placed, Some(Order::Cancel)),
+        (Action::Cancel, Phase::Placed(placed)) => ordered(placed, Some(PendingAction::Cancel)),
         (Action::Hold, Phase::Blocked | Phase::Waiting) => Phase::Held,
-        (Action::Hold, Phase::Placed(placed @ Placement { order: None, .. })) => ordered(placed, Some(Order::Hold)),
+        (Action::Hold, Phase::Placed(placed @ Placement { pending: None, .. })) => {
+            ordered(placed, Some(PendingAction::Hold))
+        }
         (Action::Release, Phase::Held) => Phase::Waiting,
-        (Action::Release, Phase::Placed(placed @ Placement { order: Some(Order::Hold), .. })) => ordered(placed, None),
+        (Action::Release, Phase::Placed(placed @ Placement { pending: Some(PendingAction::Hold), .. })) => {
+            ordered(placed, None)
+        }
         // A task may ask for its own requeue before its start has been reported.
         (_, Phase::Placed(placed)) if placed.started || names_one => {
-            let order = match (action, placed.order) {
-                (Action::Requeue, None) | (Action::Release, Some(Order::RequeueHeld)) => Order::Requeue,
-                (Action::Requeue, Some(Order::Hold)) | (Action::Hold, Some(Order::Requeue)) => Order::RequeueHeld,
+            let order = match (action, placed.pending) {
+                (Action::Requeue, None) | (Action::Release, Some(PendingAction::RequeueHeld)) => PendingAction::Requeue,
+                (Action::Requeue, Some(PendingAction::Hold)) | (Action::Hold, Some(PendingAction::Requeue)) => {
+                    PendingAction::RequeueHeld
+                }
                 _ => return None,
             };
             ordered(placed, Some(order))
         }
         (Action::Retry, Phase::Failed | Phase::Cancelled) | (Action::Retry | Action::Revive, Phase::Abandoned) => {
-            let tries = Tries { attempts: standing.tries.attempts, ..Tries::default() };
-            return Some(Standing { phase: Phase::Waiting, tries });
+            let counts = AttemptCounts { attempts: status.counts.attempts, ..AttemptCounts::default() };
+            return Some(TaskStatus { phase: Phase::Waiting, counts });
         }
         _ => return None,
     };
-    Some(standing.with(phase))
+    Some(status.with(phase))
 }

@@ -12,7 +12,7 @@ use crate::model::requirement::Requirement;
 const JOBS_LOOKED_AT: usize = 20_000;
 
 #[derive(Default)]
-pub struct Prospect {
+pub struct ScaleDemand {
     pub nodes_wanted: u32,
     /// Some of that is for tasks of several nodes, for which idle ones must be kept.
     pub is_for_gangs: bool,
@@ -21,13 +21,14 @@ pub struct Prospect {
 }
 
 impl Queue {
-    pub fn prospect(&self, pool: &Pool) -> Prospect {
+    pub fn demand(&self, pool: &Pool) -> ScaleDemand {
         let member = |name| self.by_name.get(name).map(|id| &self.members[id]).filter(|member| !member.record.removed);
         let nodes = pool
             .allocations
             .iter()
             .map(|one| member(&one.node).map(|member| (member.record.clone(), !member.jobs.is_empty())));
-        let (node, mut prospect) = (pool.likely_node(), Prospect { nodes: nodes.collect(), ..Prospect::default() });
+        let (node, mut prospect) =
+            (pool.likely_node(), ScaleDemand { nodes: nodes.collect(), ..ScaleDemand::default() });
         let partitions =
             Vec::from_iter(self.policy.partitions.iter().filter(|(_, one)| one.has(&node)).map(|(name, _)| name));
         let (mut seen, mut verdicts, mut wanted, capacity) = (HashMap::new(), HashMap::new(), 0.0, node.amount());
@@ -56,6 +57,6 @@ impl Queue {
                 break;
             }
         }
-        Prospect { nodes_wanted: libm::ceil(wanted) as u32, ..prospect }
+        ScaleDemand { nodes_wanted: libm::ceil(wanted) as u32, ..prospect }
     }
 }

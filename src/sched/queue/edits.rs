@@ -67,11 +67,11 @@ impl Queue {
         }
         edit.apply(&mut spec);
         let is_only_priority = *edit == Edit { priority: edit.priority, ..Edit::default() };
-        spec.lift = match edit.priority {
+        spec.admin_priority = match edit.priority {
             Some(priority) if by_admin && self.settings.shared => priority.max(0),
             // An admin lifted the job as it was. Its owner can give that up, but not add to it.
             _ if !by_admin && !is_only_priority => 0,
-            priority => priority.map_or(spec.lift, |priority| priority.clamp(0, spec.lift)),
+            priority => priority.map_or(spec.admin_priority, |priority| priority.clamp(0, spec.admin_priority)),
         };
         if spec.partition != old.spec.partition {
             let left = old.spec.partition.as_ref().and_then(|name| self.policy.partitions.get(name));

@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::Queue;
 use super::reservations::{FIRST_PATIENCE, WORTH_MOVING};
 use crate::messages::batch::Change;
-use crate::messages::node::{Command, Grant, GrantedRun};
 use crate::messages::shard::{Shape, ToShard};
-use crate::model::crew::Crew;
+use crate::messages::wire::node::{Command, Grant, GrantedRange};
+use crate::model::gang::GangAllocation;
 use crate::model::ids::{Fence, JobId, NodeId};
 use crate::model::task_map::{Phase, Placement};
 use crate::model::time::Timestamp;
@@ -80,26 +80,26 @@ impl Queue {
         let Some(nodes) = self.berths(id) else { return };
         let reserved = self.release_muster(id);
         let (job, charge) = (&self.jobs[&id], self.shapes[self.jobs[&id].entry.shape].charge);
-        if let Some(run) = job.tasks.first_unplaced().filter(|_| job.demand() > 0 && self.headroom(id, charge) > 0) {
+        if let Some(range) = job.tasks.first_unplaced().filter(|_| job.demand() > 0 && self.headroom(id, charge) > 0) {
             self.counters.fence += 1;
-            let (fence, position) = (Fence(self.counters.fence), run.span.start);
+            let (fence, position) = (Fence(self.counters.fence), range.span.start);
             nodes.iter().for_each(|node| self.take_berth(id, *node, fence));
             let shares: Vec<_> = nodes.iter().map(|node| self.share(id, *node, fence)).collect();
             let held = nodes.iter().fold(Load::default(), |sum, node| sum.plus(self.load_held(id, *node, fence)));
-            let runs =
-                vec![GrantedRun { span: position..position + 1, fence, attempt: run.standing.tries.attempts + 1 }];
+            let ranges =
+                vec![GrantedRange { span: position..position + 1, fence, attempt: range.status.counts.attempts + 1 }];
             for (rank, &node) in nodes.iter().enumerate() {
                 let allocation = if rank == 0 { shares.clone() } else { vec![shares[rank].clone()] };
                 let (slots, follows) = (self.jobs[&id].holding(node).slots, rank > 0);
-                let grant = Grant { job: id, slots, allocation, follows, runs: runs.clone(), watched: true };
+                let grant = Grant { job: id, slots, allocation, follows, ranges: ranges.clone(), watched: true };
                 self.command(node, Command::Grant(grant));
             }
             self.changes.push(Change::Allocation { job: id, fence, shares });
             self.changed_jobs.insert(id);
             let job = self.job_mut(id);
-            let placed = Phase::Placed(Placement { node: nodes[0], fence, started: false, order: None });
-            job.tasks.set(position..position + 1, run.standing.with(placed));
-            job.crews.insert(fence, Crew::new(position, nodes, held));
+            let placed = Phase::Placed(Placement { node: nodes[0], fence, started: false, pending: None });
+            job.tasks.set(position..position + 1, range.status.with(placed));
+            job.gangs.insert(fence, GangAllocation::new(position, nodes, held));
             job.changed_crews.insert(fence);
         }
         // Only now, or a shard could give their room away before it hears of the charge.

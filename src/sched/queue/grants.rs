@@ -10,12 +10,12 @@ use super::job::{Holding, NodeQueue};
 use super::order::Entry;
 use super::quotas::{Promised, Shortage};
 use crate::messages::batch::Change;
-use crate::messages::node::{Command, Grant, GrantedRun};
 use crate::messages::shard::{Site, ToShard};
+use crate::messages::wire::node::{Command, Grant, GrantedRange};
 use crate::model::ids::{Fence, JobId, NodeId};
 use crate::model::need::Amount;
 use crate::model::resources::Resources;
-use crate::model::task_map::{Phase, Placement, Standing, Tries};
+use crate::model::task_map::{AttemptCounts, Phase, Placement, TaskStatus};
 use crate::model::usage::Load;
 
 /// Rivals that were already waiting let a job keep its slots this long, so that short tasks are not interleaved one by one.
@@ -255,17 +255,19 @@ impl Queue {
         self.counters.fence += 1;
         let fence = Fence(self.counters.fence);
         let job = self.job_mut(id);
-        let mut runs = Vec::new();
+        let mut ranges = Vec::new();
         let mut granted = 0;
         while granted < count
-            && let Some(run) = job.next_unplaced()
+            && let Some(range) = job.next_unplaced()
         {
-            let span = run.span.start..run.span.start + run.count().min(count - granted);
-            let placed = Phase::Placed(Placement { node, fence, started: false, order: None });
-            job.tasks
-                .set(span.clone(), Standing { phase: placed, tries: Tries { lapsed: None, ..run.standing.tries } });
+            let span = range.span.start..range.span.start + range.count().min(count - granted);
+            let placed = Phase::Placed(Placement { node, fence, started: false, pending: None });
+            job.tasks.set(
+                span.clone(),
+                TaskStatus { phase: placed, counts: AttemptCounts { expired: None, ..range.status.counts } },
+            );
             granted += span.end - span.start;
-            runs.push(GrantedRun { span, fence, attempt: run.standing.tries.attempts + 1 });
+            ranges.push(GrantedRange { span, fence, attempt: range.status.counts.attempts + 1 });
         }
         let (slots, watched) = (job.holding(node).slots, job.watched);
         if granted > 0 {
@@ -277,7 +279,7 @@ impl Queue {
         // Only now, since a successor had no holding before.
         let allocation = vec![self.share(id, node, fence)];
         self.changes.extend((granted > 0).then(|| Change::Allocation { job: id, fence, shares: allocation.clone() }));
-        self.command(node, Command::Grant(Grant { job: id, slots, allocation, follows: false, runs, watched }));
+        self.command(node, Command::Grant(Grant { job: id, slots, allocation, follows: false, ranges, watched }));
     }
 
     /// Gives up to `count` empty slots back to the shard.

@@ -15,10 +15,10 @@ use super::Queue;
 use super::job::Job;
 use crate::messages::why::WaitReason;
 use crate::model::array::Array;
-use crate::model::dependency::{After, Dependency, Ending, Endings, Fate, Verdict};
+use crate::model::dependency::{After, Dependency, DependencyState, Ending, Endings, Fate};
 use crate::model::ids::{JobId, Position};
 use crate::model::spec::JobSpec;
-use crate::model::task_map::{Phase, Run, TaskMap};
+use crate::model::task_map::{Phase, TaskMap, TaskRange};
 use crate::model::time::Timestamp;
 
 /// So that a job with a great many dependants holds nobody up.
@@ -44,7 +44,7 @@ struct Parent {
 }
 
 /// Tasks of a job that its dependencies treat alike.
-type Part = (Range<Position>, Verdict);
+type Part = (Range<Position>, DependencyState);
 
 enum News {
     Fate(Dependency),
@@ -157,7 +157,11 @@ impl Queue {
                 }
                 News::Fate(dependency) => {
                     self.review_condition(id, dependency);
-                    if self.verdict_on_whole(&self.jobs[&id]) == Verdict::Pending { 0..0 } else { 0..Position::MAX }
+                    if self.verdict_on_whole(&self.jobs[&id]) == DependencyState::Pending {
+                        0..0
+                    } else {
+                        0..Position::MAX
+                    }
                 }
                 News::Anything => 0..Position::MAX,
             };
@@ -170,45 +174,46 @@ impl Queue {
     pub(super) fn judge(&mut self, id: JobId, span: Range<Position>) -> bool {
         let job = &self.jobs[&id];
         let blocked = job.tasks.within(if job.tasks.blocked() > 0 { span } else { 0..0 });
-        let decided: Vec<(Run, Phase)> = blocked
-            .filter(|run| run.standing.phase == Phase::Blocked)
-            .flat_map(|run| self.phases_if_queued(job, run))
+        let decided: Vec<(TaskRange, Phase)> = blocked
+            .filter(|range| range.status.phase == Phase::Blocked)
+            .flat_map(|range| self.phases_if_queued(job, range))
             .filter(|(_, phase)| *phase != Phase::Blocked)
             .collect();
-        for (run, phase) in &decided {
-            self.job_mut(id).tasks.set(run.span.clone(), run.standing.with(*phase));
+        for (range, phase) in &decided {
+            self.job_mut(id).tasks.set(range.span.clone(), range.status.with(*phase));
             self.changed_jobs.insert(id);
             if *phase == Phase::Abandoned {
-                self.tell_dependants(id, &run.span);
+                self.tell_dependants(id, &range.span);
             }
         }
         !decided.is_empty()
     }
 
     /// The run in parts, in order, each with the phase that its dependencies give it.
-    pub(super) fn phases_if_queued(&self, job: &Job, run: Run) -> Vec<(Run, Phase)> {
+    pub(super) fn phases_if_queued(&self, job: &Job, range: TaskRange) -> Vec<(TaskRange, Phase)> {
         // Nobody can tell how a pruned job ended, but a task that has run has met its conditions.
-        let is_in_doubt = job.conditions.has_pruned_parent && run.standing.tries.attempts == 0;
-        let mut parts = vec![(run.span, if is_in_doubt { Verdict::Impossible } else { self.verdict_on_whole(job) })];
+        let is_in_doubt = job.conditions.has_pruned_parent && range.status.counts.attempts == 0;
+        let mut parts =
+            vec![(range.span, if is_in_doubt { DependencyState::Impossible } else { self.verdict_on_whole(job) })];
         for dependency in &job.conditions.task_by_task {
             parts = self.split_by_parent(job, parts, *dependency);
         }
         let phase = |verdict| match verdict {
-            Verdict::Met => Phase::Waiting,
-            Verdict::Pending => Phase::Blocked,
-            Verdict::Impossible => Phase::Abandoned,
+            DependencyState::Met => Phase::Waiting,
+            DependencyState::Pending => Phase::Blocked,
+            DependencyState::Impossible => Phase::Abandoned,
         };
-        parts.into_iter().map(|(span, verdict)| (Run { span, standing: run.standing }, phase(verdict))).collect()
+        parts.into_iter().map(|(span, verdict)| (TaskRange { span, status: range.status }, phase(verdict))).collect()
     }
 
     /// Whether the end of these tasks in one parent leaves the job's own as they are. The other parents need not all be
     /// looked at: one that is still pending settles it, and one that has failed sends news of its own.
     fn stays_blocked(&self, job: &Job, span: &Range<Position>, changed: Dependency) -> bool {
-        let blocked = job.tasks.within(span.clone()).filter(|run| run.standing.phase == Phase::Blocked);
-        let mut unblocked: Vec<_> = blocked.map(|run| (run.span, Verdict::Met)).collect();
+        let blocked = job.tasks.within(span.clone()).filter(|range| range.status.phase == Phase::Blocked);
+        let mut unblocked: Vec<_> = blocked.map(|range| (range.span, DependencyState::Met)).collect();
         for dependency in std::iter::once(&changed).chain(&job.conditions.task_by_task) {
             unblocked = self.split_by_parent(job, unblocked, *dependency);
-            unblocked.retain(|(_, verdict)| *verdict != Verdict::Pending);
+            unblocked.retain(|(_, verdict)| *verdict != DependencyState::Pending);
             if unblocked.is_empty() {
                 return true;
             }
@@ -223,19 +228,19 @@ impl Queue {
         let split = |(span, so_far): Part| {
             theirs.within(same_indices(array, &span, their_array)).map(move |theirs| {
                 let own = same_indices(their_array, &theirs.span, array);
-                (own, so_far.max(kind.verdict(theirs.standing.state())))
+                (own, so_far.max(kind.verdict(theirs.status.state())))
             })
         };
         parts.into_iter().flat_map(split).filter(|(span, _)| !span.is_empty()).collect()
     }
 
-    fn verdict_on_whole(&self, job: &Job) -> Verdict {
+    fn verdict_on_whole(&self, job: &Job) -> DependencyState {
         if !job.conditions.impossible.is_empty() {
-            Verdict::Impossible
+            DependencyState::Impossible
         } else if !job.conditions.pending.is_empty() || self.is_deferred(job) {
-            Verdict::Pending
+            DependencyState::Pending
         } else {
-            Verdict::Met
+            DependencyState::Met
         }
     }
 
@@ -264,9 +269,9 @@ impl Queue {
         match verdict {
             None => conditions.has_pruned_parent = true,
             _ if dependency.kind.pairs_tasks() => conditions.task_by_task.push(dependency),
-            Some(Verdict::Met) => {}
-            Some(Verdict::Pending) => _ = conditions.pending.insert(dependency),
-            Some(Verdict::Impossible) => _ = conditions.impossible.insert(dependency),
+            Some(DependencyState::Met) => {}
+            Some(DependencyState::Pending) => _ = conditions.pending.insert(dependency),
+            Some(DependencyState::Impossible) => _ = conditions.impossible.insert(dependency),
         }
     }
 

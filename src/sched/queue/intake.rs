@@ -7,10 +7,10 @@ use super::Queue;
 use super::job::Job;
 use super::quotas::Draws;
 use crate::messages::batch::{Change, StoredJob};
-use crate::messages::client::{Flow, Step, Submission, Submitted};
-use crate::model::crew::Crew;
+use crate::messages::wire::client::{Flow, Step, Submission, Submitted};
 use crate::model::dependency::{Dependency, Endings};
 use crate::model::environment::Environment;
+use crate::model::gang::GangAllocation;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::policy::Measure;
 use crate::model::spec::JobDefinition;
@@ -112,8 +112,12 @@ impl Queue {
             return;
         }
         let mut placed: BTreeMap<NodeId, u32> = BTreeMap::new();
-        stored.tasks.placed().for_each(|(node, run)| *placed.entry(node).or_default() += run.count());
-        stored.crews.values().flat_map(Crew::followers).for_each(|node| *placed.entry(node).or_default() += 1);
+        stored.tasks.placed().for_each(|(node, range)| *placed.entry(node).or_default() += range.count());
+        stored
+            .gangs
+            .values()
+            .flat_map(GangAllocation::followers)
+            .for_each(|node| *placed.entry(node).or_default() += 1);
         let (entry, draws) = (
             self.entry_for(&stored.definition, stored.definition.spec.need(), Vec::new()),
             self.quotas.draws_of(&stored.definition, &self.policy),
@@ -121,7 +125,7 @@ impl Queue {
         let mut job = Job::new(stored.definition, stored.tasks, entry, draws);
         (job.started_at, job.starts, job.admin_hold) = (stored.started_at, stored.starts, stored.admin_hold);
         (job.output_bytes, job.stored_output_bytes) = (stored.output_bytes, stored.output_bytes);
-        job.crews = stored.crews;
+        job.gangs = stored.gangs;
         if job.has_finished() {
             self.changed_jobs.insert(id);
         }

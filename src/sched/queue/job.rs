@@ -10,8 +10,8 @@ use super::order::Entry;
 use super::quotas::Draws;
 use super::sizes::Lineup;
 use super::suspicion::Track;
-use crate::model::crew::Crew;
 use crate::model::dependency::Fate;
+use crate::model::gang::GangAllocation;
 use crate::model::ids::{Fence, NodeId, Position};
 use crate::model::need::{Amount, Need};
 use crate::model::resources::Resources;
@@ -38,7 +38,7 @@ pub struct Job {
     pub assumed_mem: u64,
     pub lineup: Lineup,
     /// Of its attempts that have several nodes.
-    pub crews: BTreeMap<Fence, Crew>,
+    pub gangs: BTreeMap<Fence, GangAllocation>,
     pub changed_crews: BTreeSet<Fence>,
     pub muster: Option<Muster>,
     /// Since the last batch.
@@ -136,7 +136,7 @@ impl Job {
             need: definition.spec.need(),
             assumed_mem: 0,
             lineup: Lineup::default(),
-            crews: BTreeMap::new(),
+            gangs: BTreeMap::new(),
             changed_crews: BTreeSet::new(),
             muster: None,
             has_new_intake: false,
@@ -199,10 +199,10 @@ impl Job {
 
     /// A node that comes back with one of these tasks would run it as the job no longer is.
     pub fn forget_lapsed_grants(&mut self) {
-        let lapsed = self.tasks.within(0..Position::MAX).filter(|run| run.standing.tries.lapsed.is_some());
-        for mut run in lapsed.collect::<Vec<_>>() {
-            run.standing.tries.lapsed = None;
-            self.tasks.set(run.span, run.standing);
+        let expired = self.tasks.within(0..Position::MAX).filter(|range| range.status.counts.expired.is_some());
+        for mut range in expired.collect::<Vec<_>>() {
+            range.status.counts.expired = None;
+            self.tasks.set(range.span, range.status);
         }
     }
 
@@ -246,7 +246,7 @@ impl Job {
 
     /// How many more slots `--max-running` allows; negative after a node has come back with more than was known.
     pub fn allowance(&self) -> i64 {
-        let running = if self.is_gang() { self.crews.len() as i64 } else { self.slots.into() };
+        let running = if self.is_gang() { self.gangs.len() as i64 } else { self.slots.into() };
         self.definition.spec.max_running.map_or(i64::MAX, |most| i64::from(most) - running)
     }
 

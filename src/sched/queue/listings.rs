@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Queue;
-use crate::messages::roll::{Extent, Survey};
 use crate::messages::views::{LimitView, PartitionView, ShareView};
+use crate::messages::wire::compat_listing::{MaxNodeSize, PartitionInfo};
 use crate::model::ids::JobId;
 
 impl Queue {
@@ -24,12 +24,12 @@ impl Queue {
     }
 
     /// Without the accounts.
-    pub fn survey(&self, with_members: bool) -> Survey {
+    pub fn partition_info(&self, with_members: bool) -> PartitionInfo {
         let extent = |partition: Option<&String>| {
             let members =
                 self.members.values().filter(|member| !member.record.removed && member.record.spec.capacity.cpus > 0);
             let members = members.filter(|member| partition.is_none_or(|name| member.partitions.contains(name)));
-            members.map(|member| &member.record.spec).fold(Extent::default(), |mut most, node| {
+            members.map(|member| &member.record.spec).fold(MaxNodeSize::default(), |mut most, node| {
                 most.least_mem = if most.cpus == 0 { node.capacity.mem } else { most.least_mem.min(node.capacity.mem) };
                 (most.cpus, most.mem, most.gpus) =
                     (most.cpus.max(node.capacity.cpus), most.mem.max(node.capacity.mem), most.gpus.max(node.gpus));
@@ -44,14 +44,14 @@ impl Queue {
             .map(|(extent, view)| (view, extent));
         let nodes = || self.members.values().filter(|member| !member.record.removed).map(|member| &member.record.spec);
         let distinct = |names: BTreeSet<&String>| names.into_iter().cloned().collect();
-        Survey {
+        PartitionInfo {
             partitions: partitions.collect(),
             whole: extent(None),
             labels: distinct(nodes().flat_map(|node| node.labels.keys()).collect()),
             resources: distinct(
                 nodes().flat_map(|node| node.resources.keys()).chain(self.policy.licences.keys()).collect(),
             ),
-            ..Survey::default()
+            ..PartitionInfo::default()
         }
     }
 

@@ -8,9 +8,9 @@ use std::time::Duration;
 use super::Queue;
 use super::member::{Link, Member};
 use super::reports::Loss;
-use crate::messages::hello::Join;
-use crate::messages::node::Command;
 use crate::messages::shard::{Door, ToShard};
+use crate::messages::wire::hello::Join;
+use crate::messages::wire::node::Command;
 use crate::model::ids::{Digest, JobId, LinkId, NodeId};
 use crate::model::need::Amount;
 use crate::model::node::{NodeRecord, Presence, StuckTask};
@@ -28,11 +28,11 @@ pub struct Refusal {
 impl Queue {
     /// Returns the link that this one replaces. `token` is None for the server's own user.
     pub fn join(&mut self, link: Link, join: Join, token: Option<Digest>) -> Result<Option<LinkId>, Refusal> {
-        let Join { spec, key, instance, seat } = join;
+        let Join { spec, key, instance, lock_id } = join;
         let (key, name) = (key.digest(), &spec.name);
         let known = self.by_name.get(name).map(|id| &self.members[id]);
         if let Some(member) = known {
-            let same_node = (member.record.key, member.record.seat) == (key, seat);
+            let same_node = (member.record.key, member.record.lock_id) == (key, lock_id);
             if member.link.is_some() && !(same_node && member.instance == instance) {
                 let message = format!("a node named {name} is connected already; choose another with --name");
                 // With the same key this may be a restart, which has overtaken the end of the old connection.
@@ -71,9 +71,9 @@ impl Queue {
                 window: None,
                 reserved_for: None,
                 instance,
-                seat,
+                lock_id,
                 lease: Duration::ZERO,
-                ailment: None,
+                health_failure: None,
                 bench: None,
                 presence: Presence::Away,
                 since: self.now,
@@ -83,7 +83,7 @@ impl Queue {
                 stuck: Vec::new(),
             })
         });
-        (member.record.seat, member.record.lease) = (seat, member.record.lease.max(self.settings.lease));
+        (member.record.lock_id, member.record.lease) = (lock_id, member.record.lease.max(self.settings.lease));
         let has_changed = member.class == 0 || member.record.removed || member.record.spec != spec;
         member.record.token = token;
         (member.record.spec, member.record.key, member.record.removed) = (spec, key, false);
@@ -209,9 +209,9 @@ impl Queue {
         vacated.into_iter().for_each(|id| self.settle(id));
     }
 
-    pub(super) fn on_health(&mut self, node: NodeId, ailment: Option<String>) {
-        if self.members[&node].record.ailment != ailment {
-            self.member_mut(node).record.ailment = ailment;
+    pub(super) fn on_health(&mut self, node: NodeId, health_failure: Option<String>) {
+        if self.members[&node].record.health_failure != health_failure {
+            self.member_mut(node).record.health_failure = health_failure;
             self.changed_nodes.insert(node);
             self.reconsider(node);
         }

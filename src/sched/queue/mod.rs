@@ -46,7 +46,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use rustc_hash::FxHashMap;
 
-pub use self::calls::Summoned;
+pub use self::calls::AttachOutcome;
 pub use self::control::Requester;
 use self::graph::Graph;
 use self::intake::Environments;
@@ -63,8 +63,8 @@ use self::shapes::Shapes;
 use self::shares::{ShareId, Shares};
 use self::successors::Succession;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
-use crate::messages::node::Command;
 use crate::messages::shard::ToShard;
+use crate::messages::wire::node::Command;
 use crate::model::ids::{JobId, LinkId, NodeId, ShapeId};
 use crate::model::node::NodeRecord;
 use crate::model::policy::Policy;
@@ -311,9 +311,9 @@ impl Queue {
         for id in std::mem::take(&mut self.changed_jobs) {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             let before = changes.len();
-            changes.extend(job.tasks.take_changes().map(|(first, run)| Change::Run { job: id, first, run }));
-            let crews = std::mem::take(&mut job.changed_crews).into_iter();
-            changes.extend(crews.map(|fence| Change::Crew(id, fence, job.crews.get(&fence).cloned().map(Box::new))));
+            changes.extend(job.tasks.take_changes().map(|(first, range)| Change::Range { job: id, first, range }));
+            let gangs = std::mem::take(&mut job.changed_crews).into_iter();
+            changes.extend(gangs.map(|fence| Change::Gang(id, fence, job.gangs.get(&fence).cloned().map(Box::new))));
             let (counts, finished_at) = (job.tasks.counts(), job.has_finished().then_some(now));
             if std::mem::take(&mut job.has_new_intake) || changes.len() > before {
                 let (spec, started_at) = (&job.definition.spec, job.started_at);

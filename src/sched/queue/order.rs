@@ -27,8 +27,8 @@ pub enum Tier {
 
 impl Tier {
     pub fn of(job: &JobDefinition) -> Self {
-        match job.spec.lift {
-            1.. => Self::Lifted(Reverse(job.spec.lift)),
+        match job.spec.admin_priority {
+            1.. => Self::Lifted(Reverse(job.spec.admin_priority)),
             _ if job.spec.preemptible || job.environment.is_from_preemptible() => Self::Preemptible,
             _ => Self::Ordinary,
         }

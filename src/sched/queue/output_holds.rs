@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Queue;
-use crate::messages::node::Command;
+use crate::messages::wire::node::Command;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::policy::{Measure, Scope};
 

@@ -10,8 +10,8 @@ use super::Queue;
 use super::order::{Entry, Tier};
 use super::reservations::MOST_RESERVED_NODES;
 use super::timeline::{Stay, Timeline};
-use crate::messages::node::Command;
-use crate::messages::runner::StopCause;
+use crate::messages::wire::node::Command;
+use crate::messages::wire::runner::StopCause;
 use crate::model::ids::{JobId, NodeId, Position};
 use crate::model::need::{Amount, Need};
 use crate::model::time::Timestamp;
@@ -121,8 +121,8 @@ impl Queue {
         let mut by_node: BTreeMap<NodeId, Vec<_>> = BTreeMap::new();
         for at in positions {
             // So that all of its nodes have the same grace.
-            let crew = job.tasks.get(at).and_then(|standing| job.crews.get(&standing.placement()?.fence));
-            let nodes = crew.map_or(BTreeSet::from([node]), |crew| crew.aboard.clone());
+            let gang = job.tasks.get(at).and_then(|status| job.gangs.get(&status.placement()?.fence));
+            let nodes = gang.map_or(BTreeSet::from([node]), |gang| gang.remaining.clone());
             nodes.into_iter().for_each(|node| by_node.entry(node).or_default().push(at..at + 1));
         }
         by_node.into_iter().for_each(|(node, spans)| self.command(node, Command::Stop { job: id, spans, cause }));

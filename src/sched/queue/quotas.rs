@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::messages::views::LimitView;
 use crate::model::need::{Gpus, WHOLE_GPU};
-use crate::model::policy::{Liable, Limits, Measure, Policy, Scope};
+use crate::model::policy::{Limits, Measure, Policy, QuotaSubject, Scope};
 use crate::model::resources::Resources;
 use crate::model::spec::JobDefinition;
 
@@ -60,7 +60,7 @@ impl Draws {
         })
     }
 
-    fn liable(&self) -> impl Iterator<Item = usize> {
+    fn quota_subject(&self) -> impl Iterator<Item = usize> {
         self.quotas.iter().filter(|(_, licences)| licences.is_none()).map(|(quota, _)| *quota)
     }
 
@@ -70,10 +70,10 @@ impl Draws {
 }
 
 impl Quotas {
-    pub fn new(caps: BTreeMap<String, Limits>, output: Vec<(Liable, u64)>, policy: &Policy) -> Self {
+    pub fn new(caps: BTreeMap<String, Limits>, output: Vec<(QuotaSubject, u64)>, policy: &Policy) -> Self {
         let mut quotas = Self { caps, ..Self::default() };
         quotas.set_policy(policy);
-        output.into_iter().for_each(|(liable, bytes)| quotas.add_output(liable, bytes as i64, policy));
+        output.into_iter().for_each(|(quota_subject, bytes)| quotas.add_output(quota_subject, bytes as i64, policy));
         quotas
     }
 
@@ -125,7 +125,7 @@ impl Quotas {
         let licences = job.spec.counted.iter().map(|(name, count)| (Scope::Licence(name.clone()), Some(*count)));
         let licences: Vec<_> =
             licences.filter(|(scope, _)| self.all.len() < MOST_QUOTAS || self.ids.contains_key(scope)).collect();
-        let scopes = job.liable().scopes().map(|scope| (scope, None)).chain(licences);
+        let scopes = job.quota_subject().scopes().map(|scope| (scope, None)).chain(licences);
         let quotas = scopes.map(|(scope, licences)| (self.id(scope, policy), licences)).collect();
         Draws { quotas, gpus: job.spec.gpus, width: job.spec.width(), captures: job.spec.captures_output() }
     }
@@ -139,7 +139,7 @@ impl Quotas {
     }
 
     pub fn add(&mut self, draws: &Draws, measure: Measure, amount: i64) {
-        draws.liable().for_each(|quota| self.all[quota].add(measure, amount));
+        draws.quota_subject().for_each(|quota| self.all[quota].add(measure, amount));
     }
 
     /// One job with this many unfinished tasks, or with -1 one such less.
@@ -148,8 +148,8 @@ impl Quotas {
         self.add(draws, Measure::QueuedTasks, sign * tasks as i64);
     }
 
-    pub fn add_output(&mut self, liable: Liable, bytes: i64, policy: &Policy) {
-        for scope in liable.scopes() {
+    pub fn add_output(&mut self, quota_subject: QuotaSubject, bytes: i64, policy: &Policy) {
+        for scope in quota_subject.scopes() {
             let id = self.id(scope, policy);
             self.all[id].add(Measure::Output, bytes);
         }
@@ -166,17 +166,17 @@ impl Quotas {
     /// The quota that this much more would break.
     pub fn would_exceed(&self, draws: &Draws, measure: Measure, more: u64) -> Option<Shortage> {
         let breaks = |quota: &Quota| quota.used[measure as usize].saturating_add(more) > quota.most[measure as usize];
-        draws.liable().find(|quota| breaks(&self.all[*quota])).map(|quota| Shortage { quota, measure })
+        draws.quota_subject().find(|quota| breaks(&self.all[*quota])).map(|quota| Shortage { quota, measure })
     }
 
     /// The lowest of the job's limits.
     pub fn lowest(&self, draws: &Draws, measure: Measure) -> u64 {
-        draws.liable().map(|quota| self.all[quota].most[measure as usize]).min().unwrap_or(u64::MAX)
+        draws.quota_subject().map(|quota| self.all[quota].most[measure as usize]).min().unwrap_or(u64::MAX)
     }
 
     /// How much more the job's limits allow.
     pub fn left_for(&self, draws: &Draws, measure: Measure) -> u64 {
-        draws.liable().map(|quota| self.left(Shortage { quota, measure })).min().unwrap_or(u64::MAX)
+        draws.quota_subject().map(|quota| self.left(Shortage { quota, measure })).min().unwrap_or(u64::MAX)
     }
 
     /// The limits that some use has exhausted.

@@ -7,11 +7,11 @@ use super::order::{Entry, Tier};
 use crate::model::ids::{JobId, NodeId};
 use crate::model::need::Need;
 use crate::model::spec::JobDefinition;
-use crate::model::usage::Payer;
+use crate::model::usage::Association;
 
 impl Queue {
     pub(super) fn entry_for(&mut self, job: &JobDefinition, need: Need, avoid: Vec<NodeId>) -> Entry {
-        let payer = Payer { account: job.spec.account.clone(), user: Some(job.owner.clone()) };
+        let payer = Association { account: job.spec.account.clone(), user: Some(job.owner.clone()) };
         let entry = Entry {
             shape: self.shapes.acquire(job, need, avoid, &self.members),
             tier: Tier::of(job),

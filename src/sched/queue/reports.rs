@@ -8,14 +8,14 @@ use std::ops::Range;
 use super::job::NodeQueue;
 use super::{Queue, TICK};
 use crate::messages::batch::{Change, StepKey};
-use crate::messages::node::{Command, Event, GrantedRun, Output};
-use crate::messages::runner::StopCause;
+use crate::messages::wire::node::{Command, Event, GrantedRange, Output};
+use crate::messages::wire::runner::StopCause;
 use crate::model::ids::{AttemptKey, JobId, LinkId, NodeId, Position, StepId};
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::policy::Measure;
 use crate::model::resources::Resources;
 use crate::model::spec::{Sink, Stream};
-use crate::model::task_map::{Lapsed, Order, Phase, Placement, Run, Standing};
+use crate::model::task_map::{ExpiredGrant, PendingAction, Phase, Placement, TaskRange, TaskStatus};
 use crate::model::time::Timestamp;
 use crate::model::usage::Load;
 
@@ -63,13 +63,13 @@ impl Queue {
                     vacated.insert(key.job);
                 }
                 Event::Ended { key, step, outcome, .. } => {
-                    if let Some((standing, placement)) = self.current(node, key).filter(|_| step == StepId::MAIN) {
-                        self.end_attempt(key.job, key.position, standing, placement, outcome, None);
+                    if let Some((status, placement)) = self.current(node, key).filter(|_| step == StepId::MAIN) {
+                        self.end_attempt(key.job, key.position, status, placement, outcome, None);
                         vacated.insert(key.job);
                     }
                 }
-                Event::Returned { job, runs } if self.jobs.contains_key(&job) => {
-                    self.on_returned(node, job, runs);
+                Event::Returned { job, ranges } if self.jobs.contains_key(&job) => {
+                    self.on_returned(node, job, ranges);
                     vacated.insert(job);
                 }
                 Event::Returned { .. } => {}
@@ -78,7 +78,7 @@ impl Queue {
                 Event::Stuck(tasks) => self.on_stuck(node, tasks),
                 Event::Memory(memory) => self.on_memory(node, memory),
                 Event::LostGpus(lost) => self.on_lost_gpus(node, lost),
-                Event::Health(ailment) => self.on_health(node, ailment),
+                Event::Health(health_failure) => self.on_health(node, health_failure),
                 Event::Unfit(cause) => self.on_unfit(node, cause),
                 Event::Leaving => self.on_leaving(node),
                 Event::Goodbye => return self.on_goodbye(node, vacated),
@@ -87,11 +87,11 @@ impl Queue {
         vacated.into_iter().for_each(|job| self.resupply(job, node));
     }
 
-    pub(super) fn current(&self, node: NodeId, key: AttemptKey) -> Option<(Standing, Placement)> {
+    pub(super) fn current(&self, node: NodeId, key: AttemptKey) -> Option<(TaskStatus, Placement)> {
         let job = self.jobs.get(&key.job).filter(|job| !job.is_gang() || self.is_aboard(node, key))?;
-        let standing = job.tasks.get(key.position)?;
-        let placement = standing.placement().filter(|placed| placed.node == node && placed.fence == key.fence)?;
-        Some((standing, placement))
+        let status = job.tasks.get(key.position)?;
+        let placement = status.placement().filter(|placed| placed.node == node && placed.fence == key.fence)?;
+        Some((status, placement))
     }
 
     fn reclaim_those_in(&mut self, event: &Event, node: NodeId) {
@@ -106,14 +106,14 @@ impl Queue {
 
     /// Gives a task back to the node that it was taken from, if it has been granted to no other since.
     fn reclaim(&mut self, node: NodeId, key: AttemptKey) {
-        let Some(mut standing) = self.jobs.get(&key.job).and_then(|job| job.tasks.get(key.position)) else { return };
-        let lapsed = standing.tries.lapsed.take().filter(|lapsed| (lapsed.node, lapsed.fence) == (node, key.fence));
-        let (Some(Lapsed { fence, started, .. }), Phase::Waiting | Phase::Held) = (lapsed, standing.phase) else {
+        let Some(mut status) = self.jobs.get(&key.job).and_then(|job| job.tasks.get(key.position)) else { return };
+        let expired = status.counts.expired.take().filter(|expired| (expired.node, expired.fence) == (node, key.fence));
+        let (Some(ExpiredGrant { fence, started, .. }), Phase::Waiting | Phase::Held) = (expired, status.phase) else {
             return;
         };
-        let order = (standing.phase == Phase::Held).then_some(Order::Hold);
-        standing.tries.losses -= u32::from(started);
-        let placed = standing.with(Phase::Placed(Placement { node, fence, started, order }));
+        let order = (status.phase == Phase::Held).then_some(PendingAction::Hold);
+        status.counts.losses -= u32::from(started);
+        let placed = status.with(Phase::Placed(Placement { node, fence, started, pending: order }));
         self.job_mut(key.job).tasks.set(key.position..key.position + 1, placed);
         self.change_holding(key.job, node, |holding| (holding.tasks, holding.silent) = (holding.tasks + 1, true));
         self.changed_jobs.insert(key.job);
@@ -123,7 +123,7 @@ impl Queue {
             self.changes.push(Change::StepResumed(self.step_key(
                 key.job,
                 key.position,
-                standing.tries.attempts,
+                status.counts.attempts,
                 StepId::MAIN,
             )));
         }
@@ -135,10 +135,10 @@ impl Queue {
     }
 
     fn on_started(&mut self, node: NodeId, key: AttemptKey, step: StepId, at: Timestamp) {
-        let Some((mut standing, placement)) = self.current(node, key).filter(|(_, placed)| !placed.started) else {
+        let Some((mut status, placement)) = self.current(node, key).filter(|(_, placed)| !placed.started) else {
             return;
         };
-        standing.tries.attempts += 1;
+        status.counts.attempts += 1;
         self.disturb(node);
         self.worth_offering |= self.preemptible.contains(&key.job);
         let now = self.now;
@@ -146,21 +146,21 @@ impl Queue {
         job.started_at.get_or_insert(at);
         // The node's clock is the more exact, unless it is wrong.
         job.starts.insert(key.position, if at <= now && now.since(at) < TICK { at } else { now });
-        let running = standing.with(Phase::Placed(Placement { started: true, ..placement }));
+        let running = status.with(Phase::Placed(Placement { started: true, ..placement }));
         job.tasks.set(key.position..key.position + 1, running);
         self.changed_jobs.insert(key.job);
-        let step = self.step_key(key.job, key.position, standing.tries.attempts, step);
+        let step = self.step_key(key.job, key.position, status.counts.attempts, step);
         self.changes.push(Change::StepStarted { step, fence: key.fence, at });
     }
 
     fn on_output(&mut self, node: NodeId, Output { key, step, stream, offset, content }: Output) {
-        if let Some((standing, _)) = self.current(node, key).filter(|(_, placed)| placed.started) {
+        if let Some((status, _)) = self.current(node, key).filter(|(_, placed)| placed.started) {
             self.counters.chunk += 1;
             self.job_mut(key.job).output_bytes += content.length();
             self.changed_jobs.insert(key.job);
             self.quotas.add(&self.jobs[&key.job].draws, Measure::Output, content.length() as i64);
             self.hold_output_at_limit(key.job, node);
-            let step = self.step_key(key.job, key.position, standing.tries.attempts, step);
+            let step = self.step_key(key.job, key.position, status.counts.attempts, step);
             self.changes.push(Change::Output { id: self.counters.chunk, step, stream, offset, content });
         }
     }
@@ -169,7 +169,7 @@ impl Queue {
     pub(super) fn record_printed(&mut self, id: JobId, position: Position, printed: Option<[u64; 2]>) {
         let job = &self.jobs[&id];
         let (spec, attempt) =
-            (&job.definition.spec, job.tasks.get(position).map_or(0, |standing| standing.tries.attempts));
+            (&job.definition.spec, job.tasks.get(position).map_or(0, |status| status.counts.attempts));
         for (stream, sink) in [(Stream::Stdout, &spec.stdout), (Stream::Stderr, &spec.stderr)] {
             let length = printed.map(|printed| printed[stream as usize]);
             if *sink == Sink::Capture && length != Some(0) {
@@ -179,22 +179,23 @@ impl Queue {
         }
     }
 
-    fn on_returned(&mut self, node: NodeId, id: JobId, returned: Vec<GrantedRun>) {
+    fn on_returned(&mut self, node: NodeId, id: JobId, returned: Vec<GrantedRange>) {
         let had_none = returned.is_empty();
-        for GrantedRun { span, fence, .. } in returned {
+        for GrantedRange { span, fence, .. } in returned {
             if self.jobs[&id].is_gang() {
                 if self.is_aboard(node, AttemptKey { job: id, position: span.start, fence }) {
                     self.leave_crew(id, fence, node, None, false);
                 }
                 continue;
             }
-            let unstarted = |run: &Run| {
-                run.standing
+            let unstarted = |range: &TaskRange| {
+                range
+                    .status
                     .placement()
                     .is_some_and(|placed| (placed.node, placed.fence, placed.started) == (node, fence, false))
             };
-            let runs: Vec<Run> = self.jobs[&id].tasks.within(span).filter(unstarted).collect();
-            runs.into_iter().for_each(|run| self.unplace(id, run.span, run.standing, Phase::Waiting));
+            let ranges: Vec<TaskRange> = self.jobs[&id].tasks.within(span).filter(unstarted).collect();
+            ranges.into_iter().for_each(|range| self.unplace(id, range.span, range.status, Phase::Waiting));
         }
         self.recalls.remove(&(id, node));
         let silent = !self.members[&node].admitted;
@@ -211,7 +212,7 @@ impl Queue {
         &mut self,
         id: JobId,
         position: Position,
-        mut standing: Standing,
+        mut status: TaskStatus,
         placed: Placement,
         outcome: Outcome,
         held: Option<Load>,
@@ -219,17 +220,17 @@ impl Queue {
         // However it ends: a task that has asked for this may well exit before it is told to.
         let outcome =
             if placed.is_requeued() { Outcome { reason: Some(Reason::Requeued), ..outcome } } else { outcome };
-        standing.tries.attempts += u32::from(!placed.started);
+        status.counts.attempts += u32::from(!placed.started);
         let job = &self.jobs[&id];
         let (spec, is_gang) = (&job.definition.spec, job.is_gang());
         let can_repeat =
             !spec.has_spent_input() || (outcome.started_at.is_none() && outcome.reason != Some(Reason::NodeLost));
         // Its command has succeeded, and the server has whatever results there were.
         let is_undelivered = outcome.reason == Some(Reason::Staging) && outcome.started_at.is_some();
-        let has_retries = standing.tries.failures < spec.retries && !is_undelivered;
+        let has_retries = status.counts.failures < spec.retries && !is_undelivered;
         let gets_more_memory = outcome.reason == Some(Reason::OutOfMemory)
             && spec.retry_mem.is_some()
-            && self.could_have_memory(job, spec.memory_of(position, standing.tries.enlargements + 1));
+            && self.could_have_memory(job, spec.memory_of(position, status.counts.enlargements + 1));
         let is_victim = match outcome.reason {
             Some(Reason::Preempted | Reason::Requeued) => true,
             Some(Reason::Launch) if outcome.interrupted => true,
@@ -253,36 +254,36 @@ impl Queue {
             }
         }
         let job = &self.jobs[&id];
-        let (spec, tries) = (&job.definition.spec, &mut standing.tries);
+        let (spec, counts) = (&job.definition.spec, &mut status.counts);
         let is_unlimited = spec.resources.mem == 0;
         let again = |again| if again { Phase::Waiting } else { Phase::Failed };
         let next = match outcome.reason {
             None => Phase::Succeeded,
-            Some(_) if placed.order == Some(Order::Cancel) => Phase::Cancelled,
+            Some(_) if placed.pending == Some(PendingAction::Cancel) => Phase::Cancelled,
             Some(_) if !can_repeat => Phase::Failed,
             Some(_) if gets_more_memory => {
-                tries.enlargements += 1;
+                counts.enlargements += 1;
                 Phase::Waiting
             }
             Some(Reason::Evicted) if is_unlimited => {
-                tries.enlargements += 1;
-                again(spec.rerun && tries.enlargements < MOST_EVICTIONS)
+                counts.enlargements += 1;
+                again(spec.rerun && counts.enlargements < MOST_EVICTIONS)
             }
             // Within its reservation, a task is evicted only if its node has less memory than it offers.
             Some(Reason::NodeLost | Reason::Evicted) => {
-                tries.losses += u32::from(!outcome.interrupted);
-                again(spec.rerun && tries.losses < MOST_LOSSES)
+                counts.losses += u32::from(!outcome.interrupted);
+                again(spec.rerun && counts.losses < MOST_LOSSES)
             }
             Some(_) if is_victim => Phase::Waiting,
             Some(_) => {
-                tries.failures = tries.failures.saturating_add(1);
+                counts.failures = counts.failures.saturating_add(1);
                 again(has_retries)
             }
         };
-        let step = self.step_key(id, position, standing.tries.attempts, StepId::MAIN);
+        let step = self.step_key(id, position, status.counts.attempts, StepId::MAIN);
         let evicted_with = outcome.usage.filter(|_| is_unlimited && outcome.reason == Some(Reason::Evicted));
         self.changes.push(Change::StepEnded { step, fence: placed.fence, outcome });
-        self.unplace(id, position..position + 1, standing, next);
+        self.unplace(id, position..position + 1, status, next);
         if let Some(usage) = evicted_with {
             self.reserve_after_eviction(id, usage.peak_mem.max(0) as u64);
         }
@@ -292,21 +293,21 @@ impl Queue {
     }
 
     /// The one way off a node. A task that would wait again follows the order that a user gave meanwhile.
-    pub(super) fn unplace(&mut self, id: JobId, span: Range<Position>, standing: Standing, next: Phase) {
-        let Some(placed) = standing.placement() else { return };
-        let standing = match (next, placed.order) {
-            (Phase::Waiting, Some(Order::Hold | Order::RequeueHeld)) => standing.with(Phase::Held),
-            (Phase::Waiting, Some(Order::Cancel)) => standing.with(Phase::Cancelled),
+    pub(super) fn unplace(&mut self, id: JobId, span: Range<Position>, status: TaskStatus, next: Phase) {
+        let Some(placed) = status.placement() else { return };
+        let status = match (next, placed.pending) {
+            (Phase::Waiting, Some(PendingAction::Hold | PendingAction::RequeueHeld)) => status.with(Phase::Held),
+            (Phase::Waiting, Some(PendingAction::Cancel)) => status.with(Phase::Cancelled),
             // Nothing follows success, and without their tries such tasks merge into one run.
-            (Phase::Succeeded, _) => Standing::fresh(next),
-            _ => standing.with(next),
+            (Phase::Succeeded, _) => TaskStatus::fresh(next),
+            _ => status.with(next),
         };
         let count = span.end - span.start;
         let job = self.job_mut(id);
         job.starts.remove(&span.start);
         job.stopping.remove(&span.start);
-        job.tasks.set(span.clone(), standing);
-        if standing.state().is_final() {
+        job.tasks.set(span.clone(), status);
+        if status.state().is_final() {
             self.tell_dependants(id, &span);
         }
         self.change_holding(id, placed.node, |holding| holding.tasks -= count);
@@ -344,16 +345,18 @@ impl Queue {
         let loss = if self.members[&node].restarted { Loss::Restart } else { Loss::Accounted };
         let jobs = self.take_back(node, &kept, loss);
         for &id in &jobs {
-            let cancelled = |run: &Run| run.standing.placement().is_some_and(|p| p.order == Some(Order::Cancel));
-            let spans: Vec<_> = self.jobs[&id].tasks.placed_on(node).filter(cancelled).map(|run| run.span).collect();
+            let cancelled =
+                |range: &TaskRange| range.status.placement().is_some_and(|p| p.pending == Some(PendingAction::Cancel));
+            let spans: Vec<_> =
+                self.jobs[&id].tasks.placed_on(node).filter(cancelled).map(|range| range.span).collect();
             if !spans.is_empty() {
                 self.command(node, Command::Stop { job: id, spans, cause: StopCause::Cancel });
             }
             let requeued = self.jobs[&id]
                 .tasks
                 .placed_on(node)
-                .filter(|run| run.standing.placement().is_some_and(Placement::is_requeued));
-            self.stop_tasks(id, node, requeued.flat_map(|run| run.span).collect(), StopCause::Preemption);
+                .filter(|range| range.status.placement().is_some_and(Placement::is_requeued));
+            self.stop_tasks(id, node, requeued.flat_map(|range| range.span).collect(), StopCause::Preemption);
         }
         self.admit(node);
         jobs.into_iter().for_each(|id| self.settle(id));
@@ -363,7 +366,7 @@ impl Queue {
         let job = &self.jobs[&key.job];
         if job.has_own_grants() {
             let own = job.tasks.get(key.position).filter(|_| job.definition.spec.varies_in_memory());
-            let mem = own.map_or(0, |standing| job.memory_of(key.position, standing));
+            let mem = own.map_or(0, |status| job.memory_of(key.position, status));
             let seat = job.need.of_devices(gpus).plus(&Resources { cpus: 0, mem }.into());
             self.unseat(key.job, node, key.fence);
             self.seat(key.job, node, key.fence, seat);
@@ -382,21 +385,21 @@ impl Queue {
             self.take_back_parts(id, node, kept.get(&id), loss);
             let job = &self.jobs[&id];
             let rerun = job.definition.spec.rerun;
-            for mut run in job.tasks.placed_on(node).filter(|_| !job.is_gang()).collect::<Vec<_>>() {
-                let Some(placed @ Placement { fence, started, .. }) = run.standing.placement() else { continue };
-                run.standing.tries.lapsed = (loss == Loss::Lease).then_some(Lapsed { node, fence, started });
-                let mut from = run.span.start;
-                let stops = kept.get(&id).into_iter().flat_map(|kept| kept.range(run.span.clone()).copied());
-                for stop in stops.chain([run.span.end]) {
+            for mut range in job.tasks.placed_on(node).filter(|_| !job.is_gang()).collect::<Vec<_>>() {
+                let Some(placed @ Placement { fence, started, .. }) = range.status.placement() else { continue };
+                range.status.counts.expired = (loss == Loss::Lease).then_some(ExpiredGrant { node, fence, started });
+                let mut from = range.span.start;
+                let stops = kept.get(&id).into_iter().flat_map(|kept| kept.range(range.span.clone()).copied());
+                for stop in stops.chain([range.span.end]) {
                     if started || (loss != Loss::Accounted && !rerun) {
                         for position in from..stop {
                             if started {
                                 self.record_printed(id, position, None);
                             }
-                            self.end_attempt(id, position, run.standing, placed, loss.outcome(self.now), None);
+                            self.end_attempt(id, position, range.status, placed, loss.outcome(self.now), None);
                         }
                     } else if from < stop {
-                        self.unplace(id, from..stop, run.standing, Phase::Waiting);
+                        self.unplace(id, from..stop, range.status, Phase::Waiting);
                     }
                     from = stop + 1;
                 }

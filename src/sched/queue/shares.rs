@@ -11,7 +11,7 @@ use crate::messages::batch::Change;
 use crate::messages::views::ShareView;
 use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
-use crate::model::usage::{Balance, Entry, Load, Payer};
+use crate::model::usage::{Association, Balance, Load, UsageRecord};
 
 /// What is held counts as if it had been held this much longer, so that equals share the slots that are free at one moment.
 const LOOK_AHEAD_SECONDS: f64 = 2.0;
@@ -42,7 +42,7 @@ impl Level {
 }
 
 struct Share {
-    payer: Payer,
+    payer: Association,
     /// Its account, or itself.
     group: ShareId,
     weight: f64,
@@ -58,7 +58,7 @@ struct Share {
 }
 
 pub struct Shares {
-    ids: HashMap<Payer, ShareId>,
+    ids: HashMap<Association, ShareId>,
     all: Vec<Share>,
     half_life: f64,
     origin: Timestamp,
@@ -70,10 +70,10 @@ pub struct Shares {
     unsaved: BTreeSet<ShareId>,
     /// Unsaved, and not saved lately.
     due: BTreeSet<ShareId>,
-    ledger: BTreeMap<(ShareId, i64), Entry>,
+    ledger: BTreeMap<(ShareId, i64), UsageRecord>,
 }
 
-fn weight(payer: &Payer, policy: &Policy) -> f64 {
+fn weight(payer: &Association, policy: &Policy) -> f64 {
     let weight = match (&payer.user, &payer.account) {
         (Some(user), _) => policy.users.get(user).map(|user| user.weight),
         (None, account) => account.as_ref().and_then(|name| policy.accounts.get(name)).map(|account| account.weight),
@@ -114,19 +114,19 @@ impl Shares {
             due: BTreeSet::new(),
             ledger: BTreeMap::new(),
         };
-        for Balance { payer, usage, at } in balances {
+        for Balance { association: payer, usage, at } in balances {
             let id = shares.id(payer, policy);
             (shares.all[id.0].usage, shares.all[id.0].at) = (usage, at.min(now));
         }
         shares
     }
 
-    pub fn id(&mut self, payer: Payer, policy: &Policy) -> ShareId {
+    pub fn id(&mut self, payer: Association, policy: &Policy) -> ShareId {
         if let Some(id) = self.ids.get(&payer) {
             return *id;
         }
         let account = (payer.user.is_some() && payer.account.is_some())
-            .then(|| self.id(Payer { user: None, ..payer.clone() }, policy));
+            .then(|| self.id(Association { user: None, ..payer.clone() }, policy));
         let id = ShareId(self.all.len());
         self.ids.insert(payer.clone(), id);
         self.all.push(Share {
@@ -149,7 +149,7 @@ impl Shares {
         self.all[id.0].group
     }
 
-    pub fn payer(&self, id: ShareId) -> &Payer {
+    pub fn payer(&self, id: ShareId) -> &Association {
         &self.all[id.0].payer
     }
 
@@ -221,7 +221,7 @@ impl Shares {
 
     /// For an attempt that has ended.
     pub fn charge(&mut self, id: ShareId, load: Load, length: Duration, ended: Timestamp, now: Timestamp) {
-        for entry in Entry::of_attempt(load, ended.minus(length), ended) {
+        for entry in UsageRecord::of_attempt(load, ended.minus(length), ended) {
             self.ledger.entry((id, entry.hour())).and_modify(|known| known.absorb(entry)).or_insert(entry);
         }
         for id in self.with_group(id) {
@@ -265,7 +265,7 @@ impl Shares {
             }
             share.accrue(now, self.half_life);
             share.saved_at = now;
-            changes.push(Change::Balance(Balance { payer: share.payer.clone(), usage: share.usage, at: now }));
+            changes.push(Change::Balance(Balance { association: share.payer.clone(), usage: share.usage, at: now }));
         }
     }
 

@@ -4,7 +4,7 @@ use super::Queue;
 use super::job::Job;
 use crate::model::ids::{JobId, Position};
 use crate::model::resources::Resources;
-use crate::model::task_map::{Run, Standing};
+use crate::model::task_map::{TaskRange, TaskStatus};
 
 /// Alike tasks may go ahead of this many others.
 const WINDOW: usize = 64;
@@ -19,19 +19,19 @@ pub struct Lineup {
 }
 
 impl Job {
-    fn alike_tasks(&self) -> impl Iterator<Item = (Position, Standing)> {
+    fn alike_tasks(&self) -> impl Iterator<Item = (Position, TaskStatus)> {
         let window = self.tasks.unplaced_from(self.lineup.from).take(WINDOW);
-        window.filter(|(position, standing)| self.memory_of(*position, *standing) == self.need.resources.mem)
+        window.filter(|(position, status)| self.memory_of(*position, *status) == self.need.resources.mem)
     }
 
-    pub fn memory_of(&self, position: Position, standing: Standing) -> u64 {
-        self.definition.spec.memory_of(position, standing.tries.enlargements)
+    pub fn memory_of(&self, position: Position, status: TaskStatus) -> u64 {
+        self.definition.spec.memory_of(position, status.counts.enlargements)
     }
 
-    pub fn next_unplaced(&self) -> Option<Run> {
+    pub fn next_unplaced(&self) -> Option<TaskRange> {
         match self.definition.spec.varies_in_memory() {
             true => {
-                self.alike_tasks().next().map(|(position, standing)| Run { span: position..position + 1, standing })
+                self.alike_tasks().next().map(|(position, status)| TaskRange { span: position..position + 1, status })
             }
             false => self.tasks.first_unplaced(),
         }
@@ -69,8 +69,8 @@ impl Queue {
         let job = &self.jobs[&id];
         let mut smallest: Option<(Position, u64)> = None;
         let looked_at = if job.definition.spec.varies_in_memory() { MOST_SKIPPED } else { 0 };
-        for (position, standing) in job.tasks.unplaced_from(0).take(looked_at) {
-            let mem = job.memory_of(position, standing);
+        for (position, status) in job.tasks.unplaced_from(0).take(looked_at) {
+            let mem = job.memory_of(position, status);
             if smallest.is_none_or(|(_, unfit)| mem < unfit) {
                 smallest = Some((position, mem));
                 if self.could_have_memory(job, mem) {

@@ -80,12 +80,12 @@ impl Queue {
         for id in &member.jobs {
             let (job, holding) = (&self.jobs[id], self.jobs[id].holding(node));
             let unreserved = self.unreserved_memory(*id, node);
-            let placed = || job.tasks.placed_on(node).filter_map(|run| Some((run.standing.placement()?, run.span)));
+            let placed = || job.tasks.placed_on(node).filter_map(|range| Some((range.status.placement()?, range.span)));
             let started_first =
                 placed().filter(|(placed, _)| placed.started).chain(placed().filter(|(placed, _)| !placed.started));
             let tasks =
                 started_first.flat_map(|(placed, span)| span.map(move |position| Some((placed.fence, position))));
-            let followed = self.crews_with(*id, node).filter(|key| job.crews[&key.fence].lead() != node);
+            let followed = self.crews_with(*id, node).filter(|key| job.gangs[&key.fence].lead() != node);
             let tasks = tasks.chain(followed.map(|key| Some((key.fence, key.position))));
             for task in tasks.chain(std::iter::repeat(None)).take(holding.slots as usize) {
                 let mut amount = job.need.times(holding.each, 1);

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::messages::servers::FileChange;
+use crate::messages::wire::raft::FileChange;
 use crate::store::Location;
 use crate::store::disk::{sync_names, unless_gone};
 

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::files::{self, UPLOADS};
 use super::machine::read_applied;
-use crate::messages::servers::Servers;
+use crate::messages::wire::raft::Servers;
 use crate::store::disk::unless_gone;
 use crate::store::location::DATABASE;
 use crate::store::{Location, Reader, Result};

@@ -18,14 +18,14 @@ use tokio::sync::oneshot;
 
 use super::Room;
 use super::machine::RETRY_AFTER;
-use crate::messages::codec::{self, PROTOCOL};
-use crate::messages::servers::{LOG_FILE as FILE, Record, Seat, Servers};
+use crate::messages::wire::codec::{self, PROTOCOL};
+use crate::messages::wire::raft::{LOG_FILE as FILE, RaftIdentity, Record, Servers};
 use crate::model::{locked, protocol_2};
 use crate::store::apply::execute;
 use crate::store::columns::Json;
 use crate::store::{Location, Result, wal};
 
-type Entry = EntryOf<Servers>;
+type LogEntry = EntryOf<Servers>;
 type Work = Box<dyn FnOnce(&mut Connection) + Send>;
 
 const WAL_FILE: &str = "raft.db-wal";
@@ -43,14 +43,14 @@ pub struct Log {
 struct State {
     reader: Connection,
     /// Ends with the last entry, and has all that are not on disk yet.
-    recent: VecDeque<Entry>,
+    recent: VecDeque<LogEntry>,
     recent_bytes: usize,
     vote: Option<VoteOf<Servers>>,
     purged: Option<LogIdOf<Servers>>,
 }
 
-fn size(entry: &Entry) -> usize {
-    size_of::<Entry>() + if let EntryPayload::Normal(sealed) = &entry.payload { sealed.0.len() } else { 0 }
+fn size(entry: &LogEntry) -> usize {
+    size_of::<LogEntry>() + if let EntryPayload::Normal(sealed) = &entry.payload { sealed.0.len() } else { 0 }
 }
 
 fn get<T: DeserializeOwned>(db: &Connection, name: &str) -> Result<Option<T>> {
@@ -94,7 +94,7 @@ fn migrate_from_protocol_2(db: &mut Connection) -> Result<()> {
     for position in positions {
         let stored: Vec<u8> =
             transaction.query_row("SELECT entry FROM entries WHERE position = ?", [position], |row| row.get(0))?;
-        let mut entry: Entry = codec::decode(&stored).map_err(io::Error::from)?;
+        let mut entry: LogEntry = codec::decode(&stored).map_err(io::Error::from)?;
         let EntryPayload::Normal(sealed) = &mut entry.payload else { continue };
         let record: Record = protocol_2::decode(|| codec::decode(&sealed.0)).map_err(io::Error::from)?;
         sealed.0 = Arc::new(codec::encode(&record).map_err(io::Error::from)?.into());
@@ -116,7 +116,7 @@ impl Log {
         [FILE, WAL_FILE].iter().filter_map(|name| folder.join(name).metadata().ok()).map(|file| file.len()).sum()
     }
 
-    pub fn create(location: &Location, seat: Seat) -> Result<()> {
+    pub fn create(location: &Location, identity: RaftIdentity) -> Result<()> {
         let (name, flags) = ("raft.new", OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE);
         for leftover in [name, "raft.new-journal", WAL_FILE, "raft.db-shm"] {
             let _ = std::fs::remove_file(location.folder().join(leftover));
@@ -128,13 +128,13 @@ impl Log {
              CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
              PRAGMA user_version = {PROTOCOL}"
         ))?;
-        set(&db, "seat", seat)?;
+        set(&db, "seat", identity)?;
         drop(db);
         std::fs::rename(location.folder().join(name), Self::file(location.folder()))?;
         Ok(File::sync_all(location.handle())?)
     }
 
-    pub fn open(location: &Location) -> Result<(Self, Seat)> {
+    pub fn open(location: &Location) -> Result<(Self, RaftIdentity)> {
         let connect = || Location::connect_to(location.handle(), FILE, OpenFlags::SQLITE_OPEN_READ_WRITE);
         wal::check(&location.folder().join(WAL_FILE))?;
         let mut db = connect()?;
@@ -153,14 +153,14 @@ impl Log {
         {
             tracing::warn!(%error, "cannot rebuild {FILE}, so it will not shrink; the next start tries again");
         }
-        let seat = get(&db, "seat")?.ok_or(io::Error::other("it names no server"))?;
+        let identity = get(&db, "seat")?.ok_or(io::Error::other("it names no server"))?;
         let (vote, purged) = (get(&db, "vote")?, get(&db, "purged")?);
         let state = State { reader: connect()?, recent: VecDeque::new(), recent_bytes: 0, vote, purged };
         let (writer, works) = mpsc::channel::<Work>();
         std::thread::Builder::new()
             .name("raft-log".into())
             .spawn(move || works.into_iter().for_each(|work| work(&mut db)))?;
-        Ok((Self { state: Arc::new(Mutex::new(state)), writer, room: Arc::new(Room::new(location)) }, seat))
+        Ok((Self { state: Arc::new(Mutex::new(state)), writer, room: Arc::new(Room::new(location)) }, identity))
     }
 
     /// It has taken part in nothing yet.
@@ -227,7 +227,7 @@ impl Log {
     }
 
     /// Stops after the entry that exceeds `budget`.
-    fn read(&self, from: u64, end: u64, budget: usize) -> Result<Vec<Entry>> {
+    fn read(&self, from: u64, end: u64, budget: usize) -> Result<Vec<LogEntry>> {
         let state = self.state();
         let (from, end) = (from.max(state.purged.map_or(0, |id| id.index + 1)), end.min(i64::MAX as u64));
         let in_memory = state.recent.front().map_or(u64::MAX, |first| first.log_id.index);
@@ -267,7 +267,7 @@ impl RaftLogReader<Servers> for Log {
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
-    ) -> io::Result<Vec<Entry>> {
+    ) -> io::Result<Vec<LogEntry>> {
         let from = match range.start_bound() {
             Bound::Included(&index) => index,
             Bound::Excluded(index) => index.saturating_add(1),
@@ -281,7 +281,7 @@ impl RaftLogReader<Servers> for Log {
         self.read(from, end, usize::MAX).map_err(io::Error::other)
     }
 
-    async fn limited_get_log_entries(&mut self, from: u64, end: u64) -> io::Result<Vec<Entry>> {
+    async fn limited_get_log_entries(&mut self, from: u64, end: u64) -> io::Result<Vec<LogEntry>> {
         self.read(from, end, CALL_BYTES).map_err(io::Error::other)
     }
 
@@ -313,7 +313,7 @@ impl RaftLogStorage<Servers> for Log {
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Servers>) -> io::Result<()>
     where
-        I: IntoIterator<Item = Entry> + Send,
+        I: IntoIterator<Item = LogEntry> + Send,
     {
         let (entries, log) = (Vec::from_iter(entries), self.clone());
         let (last, mut state) = (entries.last().map_or(0, |entry| entry.log_id.index), self.state());

@@ -15,12 +15,12 @@ use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta, Stored
 use rusqlite::{Connection, ErrorCode};
 
 use super::{Image, Log, Room, blocking, files};
-use crate::messages::codec;
-use crate::messages::servers::{FileChange, Record, Servers};
+use crate::messages::wire::codec;
+use crate::messages::wire::raft::{FileChange, Record, Servers};
 use crate::model::locked;
 use crate::store::apply::execute;
 use crate::store::columns::Json;
-use crate::store::{Ledger, Location, Result, Writer};
+use crate::store::{Location, Result, TotalsCache, Writer};
 
 pub(super) const RETRY_AFTER: Duration = Duration::from_millis(250);
 
@@ -170,7 +170,7 @@ impl RaftStateMachine<Servers> for Machine {
         let installing = blocking(move || {
             let mut writer = locked(&machine.writer);
             image.install(&machine.location, &mut writer.connection)?;
-            writer.ledger = Some(Ledger::load(&writer.connection)?);
+            writer.totals_cache = Some(TotalsCache::load(&writer.connection)?);
             writer.make_room();
             read_applied(&writer.connection)
         });

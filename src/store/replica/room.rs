@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::files;
 use super::image::files_in;
 use super::machine::read_applied;
-use crate::messages::servers::Inventory;
+use crate::messages::wire::raft::Inventory;
 use crate::model::locked;
 use crate::store::{Location, Result, Writer};
 

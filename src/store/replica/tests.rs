@@ -3,7 +3,7 @@ use openraft::testing::log::{StoreBuilder, Suite};
 use tempfile::TempDir;
 
 use super::{Log, Machine, files};
-use crate::messages::servers::{FileChange, Seat, Servers};
+use crate::messages::wire::raft::{FileChange, RaftIdentity, Servers};
 use crate::store::{Location, Writer};
 
 struct OnDisk;
@@ -12,7 +12,7 @@ impl StoreBuilder<Servers, Log, Machine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Servers>> {
         let folder = tempfile::tempdir().unwrap();
         let location = Location::new(folder.path()).unwrap();
-        Log::create(&location, Seat { cluster: 7, id: 1 }).unwrap();
+        Log::create(&location, RaftIdentity { cluster: 7, id: 1 }).unwrap();
         let log = Log::open(&location).unwrap().0;
         let machine = Machine::new(Writer::open(&location, false).unwrap(), location.clone(), &log).unwrap();
         Ok((folder, log, machine))

@@ -10,7 +10,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::{Location, PAGE_BYTES, PAGE_ROWS, Reader, Result, StoreError};
-use crate::messages::client::SqlValue;
+use crate::messages::wire::client::SqlValue;
 use crate::model::limits::{SQL_BYTES, SQL_MEMORY_BYTES, SQL_ROW_BYTES};
 use crate::model::need::Gpus;
 use crate::model::time::Timestamp;

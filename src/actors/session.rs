@@ -1,0 +1,57 @@
+//! A Session: one client's connection. It takes one request at a time, and a slow client delays only itself.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+
+use super::mailbox::{Behaviour, Mailbox, This};
+use crate::messages::wire::client::Request;
+use crate::net::connection::Connection;
+use crate::server::admission::Place;
+use crate::server::auth::Caller;
+use crate::server::cluster::Cluster;
+use crate::server::requests::{Exchange, NextRequest};
+
+pub enum ToSession {
+    Request(Box<Exchange>, Request),
+    Closed,
+    Panicked,
+}
+
+impl From<NextRequest> for ToSession {
+    fn from(next: NextRequest) -> Self {
+        next.map_or(Self::Closed, |(exchange, request)| Self::Request(exchange, request))
+    }
+}
+
+pub struct Session;
+
+impl Session {
+    pub fn start(cluster: Arc<Cluster>, connection: Connection, caller: Caller, peer: &str, place: Place) {
+        let (mailbox, unstarted) =
+            Mailbox::new(format!("{}, {peer}", caller.person.name), cluster.session_meter.clone());
+        unstarted.start(Self);
+        mailbox.send_when(Exchange::new(cluster, connection, caller, place).next_request().map(ToSession::from));
+    }
+}
+
+impl Behaviour for Session {
+    type Message = ToSession;
+
+    fn handle(&mut self, message: ToSession, this: &mut This<Self>) {
+        match message {
+            ToSession::Request(exchange, request) => {
+                let serving = AssertUnwindSafe(exchange.answer(request)).catch_unwind();
+                this.mailbox.send_when(serving.map(|next| next.map_or(ToSession::Panicked, ToSession::from)));
+            }
+            ToSession::Closed => this.stop(),
+            // Passed on so that it is counted like a panic in a handler.
+            ToSession::Panicked => std::panic::resume_unwind(Box::new(())),
+        }
+    }
+
+    fn recover(&mut self, this: &mut This<Self>) {
+        this.stop();
+    }
+}

@@ -1,0 +1,11 @@
+//! What crosses a socket, and its codec.
+
+pub mod client;
+pub mod codec;
+pub mod compat_listing;
+pub mod hello;
+pub mod helper;
+pub mod node;
+pub mod raft;
+pub mod runner;
+pub mod tunnel;

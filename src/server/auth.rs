@@ -1,0 +1,233 @@
+//! Who a connection speaks for. docs/security.md gives the rules.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use super::cluster::Cluster;
+use crate::exec::users;
+use crate::messages::wire::hello::{Credential, Secret, TokenKind};
+use crate::model::ids::{Digest, NodeId};
+use crate::model::node::validate_user;
+use crate::model::policy::{Person, ROOT};
+use crate::model::staging::Origin;
+use crate::net::unix;
+
+/// Whom a monitor's token stands for. No user's name begins like this.
+pub const MONITOR: &str = "@monitor";
+
+/// Or why the caller is turned away.
+type AuthResult<T> = Result<T, String>;
+
+/// What a peer has shown.
+pub enum Proof {
+    /// It is the server's own user, by the kernel's word or by the token in the folder.
+    Owner,
+    Local(u32),
+    /// By another server's kernel.
+    Vouched(String),
+    Token(Digest, Credential),
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub person: Person,
+    pub token: Option<Digest>,
+    /// To the dashboard.
+    pub login: Option<Digest>,
+    pub trust: Trust,
+    /// The node that may speak for the caller only while it has a task of theirs.
+    pub host: Option<NodeId>,
+    /// None if the caller is where no daemon could act for them.
+    pub origin: Option<Origin>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Trust {
+    Direct,
+    /// A node vouches for the caller, which is never enough to act as an admin of a shared cluster.
+    ThroughNode,
+    /// The caller sees only what every user sees: it is a monitor, or the node may not speak for this user at all.
+    Onlooker,
+}
+
+/// Those of recent callers, since a look-up and its change of thread show in the time of a short job.
+#[derive(Default)]
+pub struct Names(Mutex<HashMap<u32, (Instant, String)>>);
+
+impl Names {
+    async fn of(&self, uid: u32) -> io::Result<String> {
+        let known = || crate::model::locked(&self.0);
+        let is_fresh = |(at, _): &(Instant, String)| at.elapsed() < users::KEPT_FOR;
+        if let Some((_, name)) = known().get(&uid).filter(|entry| is_fresh(entry)) {
+            return Ok(name.clone());
+        }
+        let (asked_at, name) = (Instant::now(), tokio::task::spawn_blocking(move || users::name_of(uid)).await??);
+        known().retain(|_, entry| is_fresh(entry));
+        known().insert(uid, (asked_at, name.clone()));
+        Ok(name)
+    }
+}
+
+impl Proof {
+    pub async fn of(cluster: &Cluster, uid: Option<u32>, secret: Option<Secret>) -> io::Result<AuthResult<Self>> {
+        // Comparing digests leaks nothing useful about the secret through timing.
+        Ok(match (uid, secret.map(|secret| secret.digest())) {
+            (Some(uid), _) if uid == unix::own_uid() => Ok(Self::Owner),
+            (_, Some(digest)) if digest == cluster.settings.owner_token.secret.digest() => Ok(Self::Owner),
+            (_, Some(digest)) => {
+                let known =
+                    cluster.readers.read(move |store| store.credential(digest)).await.map_err(io::Error::other)?;
+                // Those of a cluster that was personal must not come to stand for root.
+                known
+                    .filter(|known| !cluster.settings.shared || known.kind != TokenKind::Client || known.user.is_some())
+                    .map(|known| Self::Token(digest, known))
+                    .ok_or("the server does not know this token, or it was revoked".into())
+            }
+            (Some(uid), None) if cluster.settings.shared => Ok(Self::Local(uid)),
+            (_, None) => Err("this cluster serves only the user who started it".into()),
+        })
+    }
+
+    /// Returns the token that a node joins with.
+    pub fn for_node(&self, cluster: &Cluster) -> AuthResult<Option<Digest>> {
+        match self {
+            Self::Owner => Ok(None),
+            Self::Token(digest, known)
+                if known.kind == TokenKind::Node
+                    || (known.kind == TokenKind::Client
+                        && known.user.as_ref().is_none_or(|user| *user == cluster.settings.owner)) =>
+            {
+                Ok(Some(*digest))
+            }
+            _ => Err("a node needs a node's token, which an admin makes with `dunlin token node`".into()),
+        }
+    }
+}
+
+impl Caller {
+    pub async fn direct(cluster: &Cluster, proof: Proof) -> io::Result<AuthResult<Self>> {
+        let (name, token) = match proof {
+            Proof::Owner => (None, None),
+            Proof::Local(uid) => (Some(cluster.names.of(uid).await?), None),
+            Proof::Vouched(name) => (Some(name), None),
+            Proof::Token(_, Credential { kind: TokenKind::Server, .. }) => {
+                return Ok(Err("a server's token only lets a server join".into()));
+            }
+            Proof::Token(_, Credential { kind: TokenKind::Node, .. }) => {
+                return Ok(Err(
+                    "a node's token only lets a node join; `dunlin token client` makes one for commands".into()
+                ));
+            }
+            Proof::Token(digest, Credential { kind: TokenKind::Monitor, .. }) => {
+                let person = Person { name: MONITOR.into(), groups: Vec::new() };
+                return Ok(Ok(Self {
+                    person,
+                    token: Some(digest),
+                    login: None,
+                    trust: Trust::Onlooker,
+                    host: None,
+                    origin: None,
+                }));
+            }
+            Proof::Token(digest, known) => (known.user, Some(digest)),
+        };
+        let person = person(cluster, name.unwrap_or_else(|| cluster.settings.owner.clone())).await;
+        Ok(person.map(|person| Self { person, token, login: None, trust: Trust::Direct, host: None, origin: None }))
+    }
+
+    /// By a login's key, or by a token.
+    pub async fn of_web(cluster: &Cluster, secret: Option<Secret>) -> io::Result<AuthResult<Self>> {
+        if let Some(login) = secret.and_then(|secret| cluster.logins.caller(secret.digest())) {
+            return Ok(person(cluster, login.person.name.clone()).await.map(|person| Self { person, ..login }));
+        }
+        match Proof::of(cluster, None, secret).await? {
+            Ok(proof) => Self::direct(cluster, proof).await,
+            Err(_) => Ok(Err("this token or login is unknown, or has ended".into())),
+        }
+    }
+
+    /// Monitors share a name, and so are told apart by their tokens.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let is_named = |caller: &Self| caller.trust != Trust::Onlooker;
+        self.person.name == other.person.name && (is_named(self) && is_named(other) || self.token == other.token)
+    }
+
+    pub async fn relayed(
+        cluster: &Cluster,
+        proof: Proof,
+        node: String,
+        key: Secret,
+        user: String,
+    ) -> io::Result<AuthResult<Self>> {
+        let token = match proof
+            .for_node(cluster)
+            .and_then(|token| validate_user(&user).map(|()| token).map_err(|error| error.0))
+        {
+            Ok(token) => token,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let settings = &cluster.settings;
+        // Whoever may be root on the cluster may be anything, so a node gets that only while it runs root's tasks anyway.
+        let needs_task =
+            matches!(&proof, Proof::Token(_, known) if known.tasks_only || (settings.shared && user == settings.owner));
+        let (claimed, shared) = (user.clone(), settings.shared);
+        let user = if shared { user } else { settings.owner.clone() };
+        let reading = cluster.readers.read(move |store| {
+            let Some(record) = store.node(&node)?.filter(|record| record.key == key.digest()) else {
+                return Ok(Err("this node is not a member of the cluster"));
+            };
+            let own = record.spec.unprivileged.as_deref();
+            if (own.is_some() || !shared) && claimed != own.unwrap_or(ROOT) {
+                return Ok(Err("this node serves only the user who started it"));
+            }
+            // On a node that runs tasks, nothing may run for a user outside of them.
+            crate::store::Result::Ok(Ok((
+                record.id,
+                (record.spec.capacity.cpus == 0).then_some(Origin::LoginNode(node)),
+            )))
+        });
+        let (host, origin) = match reading.await.map_err(io::Error::other)? {
+            Ok((node, origin)) => (needs_task.then_some(node), origin),
+            Err(cause) => return Ok(Err(cause.into())),
+        };
+        // An Agent that is root on the server's host, or has its folder, is trusted as far as the server is.
+        let trust = if shared && token.is_none() { Trust::Direct } else { Trust::ThroughNode };
+        Ok(person(cluster, user).await.map(|person| Self { person, token, login: None, trust, host, origin }))
+    }
+
+    /// Comes before each request, since a connection can outlast a task.
+    pub async fn renew(&mut self, cluster: &Cluster) -> crate::store::Result<()> {
+        if let Some(node) = self.host {
+            let user = self.person.name.clone();
+            let has_task = cluster.readers.read(move |store| store.hosts_user(node, &user)).await?;
+            self.trust = if has_task { Trust::ThroughNode } else { Trust::Onlooker };
+        }
+        Ok(())
+    }
+
+    /// Asked anew for each request, since the configuration may have changed.
+    pub fn is_admin(&self, cluster: &Cluster) -> bool {
+        match self.trust {
+            Trust::Direct => {
+                self.person.name == cluster.settings.owner || cluster.policy().admins.include(&self.person)
+            }
+            Trust::ThroughNode => !cluster.settings.shared,
+            Trust::Onlooker => false,
+        }
+    }
+}
+
+pub async fn person(cluster: &Cluster, name: String) -> AuthResult<Person> {
+    let (policy, user) = (cluster.policy(), name.clone());
+    if policy.groups().is_empty() {
+        return Ok(Person { name, groups: Vec::new() });
+    }
+    let groups = tokio::task::spawn_blocking(move || users::groups_among(&user, policy.groups())).await;
+    let groups = groups.unwrap_or_else(|panic| Err(panic.into()));
+    Ok(Person {
+        groups: groups.map_err(|error| format!("the server cannot look up the groups of {name}: {error}"))?,
+        name,
+    })
+}

@@ -1,0 +1,48 @@
+//! Read-only connections to the store, used off the Arbiters. A query never touches the Queue or the writer.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Semaphore;
+
+use crate::actors::mailbox::Mailbox;
+use crate::actors::supervisor::{Supervisor, ToSupervisor};
+use crate::model::locked;
+use crate::store::{Location, Reader, StoreError};
+
+/// Further reads wait their turn, so a storm of queries cannot take every core from scheduling.
+const READERS: usize = 8;
+
+pub struct Readers {
+    location: Location,
+    idle: Arc<Mutex<Vec<Reader>>>,
+    permits: Semaphore,
+    supervisor: Mailbox<Supervisor>,
+}
+
+impl Readers {
+    pub fn new(location: Location, supervisor: Mailbox<Supervisor>) -> Self {
+        Self { location, supervisor, idle: Arc::default(), permits: Semaphore::new(READERS) }
+    }
+
+    /// `read` sees one committed state, which includes everything acknowledged before this call.
+    pub async fn read<T, E>(&self, read: impl FnOnce(&Reader) -> Result<T, E> + Send + 'static) -> Result<T, E>
+    where
+        T: Send + 'static,
+        E: From<StoreError> + Send + 'static,
+    {
+        let _turn = self.permits.acquire().await;
+        let (idle, location, supervisor) = (self.idle.clone(), self.location.clone(), self.supervisor.clone());
+        let task = tokio::task::spawn_blocking(move || {
+            let idle = || locked(&idle);
+            let reader = idle().pop();
+            let reader = reader.map_or_else(|| Reader::open(&location), Ok)?;
+            let result = reader.consistently(read);
+            if let Some(damage) = reader.take_damage() {
+                supervisor.send(ToSupervisor::Fatal(location.explain(&damage)));
+            }
+            idle().push(reader);
+            result
+        });
+        task.await.unwrap_or_else(|panic| Err(StoreError::Io(panic.into()).into()))
+    }
+}

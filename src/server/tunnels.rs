@@ -1,0 +1,86 @@
+//! Clients that are in touch with their jobs: the ends of tunnels that wait for each other, and jobs that end with their client.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::cluster::Cluster;
+use crate::messages::wire::tunnel::{Rendezvous, TunnelFrame};
+use crate::model::ids::JobId;
+use crate::model::locked;
+use crate::model::target::{Action, Selection};
+use crate::sched::queue::Requester;
+
+/// For clients to come back after a restart.
+const AFTER_RESTART: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct TunnelBroker {
+    waiting: Mutex<HashMap<Rendezvous, Waiter>>,
+    /// How many connections hold each job.
+    tied_jobs: Mutex<HashMap<JobId, u32>>,
+}
+
+struct Waiter {
+    inbox: mpsc::Sender<TunnelFrame>,
+    met: oneshot::Sender<mpsc::Sender<TunnelFrame>>,
+}
+
+impl TunnelBroker {
+    /// Gives the other end's inbox, once that is there. It fails if a newer connection takes this one's place.
+    pub fn meet(
+        &self,
+        own: Rendezvous,
+        inbox: mpsc::Sender<TunnelFrame>,
+    ) -> oneshot::Receiver<mpsc::Sender<TunnelFrame>> {
+        let ((met, meeting), mut waiting) = (oneshot::channel(), locked(&self.waiting));
+        match waiting.remove(&Rendezvous { is_caller: !own.is_caller, ..own }).filter(|other| !other.met.is_closed()) {
+            Some(other) => drop((other.met.send(inbox), met.send(other.inbox))),
+            None => drop(waiting.insert(own, Waiter { inbox, met })),
+        }
+        meeting
+    }
+
+    /// After the receiver from `meet` has been dropped.
+    pub fn leave(&self, own: Rendezvous) {
+        let mut waiting = locked(&self.waiting);
+        if waiting.get(&own).is_some_and(|waiter| waiter.met.is_closed()) {
+            waiting.remove(&own);
+        }
+    }
+
+    pub fn tie_to_client(&self, job: JobId) {
+        *locked(&self.tied_jobs).entry(job).or_default() += 1;
+    }
+
+    pub fn untie_from_client(&self, job: JobId) {
+        let mut tied_jobs = locked(&self.tied_jobs);
+        tied_jobs.entry(job).and_modify(|count| *count -= 1);
+        if tied_jobs.get(&job) == Some(&0) {
+            tied_jobs.remove(&job);
+        }
+    }
+}
+
+/// Unless its client has come back by then.
+pub async fn cancel_after(cluster: Arc<Cluster>, job: JobId, grace: Duration) {
+    if !grace.is_zero() {
+        tokio::time::sleep(grace).await;
+    }
+    if !locked(&cluster.tunnels.tied_jobs).contains_key(&job) {
+        let by = Requester { name: cluster.settings.owner.clone(), is_admin: true };
+        let cancelling =
+            cluster.queue.change(move |queue| queue.control(Action::Cancel, &Selection::whole(job), &[], &by));
+        if cancelling.await.flatten().is_some_and(|(done, _)| done.tasks > 0) {
+            tracing::info!(%job, "cancelled an interactive job whose client has gone");
+        }
+    }
+}
+
+pub async fn cancel_abandoned(cluster: Arc<Cluster>) {
+    for job in cluster.queue.change(|queue| queue.attended_jobs()).await.unwrap_or_default() {
+        actix_rt::spawn(cancel_after(cluster.clone(), job, AFTER_RESTART));
+    }
+}
