@@ -69,7 +69,7 @@ fn each_layer_uses_only_those_above_it_in_the_table() {
 
 #[test]
 fn the_folder_of_actors_holds_only_actors() {
-    let plumbing = ["mod.rs", "mailbox.rs", "meter.rs", "activity.rs"];
+    let plumbing = ["mod.rs", "mailbox.rs", "meter.rs", "queue/requests.rs"];
     for (file, text) in sources() {
         if file.strip_prefix("actors/").is_some_and(|name| !plumbing.contains(&name)) {
             assert!(text.contains(" Behaviour for "), "{file} defines no actor");

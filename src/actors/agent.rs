@@ -1,90 +1,34 @@
 //! The Agent: a node's end of the conversation with the server. It keeps the node's queue and lease, and hands tasks to
 //! an [`Executor`]. It never waits for a task's file or process.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
+use crate::agent::dial::{Backoff, dial, learn_servers};
+use crate::agent::executor::{AgentMailbox, Executor};
 use crate::agent::relay;
-use crate::agent::state::{AgentState, GATHER_FOR, Start};
+use crate::agent::state::{AgentState, GATHER_FOR};
 use crate::exec::process::since_boot;
+use crate::messages::agent::{JoinError, ToAgentActor, Welcomed};
 use crate::messages::findings::VERSION;
-use crate::messages::wire::hello::{Join, Role};
-use crate::messages::wire::node::{Command, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
-use crate::messages::wire::runner::{StopCause, ToRunner};
-use crate::model::ids::AttemptKey;
-use crate::model::need::Counted;
+use crate::messages::wire::hello::Join;
+use crate::messages::wire::node::{Command, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
 use crate::model::time::Timestamp;
-use crate::net::connection::{Connection, Duplex};
+use crate::net::connection::Duplex;
 use crate::net::endpoint::Endpoint;
 use crate::net::unix;
 
-const RECONNECT_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
-/// Where there is another server to turn to.
-const FAIL_OVER_AFTER: Duration = Duration::from_secs(1);
 const OFFER_OUTPUT_AFTER: Duration = Duration::from_secs(1);
-const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
 /// A node whose time is limited is likely to be paid for, so it does not wait for its server for longer.
 const FORSAKEN_AFTER: Duration = Duration::from_secs(600);
 /// How long a node that is leaving waits for the server to take its last words.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// What runs a node's tasks.
-pub trait Executor: Sized + Unpin + 'static {
-    type Event: Send + 'static;
-
-    fn start(&mut self, start: Start, state: &mut AgentState, agent: &Mailbox<Agent<Self>>);
-    fn stop(&mut self, key: AttemptKey, cause: StopCause, state: &mut AgentState, agent: &Mailbox<Agent<Self>>);
-    fn handle(&mut self, event: Self::Event, state: &mut AgentState, agent: &Mailbox<Agent<Self>>);
-    /// Called after every batch of messages, to follow changes in the lease and in unsent output.
-    fn follow(&mut self, state: &mut AgentState, agent: &Mailbox<Agent<Self>>);
-    /// Passes a call or a signal on.
-    fn command_runner(&mut self, _key: AttemptKey, _message: ToRunner) {}
-    /// On each welcome: whether the server has tasks run as their owners.
-    fn set_shared(&mut self, _shared: bool) {}
-
-    /// Makes a report ready to be sent.
-    fn load(&self, report: Vec<Event>) -> io::Result<Vec<Event>> {
-        Ok(report)
-    }
-}
-
-pub enum ToAgentActor<E: Executor> {
-    Connect,
-    Dialled(Result<Welcomed, JoinError>),
-    /// These two carry the number of their connection, so that what an earlier one left behind is ignored.
-    Server(u64, io::Result<ToAgent>),
-    Beat(u64),
-    Executor(E::Event),
-    Health(Option<String>),
-    LostGpus(Vec<u32>),
-    /// Its labels and its counted resources.
-    Redescribe(BTreeMap<String, String>, Counted),
-    StopGathering,
-    OfferOutput,
-    RestartOnceIdle,
-    Shutdown,
-    GoodbyeTimedOut,
-}
-
-pub struct Welcomed {
-    connection: Connection,
-    lease: Duration,
-    shared: bool,
-    hello_at: Duration,
-    fails_over: bool,
-}
-
-pub struct JoinError {
-    message: String,
-    passing: bool,
-}
 
 /// How many running tasks the shutdown interrupted, or why the Agent cannot go on.
 pub type Ending = Result<usize, Failure>;
@@ -106,7 +50,7 @@ pub struct Agent<E: Executor> {
     executor: E,
     server: Option<Server>,
     connections: u64,
-    reconnect_delay: Duration,
+    backoff: Backoff,
     /// The last trouble that was logged, so that a long outage is one line.
     trouble: Option<String>,
     ready: Option<oneshot::Sender<()>>,
@@ -144,7 +88,7 @@ impl<E: Executor> Agent<E> {
         state: AgentState,
         executor: E,
         stop: impl Future<Output = ()> + 'static,
-    ) -> (Mailbox<Self>, Started) {
+    ) -> (AgentMailbox<E>, Started) {
         let (mailbox, unstarted) = Mailbox::new(&join.spec.name, meter);
         let ((ready, is_ready), (ending, ended)) = (oneshot::channel(), oneshot::channel());
         unstarted.start(Self {
@@ -154,7 +98,7 @@ impl<E: Executor> Agent<E> {
             executor,
             server: None,
             connections: 0,
-            reconnect_delay: RECONNECT_DELAYS.0,
+            backoff: Backoff::default(),
             trouble: None,
             ready: Some(ready),
             outcome: None,
@@ -176,7 +120,7 @@ impl<E: Executor> Agent<E> {
         this: &This<Self>,
     ) {
         if fails_over {
-            self.reconnect_delay = self.reconnect_delay.min(FAIL_OVER_AFTER / 10);
+            self.backoff.prepare_to_fail_over();
         }
         self.connections += 1;
         let (number, inbox) = (self.connections, this.mailbox.clone());
@@ -226,7 +170,7 @@ impl<E: Executor> Agent<E> {
                 ));
             }
             ToAgent::Command(command) => self.state.obey(command),
-            ToAgent::Servers(servers) => learn(&self.endpoint, servers),
+            ToAgent::Servers(servers) => learn_servers(&self.endpoint, servers),
             ToAgent::Welcome { .. } | ToAgent::Refused { .. } => {}
         }
     }
@@ -238,7 +182,7 @@ impl<E: Executor> Agent<E> {
         }
         // Only a connection that has lasted starts the delays afresh.
         if server.unanswered == 0 && self.state.is_admitted() {
-            self.reconnect_delay = RECONNECT_DELAYS.0;
+            self.backoff = Backoff::default();
         }
         server.unanswered += 1;
         server.duplex.send(FromAgent::Heartbeat(since_boot()));
@@ -264,9 +208,7 @@ impl<E: Executor> Agent<E> {
             );
         }
         self.trouble = Some(trouble);
-        // Spread out, so that a restarted server does not meet all of its nodes in one instant.
-        this.mailbox.send_after(self.reconnect_delay.mul_f64(rand::random_range(0.5..1.0)), ToAgentActor::Connect);
-        self.reconnect_delay = (self.reconnect_delay * 2).min(RECONNECT_DELAYS.1);
+        this.mailbox.send_after(self.backoff.next_delay(), ToAgentActor::Connect);
     }
 
     /// Frozen tasks never end, and the server may be one that only the new binary can talk to. So after one more lease they
@@ -296,33 +238,8 @@ impl<E: Executor> Agent<E> {
     }
 }
 
-fn learn(endpoint: &Endpoint, servers: Vec<String>) {
-    if let Endpoint::ServerList(server_list) = endpoint {
-        server_list.learn(servers);
-    }
-}
-
-async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed, JoinError>> {
-    // Thousands of simulated nodes at once would spend their time-outs waiting for each other.
-    static DIALLING: Semaphore = Semaphore::const_new(256);
-    let _turn = DIALLING.acquire().await;
-    let hello_at = since_boot();
-    let mut connection = endpoint.connect(Role::Node(Box::new(join))).await?;
-    connection.flush().await?;
-    match tokio::time::timeout(WELCOME_TIMEOUT, connection.receive()).await?? {
-        Some(ToAgent::Welcome { lease, servers, shared }) => {
-            let fails_over = !servers.is_empty();
-            fails_over.then(|| connection.give_up_after(FAIL_OVER_AFTER)).transpose()?;
-            learn(endpoint, servers);
-            Ok(Ok(Welcomed { connection, lease, shared, hello_at, fails_over }))
-        }
-        Some(ToAgent::Refused { message, passing }) => Ok(Err(JoinError { message, passing })),
-        _ => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the server closed the connection")),
-    }
-}
-
 impl<E: Executor> Behaviour for Agent<E> {
-    type Message = ToAgentActor<E>;
+    type Message = ToAgentActor<E::Event>;
 
     fn handle(&mut self, message: Self::Message, this: &mut This<Self>) {
         match message {
@@ -342,10 +259,17 @@ impl<E: Executor> Behaviour for Agent<E> {
             ToAgentActor::Dialled(Err(JoinError { message, passing: false })) => {
                 self.leave(Some(format!("cannot join the cluster {}: {message}", self.endpoint)));
             }
-            ToAgentActor::Server(number, _) | ToAgentActor::Beat(number) if number != self.connections => {}
+            ToAgentActor::Server(number, _) | ToAgentActor::Beat(number) | ToAgentActor::Loaded(number, _)
+                if number != self.connections => {}
             ToAgentActor::Server(_, Ok(message)) => self.on_server(message, this),
             ToAgentActor::Server(_, Err(error)) => self.reconnect(error.to_string(), this),
             ToAgentActor::Beat(_) => self.beat(this),
+            ToAgentActor::Loaded(_, Ok(report)) => {
+                self.server.as_ref().inspect(|server| server.duplex.send(FromAgent::Report(report)));
+            }
+            ToAgentActor::Loaded(_, Err(error)) => {
+                self.fail(Failure::Fatal(format!("cannot read the journal: {error}")), this)
+            }
             ToAgentActor::Executor(event) => self.executor.handle(event, &mut self.state, &this.mailbox),
             ToAgentActor::StopGathering => {
                 self.gathering = false;
@@ -396,9 +320,10 @@ impl<E: Executor> Behaviour for Agent<E> {
         if let Some(server) = &self.server
             && let Some(report) = self.state.take_report()
         {
-            match self.executor.load(report) {
-                Ok(report) => server.duplex.send(FromAgent::Report(report)),
-                Err(error) => return self.fail(Failure::Fatal(format!("cannot read the journal: {error}")), this),
+            if report.iter().any(|event| event.output_length().is_some()) {
+                self.executor.load(report, self.connections, &this.mailbox);
+            } else {
+                server.duplex.send(FromAgent::Report(report));
             }
         }
         if self.server.is_some() && self.state.outbox().is_gathering() && !std::mem::replace(&mut self.gathering, true)

@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use actix::dev::channel::{self, AddressReceiver};
-use actix::{Actor, ActorContext, Addr, Context, Handler, Message};
+use actix::{Actor, ActorContext, Addr, Context, Handler, Message, Recipient};
 
-use super::activity::Activity;
 use super::meter::Meter;
+use crate::messages::activity::Activity;
 
 /// An actor that never runs dry still gets to `drained` this often.
 const DRAIN_EVERY: Duration = Duration::from_millis(1);
@@ -33,8 +33,9 @@ pub trait Behaviour: Sized + Unpin + 'static {
     fn recover(&mut self, this: &mut This<Self>);
 }
 
-pub struct Mailbox<B: Behaviour> {
-    address: Addr<Shell<B>>,
+/// Where to send an actor its messages. It names only their type, so a sender need not know the actor.
+pub struct Mailbox<M: Send + 'static> {
+    address: Arc<Recipient<Letter<M>>>,
     gauge: Arc<Gauge>,
 }
 
@@ -47,12 +48,12 @@ struct Gauge {
 /// The receiving end of a mailbox whose actor has not started. Actors that know each other are wired up this way.
 pub struct Unstarted<B: Behaviour> {
     receiver: AddressReceiver<Shell<B>>,
-    mailbox: Mailbox<B>,
+    mailbox: Mailbox<B::Message>,
 }
 
 /// An actor's handle on itself.
 pub struct This<B: Behaviour> {
-    pub mailbox: Mailbox<B>,
+    pub mailbox: Mailbox<B::Message>,
     stopping: bool,
 }
 
@@ -63,8 +64,8 @@ struct Shell<B: Behaviour> {
     undrained: Duration,
 }
 
-struct Letter<B: Behaviour> {
-    message: B::Message,
+struct Letter<M> {
+    message: M,
     sent: Instant,
     _counted: Counted,
 }
@@ -72,23 +73,23 @@ struct Letter<B: Behaviour> {
 /// Counts a letter for as long as it exists, so that one that is dropped with its actor does not stay in the depth.
 struct Counted(Arc<Gauge>);
 
-impl<B: Behaviour> Mailbox<B> {
-    pub fn new(name: impl Into<String>, meter: Arc<Meter>) -> (Self, Unstarted<B>) {
+impl<M: Send + 'static> Mailbox<M> {
+    pub fn new<B: Behaviour<Message = M>>(name: impl Into<String>, meter: Arc<Meter>) -> (Self, Unstarted<B>) {
         let (sender, receiver) = channel::channel(0);
         let gauge = Arc::new(Gauge { name: name.into(), depth: AtomicU64::new(0), meter });
-        let mailbox = Self { address: Addr::new(sender), gauge };
+        let mailbox = Self { address: Arc::new(Addr::<Shell<B>>::new(sender).recipient()), gauge };
         (mailbox.clone(), Unstarted { receiver, mailbox })
     }
 
     /// A message to an actor that has stopped is dropped.
-    pub fn send(&self, message: B::Message) {
+    pub fn send(&self, message: M) {
         self.gauge.depth.fetch_add(1, Ordering::Relaxed);
         let sent = Instant::now();
         self.gauge.meter.note_arrival(sent);
         self.address.do_send(Letter { message, sent, _counted: Counted(self.gauge.clone()) });
     }
 
-    pub fn send_after(&self, delay: Duration, message: B::Message) {
+    pub fn send_after(&self, delay: Duration, message: M) {
         self.send_when(async move {
             tokio::time::sleep(delay).await;
             message
@@ -96,7 +97,7 @@ impl<B: Behaviour> Mailbox<B> {
     }
 
     /// Runs `work` on the current Arbiter, and sends its result.
-    pub fn send_when(&self, work: impl Future<Output = B::Message> + 'static) {
+    pub fn send_when(&self, work: impl Future<Output = M> + 'static) {
         let mailbox = self.clone();
         actix_rt::spawn(async move { mailbox.send(work.await) });
     }
@@ -106,7 +107,7 @@ impl<B: Behaviour> Mailbox<B> {
     }
 }
 
-impl<B: Behaviour> Clone for Mailbox<B> {
+impl<M: Send + 'static> Clone for Mailbox<M> {
     fn clone(&self) -> Self {
         Self { address: self.address.clone(), gauge: self.gauge.clone() }
     }
@@ -144,14 +145,14 @@ impl<B: Behaviour> Actor for Shell<B> {
     type Context = Context<Self>;
 }
 
-impl<B: Behaviour> Message for Letter<B> {
+impl<M> Message for Letter<M> {
     type Result = ();
 }
 
-impl<B: Behaviour> Handler<Letter<B>> for Shell<B> {
+impl<B: Behaviour> Handler<Letter<B::Message>> for Shell<B> {
     type Result = ();
 
-    fn handle(&mut self, Letter { message, sent, _counted }: Letter<B>, context: &mut Context<Self>) {
+    fn handle(&mut self, Letter { message, sent, _counted }: Letter<B::Message>, context: &mut Context<Self>) {
         drop(_counted);
         let Self { behaviour, this, undrained } = self;
         if this.stopping {

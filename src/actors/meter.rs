@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
+use rustc_hash::FxHashMap;
 
-use super::activity::{Activity, BusyPeriod, Saturation};
+use crate::messages::activity::Activity;
 use crate::messages::views::{ActorView, WorstActor};
 use crate::model::locked;
 
@@ -200,5 +201,57 @@ impl Meter {
             windows[0] = if age < 2 * WINDOW { past } else { Window::new(now - WINDOW) };
         }
         windows
+    }
+}
+
+/// An actor is saturated while it spends this much of each such span in handlers.
+const SATURATED: (f64, Duration) = (0.7, Duration::from_secs(1));
+const MOST_ACTIVITIES: usize = 256;
+
+/// The present stretch in which an actor has had next to no rest.
+pub struct BusyPeriod {
+    span_began: Instant,
+    span_busy: Duration,
+    /// None unless the last span was saturated.
+    since: Option<Instant>,
+    spent: FxHashMap<Activity, Duration>,
+}
+
+pub struct Saturation {
+    pub length: Duration,
+    /// The largest first, each with its part of the actor's work.
+    pub activities: Vec<(Activity, f64)>,
+}
+
+impl BusyPeriod {
+    pub fn new(now: Instant) -> Self {
+        Self { span_began: now, span_busy: Duration::ZERO, since: None, spent: FxHashMap::default() }
+    }
+
+    pub fn record(&mut self, activity: Activity, took: Duration, now: Instant) {
+        self.span_busy += took;
+        if self.since.is_some() {
+            let is_new = self.spent.len() >= MOST_ACTIVITIES && !self.spent.contains_key(&activity);
+            *self.spent.entry(if is_new { Activity::plain(activity.what) } else { activity }).or_default() += took;
+        }
+        let span = now.saturating_duration_since(self.span_began);
+        if span >= SATURATED.1 {
+            if self.span_busy.div_duration_f64(span) >= SATURATED.0 {
+                self.since.get_or_insert(self.span_began);
+            } else {
+                self.since = None;
+                self.spent.clear();
+            }
+            (self.span_began, self.span_busy) = (now, Duration::ZERO);
+        }
+    }
+
+    pub fn saturation(&self, now: Instant) -> Option<Saturation> {
+        let since = self.since.filter(|_| now.saturating_duration_since(self.span_began) < 2 * SATURATED.1)?;
+        let total: Duration = self.spent.values().sum();
+        let mut activities: Vec<_> =
+            self.spent.iter().map(|(activity, took)| (activity.clone(), took.div_duration_f64(total))).collect();
+        activities.sort_by(|(_, one), (_, other)| other.total_cmp(one));
+        Some(Saturation { length: now - since, activities })
     }
 }

@@ -1,6 +1,5 @@
 //! The actix shells around the state machines, and the [`mailbox::Mailbox`] through which each is reached.
 
-pub mod activity;
 pub mod agent;
 pub mod mailbox;
 pub mod meter;

@@ -1,21 +1,21 @@
 //! A Negotiator: one shard of the nodes, on an Arbiter that it shares only with their Node actors.
 
-use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
-use super::queue::{QueueActor, ToQueue};
-use super::supervisor::{Supervisor, ToSupervisor};
+use crate::messages::activity::Activity;
+use crate::messages::queue::ToQueue;
 use crate::messages::shard::ToShard;
+use crate::messages::supervisor::ToSupervisor;
 use crate::sched::shard::Shard;
 
 pub struct Negotiator {
     index: usize,
     shard: Shard,
-    queue: Mailbox<QueueActor>,
-    supervisor: Mailbox<Supervisor>,
+    queue: Mailbox<ToQueue>,
+    supervisor: Mailbox<ToSupervisor>,
 }
 
 impl Negotiator {
-    pub fn new(index: usize, queue: Mailbox<QueueActor>, supervisor: Mailbox<Supervisor>) -> Self {
+    pub fn new(index: usize, queue: Mailbox<ToQueue>, supervisor: Mailbox<ToSupervisor>) -> Self {
         Self { index, shard: Shard::new(index), queue, supervisor }
     }
 }

@@ -3,22 +3,20 @@
 //! Whatever goes wrong, it closes the connection. The Agent then joins again, and sends what was not acknowledged.
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::oneshot;
 
 use super::mailbox::{Behaviour, Mailbox, This};
-use super::queue::ToQueue;
-use super::supervisor::ToSupervisor;
-use crate::messages::wire::hello::Join;
+use crate::messages::node::{Dispatch, Echo, Link, Refusal, ToNode};
+use crate::messages::queue::ToQueue;
+use crate::messages::supervisor::{Arrival, ToSupervisor};
 use crate::messages::wire::node::{Command, Content, Event, FromAgent, MISSED_HEARTBEATS, ToAgent, heartbeat_interval};
 use crate::model::ids::{Digest, JobId, Position};
 use crate::model::text::OsText;
 use crate::model::time::Timestamp;
-use crate::net::connection::{Connection, Duplex};
-use crate::sched::queue::{Dispatch, Link, Refusal};
+use crate::net::connection::Duplex;
 use crate::server::admission::Place;
 use crate::server::cluster::Cluster;
 use crate::store::StoreError;
@@ -27,38 +25,8 @@ use crate::store::segments::Segments;
 /// How many jobs' definitions a node is left to remember.
 const DEFINED_JOBS: usize = 64;
 const ROWS_PER_MESSAGE: usize = 512;
-
-pub enum ToNode {
-    Agent(io::Result<FromAgent>),
-    JoinResult(Result<(), Refusal>),
-    Dispatch(Vec<Dispatch>),
-    /// A grant of a sweep's tasks, and their rows.
-    Rows(Dispatch, Result<Vec<(Position, OsText)>, StoreError>),
-    /// A report whose large output is now in segment files.
-    /// None if there was no room.
-    Filed(Option<Vec<Event>>),
-    CheckHeartbeat,
-    ServersChanged,
-    /// Of this many bytes.
-    Echo(usize, oneshot::Sender<Echo>),
-    Close(&'static str),
-}
-
-pub struct Echo {
-    pub round_trip: Duration,
-    /// How far the node's clock is surely ahead, in seconds.
-    pub lead: f64,
-    pub version: String,
-}
-
-/// A node that has been let in.
-pub struct Arrival {
-    pub join: Join,
-    /// None for the server's own user.
-    pub token: Option<Digest>,
-    pub connection: Connection,
-    pub place: Place,
-}
+/// While the disk has ample room, a report with up to this much output is taken without measuring the disk again.
+const SMALL_OUTPUT_BYTES: u64 = 64 << 10;
 
 pub struct NodeActor {
     _place: Place,
@@ -111,7 +79,7 @@ impl NodeActor {
         });
     }
 
-    fn on_report(&mut self, mut events: Vec<Event>, this: &mut This<Self>) {
+    fn on_report(&mut self, events: Vec<Event>, this: &mut This<Self>) {
         let is_forged = |event: &Event| match event {
             Event::Output(output) => output.offset > i64::MAX as u64 || !matches!(output.content, Content::Bytes(_)),
             Event::Unfit(cause) => cause.len() > 2 * crate::model::limits::NAME_BYTES,
@@ -120,32 +88,18 @@ impl NodeActor {
         if std::mem::replace(&mut self.reporting, true) || events.iter().any(is_forged) {
             return self.close("it broke the protocol", this);
         }
-        let (cluster, segment) = (self.cluster.clone(), self.segment);
-        let is_large = Segments::has_large_output(&events);
-        let file = move || {
-            let _room = match events.iter().filter_map(Event::output_length).reduce(u64::saturating_add) {
-                Some(bytes) => cluster.space.promise_output(bytes)?,
-                None => return Some(events),
-            };
-            let filed = cluster.settings.store.segments().file(segment, &mut events);
-            filed.inspect_err(|error| tracing::error!(%error, "cannot store captured output")).ok().map(|()| events)
-        };
-        if is_large {
-            let (filing, replica) = (tokio::task::spawn_blocking(file), self.cluster.replica.clone());
-            let sharing = async move {
-                let events = filing.await.ok()??;
-                if let Some(replica) = replica {
-                    replica
-                        .share_output(segment, &events)
-                        .await
-                        .inspect_err(|error| tracing::error!(%error, "cannot share captured output"))
-                        .ok()?;
-                }
-                Some(events)
-            };
-            this.mailbox.send_when(async { ToNode::Filed(sharing.await) });
-        } else {
-            self.on_filed(file());
+        let bytes = events.iter().filter_map(Event::output_length).reduce(u64::saturating_add);
+        match bytes {
+            None => self.on_filed(Some(events)),
+            Some(..=SMALL_OUTPUT_BYTES)
+                if !Segments::has_large_output(&events) && self.cluster.space.is_known_to_be_ample() =>
+            {
+                self.on_filed(Some(events))
+            }
+            Some(bytes) => {
+                let filing = file_output(self.cluster.clone(), self.segment, events, bytes);
+                this.mailbox.send_when(async { ToNode::Filed(filing.await) });
+            }
         }
     }
 
@@ -183,7 +137,7 @@ impl NodeActor {
                         let rows = ranges.into_iter().map(|range| store.rows(&job.spec, range.span));
                         Ok(rows.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
                     });
-                    ToNode::Rows(dispatch, reading.await)
+                    ToNode::Rows(dispatch, reading.await.map_err(|error: StoreError| error.to_string()))
                 });
                 self.held_up = Some(dispatches);
                 return;
@@ -229,6 +183,28 @@ impl NodeActor {
         self.cluster.supervisor.send(ToSupervisor::NodeLeft(self.link));
         this.stop();
     }
+}
+
+/// Checks that the disk has room for a report's `bytes` of output, and moves its large chunks into segment files. Gives
+/// None if the report cannot be taken. All calls to the file system are made off the shard's thread.
+async fn file_output(cluster: Arc<Cluster>, segment: i64, mut events: Vec<Event>, bytes: u64) -> Option<Vec<Event>> {
+    cluster.space.read().await;
+    let is_large = Segments::has_large_output(&events);
+    if !is_large && bytes <= SMALL_OUTPUT_BYTES && cluster.space.is_known_to_be_ample() {
+        return Some(events);
+    }
+    let replica = cluster.replica.clone().filter(|_| is_large);
+    let filing = tokio::task::spawn_blocking(move || {
+        let _room = cluster.space.blocking.promise_output(bytes)?;
+        let filed = cluster.settings.store.segments().file(segment, &mut events);
+        filed.inspect_err(|error| tracing::error!(%error, "cannot store captured output")).ok().map(|()| events)
+    });
+    let events = filing.await.ok()??;
+    if let Some(replica) = replica {
+        let shared = replica.share_output(segment, &events).await;
+        shared.inspect_err(|error| tracing::error!(%error, "cannot share captured output")).ok()?;
+    }
+    Some(events)
 }
 
 impl Behaviour for NodeActor {

@@ -6,29 +6,15 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::mailbox::{Behaviour, Mailbox, This};
-use crate::messages::wire::client::Request;
-use crate::net::connection::Connection;
-use crate::server::admission::Place;
-use crate::server::auth::Caller;
+use crate::messages::session::ToSession;
+use crate::messages::supervisor::ClientArrival;
 use crate::server::cluster::Cluster;
-use crate::server::requests::{Exchange, NextRequest};
-
-pub enum ToSession {
-    Request(Box<Exchange>, Request),
-    Closed,
-    Panicked,
-}
-
-impl From<NextRequest> for ToSession {
-    fn from(next: NextRequest) -> Self {
-        next.map_or(Self::Closed, |(exchange, request)| Self::Request(exchange, request))
-    }
-}
+use crate::server::requests::Exchange;
 
 pub struct Session;
 
 impl Session {
-    pub fn start(cluster: Arc<Cluster>, connection: Connection, caller: Caller, peer: &str, place: Place) {
+    pub fn start(cluster: Arc<Cluster>, ClientArrival { caller, peer, connection, place }: ClientArrival) {
         let (mailbox, unstarted) =
             Mailbox::new(format!("{}, {peer}", caller.person.name), cluster.session_meter.clone());
         unstarted.start(Self);

@@ -4,31 +4,22 @@
 //! A batch that finds no room on the disk is kept, and tried again until there is some.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
-use super::queue::{QueueActor, ToQueue};
-use super::supervisor::{Supervisor, ToSupervisor};
-use crate::messages::batch::{Batch, Change, Snapshot};
+use crate::messages::activity::Activity;
+use crate::messages::batch::{Batch, Change};
+use crate::messages::queue::ToQueue;
+use crate::messages::store::{AfterCommit, ToStore};
+use crate::messages::supervisor::ToSupervisor;
 use crate::model::locked;
 use crate::server::raft::Replica;
 use crate::server::stats::ClusterStats;
 use crate::server::watches::Watches;
-use crate::store::{self, Location, Reader, Space, Writer};
+use crate::store::{Location, Reader, Space, Writer};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
-
-/// Runs once the commit that it reflects is on disk, and is dropped if that commit is given up.
-pub type AfterCommit = Box<dyn FnOnce() + Send>;
-
-pub enum ToStore {
-    Commit(Batch, Vec<AfterCommit>),
-    TryAgain,
-    /// Comes after any commit that is still on its way, so the snapshot includes it.
-    Load(mpsc::Sender<store::Result<Snapshot>>),
-}
 
 pub struct StoreActor {
     pub writer: Arc<Mutex<Writer>>,
@@ -36,8 +27,8 @@ pub struct StoreActor {
     pub replica: Option<Arc<Replica>>,
     pub location: Location,
     pub space: Arc<Space>,
-    pub queue: Mailbox<QueueActor>,
-    pub supervisor: Mailbox<Supervisor>,
+    pub queue: Mailbox<ToQueue>,
+    pub supervisor: Mailbox<ToSupervisor>,
     pub watches: Arc<Watches>,
     pub stats: Arc<ClusterStats>,
     pub stalled: Option<(Batch, Vec<AfterCommit>)>,

@@ -7,26 +7,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix_rt::{Arbiter, ArbiterHandle};
-use rustix::process::{Resource, getrlimit};
 use tokio::sync::oneshot;
 
 use super::mailbox::{Behaviour, Mailbox, This};
 use super::meter::Meter;
 use super::negotiator::Negotiator;
-use super::node::{Arrival, NodeActor};
+use super::node::NodeActor;
 use super::queue::{Peers, QueueActor};
+use super::session::Session;
 use super::store::StoreActor;
+use crate::messages::node::Link;
+use crate::messages::queue::QueueRequest;
+use crate::messages::supervisor::{Arrival, ToSupervisor};
 use crate::model::ids::LinkId;
 use crate::model::policy::Policy;
-use crate::model::time::Timestamp;
-use crate::sched::queue::{Link, QueueSettings};
-use crate::server::admission::Admission;
-use crate::server::cluster::{Cluster, ServerSettings};
+use crate::sched::queue::QueueSettings;
+use crate::server::cluster::{Cluster, Core, ServerSettings};
 use crate::server::raft::Replica;
-use crate::server::readers::Readers;
 use crate::server::stats::ClusterStats;
 use crate::server::watches::Watches;
-use crate::server::{retention, staging_gc, tunnels, user_helpers};
 use crate::store::{self, Reader, Space, Writer};
 
 const MOST_RESTARTS: usize = 10;
@@ -35,15 +34,6 @@ const PARTING_LEASE: Duration = Duration::from_secs(15 * 60);
 /// How long it waits for nodes to take that, and hang up.
 const PARTING_PATIENCE: Duration = Duration::from_secs(3);
 const RESTART_MEMORY: Duration = Duration::from_secs(60);
-
-pub enum ToSupervisor {
-    NodeArrived(Box<Arrival>),
-    NodeLeft(Link),
-    Restarted(String),
-    Fatal(String),
-    Shutdown,
-    StopWaitingForNodes,
-}
 
 /// Ok after a shutdown that was asked for.
 pub type Ending = Result<(), String>;
@@ -121,47 +111,8 @@ impl Supervisor {
         );
         on_own_arbiter("queue".into(), move || unstarted_queue.start(queue_actor))?;
 
-        let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
-        meters.extend([node_meter.clone(), session_meter.clone()]);
-        let cluster = Arc::new(Cluster {
-            pools: crate::server::autoscale::Pools::new(pools),
-            staged_bytes: Default::default(),
-            replica,
-            growing: Default::default(),
-            settings,
-            policy: tokio::sync::watch::Sender::new(policy),
-            reloading: Default::default(),
-            revoked: Default::default(),
-            started_at: Timestamp::now(),
-            readers: Readers::new(location, supervisor.clone()),
-            supervisor,
-            queue,
-            space,
-            watches,
-            job_locks: Default::default(),
-            batch_locks: Default::default(),
-            steps: Default::default(),
-            names: Default::default(),
-            tunnels: Default::default(),
-            staging_gc: Default::default(),
-            user_helpers: Default::default(),
-            summaries: Default::default(),
-            node_connections: Default::default(),
-            logins: Default::default(),
-            site: Default::default(),
-            stats,
-            traffic: Default::default(),
-            retention: Default::default(),
-            admission: Admission::new(getrlimit(Resource::Nofile).current),
-            node_meter,
-            session_meter,
-            meters,
-        });
-        retention::start(&cluster);
-        crate::server::autoscale::start(&cluster);
-        actix_rt::spawn(tunnels::cancel_abandoned(cluster.clone()));
-        actix_rt::spawn(staging_gc::tidy_for_ever(cluster.clone()));
-        actix_rt::spawn(user_helpers::notify_for_ever(cluster.clone()));
+        let core = Core { supervisor, queue, watches, stats, space, meters };
+        let cluster = Cluster::start(settings, policy, replica, pools, core);
         let (ending, ended) = oneshot::channel();
         let restarts = VecDeque::new();
         unstarted_supervisor.start(Self {
@@ -210,6 +161,7 @@ impl Behaviour for Supervisor {
 
     fn handle(&mut self, message: ToSupervisor, this: &mut This<Self>) {
         match message {
+            ToSupervisor::ClientArrived(arrival) => Session::start(self.cluster.clone(), *arrival),
             ToSupervisor::NodeArrived(_) if self.stopping => {}
             ToSupervisor::NodeArrived(arrival) => self.assign(arrival),
             ToSupervisor::NodeLeft(link) => self.shards[link.shard].1 -= 1,
@@ -218,7 +170,9 @@ impl Behaviour for Supervisor {
             ToSupervisor::Shutdown => {
                 self.stopping = true;
                 let queue = self.cluster.queue.clone();
-                actix_rt::spawn(async move { queue.change(|queue| queue.extend_leases(PARTING_LEASE)).await });
+                actix_rt::spawn(async move {
+                    queue.request(|reply| QueueRequest::ExtendLeases { lease: PARTING_LEASE, reply }).await
+                });
                 this.mailbox.send_after(PARTING_PATIENCE, ToSupervisor::StopWaitingForNodes);
             }
             ToSupervisor::StopWaitingForNodes => self.end(Ok(())),

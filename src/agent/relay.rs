@@ -12,8 +12,7 @@ use crate::exec::{home, users};
 use crate::messages::wire::hello::{Role, Secret};
 use crate::net::connection::Stream;
 use crate::net::endpoint::Endpoint;
-use crate::net::unix;
-use crate::server::listener::accept;
+use crate::net::{accept, unix};
 
 /// Each takes two of the Agent's descriptors, which no user may use up.
 const CONNECTIONS_PER_USER: usize = 1024;
@@ -75,6 +74,6 @@ async fn dial(endpoint: &Endpoint, role: Role) -> io::Result<Stream> {
     Ok(server.into_stream())
 }
 
-async fn splice(state: &mut UnixStream, server: &mut Stream) -> io::Result<()> {
-    tokio::io::copy_bidirectional_with_sizes(state, server, BUFFER_BYTES, BUFFER_BYTES).await.map(drop)
+async fn splice(local: &mut UnixStream, server: &mut Stream) -> io::Result<()> {
+    tokio::io::copy_bidirectional_with_sizes(local, server, BUFFER_BYTES, BUFFER_BYTES).await.map(drop)
 }

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
+use super::executor::{AgentMailbox, Executor};
 use super::state::{AgentState, Start};
-use crate::actors::agent::{Agent, Executor, ToAgentActor};
-use crate::actors::mailbox::Mailbox;
 use crate::exec::process::since_boot;
+use crate::messages::agent::ToAgentActor;
 use crate::messages::wire::node::{EndSummary, Event};
 use crate::messages::wire::runner::StopCause;
 use crate::model::ids::{AttemptKey, StepId};
@@ -67,7 +67,7 @@ impl Executor for Simulated {
     /// The alarm that was set for this time.
     type Event = Duration;
 
-    fn start(&mut self, Start { key, job, follows, .. }: Start, state: &mut AgentState, _: &Mailbox<Agent<Self>>) {
+    fn start(&mut self, Start { key, job, follows, .. }: Start, state: &mut AgentState, _: &AgentMailbox<Self>) {
         let started_at = Timestamp::now();
         // The command runs on a task's first node. The others hold their room until the server stops them.
         let length = if follows { Some(FOREVER) } else { length(&job.spec) };
@@ -81,11 +81,11 @@ impl Executor for Simulated {
         state.record(key.job, Event::Started { key, step: StepId::MAIN, at: started_at });
     }
 
-    fn stop(&mut self, key: AttemptKey, cause: StopCause, state: &mut AgentState, _: &Mailbox<Agent<Self>>) {
+    fn stop(&mut self, key: AttemptKey, cause: StopCause, state: &mut AgentState, _: &AgentMailbox<Self>) {
         self.end(key, Some(cause), state);
     }
 
-    fn handle(&mut self, alarm: Duration, state: &mut AgentState, _: &Mailbox<Agent<Self>>) {
+    fn handle(&mut self, alarm: Duration, state: &mut AgentState, _: &AgentMailbox<Self>) {
         self.alarm.take_if(|set| *set == alarm);
         let now = since_boot();
         while let Some(&(_, key)) = self.by_end.first().filter(|(ends, _)| *ends <= now) {
@@ -93,7 +93,7 @@ impl Executor for Simulated {
         }
     }
 
-    fn follow(&mut self, _: &mut AgentState, agent: &Mailbox<Agent<Self>>) {
+    fn follow(&mut self, _: &mut AgentState, agent: &AgentMailbox<Self>) {
         if let Some(&(ends, _)) = self.by_end.first().filter(|(ends, _)| self.alarm.is_none_or(|set| *ends < set)) {
             self.alarm = Some(ends);
             agent.send_after(ends.saturating_sub(since_boot()), ToAgentActor::Executor(ends));

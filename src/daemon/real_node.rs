@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::config::{AgentConfig, Reread};
-use crate::actors::agent::{Agent, Started, ToAgentActor};
+use crate::actors::agent::{Agent, Started};
 use crate::actors::mailbox::Mailbox;
 use crate::actors::meter::Meter;
 use crate::agent::health::HealthCheck;
@@ -20,6 +20,7 @@ use crate::agent::state::AgentState;
 use crate::exec::cpus::CpuPool;
 use crate::exec::gpus::{self, GpuWatch};
 use crate::exec::{cgroup, hardware, process, task_dir, tree};
+use crate::messages::agent::ToAgentActor;
 use crate::messages::wire::hello::Join;
 use crate::messages::wire::runner::{NodeCgroup, RunnerSetup};
 use crate::model::node::{Enforcement, NodeSpec};
@@ -161,7 +162,7 @@ pub async fn start(
     Ok((started, (public, claim)))
 }
 
-async fn watch_gpus(watch: Arc<GpuWatch>, agent: Mailbox<Agent<Runners>>) {
+async fn watch_gpus(watch: Arc<GpuWatch>, agent: Mailbox<ToAgentActor<RunnerEvent>>) {
     loop {
         tokio::time::sleep(GPU_CHECK_INTERVAL).await;
         let watch = watch.clone();
@@ -180,7 +181,7 @@ async fn trim_caches(scratch: PathBuf) {
     }
 }
 
-fn reload(reread: &Reread, spec: &NodeSpec, agent: &Mailbox<Agent<Runners>>) {
+fn reload(reread: &Reread, spec: &NodeSpec, agent: &Mailbox<ToAgentActor<RunnerEvent>>) {
     let checked = reread().map(|config| config.agent).and_then(|config| {
         NodeSpec { resources: config.resources.clone(), ..spec.clone() }.validate().map(|()| config)
     });

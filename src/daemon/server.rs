@@ -11,8 +11,10 @@ use super::config::{Config, Reread};
 use super::launch::Launch;
 use super::member::{self, End};
 use super::ports::{addresses, http_starter, listen};
-use crate::actors::supervisor::{Ending, Supervisor, ToSupervisor};
+use crate::actors::supervisor::{Ending, Supervisor};
 use crate::exec::{hardware, process, users};
+use crate::messages::queue::QueueRequest;
+use crate::messages::supervisor::ToSupervisor;
 use crate::messages::wire::hello::TokenKind;
 use crate::messages::wire::raft::{Application, RaftMember};
 use crate::model::Invalid;
@@ -178,7 +180,8 @@ async fn start_actors(
     let (cluster, ended) =
         Supervisor::start(settings, policy, replica).map_err(|error| anyhow!(store.explain(&error)))?;
     // The first commit records that no node is connected yet. On a full disk, queries cannot wait for it.
-    let _ = tokio::time::timeout(FIRST_COMMIT_PATIENCE, cluster.queue.change(|_| ())).await;
+    let _ = tokio::time::timeout(FIRST_COMMIT_PATIENCE, cluster.queue.request(|reply| QueueRequest::Barrier { reply }))
+        .await;
     Ok((cluster, ended))
 }
 

@@ -1,11 +1,16 @@
-//! What crosses a mailbox or a socket, and the codec for the latter.
-//!
-//! bincode is not self-describing: any change to a type that crosses a socket needs a new [`codec::PROTOCOL`].
+//! What crosses a mailbox, in one file for each actor, and in `wire/` what crosses a socket.
 
+pub mod activity;
+pub mod agent;
 pub mod batch;
 pub mod findings;
 pub mod monitoring;
+pub mod node;
+pub mod queue;
+pub mod session;
 pub mod shard;
+pub mod store;
+pub mod supervisor;
 pub mod views;
 pub mod why;
 pub mod wire;

@@ -4,11 +4,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::{Mutex, Notify, watch};
 
 use super::admission::Admission;
 use super::auth::Names;
 use super::autoscale::Pools;
+use super::disk_space::DiskSpace;
 use super::logins::Logins;
 use super::node_connections::NodeConnections;
 use super::raft::Replica;
@@ -23,16 +25,18 @@ use super::traffic::Traffic;
 use super::tunnels::TunnelBroker;
 use super::user_helpers::UserHelpers;
 use super::watches::Watches;
+use super::{autoscale, retention, staging_gc, tunnels, user_helpers};
 use crate::actors::mailbox::Mailbox;
 use crate::actors::meter::Meter;
-use crate::actors::queue::QueueActor;
-use crate::actors::supervisor::Supervisor;
 use crate::compat::server::summaries::JobSummaries;
 use crate::messages::monitoring::HttpSite;
+use crate::messages::queue::{QueueRequest, ToQueue};
+use crate::messages::supervisor::ToSupervisor;
 use crate::messages::wire::raft::RaftMember;
 use crate::model::Invalid;
 use crate::model::ids::Digest;
 use crate::model::policy::Policy;
+use crate::model::pool::Pool;
 use crate::model::time::Timestamp;
 use crate::net::token::Token;
 use crate::store::{Location, Space};
@@ -82,8 +86,8 @@ pub struct Cluster {
     /// The tokens revoked and the logins ended since the start, so that open connections end too.
     pub revoked: watch::Sender<HashSet<Digest>>,
     pub started_at: Timestamp,
-    pub supervisor: Mailbox<Supervisor>,
-    pub queue: Mailbox<QueueActor>,
+    pub supervisor: Mailbox<ToSupervisor>,
+    pub queue: Mailbox<ToQueue>,
     pub readers: Readers,
     pub watches: Arc<Watches>,
     pub job_locks: KeyedMutex,
@@ -104,7 +108,7 @@ pub struct Cluster {
     pub stats: Arc<ClusterStats>,
     pub traffic: Traffic,
     pub retention: Retention,
-    pub space: Arc<Space>,
+    pub space: Arc<DiskSpace>,
     pub admission: Admission,
     pub node_meter: Arc<Meter>,
     pub session_meter: Arc<Meter>,
@@ -112,7 +116,71 @@ pub struct Cluster {
     pub meters: Vec<Arc<Meter>>,
 }
 
+/// The actors that the services talk to, and what they share with those.
+pub struct Core {
+    pub supervisor: Mailbox<ToSupervisor>,
+    pub queue: Mailbox<ToQueue>,
+    pub watches: Arc<Watches>,
+    pub stats: Arc<ClusterStats>,
+    pub space: Arc<Space>,
+    pub meters: Vec<Arc<Meter>>,
+}
+
 impl Cluster {
+    /// Builds the services, and starts their background work on the current Arbiter.
+    pub fn start(
+        settings: ServerSettings,
+        policy: Arc<Policy>,
+        replica: Option<Arc<Replica>>,
+        pools: Vec<Pool>,
+        core: Core,
+    ) -> Arc<Self> {
+        let Core { supervisor, queue, watches, stats, space, mut meters } = core;
+        let location = settings.store.clone();
+        let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
+        meters.extend([node_meter.clone(), session_meter.clone()]);
+        let cluster = Arc::new(Cluster {
+            pools: Pools::new(pools),
+            staged_bytes: Default::default(),
+            replica,
+            growing: Default::default(),
+            settings,
+            policy: watch::Sender::new(policy),
+            reloading: Default::default(),
+            revoked: Default::default(),
+            started_at: Timestamp::now(),
+            readers: Readers::new(location, supervisor.clone()),
+            supervisor,
+            queue,
+            space: Arc::new(DiskSpace::new(space)),
+            watches,
+            job_locks: Default::default(),
+            batch_locks: Default::default(),
+            steps: Default::default(),
+            names: Default::default(),
+            tunnels: Default::default(),
+            staging_gc: Default::default(),
+            user_helpers: Default::default(),
+            summaries: Default::default(),
+            node_connections: Default::default(),
+            logins: Default::default(),
+            site: Default::default(),
+            stats,
+            traffic: Default::default(),
+            retention: Default::default(),
+            admission: Admission::new(getrlimit(Resource::Nofile).current),
+            node_meter,
+            session_meter,
+            meters,
+        });
+        retention::start(&cluster);
+        autoscale::start(&cluster);
+        actix_rt::spawn(tunnels::cancel_abandoned(cluster.clone()));
+        actix_rt::spawn(staging_gc::tidy_for_ever(cluster.clone()));
+        actix_rt::spawn(user_helpers::notify_for_ever(cluster.clone()));
+        cluster
+    }
+
     pub fn policy(&self) -> Arc<Policy> {
         self.policy.borrow().clone()
     }
@@ -148,7 +216,7 @@ impl Cluster {
         let policy = Arc::new(policy);
         self.policy.send_replace(policy.clone());
         // A Queue that is rebuilt meanwhile keeps the policy that it has been given.
-        self.queue.change(move |queue| queue.set_policy(policy)).await;
+        self.queue.request(|reply| QueueRequest::SetPolicy { policy, reply }).await;
         tracing::info!(needs_restart = stale.join(", "), "reloaded the configuration");
         Ok(stale)
     }

@@ -20,9 +20,7 @@ use super::cluster::Cluster;
 use super::greetings::{Greeting, Greetings, Source, Stage};
 use super::raft::forward::{self, Route};
 use super::raft::{Replica, members};
-use crate::actors::node::Arrival;
-use crate::actors::session::Session;
-use crate::actors::supervisor::ToSupervisor;
+use crate::messages::supervisor::{Arrival, ClientArrival, ToSupervisor};
 use crate::messages::wire::client::{ErrorKind, Reply};
 use crate::messages::wire::codec::{CodecError, PROTOCOL};
 use crate::messages::wire::hello::{Credential, Hello, Join, Role, Secret, TokenKind};
@@ -32,7 +30,7 @@ use crate::model::limits::HELLO_BYTES;
 use crate::model::staging::Origin;
 use crate::net::connection::{Connection, Stream, notice_silence};
 use crate::net::identity::PEER;
-use crate::net::unix;
+use crate::net::{accept, unix};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -134,19 +132,6 @@ async fn serve<Peer: 'static>(
         });
         // Meanwhile further callers wait in the kernel's queue.
         greetings.make_room().await;
-    }
-}
-
-/// Outlasts errors, such as having no descriptor left.
-pub async fn accept<T>(accept: impl AsyncFn() -> io::Result<T>) -> T {
-    loop {
-        match accept().await {
-            Ok(accepted) => return accepted,
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(250)).await;
-            }
-        }
     }
 }
 
@@ -277,7 +262,8 @@ async fn admit_client(
 ) -> io::Result<()> {
     let (kind, cause) = match caller.map(|caller| (place_for(&cluster, &caller), caller)) {
         Ok((Ok(place), caller)) => {
-            Session::start(cluster, connection, caller, peer, place);
+            let arrival = ClientArrival { caller, peer: peer.into(), connection, place };
+            cluster.supervisor.send(ToSupervisor::ClientArrived(Box::new(arrival)));
             return Ok(());
         }
         Ok((Err(full), _)) => (ErrorKind::Unable, full),

@@ -73,7 +73,7 @@ pub fn render(cluster: &Cluster) -> String {
     sheet.gauge(
         "disk_low",
         "1 while the server's disk is short of room",
-        (space.low_on_room().is_some() || space.problem().is_some()).into(),
+        (space.last().low_on_room.is_some() || space.last().problem.is_some()).into(),
     );
     let mut text = String::new();
     prometheus_text::encode(&mut text, &sheet.0).expect("a string takes all that is written to it");

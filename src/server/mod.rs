@@ -4,6 +4,7 @@ pub mod admission;
 pub mod auth;
 pub mod autoscale;
 pub mod cluster;
+pub mod disk_space;
 pub mod doctor;
 pub mod greetings;
 pub mod keyed_mutex;

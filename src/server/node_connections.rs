@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::actors::mailbox::Mailbox;
-use crate::actors::node::NodeActor;
+use crate::messages::node::ToNode;
 use crate::model::ids::LinkId;
 use crate::model::locked;
 
@@ -22,14 +22,14 @@ pub struct NodeConnections {
 
 #[derive(Default)]
 struct NodeConnection {
-    connection: Option<(LinkId, Mailbox<NodeActor>)>,
+    connection: Option<(LinkId, Mailbox<ToNode>)>,
     joins: VecDeque<Instant>,
     /// Why its last connection ended.
     parting: String,
 }
 
 impl NodeConnections {
-    pub fn join(&self, link: LinkId, node: &Mailbox<NodeActor>) {
+    pub fn join(&self, link: LinkId, node: &Mailbox<ToNode>) {
         let mut nodes = locked(&self.nodes);
         let entry = nodes.entry(node.name().into()).or_default();
         entry.connection = Some((link, node.clone()));
@@ -44,7 +44,7 @@ impl NodeConnections {
         }
     }
 
-    pub fn connected(&self) -> Vec<Mailbox<NodeActor>> {
+    pub fn connected(&self) -> Vec<Mailbox<ToNode>> {
         locked(&self.nodes).values().filter_map(|entry| Some(entry.connection.as_ref()?.1.clone())).collect()
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Semaphore;
 
 use crate::actors::mailbox::Mailbox;
-use crate::actors::supervisor::{Supervisor, ToSupervisor};
+use crate::messages::supervisor::ToSupervisor;
 use crate::model::locked;
 use crate::store::{Location, Reader, StoreError};
 
@@ -16,11 +16,11 @@ pub struct Readers {
     location: Location,
     idle: Arc<Mutex<Vec<Reader>>>,
     permits: Semaphore,
-    supervisor: Mailbox<Supervisor>,
+    supervisor: Mailbox<ToSupervisor>,
 }
 
 impl Readers {
-    pub fn new(location: Location, supervisor: Mailbox<Supervisor>) -> Self {
+    pub fn new(location: Location, supervisor: Mailbox<ToSupervisor>) -> Self {
         Self { location, supervisor, idle: Arc::default(), permits: Semaphore::new(READERS) }
     }
 

@@ -9,9 +9,9 @@ use tokio::sync::{Mutex, Notify, RwLock};
 
 use super::cluster::Cluster;
 use crate::messages::batch::Change;
+use crate::messages::queue::QueueRequest;
 use crate::model::ids::JobId;
 use crate::model::time::Timestamp;
-use crate::sched::queue::Queue;
 use crate::store::{Reader, Result, StoreError};
 
 const JOBS_PER_CHANGE: usize = 256;
@@ -96,13 +96,7 @@ pub async fn prune(cluster: &Cluster, jobs: &[JobId], pruning: &Pruning) -> Resu
         });
         let chosen = choosing.await?;
         count += chosen.len() as u64;
-        let marking = commit(cluster, move |queue| {
-            for (job, (quota_subject, bytes)) in chosen {
-                queue.record(vec![Change::Pruned { job, output_only }]);
-                queue.free_output(quota_subject, bytes);
-            }
-        });
-        marking.await?;
+        committed(cluster.queue.request(|reply| QueueRequest::Prune { jobs: chosen, output_only, reply }).await)?;
         cluster.retention.work.notify_one();
     }
     Ok(count)
@@ -121,9 +115,8 @@ pub async fn prune_ended(cluster: &Cluster, since: Timestamp, pruning: &Pruning)
     }
 }
 
-async fn commit(cluster: &Cluster, change: impl FnOnce(&mut Queue) + Send + 'static) -> Result<()> {
-    let committed = cluster.queue.change(change).await;
-    committed.ok_or_else(|| StoreError::Io(std::io::Error::other("a commit failed")))
+fn committed(answer: Option<()>) -> Result<()> {
+    answer.ok_or_else(|| StoreError::Io(std::io::Error::other("a commit failed")))
 }
 
 async fn retain(cluster: Arc<Cluster>, span: Duration, output_only: bool) {
@@ -153,7 +146,7 @@ async fn watch_space(cluster: Arc<Cluster>) {
             cluster.watches.commits.notified().await;
         }
         tokio::time::sleep(SPACE_INTERVAL).await;
-        let shortage = cluster.space.shortage();
+        let shortage = cluster.space.read().await.shortage;
         let is_short = shortage.is_some();
         match shortage {
             Some(cause) if !was_short => tracing::error!("{cause}; no more tasks start until there is room"),
@@ -161,7 +154,7 @@ async fn watch_space(cluster: Arc<Cluster>) {
             _ => {}
         }
         if std::mem::replace(&mut was_short, is_short) || is_short {
-            cluster.queue.change(move |queue| queue.set_paused(is_short)).await;
+            cluster.queue.request(|reply| QueueRequest::SetPaused { paused: is_short, reply }).await;
         }
     }
 }
@@ -186,7 +179,7 @@ async fn purge_for_ever(cluster: Arc<Cluster>) {
 async fn drop_loose_rows(cluster: &Cluster) -> Result<bool> {
     let loose = cluster.readers.read(Reader::loose_sweeps).await?;
     let Some(sweep) = loose.into_iter().find(|id| !cluster.retention.uploads().contains(id)) else { return Ok(false) };
-    commit(cluster, move |queue| queue.record(vec![Change::DropRows(sweep)])).await.map(|()| true)
+    committed(cluster.queue.record(vec![Change::DropRows(sweep)]).await).map(|()| true)
 }
 
 /// Sweeps this job ahead of its turn.
@@ -219,5 +212,5 @@ async fn sweep(
         Result::Ok((jobs, removed))
     });
     let Some(jobs) = cluster.remove_everywhere(next).await? else { return Ok(false) };
-    commit(cluster, |queue| queue.record(vec![Change::Purge(jobs)])).await.map(|()| true)
+    committed(cluster.queue.record(vec![Change::Purge(jobs)]).await).map(|()| true)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::actors::activity::Activity;
+use crate::messages::activity::Activity;
 use crate::model::locked;
 
 /// The present window counts, and the one before it.

@@ -7,11 +7,11 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 
 use super::cluster::Cluster;
+use crate::messages::queue::{QueueRequest, Requester};
 use crate::messages::wire::tunnel::{Rendezvous, TunnelFrame};
 use crate::model::ids::JobId;
 use crate::model::locked;
 use crate::model::target::{Action, Selection};
-use crate::sched::queue::Requester;
 
 /// For clients to come back after a restart.
 const AFTER_RESTART: Duration = Duration::from_secs(60);
@@ -71,16 +71,17 @@ pub async fn cancel_after(cluster: Arc<Cluster>, job: JobId, grace: Duration) {
     }
     if !locked(&cluster.tunnels.tied_jobs).contains_key(&job) {
         let by = Requester { name: cluster.settings.owner.clone(), is_admin: true };
+        let (action, selections) = (Action::Cancel, [Selection::whole(job)].into());
         let cancelling =
-            cluster.queue.change(move |queue| queue.control(Action::Cancel, &Selection::whole(job), &[], &by));
-        if cancelling.await.flatten().is_some_and(|(done, _)| done.tasks > 0) {
+            cluster.queue.request(|reply| QueueRequest::Control { action, selections, states: Vec::new(), by, reply });
+        if cancelling.await.is_some_and(|(done, _)| done.tasks > 0) {
             tracing::info!(%job, "cancelled an interactive job whose client has gone");
         }
     }
 }
 
 pub async fn cancel_abandoned(cluster: Arc<Cluster>) {
-    for job in cluster.queue.change(|queue| queue.attended_jobs()).await.unwrap_or_default() {
+    for job in cluster.queue.request(|reply| QueueRequest::InteractiveJobs { reply }).await.unwrap_or_default() {
         actix_rt::spawn(cancel_after(cluster.clone(), job, AFTER_RESTART));
     }
 }

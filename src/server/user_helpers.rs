@@ -14,6 +14,7 @@ use super::cluster::Cluster;
 use crate::compat::server::condor_log;
 use crate::exec::{context, home};
 use crate::messages::batch::Change;
+use crate::messages::queue::{QueueQuery, QueueRequest};
 use crate::messages::wire::hello::Secret;
 use crate::messages::wire::helper::{HomeHelperRequest, ResultHeader};
 use crate::messages::wire::raft::FOUNDER;
@@ -78,10 +79,12 @@ pub async fn start(cluster: &Cluster, origin: &Origin, user: &str, job: JobId) -
     let (ticket, (waiter, arrival)) = (Secret::generate(), oneshot::channel());
     locked(&cluster.user_helpers.expected).insert(ticket.digest(), waiter);
     let (name, user) = (node.clone(), user.to_owned());
-    let connection = match cluster.queue.change(move |queue| queue.send_helper(&name, user, group, ticket)).await {
-        Some(true) => tokio::time::timeout(ARRIVAL_TIMEOUT, arrival).await.ok().and_then(Result::ok),
-        _ => None,
-    };
+    let connection =
+        match cluster.queue.request(|reply| QueueRequest::StartHelper { node: name, user, group, ticket, reply }).await
+        {
+            Some(true) => tokio::time::timeout(ARRIVAL_TIMEOUT, arrival).await.ok().and_then(Result::ok),
+            _ => None,
+        };
     locked(&cluster.user_helpers.expected).remove(&ticket.digest());
     connection.ok_or_else(|| io::Error::other(format!("{node} does not answer")))
 }
@@ -148,7 +151,7 @@ pub async fn hand_over(
 }
 
 pub async fn notify_for_ever(cluster: Arc<Cluster>) {
-    for job in cluster.queue.look(|queue| queue.jobs_with_logs()).await.unwrap_or_default() {
+    for job in cluster.queue.query(|reply| QueueQuery::JobsWithLogs { reply }).await.unwrap_or_default() {
         condor_log::keep(&cluster, job, None);
     }
     loop {
@@ -176,7 +179,7 @@ async fn notify_and_record(cluster: Arc<Cluster>, job: JobId, ended: Timestamp) 
     }
     match notify(&cluster, job, ended).await {
         Ok(result) => {
-            cluster.queue.change(move |queue| queue.record(vec![Change::Notice(job, ended, Some(result))])).await;
+            cluster.queue.record(vec![Change::Notice(job, ended, Some(result))]).await;
         }
         Err(error) => {
             tracing::debug!(%job, %error, "cannot run an --on-end command yet");

@@ -20,8 +20,6 @@ pub struct Watches {
     pub notices: Notify,
     /// The jobs whose output waits on their nodes for a limit.
     pub held_output: tokio::sync::watch::Sender<BTreeSet<JobId>>,
-    /// For the Queue.
-    pub subscribed: Notify,
 }
 
 /// What wakes a watcher, besides the end of one of its jobs.
@@ -50,12 +48,7 @@ impl Watches {
         let watcher =
             Arc::new(Watcher { interest, changed: Mutex::new(jobs.iter().copied().collect()), wake: Notify::new() });
         jobs.iter().for_each(|job| locked(&self.by_job).entry(*job).or_default().push(watcher.clone()));
-        self.subscribed.notify_one();
         Subscription { watches: self.clone(), watcher, jobs }
-    }
-
-    pub fn are_none(&self) -> bool {
-        locked(&self.by_job).is_empty()
     }
 
     pub fn publish(&self, batch: &Batch) {

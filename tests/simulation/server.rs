@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::disk::Disk;
 use dunlin::messages::batch::Batch;
+use dunlin::messages::node::Dispatch;
 use dunlin::messages::shard::{FromShard, ToShard};
 use dunlin::model::policy::Policy;
 use dunlin::model::time::Timestamp;
-use dunlin::sched::queue::{Dispatch, Queue, QueueSettings};
+use dunlin::sched::queue::{Queue, QueueSettings};
 use dunlin::sched::shard::Shard;
-
-use crate::disk::Disk;
 
 pub const LEASE: Duration = Duration::from_secs(3);
 

@@ -4,6 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use crate::disk::Disk;
+use crate::node::{Node, Wire};
+use crate::server::{LEASE, Server, timestamp};
+use dunlin::messages::node::{Dispatch, Link};
+use dunlin::messages::queue::Requester;
 use dunlin::messages::wire::client::{NodeAction, Submission};
 use dunlin::messages::wire::node::{Event, FromAgent, ToAgent};
 use dunlin::model::dependency::{After, Dependency};
@@ -17,13 +25,7 @@ use dunlin::model::resources::Resources;
 use dunlin::model::spec::JobSpec;
 use dunlin::model::state::State;
 use dunlin::model::target::{Action, Selection};
-use dunlin::sched::queue::{Dispatch, Link, Queue, Requester, TICK};
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
-
-use crate::disk::Disk;
-use crate::node::{Node, Wire};
-use crate::server::{LEASE, Server, timestamp};
+use dunlin::sched::queue::{Queue, TICK};
 
 const STEP: Duration = Duration::from_millis(100);
 const MIB: u64 = 1 << 20;

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use super::{AgentMailbox, RunnerEvent};
-use crate::actors::agent::ToAgentActor;
 use crate::agent::state::Start;
 use crate::exec::{context, users};
+use crate::messages::agent::ToAgentActor;
 use crate::messages::wire::runner::Login;
 use crate::model::ids::AttemptKey;
 

@@ -19,14 +19,15 @@ use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_proces
 use self::logins::{Found, Identity, Logins};
 use self::memory::{Measurement, Meter, TaskMemory, Watched};
 use self::watchdog::Watchdog;
+use super::executor::Executor;
 use super::journal::Journal;
 use super::scripts::{ScriptFile, Scripts};
 use super::state::{AgentState, Start};
-use crate::actors::agent::{Agent, Executor, ToAgentActor};
 use crate::actors::mailbox::Mailbox;
 use crate::exec::cpus::CpuPool;
 use crate::exec::process::{own_binary, since_boot};
 use crate::exec::{cgroup, context, runner, task_dir, tree};
+use crate::messages::agent::ToAgentActor;
 use crate::messages::wire::node::{Content, EndSummary, Event, Output};
 use crate::messages::wire::runner::{
     Assignment, FromRunner, HOOK_TIME, Hooks, Login, OUTPUT_WINDOW, RunnerSetup, STUCK_AFTER, StopCause, TaskStart,
@@ -123,7 +124,7 @@ struct Task {
     abort_sent: Cell<bool>,
 }
 
-type AgentMailbox = Mailbox<Agent<Runners>>;
+type AgentMailbox = Mailbox<ToAgentActor<RunnerEvent>>;
 
 /// The runner holds `lock` for as long as it lives.
 pub fn start_runner(lock: &Lock) -> io::Result<(Pid, Connection)> {
@@ -492,7 +493,7 @@ impl Executor for Runners {
         self.changes_user = shared && unix::own_uid() == 0;
     }
 
-    fn load(&self, report: Vec<Event>) -> io::Result<Vec<Event>> {
-        self.journal.load(report)
+    fn load(&mut self, report: Vec<Event>, connection: u64, agent: &AgentMailbox) {
+        agent.send(ToAgentActor::Loaded(connection, self.journal.load(report)));
     }
 }

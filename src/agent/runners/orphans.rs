@@ -7,10 +7,10 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpid};
 
 use super::{AgentMailbox, RunnerEvent, Runners};
-use crate::actors::agent::ToAgentActor;
 use crate::agent::state::AgentState;
 use crate::exec::process::{Reaped, reap, since_boot};
 use crate::exec::{cgroup, task_dir, tree};
+use crate::messages::agent::ToAgentActor;
 use crate::messages::wire::node::EndSummary;
 use crate::messages::wire::runner::STUCK_AFTER;
 use crate::model::outcome::{Outcome, Reason};

@@ -7,10 +7,10 @@ use rustix::process::Signal;
 
 use super::memory::{self, Measurement, Meter, Watched};
 use super::{AgentMailbox, Runner, RunnerEvent, Runners, Task};
-use crate::actors::agent::ToAgentActor;
 use crate::agent::state::{AgentState, Start};
 use crate::exec::process::since_boot;
 use crate::exec::tree;
+use crate::messages::agent::ToAgentActor;
 use crate::messages::wire::node::EndSummary;
 use crate::messages::wire::runner::{STUCK_AFTER, ToRunner};
 use crate::model::memory::{MemoryFile, MemoryUse};

@@ -69,7 +69,7 @@ pub async fn follow(cluster: Arc<Cluster>, job: JobId, mut fresh: Option<oneshot
         fresh.take_if(|_| !matches!(written, Ok(Ok(()))) || new.iter().all(|(_, logged)| *logged != Logged::Nothing));
         match (written, ended) {
             (Ok(result), Some(ended)) if is_last || result.is_err() => {
-                cluster.queue.change(move |queue| queue.record(vec![Change::Notice(job, ended, Some(result))])).await;
+                cluster.queue.record(vec![Change::Notice(job, ended, Some(result))]).await;
                 break;
             }
             (Ok(Ok(())), _) if is_full => account = new,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::summaries::JobSummaries;
+use crate::messages::queue::QueueQuery;
 use crate::messages::wire::client::Reply;
 use crate::messages::wire::compat_listing::{CompatListingPage, CompatListingQuery, Depth, ListedJob};
 use crate::model::array::Part;
@@ -178,7 +179,7 @@ impl Exchange {
         let mut partition_info = self
             .cluster
             .queue
-            .look(move |queue| queue.partition_info(with_members))
+            .query(|reply| QueueQuery::PartitionInfo { with_members, reply })
             .await
             .ok_or(crate::server::requests::Failure::Connection)?;
         let (policy, person) = (self.cluster.policy(), &self.caller.person);

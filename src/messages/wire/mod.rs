@@ -1,4 +1,6 @@
 //! What crosses a socket, and its codec.
+//!
+//! bincode is not self-describing: any change to a type that crosses a socket needs a new [`codec::PROTOCOL`].
 
 pub mod client;
 pub mod codec;

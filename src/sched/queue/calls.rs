@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Queue;
+use crate::messages::queue::AttachOutcome;
 use crate::messages::wire::client::Allocation;
 use crate::messages::wire::hello::Secret;
 use crate::messages::wire::node::Command;
@@ -15,14 +16,6 @@ use crate::model::spec::{Input, JobSpec};
 use crate::model::state::State;
 use crate::model::target::Selection;
 use crate::model::task_map::Placement;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum AttachOutcome {
-    Sent,
-    /// The task waits, and the call is one that waits with it.
-    NotYet,
-    Refused(String),
-}
 
 impl Queue {
     fn placement(&self, id: JobId, index: u32) -> Option<(Position, Placement)> {

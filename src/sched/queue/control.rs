@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::Queue;
 use crate::messages::batch::Change;
+use crate::messages::queue::Requester;
 use crate::messages::wire::client::Controlled;
 use crate::messages::wire::node::Command;
 use crate::messages::wire::runner::StopCause;
@@ -17,20 +18,6 @@ use crate::model::task_map::{AttemptCounts, PendingAction, Phase, Placement, Tas
 
 /// One call looks at this many runs, so that a job whose tasks stand in a million runs holds nobody up.
 const RUNS_PER_CALL: usize = 2048;
-
-/// Who asks. They must be the job's owner, or an admin.
-#[derive(Debug, Clone)]
-pub struct Requester {
-    pub name: String,
-    pub is_admin: bool,
-}
-
-impl Requester {
-    /// The one user whose jobs they may see and change, or None for all.
-    pub fn confined_to(&self) -> Option<&str> {
-        (!self.is_admin).then_some(&self.name)
-    }
-}
 
 impl Queue {
     /// Applies the action to selected tasks that are in one of `states`. Returns what it did, and what is left for

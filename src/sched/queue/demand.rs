@@ -3,22 +3,14 @@
 use std::collections::HashMap;
 
 use super::Queue;
+use crate::messages::queue::ScaleDemand;
 use crate::messages::why::WaitReason::{NoNode, Priority, Reserved, Resources, Unavailable};
-use crate::model::node::{NodeRecord, NodeSpec};
+use crate::model::node::NodeSpec;
 use crate::model::pool::Pool;
 use crate::model::requirement::Requirement;
 
 /// It is asked about twice a second.
 const JOBS_LOOKED_AT: usize = 20_000;
-
-#[derive(Default)]
-pub struct ScaleDemand {
-    pub nodes_wanted: u32,
-    /// Some of that is for tasks of several nodes, for which idle ones must be kept.
-    pub is_for_gangs: bool,
-    /// For each allocation whose node is known, its record and whether it has tasks.
-    pub nodes: Vec<Option<(NodeRecord, bool)>>,
-}
 
 impl Queue {
     pub fn demand(&self, pool: &Pool) -> ScaleDemand {

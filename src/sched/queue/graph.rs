@@ -68,10 +68,6 @@ impl Graph {
         !self.news.is_empty()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.parents.is_empty()
-    }
-
     pub fn needs_ticks(&self) -> bool {
         !self.deferred.is_empty()
     }

@@ -5,8 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::suspicion::Reputation;
 use super::withheld::Withheld;
+use crate::messages::node::Link;
 use crate::messages::shard::{Shape, Site, ToShard};
-use crate::model::ids::{Fence, JobId, LinkId};
+use crate::model::ids::{Fence, JobId};
 use crate::model::need::Amount;
 use crate::model::node::{NodeRecord, NodeSpec, Presence};
 use crate::model::policy::Policy;
@@ -37,12 +38,6 @@ pub struct Member {
     pub guests: BTreeSet<String>,
     /// What it adds to the size of the cluster.
     pub size: Load,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Link {
-    pub id: LinkId,
-    pub shard: usize,
 }
 
 impl Member {

@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Queue;
-use super::member::{Link, Member};
+use super::member::Member;
 use super::reports::Loss;
+use crate::messages::node::{Link, Refusal};
 use crate::messages::shard::{Door, ToShard};
 use crate::messages::wire::hello::Join;
 use crate::messages::wire::node::Command;
@@ -17,13 +18,6 @@ use crate::model::node::{NodeRecord, Presence, StuckTask};
 
 /// Leases are counted in ticks, so that only time in which the server was running counts.
 pub const TICK: Duration = Duration::from_secs(1);
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Refusal {
-    pub message: String,
-    /// The same call may succeed later.
-    pub passing: bool,
-}
 
 impl Queue {
     /// Returns the link that this one replaces. `token` is None for the server's own user.

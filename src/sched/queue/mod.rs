@@ -9,7 +9,7 @@ mod calls;
 mod census;
 mod control;
 mod crews;
-pub mod demand;
+mod demand;
 mod edits;
 mod gangs;
 mod grants;
@@ -46,14 +46,11 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use rustc_hash::FxHashMap;
 
-pub use self::calls::AttachOutcome;
-pub use self::control::Requester;
 use self::graph::Graph;
 use self::intake::Environments;
 use self::job::Job;
-pub use self::member::Link;
 use self::member::Member;
-pub use self::membership::{Refusal, TICK};
+pub use self::membership::TICK;
 use self::offers::ShardView;
 use self::order::{Entry, Order};
 use self::precedents::Precedent;
@@ -63,12 +60,12 @@ use self::shapes::Shapes;
 use self::shares::{ShareId, Shares};
 use self::successors::Succession;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
+use crate::messages::node::Dispatch;
 use crate::messages::shard::ToShard;
 use crate::messages::wire::node::Command;
 use crate::model::ids::{JobId, LinkId, NodeId, ShapeId};
 use crate::model::node::NodeRecord;
 use crate::model::policy::Policy;
-use crate::model::spec::JobDefinition;
 use crate::model::target::Selection;
 use crate::model::time::Timestamp;
 
@@ -84,14 +81,6 @@ pub struct QueueSettings {
     /// The server serves other users than its own.
     pub shared: bool,
     pub seed: u64,
-}
-
-/// A command for a node, with the job that it needs if it is a grant.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Dispatch {
-    pub link: LinkId,
-    pub command: Command,
-    pub job: Option<Arc<JobDefinition>>,
 }
 
 pub struct Queue {
@@ -267,19 +256,6 @@ impl Queue {
             || !self.failing.is_empty()
             || !self.misshapen.is_empty()
             || (self.worth_offering && !self.paused)
-    }
-
-    /// Whether the next batch has results, and neither these nor the next ones could lead to a start.
-    pub fn has_only_results(&self) -> bool {
-        let is_idle_receipt = |Dispatch { link, command, .. }: &Dispatch| {
-            let jobs = self.by_link.get(link).into_iter().flat_map(|node| &self.members[node].jobs);
-            *command == Command::Acknowledge && jobs.into_iter().all(|id| self.jobs[id].tasks.unplaced() == 0)
-        };
-        // With many nodes at work, commits are shared anyway.
-        (1..=8).contains(&self.to_nodes.len())
-            && self.order.is_empty()
-            && self.graph.is_empty()
-            && self.to_nodes.iter().all(is_idle_receipt)
     }
 
     /// One slice of working out which nodes jobs may use.

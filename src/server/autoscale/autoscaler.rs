@@ -11,13 +11,13 @@ use futures_util::{FutureExt, StreamExt, stream};
 
 use super::provider::{self, Fault};
 use crate::messages::batch::Change;
+use crate::messages::queue::{NodeChangeError, QueueQuery, QueueRequest, ScaleDemand};
 use crate::messages::wire::client::NodeAction;
 use crate::model::locked;
 use crate::model::node::{NodeRecord, NodeState, Presence};
 use crate::model::pool::{Allocation, Pool, Provider, Stage};
 use crate::model::time::Timestamp;
 use crate::net::token::Token;
-use crate::sched::queue::demand::ScaleDemand;
 use crate::server::cluster::Cluster;
 
 pub const TICK: Duration = Duration::from_millis(500);
@@ -71,11 +71,13 @@ impl Autoscaler {
             let revoked = Vec::from_iter(
                 self.pool.settings.token.parse::<Token>().map(|token| Change::Revoked(token.secret.digest())),
             );
-            cluster.queue.change(move |queue| queue.record(revoked)).await;
+            cluster.queue.record(revoked).await;
             return super::change(&cluster, &name, Option::take).await.map(|_| false);
         }
         let pool = self.pool.clone();
-        let Some(demand) = cluster.queue.look(move |queue| queue.demand(&pool)).await else { return Ok(true) };
+        let Some(demand) = cluster.queue.query(|reply| QueueQuery::Demand { pool: Box::new(pool), reply }).await else {
+            return Ok(true);
+        };
         let spare = self.follow_nodes(&demand).await;
         self.follow_provider().await;
         let (settings, now) = (&self.pool.settings, Timestamp::now());
@@ -120,12 +122,9 @@ impl Autoscaler {
     }
 
     async fn change_node(&self, action: NodeAction, name: &str) -> bool {
-        let names = [name.to_owned()];
-        let change = self
-            .cluster
-            .queue
-            .change(move |queue| queue.unknown_node(&names).is_some() || queue.change_nodes(&action, &names).is_ok());
-        change.await.unwrap_or(false)
+        let names = vec![name.to_owned()];
+        let changed = self.cluster.queue.request(|reply| QueueRequest::ChangeNodes { action, names, reply }).await;
+        matches!(changed, Some(Ok(()) | Err(NodeChangeError::UnknownNode(_))))
     }
 
     /// Returns how many nodes are idle, and kept for work that needs more of them.

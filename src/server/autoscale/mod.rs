@@ -92,7 +92,7 @@ async fn change<T>(cluster: &Cluster, name: &str, change: impl FnOnce(&mut Optio
     let mut pool = locked(&pools.all).get(name).cloned();
     let result = change(&mut pool);
     let change = Change::Pool(name.into(), pool.as_ref().map(serde_json::to_string).transpose()?);
-    cluster.queue.change(move |queue| queue.record(vec![change])).await.ok_or(io::Error::other("a commit failed"))?;
+    cluster.queue.record(vec![change]).await.ok_or(io::Error::other("a commit failed"))?;
     match pool {
         Some(pool) => locked(&pools.all).insert(name.into(), pool),
         None => locked(&pools.all).remove(name),

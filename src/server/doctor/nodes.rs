@@ -7,8 +7,8 @@ use rand::seq::SliceRandom;
 use tokio::sync::oneshot;
 
 use crate::actors::mailbox::Mailbox;
-use crate::actors::node::{Echo, NodeActor, ToNode};
 use crate::messages::findings::{Finding, Trouble, VERSION};
+use crate::messages::node::{Echo, ToNode};
 use crate::messages::views::NodeView;
 use crate::model::node::NodeState;
 use crate::model::time::Timestamp;
@@ -91,14 +91,14 @@ pub fn flapping(cluster: &Cluster) -> Option<Finding> {
     )
 }
 
-async fn echo(node: &Mailbox<NodeActor>, bytes: usize) -> Option<Echo> {
+async fn echo(node: &Mailbox<ToNode>, bytes: usize) -> Option<Echo> {
     let (reply, echo) = oneshot::channel();
     node.send(ToNode::Echo(bytes, reply));
     tokio::time::timeout(ECHO_TIMEOUT, echo).await.ok()?.ok()
 }
 
 /// What is odd about its round trips, if anything.
-async fn sweep(node: &Mailbox<NodeActor>) -> Option<String> {
+async fn sweep(node: &Mailbox<ToNode>) -> Option<String> {
     let (name, mut quickest) = (node.name(), [Duration::MAX; SIZES.len()]);
     let began = std::time::Instant::now();
     for at in (0..TRIES).flat_map(|_| 0..SIZES.len()).take_while(|_| began.elapsed() < 2 * ECHO_TIMEOUT) {

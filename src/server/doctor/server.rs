@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::actors::activity::{Activity, Cause};
 use crate::actors::meter::{ActorHealth, Meter};
+use crate::messages::activity::{Activity, Cause};
 use crate::messages::findings::{Finding, Trouble};
 use crate::messages::views::ActorView;
 use crate::model::units::{format_duration, format_size};
@@ -21,7 +21,7 @@ const FLOOD: u64 = 3000;
 pub fn is_serving(cluster: &Cluster) -> bool {
     let is_stuck =
         cluster.meters.iter().filter_map(|meter| meter.standstill()).any(|(_, length)| length >= STUCK_AFTER);
-    !is_stuck && cluster.space.shortage().is_none()
+    !is_stuck && cluster.space.last().shortage.is_none()
 }
 
 pub async fn examine(cluster: &Cluster) -> Vec<Finding> {
@@ -124,12 +124,12 @@ fn restarts(cluster: &Cluster) -> Option<Finding> {
 
 fn low_disk(cluster: &Cluster) -> Option<Finding> {
     let folder = cluster.settings.store.folder().display();
-    let free = cluster.space.low_on_room().map(|free| format!("{} is free in {folder}", format_size(free)));
+    let free = cluster.space.last().low_on_room.map(|free| format!("{} is free in {folder}", format_size(free)));
     let advice = "free some room, perhaps with `dunlin prune --older-than 7d`, and set `retention`";
     Finding::of(
         Trouble::LowDisk,
         "the server's disk is short of room",
-        cluster.space.problem().into_iter().chain(free),
+        cluster.space.last().problem.into_iter().chain(free),
         advice,
     )
 }

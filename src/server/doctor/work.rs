@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::messages::findings::{Finding, Trouble};
+use crate::messages::queue::{QueueQuery, Troubles};
 use crate::messages::views::NodeTotals;
 use crate::messages::why::WaitReason;
 use crate::messages::wire::client::JobFilter;
@@ -22,16 +23,17 @@ const IDLE: (u64, Duration) = (4, Duration::from_millis(200));
 
 /// Nothing if the Queue does not answer, which is a finding of its own.
 pub async fn examine(cluster: &Cluster) -> Result<Vec<Finding>> {
-    let (count, misfits) = cluster.queue.peek(|queue| queue.misfits(MOST_UNFIT_JOBS)).await.unwrap_or_default();
+    let (count, misfits) = cluster
+        .queue
+        .query_if_quick(|reply| QueueQuery::Misfits { most: MOST_UNFIT_JOBS, reply })
+        .await
+        .unwrap_or_default();
     let advice =
         "`dunlin why JOB` says what to change with `dunlin edit`; or add a node, raise the limit, or cancel it";
     let unfit = Finding::of(Trouble::UnfitJobs, format!("jobs that can never run: {count}"), misfits, advice)
         .filter(|_| !cluster.pools.awaits_nodes());
-    let (gpus, files, outputs) = cluster
-        .queue
-        .peek(|queue| (queue.lost_gpus(), queue.memory_left_behind(), queue.output_limits_reached()))
-        .await
-        .unwrap_or_default();
+    let Troubles { lost_gpus: gpus, memory_left_behind: files, output_limits_reached: outputs } =
+        cluster.queue.query_if_quick(|reply| QueueQuery::Troubles { reply }).await.unwrap_or_default();
     let outputs = cluster.readers.read(|store| {
         let advise = |(scope, limit)| Ok(format!("{limit}; {}", what_to_prune(store, &scope)?));
         outputs.into_iter().take(MOST_OUTPUT_LIMITS).map(advise).collect::<Result<Vec<_>>>()
@@ -64,7 +66,11 @@ pub async fn examine(cluster: &Cluster) -> Result<Vec<Finding>> {
 
 /// With a pool, nodes come only while work waits, so an empty partition is no fault.
 async fn empty_partitions(cluster: &Cluster) -> Option<Finding> {
-    let partitions = cluster.queue.peek(|queue| queue.partitions()).await.filter(|_| cluster.pools.all().is_empty())?;
+    let partitions = cluster
+        .queue
+        .query_if_quick(|reply| QueueQuery::Partitions { reply })
+        .await
+        .filter(|_| cluster.pools.all().is_empty())?;
     let empty = partitions.into_iter().filter(|partition| partition.nodes == 0);
     Finding::of(
         Trouble::EmptyPartitions,
@@ -89,7 +95,8 @@ async fn idle_cpus(cluster: &Cluster) -> Result<Option<Finding>> {
         oldest.iter().filter(|job| job.tasks.waiting > 0 && Timestamp::now().since(job.submitted_at) >= WAITING_FOR);
     let jobs: Vec<JobId> = waiting.map(|job| job.id).collect();
     let asked = jobs.clone();
-    let reasons = cluster.queue.peek(move |queue| queue.wait_reasons(&asked)).await.unwrap_or_default();
+    let reasons =
+        cluster.queue.query_if_quick(|reply| QueueQuery::WaitReasons { jobs: asked, reply }).await.unwrap_or_default();
     let mut by_reason: BTreeMap<(WaitReason, &str), Vec<JobId>> = BTreeMap::new();
     for (job, reason) in jobs.into_iter().zip(reasons) {
         reason

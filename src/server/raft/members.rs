@@ -8,8 +8,8 @@ use openraft::{ChangeMembers, Instant, RaftMetrics};
 use tokio::time::timeout;
 
 use super::{LEASE, Replica};
-use crate::actors::node::ToNode;
 use crate::messages::findings::{Finding, Trouble};
+use crate::messages::node::ToNode;
 use crate::messages::wire::raft::{
     Application, Decision, FOUNDER, Progress, RaftIdentity, RaftMember, ServerRole, ServerView, Servers,
 };

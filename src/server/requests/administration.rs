@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::{Exchange, Served, refuse};
 use crate::exec::users;
+use crate::messages::queue::{self, NodeChangeError, QueueRequest};
 use crate::messages::wire::client::{NodeAction, Reply};
 use crate::model::limits::NAME_BYTES;
 use crate::model::node::{Window, validate_user};
 use crate::model::policy::Limits;
 use crate::model::pool::PoolSettings;
 use crate::model::time::Timestamp;
-use crate::sched::queue::Queue;
 use crate::server::autoscale;
 use crate::server::raft::members;
 
@@ -34,11 +34,11 @@ impl Exchange {
             NodeAction::Reserve(Some(user)) => self.check_user(user).await?,
             _ => {}
         }
-        let change = move |queue: &mut Queue| match queue.unknown_node(&names) {
-            Some(name) => refuse!(Missing: "there is no node named {name}"),
-            None => Ok(queue.change_nodes(&action, &names)?),
-        };
-        self.change(change).await?
+        match self.request(|reply| QueueRequest::ChangeNodes { action, names, reply }).await? {
+            Ok(()) => Ok(()),
+            Err(NodeChangeError::UnknownNode(name)) => refuse!(Missing: "there is no node named {name}"),
+            Err(NodeChangeError::Invalid(cause)) => Err(cause.into()),
+        }
     }
 
     pub(super) async fn add_pool(&mut self, settings: PoolSettings) -> Served {
@@ -84,7 +84,7 @@ impl Exchange {
 
     pub(super) async fn cap(&mut self, user: String, limits: Option<Limits>) -> Served {
         self.check_user(&user).await?;
-        self.change(move |queue| queue.set_cap(user, limits)).await
+        self.request(|reply| QueueRequest::SetCap { user, limits, reply }).await
     }
 
     pub(super) async fn reload(&mut self) -> Served {
@@ -103,15 +103,20 @@ impl Exchange {
         if let Some(unknown) = unknown.await.ok().filter(|unknown| !unknown.is_empty()) {
             self.reply(Reply::Note(format!("the server's host knows no {unknown}")))?;
         }
-        for empty in self.change(|queue| queue.partitions()).await?.iter().filter(|partition| partition.nodes == 0) {
+        for empty in self
+            .request(|reply| QueueRequest::Partitions { reply })
+            .await?
+            .iter()
+            .filter(|partition| partition.nodes == 0)
+        {
             self.reply(Reply::Note(format!("the partition {} has no nodes", empty.name)))?;
         }
         Ok(())
     }
 
     /// For what only the Queue knows.
-    pub(super) async fn show<T: Send + 'static>(&mut self, view: fn(&mut Queue) -> T, reply: fn(T) -> Reply) -> Served {
-        let view = self.change(view).await?;
+    pub(super) async fn show<T>(&mut self, ask: fn(queue::Reply<T>) -> QueueRequest, reply: fn(T) -> Reply) -> Served {
+        let view = self.request(ask).await?;
         self.reply(reply(view))
     }
 

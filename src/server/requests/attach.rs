@@ -6,13 +6,13 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::resolve::array_of;
 use super::{Exchange, Failure, NextRequest, Served, refuse};
+use crate::messages::queue::{AttachOutcome, QueueRequest};
 use crate::messages::wire::client::Reply;
 use crate::messages::wire::tunnel::{AttachRequest, Rendezvous, TunnelFrame};
 use crate::model::ids::{AttemptKey, JobId};
 use crate::model::signal::TaskSignal;
 use crate::model::steps::{Room, StepNeed};
 use crate::model::target::Target;
-use crate::sched::queue::AttachOutcome;
 use crate::server::tunnels;
 use crate::server::watches::Interest;
 
@@ -51,8 +51,8 @@ impl Exchange {
         let mut delay = CALL_AGAIN_AFTER.0;
         loop {
             let attach_outcome = match attach_request.clone() {
-                Some(attach_request) => {
-                    Some(self.change(move |queue| queue.attach(job, attach_id, &attach_request)).await?)
+                Some(request) => {
+                    Some(self.request(|reply| QueueRequest::Attach { job, attach_id, request, reply }).await?)
                 }
                 None => None,
             };
@@ -87,7 +87,7 @@ impl Exchange {
             [span] if span.len() == 1 => array.index_at(span.start),
             _ => refuse!("name one task, as in {job}.{}", array.index_at(0)),
         };
-        match self.change(move |queue| queue.allocation(job, index)).await? {
+        match self.request(|reply| QueueRequest::Allocation { job, index, reply }).await? {
             Some(allocation) if !allocation.shares.is_empty() => self.reply(Reply::Allocation(Box::new(allocation))),
             _ => refuse!("task {job}.{index} is not running"),
         }
@@ -96,14 +96,16 @@ impl Exchange {
     pub(super) async fn step(&mut self, key: AttemptKey, need: StepNeed) -> Served {
         self.own_job(key.job, "run commands in it").await?;
         self.step = None;
-        let known = self.cluster.steps.due_for_review();
-        let asking = self.change(move |queue| {
-            let ended =
-                known.map(|known| Vec::from_iter(known.into_iter().filter(|key| queue.attempt(*key).is_none())));
-            (queue.shares_of(key), ended)
+        let review = self.cluster.steps.due_for_review();
+        let asking = self.request(|reply| QueueRequest::AttemptShares {
+            key,
+            review: review.clone().unwrap_or_default(),
+            reply,
         });
         let (shares, ended) = asking.await?;
-        ended.inspect(|ended| self.cluster.steps.forget(ended));
+        if review.is_some() {
+            self.cluster.steps.forget(&ended);
+        }
         let Some(shares) = shares else { refuse!("the task has ended") };
         let Some(parts) = need.place(&shares.iter().map(Room::from).collect::<Vec<_>>()) else {
             refuse!("the step asks for more nodes, CPUs or GPUs than its task has");
@@ -124,8 +126,7 @@ impl Exchange {
     pub(super) async fn signal(&mut self, targets: Vec<Target>, signal: TaskSignal) -> Served {
         let mut count = 0;
         for selections in self.resolve(targets).await?.chunks(512).map(<[_]>::to_vec) {
-            count +=
-                self.change(move |queue| selections.iter().map(|one| queue.signal(one, signal)).sum::<u64>()).await?;
+            count += self.request(|reply| QueueRequest::Signal { selections, signal, reply }).await?;
         }
         self.reply(Reply::Signalled(count))
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::resolve::{Only, resolve};
 use super::{Exchange, Failure, Served, refuse};
+use crate::messages::queue::QueueRequest;
 use crate::messages::wire::client::{Controlled, Reply};
 use crate::model::Invalid;
 use crate::model::edit::Edit;
@@ -36,20 +37,9 @@ impl Exchange {
         }
         let mut pending = VecDeque::from(selections);
         while !pending.is_empty() {
-            let mut slice: VecDeque<Selection> = pending.drain(..pending.len().min(JOBS_PER_MESSAGE)).collect();
+            let selections: VecDeque<Selection> = pending.drain(..pending.len().min(JOBS_PER_MESSAGE)).collect();
             let (states, by) = (states.clone(), self.requester());
-            let applying = self.change(move |queue| {
-                let mut done = Controlled::default();
-                while let Some(selection) = slice.pop_front() {
-                    let (part, rest) = queue.control(action, &selection, &states, &by).unwrap_or_default();
-                    done.add(part);
-                    if let Some(rest) = rest {
-                        slice.push_front(rest);
-                        break;
-                    }
-                }
-                (done, slice)
-            });
+            let applying = self.request(|reply| QueueRequest::Control { action, selections, states, by, reply });
             let (part, left) = applying.await?;
             done.add(part);
             left.into_iter().rev().for_each(|selection| pending.push_front(selection));
@@ -105,9 +95,15 @@ impl Exchange {
             if edit.changes_code() {
                 self.require_owner(job, &view.user, "change what it runs")?;
             }
-            let (owner, edit) = (person(&self.cluster, view.user).await.map_err(Failure::invalid)?, edit.clone());
-            let editing = self.change(move |queue| {
-                (!is_range || queue.is_editable(job, &edit)).then(|| queue.edit(job, &edit, &owner, by_admin))
+            let (owner, edit) =
+                (person(&self.cluster, view.user).await.map_err(Failure::invalid)?, Box::new(edit.clone()));
+            let editing = self.request(|reply| QueueRequest::Edit {
+                job,
+                edit,
+                owner,
+                by_admin,
+                skip_if_started: is_range,
+                reply,
             });
             let Some(misfit) = editing.await? else {
                 skipped += 1;

@@ -3,6 +3,7 @@
 use super::submit::check_parent_count;
 use super::upload::Upload;
 use super::{Exchange, Failure, Served, refuse};
+use crate::messages::queue::QueueRequest;
 use crate::messages::wire::client::{Flow, Reply, Submitted};
 use crate::model::dependency::{check_counterparts, validate_flow_name, validate_step_name};
 use crate::model::limits;
@@ -60,7 +61,11 @@ impl Exchange {
         });
         checking.await?;
         self.check_space()?;
-        let submitted = self.cluster.queue.change(move |queue| queue.submit_flow(owner, flow, nonce)).await;
+        let submitted = self
+            .cluster
+            .queue
+            .request(|reply| QueueRequest::SubmitFlow { owner, flow: Box::new(flow), nonce, reply })
+            .await;
         Ok(submitted.ok_or(Failure::Connection)??)
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::notes;
 use super::resolve::{Only, Unpruned, resolve, spec_of};
-use super::{Exchange, Served, refuse};
+use super::{Exchange, Served, notes, refuse};
+use crate::messages::queue::QueueQuery;
 use crate::messages::views::{JobView, TaskView};
 use crate::messages::wire::client::{JobFilter, LogQuery, Reply};
 use crate::model::array::{Array, Part};
@@ -144,7 +144,7 @@ impl Exchange {
             .retain(|job| job.tasks.waiting + job.tasks.held > 0 || matches!(job.state, State::Waiting | State::Held));
         let ids: Vec<JobId> = waiting.iter().map(|job| job.id).collect();
         if !ids.is_empty() {
-            let reasons = self.cluster.queue.peek(move |queue| queue.wait_reasons(&ids)).await;
+            let reasons = self.cluster.queue.query_if_quick(|reply| QueueQuery::WaitReasons { jobs: ids, reply }).await;
             waiting.iter_mut().zip(reasons.unwrap_or_default()).for_each(|(job, reason)| job.reason = reason);
         }
     }

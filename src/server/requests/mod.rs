@@ -34,12 +34,12 @@ use super::cluster::Cluster;
 pub use super::keyed_mutex::KeyedMutex;
 use super::staging_gc::Pin;
 use super::{doctor, metrics};
-use crate::actors::activity::{Activity, Cause, REQUEST};
+use crate::messages::activity::{Activity, Cause, REQUEST};
+use crate::messages::queue::{self, QueueRequest, Requester};
 use crate::messages::wire::client::{ErrorKind, Reply, Request};
 use crate::model::Invalid;
 use crate::model::ids::{Digest, JobId};
 use crate::net::connection::Connection;
-use crate::sched::queue::{Queue, Requester};
 use crate::store::{Reader, StoreError};
 
 /// All that serving a request needs. It is with the request while that is served, so requests never overlap.
@@ -164,6 +164,19 @@ impl Exchange {
     async fn serve(&mut self, request: Request) -> Served {
         self.caller.renew(&self.cluster).await?;
         self.authorize(&request)?;
+        // These go by `space.last()`. Measuring here, and not for each job, keeps the jobs of one request in order.
+        if matches!(
+            request,
+            Request::Submit { .. }
+                | Request::SubmitMany { .. }
+                | Request::Flow { .. }
+                | Request::Rows { .. }
+                | Request::Add(..)
+                | Request::Metrics
+                | Request::Doctor(_)
+        ) {
+            self.cluster.space.read().await;
+        }
         match request {
             Request::Submit { submission, nonce, repeated } => self.submit(*submission, nonce, repeated).await,
             Request::Flow { flow, nonce, repeated } => self.submit_flow(*flow, nonce, repeated).await,
@@ -197,9 +210,9 @@ impl Exchange {
             Request::Revoke(ids) => self.revoke(ids).await,
             Request::Edit(targets, edit) => self.edit(targets, *edit).await,
             Request::Why(target) => self.why(target).await,
-            Request::Shares => self.show(Queue::shares, Reply::Shares).await,
-            Request::Limits => self.show(|queue| queue.limits(), Reply::Limits).await,
-            Request::Partitions => self.show(|queue| queue.partitions(), Reply::Partitions).await,
+            Request::Shares => self.show(|reply| QueueRequest::Shares { reply }, Reply::Shares).await,
+            Request::Limits => self.show(|reply| QueueRequest::Limits { reply }, Reply::Limits).await,
+            Request::Partitions => self.show(|reply| QueueRequest::Partitions { reply }, Reply::Partitions).await,
             Request::Usage { since, by_account } => self.usage(since, by_account).await,
             Request::Cap(user, limits) => self.cap(user, limits).await,
             Request::Reload => self.reload().await,
@@ -314,8 +327,9 @@ impl Exchange {
         Requester { name, is_admin: self.caller.is_admin(&self.cluster) }
     }
 
-    async fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Queue) -> T + Send + 'static) -> Served<T> {
-        let result = self.cluster.queue.change(change).await;
+    /// Gives the Queue's answer once that is on disk.
+    async fn request<T>(&self, build: impl FnOnce(queue::Reply<T>) -> QueueRequest) -> Served<T> {
+        let result = self.cluster.queue.request(build).await;
         result.ok_or_else(|| Failure::unable("the server could not store this change; its log says why".into()))
     }
 

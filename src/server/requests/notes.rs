@@ -3,6 +3,7 @@
 
 use super::resolve::spec_of;
 use super::{Exchange, Served};
+use crate::messages::queue::QueueQuery;
 use crate::messages::wire::client::Reply;
 use crate::model::ids::JobId;
 use crate::model::policy::Scope;
@@ -88,7 +89,8 @@ impl Exchange {
         if !self.cluster.watches.held_output.borrow().contains(&job) {
             return Ok(());
         }
-        let Some((scope, limit)) = self.cluster.queue.peek(move |queue| queue.output_hold_of(job)).await.flatten()
+        let Some((scope, limit)) =
+            self.cluster.queue.query_if_quick(|reply| QueueQuery::OutputHold { job, reply }).await.flatten()
         else {
             return Ok(());
         };

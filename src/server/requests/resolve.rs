@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::{Served, refuse};
+use crate::messages::queue::Requester;
 use crate::model::array::Array;
 use crate::model::ids::{JobId, Position};
 use crate::model::limits::SELECTED_PARTS;
 use crate::model::spec::JobSpec;
 use crate::model::target::{Jobs, Selection, Target};
-use crate::sched::queue::Requester;
 use crate::store::Reader;
 
 /// Narrows what targets stand for.

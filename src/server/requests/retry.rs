@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 
 use super::changes::check_requirement;
 use super::{Exchange, Failure, Served, refuse};
+use crate::messages::queue::{QueueRequest, Retry, RetryOutcome};
 use crate::messages::wire::client::{Controlled, Reply};
-use crate::model::Invalid;
 use crate::model::edit::Edit;
 use crate::model::ids::JobId;
 use crate::model::state::State;
@@ -142,17 +142,12 @@ impl Exchange {
                 Some(fix) => Some((fix, person(&cluster, view.user).await.map_err(Failure::invalid)?)),
                 None => None,
             };
-            let (slice, states, by) = (selection.clone(), states.to_vec(), self.requester());
-            let retrying = self.change(move |queue| {
-                stored.into_iter().for_each(|stored| queue.restore_job(stored));
-                let misfit = edit.map(|(fix, owner)| queue.fix(&slice, &fix, &owner, by.is_admin)).transpose()?;
-                Ok::<_, Invalid>((misfit.flatten(), queue.control(action, &slice, &states, &by)))
-            });
-            let (misfit, part, rest) = match retrying.await? {
+            let (states, by) = (states.to_vec(), self.requester());
+            let retry = Box::new(Retry { stored, fix: edit, action, selection: selection.clone(), states, by });
+            let (misfit, part, rest) = match self.request(|reply| QueueRequest::Retry { retry, reply }).await? {
                 Err(cause) => return Ok(refusal(cause)),
-                // It or a parent finished between the read and now, so the next read finds it finished.
-                Ok((_, None)) => continue,
-                Ok((misfit, Some((part, rest)))) => (misfit, part, rest),
+                Ok(RetryOutcome::Stale) => continue,
+                Ok(RetryOutcome::Done { misfit, done, rest }) => (misfit, done, rest),
             };
             note = note.or(misfit);
             done.add(part);

@@ -42,7 +42,7 @@ impl Guard {
             // All that the thread writes is temporary files, for sorting; and the log cannot start over while it reads.
             let counters = std::fs::read_to_string("/proc/thread-self/io").unwrap_or_default();
             let written = counters.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok()).unwrap_or(0);
-            let limit = if self.cluster.space.has_room_for_output() { SQL_DISK_BYTES } else { SPARE_BYTES };
+            let limit = if self.cluster.space.blocking.has_room_for_output() { SQL_DISK_BYTES } else { SPARE_BYTES };
             if written + log_bytes(&self.cluster).saturating_sub(self.log_bytes) > limit {
                 self.disk_limit_passed.get_or_init(|| limit);
             }

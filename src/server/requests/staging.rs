@@ -8,6 +8,7 @@ use tokio::task::spawn_blocking;
 
 use super::resolve::spec_of;
 use super::{Exchange, Failure, Served, refuse};
+use crate::messages::queue::{QueueQuery, QueueRequest};
 use crate::messages::wire::client::Reply;
 use crate::messages::wire::helper::{HomeHelperRequest, ResultHeader};
 use crate::model::ids::{AttemptKey, Digest, JobId};
@@ -69,7 +70,7 @@ impl Exchange {
         let staged = self.cluster.settings.store.staged();
         // A task that has asked to be requeued may exit before it is told to.
         let is_requeued =
-            self.cluster.queue.look(move |queue| queue.is_requeued(key)).await.ok_or(Failure::Connection)?;
+            self.cluster.queue.query(|reply| QueueQuery::IsRequeued { key, reply }).await.ok_or(Failure::Connection)?;
         let checkpoint = staged.checkpoint(job, index);
         if ending == Ending::Interruption || is_requeued {
             let copy = staged.duplicate(&file).map_err(unusable)?;
@@ -135,7 +136,12 @@ impl Exchange {
     }
 
     async fn current_attempt(&self, key: AttemptKey) -> Served<u32> {
-        let attempt = self.cluster.queue.change(move |queue| queue.attempt(key)).await.ok_or(Failure::Connection)?;
+        let attempt = self
+            .cluster
+            .queue
+            .request(|reply| QueueRequest::Attempt { key, reply })
+            .await
+            .ok_or(Failure::Connection)?;
         attempt.ok_or_else(|| Failure::invalid("the task has been taken from this node".into()))
     }
 
@@ -179,8 +185,11 @@ impl Exchange {
             unpacker.drain(|block| {
                 let bytes = block.len() as u64;
                 allowance.check(length + bytes)?;
-                let _room =
-                    cluster.space.promise_output(bytes).ok_or(io::Error::other("the server's disk is too full"))?;
+                let _room = cluster
+                    .space
+                    .blocking
+                    .promise_output(bytes)
+                    .ok_or(io::Error::other("the server's disk is too full"))?;
                 file.write_all(block)?;
                 start_writing_out(file.as_file(), length..length + bytes)?;
                 length += bytes;

@@ -1,6 +1,7 @@
 //! `status`. It depends on no actor, so it answers even when one is stuck.
 
 use super::{Exchange, Served};
+use crate::messages::queue::QueueQuery;
 use crate::messages::views::{ActorView, NodeTotals, QueueTotals, StatusView};
 use crate::messages::wire::client::Reply;
 use crate::model::ids::JobId;
@@ -11,23 +12,18 @@ impl Exchange {
     pub(super) async fn status(&mut self) -> Served {
         let Totals { nodes, queue } = self.cluster.stats.totals();
         let unfit = if queue.tasks.waiting > 0 {
-            self.cluster.queue.peek(|queue| queue.unfit_jobs()).await.flatten()
+            self.cluster.queue.query_if_quick(|reply| QueueQuery::UnfitJobs { reply }).await.flatten()
         } else {
             None
         };
+        let disk_problem = self.cluster.space.read().await.problem;
         let actors: Vec<ActorView> = self.cluster.meters.iter().map(|meter| meter.view()).collect();
         self.reply(Reply::Status(Box::new(StatusView {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
             started_at: self.cluster.started_at,
             listen: self.cluster.settings.listen.clone(),
-            problems: self
-                .cluster
-                .space
-                .problem()
-                .into_iter()
-                .chain(problems(&nodes, &queue, unfit, &actors))
-                .collect(),
+            problems: disk_problem.into_iter().chain(problems(&nodes, &queue, unfit, &actors)).collect(),
             nodes,
             queue,
             actors,

@@ -7,6 +7,7 @@ use super::resolve::{Only, resolve, spec_of};
 use super::upload::Upload;
 use super::{Exchange, Failure, Served, refuse};
 use crate::compat::server::condor_log;
+use crate::messages::queue::{QueueRequest, SubmitOutcome};
 use crate::messages::wire::client::{Reply, Submission, Submitted};
 use crate::model::dependency::{Dependency, Endings, check_counterparts};
 use crate::model::environment::Environment;
@@ -126,17 +127,19 @@ impl Exchange {
         let (mut endings, has_pool) = (Endings::new(), self.cluster.pools.could_serve(&submission.spec));
         loop {
             let owner = self.caller.person.name.clone();
-            let submitting =
-                self.cluster.queue.change(move |queue| match queue.knows_parents(&submission.spec, &endings) {
-                    true => Ok(queue.submit(owner, submission, &endings, nonce)),
-                    false => Err(Box::new(submission)),
-                });
+            let submitting = self.cluster.queue.request(|reply| QueueRequest::Submit {
+                owner,
+                submission: Box::new(submission),
+                parents: endings,
+                nonce,
+                reply,
+            });
             // If the Queue restarts, hanging up makes the client try again.
             submission = match submitting.await.ok_or(Failure::Connection)? {
-                Ok(submitted) => {
+                SubmitOutcome::Decided(submitted) => {
                     return Ok(submitted.map(|one| Submitted { misfit: one.misfit.filter(|_| !has_pool), ..one })?);
                 }
-                Err(returned) => *returned,
+                SubmitOutcome::NeedsParents(returned) => *returned,
             };
             let after = submission.spec.after.clone();
             endings = self.read(move |store| Ok(store.endings(&after, &mut Endings::new())?)).await?;
@@ -187,7 +190,7 @@ impl Exchange {
     }
 
     pub(super) fn check_space(&self) -> Served {
-        if let Some(cause) = self.cluster.space.shortage() {
+        if let Some(cause) = self.cluster.space.last().shortage {
             refuse!(Unable: "{cause}; free some room, perhaps with `dunlin prune`");
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! Making, listing and revoking tokens. A user can do so for their own.
 
 use super::{Exchange, Served, refuse};
-use crate::actors::queue::ToQueue;
 use crate::messages::batch::Change;
+use crate::messages::queue::{QueueRequest, ToQueue};
 use crate::messages::views::TokenView;
 use crate::messages::wire::client::Reply;
 use crate::messages::wire::hello::{Credential, Secret, TokenKind};
@@ -50,7 +50,7 @@ impl Exchange {
             token.secret.digest(),
             Credential { kind, user, tasks_only, created_at: Timestamp::now() },
         );
-        self.change(move |queue| queue.record(vec![change])).await?;
+        self.request(|reply| QueueRequest::Record { changes: vec![change], reply }).await?;
         self.reply(Reply::Token(token.to_string()))
     }
 
@@ -79,7 +79,7 @@ impl Exchange {
             digests.push(*digest);
         }
         let changes = digests.iter().copied().map(Change::Revoked).collect();
-        self.change(move |queue| queue.record(changes)).await?;
+        self.request(|reply| QueueRequest::Record { changes, reply }).await?;
         self.cluster.revoked.send_modify(|revoked| revoked.extend(&digests));
         digests.into_iter().for_each(|digest| self.cluster.queue.send(ToQueue::Revoked(digest)));
         Ok(())

@@ -57,7 +57,7 @@ impl Exchange {
         self.check_space()?;
         (stored.count, stored.longest) = (stored.count + rows.len() as u32, stored.longest.max(longest as u32));
         let change = Change::Rows { sweep: stored.id, first, rows };
-        self.cluster.queue.change(|queue| queue.record(vec![change])).await.ok_or(Failure::Connection)?;
+        self.cluster.queue.record(vec![change]).await.ok_or(Failure::Connection)?;
         self.upload = Some(upload);
         Ok(())
     }

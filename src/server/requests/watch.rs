@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::listings::existing_node;
-use super::notes;
 use super::resolve::{Unpruned, array_of, check_access};
-use super::{Exchange, Failure, Served, refuse};
+use super::{Exchange, Failure, Served, notes, refuse};
+use crate::messages::queue::QueueRequest;
 use crate::messages::wire::client::{Follow, Reply, Unsuccessful, Watch, Watched};
 use crate::model::ids::JobId;
 use crate::model::node::Avoided;
@@ -159,7 +159,7 @@ impl Exchange {
         let parts: Vec<JobId> = selections.iter().filter(|one| one.positions.is_some()).map(|one| one.job).collect();
         let partial = !parts.is_empty();
         if partial {
-            self.cluster.queue.change(move |queue| parts.into_iter().for_each(|job| queue.watch_closely(job))).await;
+            self.cluster.queue.request(|reply| QueueRequest::WatchClosely { jobs: parts, reply }).await;
         }
         let entry = |selection| WatchedJob {
             selection,

@@ -1,6 +1,7 @@
 //! `why`: the Queue says why tasks wait, and the store why they failed.
 
 use super::{Exchange, Served, refuse};
+use crate::messages::queue::QueueRequest;
 use crate::messages::views::{JobView, TaskView};
 use crate::messages::why::{Cause, Why};
 use crate::messages::wire::client::Reply;
@@ -38,7 +39,7 @@ impl Exchange {
                 Ok((state, counts.waiting + counts.held > 0 || spec.is_open(), failures.collect(), cancelled))
             });
             let (state, may_wait, failures, cancelled) = reading.await?;
-            let waiting = if may_wait { self.change(move |queue| queue.why(job)).await? } else { None };
+            let waiting = if may_wait { self.request(|reply| QueueRequest::Why { job, reply }).await? } else { None };
             self.reply(Reply::Why(Box::new(Why { job, state, waiting, failures, cancelled })))?;
         }
         Ok(())

@@ -3,104 +3,36 @@
 //! One batch is with the Store at a time, and the next carries all that happened meanwhile. After a panic or a failed
 //! commit the Queue is rebuilt from the store, and nodes rejoin as they do after a restart.
 
+mod requests;
+
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::sync::oneshot;
-
-use super::activity::Activity;
 use super::mailbox::{Behaviour, Mailbox, This};
-use super::negotiator::Negotiator;
-use super::node::{NodeActor, ToNode};
-use super::store::{AfterCommit, StoreActor, ToStore};
-use super::supervisor::{Supervisor, ToSupervisor};
+use crate::messages::activity::Activity;
 use crate::messages::batch::Snapshot;
-use crate::messages::shard::FromShard;
+use crate::messages::node::{Dispatch, Link, Refusal, ToNode};
+use crate::messages::queue::{Reply, ToQueue};
+use crate::messages::shard::ToShard;
+use crate::messages::store::{AfterCommit, ToStore};
+use crate::messages::supervisor::ToSupervisor;
 use crate::messages::wire::hello::Join;
 use crate::messages::wire::node::Event;
 use crate::model::ids::{Digest, LinkId};
 use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
-use crate::sched::queue::{Dispatch, Link, Queue, QueueSettings, Refusal, TICK};
+use crate::sched::queue::{Queue, QueueSettings, TICK};
 use crate::server::watches::Watches;
 
 /// A commit waits for the shards, so that a submit or a result shares one with the grant that it allows; but no longer
 /// than this for a shard that is stuck.
 const OFFER_PATIENCE: Duration = Duration::from_millis(2);
 
-/// For this long after a client was answered, results that nobody waits for are kept for its next request. Committed by
-/// themselves, they would make that request wait for two syncs.
-const LINGER: Duration = Duration::from_millis(10);
-
-const PEEK_PATIENCE: Duration = Duration::from_millis(250);
-
-/// A change that a session asks for. It returns the delivery of its answer.
-type Operation = Box<dyn FnOnce(&mut Queue) -> AfterCommit + Send>;
-
-pub type JoinReply = oneshot::Sender<Result<(), Refusal>>;
-
-pub enum ToQueue {
-    Operation(Activity, Operation),
-    /// Answered at once, from a state that may be ahead of the store's.
-    Peek(Activity, Box<dyn FnOnce(&Queue) + Send>),
-    /// With its token, unless it is the server's own user.
-    Join(Link, Box<Join>, Option<Digest>, Mailbox<NodeActor>, JoinReply),
-    Revoked(Digest),
-    Report(LinkId, Vec<Event>),
-    Disconnected(LinkId),
-    Shard(FromShard),
-    ShardLost(usize),
-    Committed {
-        epoch: u64,
-    },
-    /// A commit was given up, so the state here is ahead of the store's.
-    Rebuild,
-    Tick {
-        epoch: u64,
-    },
-    StopWaitingForOffer,
-    StopLingering,
-    /// Only so that what is pending goes out.
-    Wake,
-}
-
-impl Mailbox<QueueActor> {
-    /// Returns once the change is on disk, or None if that failed.
-    pub async fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Queue) -> T + Send + 'static) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        self.send(ToQueue::Operation(
-            Activity::of_caller(),
-            Box::new(|queue| {
-                let result = change(queue);
-                Box::new(|| drop(reply.send(result)))
-            }),
-        ));
-        answer.await.ok()
-    }
-
-    /// Without waiting for a commit, so what it sees may not be on disk yet.
-    pub async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Queue) -> T + Send + 'static) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        let answering = |queue: &Queue| {
-            if !reply.is_closed() {
-                let _ = reply.send(look(queue));
-            }
-        };
-        self.send(ToQueue::Peek(Activity::of_caller(), Box::new(answering)));
-        answer.await.ok()
-    }
-
-    /// For what only adorns an answer: None unless the Queue is quick to reply.
-    pub async fn peek<T: Send + 'static>(&self, look: impl FnOnce(&Queue) -> T + Send + 'static) -> Option<T> {
-        tokio::time::timeout(PEEK_PATIENCE, self.look(look)).await.ok()?
-    }
-}
-
 pub struct Peers {
-    pub store: Mailbox<StoreActor>,
-    pub negotiators: Vec<Mailbox<Negotiator>>,
-    pub supervisor: Mailbox<Supervisor>,
+    pub store: Mailbox<ToStore>,
+    pub negotiators: Vec<Mailbox<ToShard>>,
+    pub supervisor: Mailbox<ToSupervisor>,
     pub watches: Arc<Watches>,
 }
 
@@ -108,14 +40,10 @@ pub struct QueueActor {
     queue: Queue,
     settings: QueueSettings,
     peers: Peers,
-    nodes: HashMap<LinkId, Mailbox<NodeActor>>,
+    nodes: HashMap<LinkId, Mailbox<ToNode>>,
     /// Waiting for the next batch.
     after_commit: Vec<AfterCommit>,
     committing: bool,
-    /// Whether the batch that is with the Store answers a client, and when one last did.
-    answering: bool,
-    answered_at: Option<Instant>,
-    lingering: bool,
     /// Whether the next batch may wait for an offer. It does so once at most.
     may_wait: bool,
     timing_offer: bool,
@@ -131,46 +59,33 @@ impl QueueActor {
             nodes: HashMap::new(),
             after_commit: Vec::new(),
             committing: false,
-            answering: false,
-            answered_at: None,
-            lingering: false,
             may_wait: true,
             timing_offer: false,
             ticking: false,
         }
     }
 
-    fn join(&mut self, link: Link, join: Join, token: Option<Digest>, node: Mailbox<NodeActor>, reply: JoinReply) {
-        let verdict = self.queue.join(link, join, token).map(|replaced| {
+    fn join(
+        &mut self,
+        link: Link,
+        join: Join,
+        token: Option<Digest>,
+        node: Mailbox<ToNode>,
+        reply: Reply<Result<(), Refusal>>,
+    ) {
+        let result = self.queue.join(link, join, token).map(|replaced| {
             if let Some(old) = replaced.and_then(|old| self.nodes.remove(&old)) {
                 old.send(ToNode::Close("a newer connection replaced it"));
             }
             self.nodes.insert(link.id, node);
         });
-        self.after_commit.push(Box::new(move || drop(reply.send(verdict))));
-    }
-
-    fn lingers(&mut self, this: &This<Self>) -> bool {
-        let is_unhurried = self.after_commit.is_empty() && self.queue.has_only_results();
-        let until = self.answered_at.filter(|_| is_unhurried).map(|at| at + LINGER);
-        let Some(until) = until.filter(|until| Instant::now() < *until && self.peers.watches.are_none()) else {
-            return false;
-        };
-        if !std::mem::replace(&mut self.lingering, true) {
-            let watches = self.peers.watches.clone();
-            this.mailbox.send_when(async move {
-                let _ = tokio::time::timeout_at(until.into(), watches.subscribed.notified()).await;
-                ToQueue::StopLingering
-            });
-        }
-        true
+        self.after_commit.push(Box::new(move || drop(reply.send(result))));
     }
 
     fn commit(&mut self) {
         let (batch, dispatches) = self.queue.take_batch();
         let held = self.queue.jobs_with_held_output();
         self.peers.watches.held_output.send_if_modified(|known| std::mem::replace(known, held) != *known);
-        self.answering = !self.after_commit.is_empty();
         let mut after_commit = std::mem::take(&mut self.after_commit);
         let mut by_link: HashMap<LinkId, Vec<Dispatch>> = HashMap::new();
         dispatches.into_iter().for_each(|dispatch| by_link.entry(dispatch.link).or_default().push(dispatch));
@@ -194,8 +109,8 @@ impl Behaviour for QueueActor {
     fn handle(&mut self, message: ToQueue, this: &mut This<Self>) {
         self.queue.set_time(Timestamp::now());
         match message {
-            ToQueue::Operation(_, operation) => self.after_commit.push(operation(&mut self.queue)),
-            ToQueue::Peek(_, look) => look(&self.queue),
+            ToQueue::Request(_, request) => self.after_commit.push(requests::carry_out(&mut self.queue, request)),
+            ToQueue::Query(_, query) => requests::answer(&self.queue, query),
             ToQueue::Revoked(token) => {
                 let nodes = self.queue.links_with(token).into_iter().filter_map(|link| self.nodes.get(&link));
                 nodes.for_each(|node| node.send(ToNode::Close("its token was revoked")));
@@ -212,11 +127,7 @@ impl Behaviour for QueueActor {
             }
             ToQueue::ShardLost(shard) => self.queue.rebuild_shard(shard),
             ToQueue::Committed { epoch } | ToQueue::Tick { epoch } if epoch != self.queue.epoch() => {}
-            ToQueue::Committed { .. } => {
-                self.committing = false;
-                self.answered_at = self.answering.then(Instant::now);
-            }
-            ToQueue::StopLingering => self.lingering = false,
+            ToQueue::Committed { .. } => self.committing = false,
             ToQueue::Rebuild => self.recover(this),
             ToQueue::Tick { .. } => {
                 self.ticking = false;
@@ -229,7 +140,7 @@ impl Behaviour for QueueActor {
 
     fn activity(message: &ToQueue) -> Activity {
         match message {
-            ToQueue::Operation(activity, _) | ToQueue::Peek(activity, _) => activity.clone(),
+            ToQueue::Request(activity, _) | ToQueue::Query(activity, _) => activity.clone(),
             ToQueue::Report(_, events) => Activity::for_job("nodes' reports", events.iter().find_map(Event::job)),
             ToQueue::Shard(answer) => {
                 Activity::for_job("placements", answer.placed.iter().flatten().next().map(|placed| placed.job))
@@ -251,7 +162,7 @@ impl Behaviour for QueueActor {
         if self.queue.needs_ticks() && !std::mem::replace(&mut self.ticking, true) {
             this.mailbox.send_after(TICK, ToQueue::Tick { epoch: self.queue.epoch() });
         }
-        if self.committing || self.lingers(this) {
+        if self.committing {
             return;
         }
         if !(self.may_wait && self.queue.awaits_shard()) {
