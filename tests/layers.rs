@@ -1,5 +1,6 @@
 //! Imports point one way, as the table in docs/architecture.md says.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// A row of the table.
@@ -88,4 +89,25 @@ fn the_core_names_no_other_scheduler() {
             assert!(!text.contains(name), "{file} names {name}");
         }
     }
+}
+
+/// A folder counts as one service.
+#[test]
+fn the_servers_services_do_not_import_each_other_in_a_circle() {
+    let service = |module: &str| {
+        let depth = if module.starts_with("compat/") { 3 } else { 2 };
+        Vec::from_iter(module.split('/').take(depth)).join("/")
+    };
+    let mut uses: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for (file, text) in sources() {
+        if ["server/", "compat/server/", "messages/supervisor"].iter().any(|start| file.starts_with(start)) {
+            let module = file.trim_end_matches(".rs").trim_end_matches("/mod");
+            let others = imports(module, &text).into_iter().map(|used| service(&used));
+            uses.entry(service(module)).or_default().extend(others.filter(|used| *used != service(module)));
+        }
+    }
+    while let Some(leaf) = uses.keys().find(|name| uses[*name].iter().all(|used| !uses.contains_key(used))).cloned() {
+        uses.remove(&leaf);
+    }
+    assert!(uses.is_empty(), "these are in a circle, or import one: {:?}", uses.keys());
 }

@@ -59,8 +59,7 @@ async fn pass_on(mut client: UnixStream, uid: u32, Relay { endpoint, node, key }
 /// Starts a helper for the server, and passes on whatever the two say.
 pub async fn connect_helper(endpoint: Arc<Endpoint>, user: Option<(String, Option<String>)>, ticket: Secret) {
     let connecting = async {
-        let mut helper =
-            UnixStream::from_std(home::start_helper(user.as_ref().map(|(user, group)| (&**user, group.as_deref())))?)?;
+        let mut helper = UnixStream::from_std(home::start_helper(user).await?)?;
         splice(&mut helper, &mut dial(&endpoint, Role::Helper(ticket)).await?).await
     };
     if let Err(error) = connecting.await {

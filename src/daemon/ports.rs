@@ -70,7 +70,7 @@ fn interface_addresses(ipv6_too: bool) -> impl Iterator<Item = IpAddr> {
 
 pub fn http_starter(folder: &Folder, config: &ServerConfig) -> StartHttp {
     let (folder, config) = (folder.clone(), config.clone());
-    Arc::new(move |cluster| {
+    Arc::new(move |handles| {
         let wanted = config.http.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let listener =
             bind(wanted).and_then(TcpListener::into_std).with_context(|| format!("cannot serve HTTP on {wanted}"))?;
@@ -86,6 +86,6 @@ pub fn http_starter(folder: &Folder, config: &ServerConfig) -> StartHttp {
             names.push(wanted.ip().to_string());
         }
         let pem_files = config.http_certificate.clone().zip(config.http_key.clone());
-        web::start(cluster, listener, web::Settings { folder: folder.clone(), names, pem_files })
+        web::start(handles, listener, web::Settings { folder: folder.clone(), names, pem_files })
     })
 }

@@ -1,6 +1,6 @@
 //! `dunlin server`: takes the folder, opens the sockets, and runs the actors until it is told to stop.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -80,9 +80,10 @@ pub async fn run(folder: &Folder, config: Config, reread: Option<Reread>, launch
     let (shards, token_file) = (settings.shards, config.join.as_deref());
     let (reception, serving) = if Log::file(&folder.0).exists() {
         let replica = Replica::start(store, settings.has_run, owner_token.clone(), application.member.clone()).await?;
-        let reception = Reception::Several(replica.clone(), secret);
+        let leading = Arc::new(OnceLock::new());
+        let reception = Reception::Several(replica.clone(), secret, leading.clone());
         let serving = async move {
-            let lead = lead(&replica, settings, policy, has_file, serve_http);
+            let lead = lead(&replica, &leading, settings, policy, has_file, serve_http);
             member::run(&replica, token_file, application, lead, stop_requested).await
         };
         (reception, serving.boxed_local())
@@ -142,7 +143,7 @@ async fn serve_alone(
             ended.await?
         }
         ending = &mut ended => ending?,
-        () = cluster.growing.notified() => return Ok(End::Restart),
+        () = cluster.membership.growing.notified() => return Ok(End::Restart),
     };
     ending.map(|()| End::Stop).map_err(|cause| anyhow!(cause))
 }
@@ -150,6 +151,7 @@ async fn serve_alone(
 /// Waits to be elected, and then runs the actors for that term.
 async fn lead<T>(
     replica: &Arc<Replica>,
+    leading: &OnceLock<Arc<Cluster>>,
     settings: ServerSettings,
     mut policy: Arc<Policy>,
     has_file: bool,
@@ -165,9 +167,10 @@ async fn lead<T>(
     }
     let (cluster, ended) = start_actors(settings, policy, Some(replica.clone())).await?;
     serve_http(&cluster)?;
+    leading.get_or_init(|| cluster);
     tokio::select! {
         ending = ended => ending?.map(|()| End::Stop).map_err(|cause| anyhow!(cause)),
-        () = replica.serve(cluster) => Ok(End::Restart),
+        () = replica.serve() => Ok(End::Restart),
     }
 }
 

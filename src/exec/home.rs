@@ -9,7 +9,12 @@ use super::process::own_binary;
 use crate::messages::wire::helper::HOME_HELPER;
 
 /// Returns the other end of its stdin. It becomes `user`, with that primary group if one is given, before it reads anything.
-pub fn start_helper(user: Option<(&str, Option<&str>)>) -> io::Result<UnixStream> {
+pub async fn start_helper(user: Option<(String, Option<String>)>) -> io::Result<UnixStream> {
+    // Executing reads the binary, which may lie on a network file system.
+    tokio::task::spawn_blocking(|| start(user)).await?
+}
+
+fn start(user: Option<(String, Option<String>)>) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     let mut command = own_binary();

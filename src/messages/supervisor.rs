@@ -5,7 +5,7 @@ use super::wire::hello::Join;
 use crate::model::ids::Digest;
 use crate::net::connection::Connection;
 use crate::server::admission::Place;
-use crate::server::auth::Caller;
+use crate::server::caller::Caller;
 
 pub enum ToSupervisor {
     ClientArrived(Box<ClientArrival>),

@@ -1,21 +1,23 @@
-//! Who a connection speaks for. docs/security.md gives the rules.
+//! Decides who a connection speaks for. docs/security.md gives the rules.
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use super::cluster::Cluster;
+use tokio::sync::watch;
+
+use super::caller::{Caller, MONITOR, Trust};
+use super::logins::Logins;
+use super::readers::Readers;
 use crate::exec::users;
 use crate::messages::wire::hello::{Credential, Secret, TokenKind};
-use crate::model::ids::{Digest, NodeId};
+use crate::model::ids::Digest;
 use crate::model::node::validate_user;
-use crate::model::policy::{Person, ROOT};
+use crate::model::policy::{Person, Policy, ROOT};
 use crate::model::staging::Origin;
 use crate::net::unix;
-
-/// Whom a monitor's token stands for. No user's name begins like this.
-pub const MONITOR: &str = "@monitor";
 
 /// Or why the caller is turned away.
 type AuthResult<T> = Result<T, String>;
@@ -30,26 +32,18 @@ pub enum Proof {
     Token(Digest, Credential),
 }
 
-#[derive(Clone)]
-pub struct Caller {
-    pub person: Person,
-    pub token: Option<Digest>,
-    /// To the dashboard.
-    pub login: Option<Digest>,
-    pub trust: Trust,
-    /// The node that may speak for the caller only while it has a task of theirs.
-    pub host: Option<NodeId>,
-    /// None if the caller is where no daemon could act for them.
-    pub origin: Option<Origin>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Trust {
-    Direct,
-    /// A node vouches for the caller, which is never enough to act as an admin of a shared cluster.
-    ThroughNode,
-    /// The caller sees only what every user sees: it is a monitor, or the node may not speak for this user at all.
-    Onlooker,
+/// All that it takes to tell who is calling.
+pub struct Authenticator {
+    /// The user who started the server.
+    pub owner: String,
+    /// The digest of the secret in that user's own token.
+    pub owner_secret: Digest,
+    /// Whether the server serves every user, and not only its owner.
+    pub shared: bool,
+    pub policy: watch::Receiver<Arc<Policy>>,
+    pub readers: Readers,
+    pub logins: Arc<Logins>,
+    pub names: Names,
 }
 
 /// Those of recent callers, since a look-up and its change of thread show in the time of a short job.
@@ -71,33 +65,32 @@ impl Names {
 }
 
 impl Proof {
-    pub async fn of(cluster: &Cluster, uid: Option<u32>, secret: Option<Secret>) -> io::Result<AuthResult<Self>> {
+    pub async fn of(auth: &Authenticator, uid: Option<u32>, secret: Option<Secret>) -> io::Result<AuthResult<Self>> {
         // Comparing digests leaks nothing useful about the secret through timing.
         Ok(match (uid, secret.map(|secret| secret.digest())) {
             (Some(uid), _) if uid == unix::own_uid() => Ok(Self::Owner),
-            (_, Some(digest)) if digest == cluster.settings.owner_token.secret.digest() => Ok(Self::Owner),
+            (_, Some(digest)) if digest == auth.owner_secret => Ok(Self::Owner),
             (_, Some(digest)) => {
-                let known =
-                    cluster.readers.read(move |store| store.credential(digest)).await.map_err(io::Error::other)?;
+                let known = auth.readers.read(move |store| store.credential(digest)).await.map_err(io::Error::other)?;
                 // Those of a cluster that was personal must not come to stand for root.
                 known
-                    .filter(|known| !cluster.settings.shared || known.kind != TokenKind::Client || known.user.is_some())
+                    .filter(|known| !auth.shared || known.kind != TokenKind::Client || known.user.is_some())
                     .map(|known| Self::Token(digest, known))
                     .ok_or("the server does not know this token, or it was revoked".into())
             }
-            (Some(uid), None) if cluster.settings.shared => Ok(Self::Local(uid)),
+            (Some(uid), None) if auth.shared => Ok(Self::Local(uid)),
             (_, None) => Err("this cluster serves only the user who started it".into()),
         })
     }
 
     /// Returns the token that a node joins with.
-    pub fn for_node(&self, cluster: &Cluster) -> AuthResult<Option<Digest>> {
+    pub fn for_node(&self, auth: &Authenticator) -> AuthResult<Option<Digest>> {
         match self {
             Self::Owner => Ok(None),
             Self::Token(digest, known)
                 if known.kind == TokenKind::Node
                     || (known.kind == TokenKind::Client
-                        && known.user.as_ref().is_none_or(|user| *user == cluster.settings.owner)) =>
+                        && known.user.as_ref().is_none_or(|user| *user == auth.owner)) =>
             {
                 Ok(Some(*digest))
             }
@@ -107,10 +100,10 @@ impl Proof {
 }
 
 impl Caller {
-    pub async fn direct(cluster: &Cluster, proof: Proof) -> io::Result<AuthResult<Self>> {
+    pub async fn direct(auth: &Authenticator, proof: Proof) -> io::Result<AuthResult<Self>> {
         let (name, token) = match proof {
             Proof::Owner => (None, None),
-            Proof::Local(uid) => (Some(cluster.names.of(uid).await?), None),
+            Proof::Local(uid) => (Some(auth.names.of(uid).await?), None),
             Proof::Vouched(name) => (Some(name), None),
             Proof::Token(_, Credential { kind: TokenKind::Server, .. }) => {
                 return Ok(Err("a server's token only lets a server join".into()));
@@ -133,48 +126,42 @@ impl Caller {
             }
             Proof::Token(digest, known) => (known.user, Some(digest)),
         };
-        let person = person(cluster, name.unwrap_or_else(|| cluster.settings.owner.clone())).await;
+        let person = person(auth, name.unwrap_or_else(|| auth.owner.clone())).await;
         Ok(person.map(|person| Self { person, token, login: None, trust: Trust::Direct, host: None, origin: None }))
     }
 
     /// By a login's key, or by a token.
-    pub async fn of_web(cluster: &Cluster, secret: Option<Secret>) -> io::Result<AuthResult<Self>> {
-        if let Some(login) = secret.and_then(|secret| cluster.logins.caller(secret.digest())) {
-            return Ok(person(cluster, login.person.name.clone()).await.map(|person| Self { person, ..login }));
+    pub async fn of_web(auth: &Authenticator, secret: Option<Secret>) -> io::Result<AuthResult<Self>> {
+        if let Some(login) = secret.and_then(|secret| auth.logins.caller(secret.digest())) {
+            return Ok(person(auth, login.person.name.clone()).await.map(|person| Self { person, ..login }));
         }
-        match Proof::of(cluster, None, secret).await? {
-            Ok(proof) => Self::direct(cluster, proof).await,
+        match Proof::of(auth, None, secret).await? {
+            Ok(proof) => Self::direct(auth, proof).await,
             Err(_) => Ok(Err("this token or login is unknown, or has ended".into())),
         }
     }
 
-    /// Monitors share a name, and so are told apart by their tokens.
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        let is_named = |caller: &Self| caller.trust != Trust::Onlooker;
-        self.person.name == other.person.name && (is_named(self) && is_named(other) || self.token == other.token)
-    }
-
     pub async fn relayed(
-        cluster: &Cluster,
+        auth: &Authenticator,
         proof: Proof,
         node: String,
         key: Secret,
         user: String,
     ) -> io::Result<AuthResult<Self>> {
         let token = match proof
-            .for_node(cluster)
+            .for_node(auth)
             .and_then(|token| validate_user(&user).map(|()| token).map_err(|error| error.0))
         {
             Ok(token) => token,
             Err(cause) => return Ok(Err(cause)),
         };
-        let settings = &cluster.settings;
+
         // Whoever may be root on the cluster may be anything, so a node gets that only while it runs root's tasks anyway.
         let needs_task =
-            matches!(&proof, Proof::Token(_, known) if known.tasks_only || (settings.shared && user == settings.owner));
-        let (claimed, shared) = (user.clone(), settings.shared);
-        let user = if shared { user } else { settings.owner.clone() };
-        let reading = cluster.readers.read(move |store| {
+            matches!(&proof, Proof::Token(_, known) if known.tasks_only || (auth.shared && user == auth.owner));
+        let (claimed, shared) = (user.clone(), auth.shared);
+        let user = if shared { user } else { auth.owner.clone() };
+        let reading = auth.readers.read(move |store| {
             let Some(record) = store.node(&node)?.filter(|record| record.key == key.digest()) else {
                 return Ok(Err("this node is not a member of the cluster"));
             };
@@ -194,33 +181,31 @@ impl Caller {
         };
         // An Agent that is root on the server's host, or has its folder, is trusted as far as the server is.
         let trust = if shared && token.is_none() { Trust::Direct } else { Trust::ThroughNode };
-        Ok(person(cluster, user).await.map(|person| Self { person, token, login: None, trust, host, origin }))
+        Ok(person(auth, user).await.map(|person| Self { person, token, login: None, trust, host, origin }))
     }
 
     /// Comes before each request, since a connection can outlast a task.
-    pub async fn renew(&mut self, cluster: &Cluster) -> crate::store::Result<()> {
+    pub async fn renew(&mut self, auth: &Authenticator) -> crate::store::Result<()> {
         if let Some(node) = self.host {
             let user = self.person.name.clone();
-            let has_task = cluster.readers.read(move |store| store.hosts_user(node, &user)).await?;
+            let has_task = auth.readers.read(move |store| store.hosts_user(node, &user)).await?;
             self.trust = if has_task { Trust::ThroughNode } else { Trust::Onlooker };
         }
         Ok(())
     }
 
     /// Asked anew for each request, since the configuration may have changed.
-    pub fn is_admin(&self, cluster: &Cluster) -> bool {
+    pub fn is_admin(&self, auth: &Authenticator) -> bool {
         match self.trust {
-            Trust::Direct => {
-                self.person.name == cluster.settings.owner || cluster.policy().admins.include(&self.person)
-            }
-            Trust::ThroughNode => !cluster.settings.shared,
+            Trust::Direct => self.person.name == auth.owner || auth.policy.borrow().admins.include(&self.person),
+            Trust::ThroughNode => !auth.shared,
             Trust::Onlooker => false,
         }
     }
 }
 
-pub async fn person(cluster: &Cluster, name: String) -> AuthResult<Person> {
-    let (policy, user) = (cluster.policy(), name.clone());
+pub async fn person(auth: &Authenticator, name: String) -> AuthResult<Person> {
+    let (policy, user) = (auth.policy.borrow().clone(), name.clone());
     if policy.groups().is_empty() {
         return Ok(Person { name, groups: Vec::new() });
     }

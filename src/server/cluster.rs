@@ -1,21 +1,28 @@
-//! What every connection to the server needs a handle on.
+//! Builds the server's services, and hands each the few others that it uses.
+//!
+//! [`Cluster`] holds them all, for the code that may need any of them: the listener, the serving of requests and `doctor`.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
-use tokio::sync::{Mutex, Notify, watch};
+use tokio::sync::{Mutex, watch};
 
 use super::admission::Admission;
-use super::auth::Names;
-use super::autoscale::Pools;
-use super::disk_space::DiskSpace;
+use super::auth::Authenticator;
+use super::autoscale::Autoscaling;
+use super::autoscale::pools::Pools;
+use super::disk_space::{DiskSpace, pause_while_full};
+use super::http::HttpHandles;
+use super::keyed_mutex::KeyedMutex;
 use super::logins::Logins;
 use super::node_connections::NodeConnections;
+use super::notices::Notices;
 use super::raft::Replica;
+use super::raft::files::StoreFiles;
+use super::raft::members::Membership;
 use super::readers::Readers;
-use super::requests::KeyedMutex;
 use super::retention::{Retention, RetentionPolicy};
 use super::staging_allowance::StagedBytes;
 use super::staging_gc::StagingGc;
@@ -25,9 +32,9 @@ use super::traffic::Traffic;
 use super::tunnels::TunnelBroker;
 use super::user_helpers::UserHelpers;
 use super::watches::Watches;
-use super::{autoscale, retention, staging_gc, tunnels, user_helpers};
 use crate::actors::mailbox::Mailbox;
 use crate::actors::meter::Meter;
+use crate::compat::server::condor_log::CondorLogs;
 use crate::compat::server::summaries::JobSummaries;
 use crate::messages::monitoring::HttpSite;
 use crate::messages::queue::{QueueRequest, ToQueue};
@@ -44,7 +51,7 @@ use crate::store::{Location, Space};
 /// Reads the configuration again. Gives the policy, and the settings that have changed but need a restart.
 pub type Reload = Arc<dyn Fn() -> Result<(Policy, Vec<&'static str>), Invalid> + Send + Sync>;
 
-pub type StartHttp = Arc<dyn Fn(Arc<Cluster>) -> anyhow::Result<HttpSite> + Send + Sync>;
+pub type StartHttp = Arc<dyn Fn(HttpHandles) -> anyhow::Result<HttpSite> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct ServerSettings {
@@ -67,19 +74,12 @@ pub struct ServerSettings {
     pub retention: RetentionPolicy,
 }
 
-impl ServerSettings {
-    /// This server as others reach it.
-    pub fn member(&self) -> RaftMember {
-        RaftMember::at(&self.owner_token.addresses)
-    }
-}
-
 pub struct Cluster {
     pub settings: ServerSettings,
     /// None for a single server.
     pub replica: Option<Arc<Replica>>,
-    /// A second server has asked to join this single one.
-    pub growing: Notify,
+    pub membership: Arc<Membership>,
+    pub files: StoreFiles,
     pub policy: watch::Sender<Arc<Policy>>,
     /// Keeps the Queue's policy and this one the same.
     pub reloading: Mutex<()>,
@@ -94,20 +94,22 @@ pub struct Cluster {
     /// Apart from those, which a batch takes while it has one of these.
     pub batch_locks: KeyedMutex,
     pub steps: Steps,
-    pub names: Names,
-    pub tunnels: TunnelBroker,
-    pub staging_gc: StagingGc,
-    pub user_helpers: UserHelpers,
+    pub auth: Authenticator,
+    pub tunnels: Arc<TunnelBroker>,
+    pub staging_gc: Arc<StagingGc>,
+    pub user_helpers: Arc<UserHelpers>,
     pub summaries: JobSummaries,
-    pub pools: Pools,
+    pub pools: Arc<Pools>,
+    pub autoscaling: Arc<Autoscaling>,
+    pub condor_logs: Arc<CondorLogs>,
     pub staged_bytes: StagedBytes,
-    pub node_connections: NodeConnections,
-    pub logins: Logins,
+    pub node_connections: Arc<NodeConnections>,
+    pub logins: Arc<Logins>,
     /// None while HTTP is off.
     pub site: std::sync::Mutex<Option<HttpSite>>,
     pub stats: Arc<ClusterStats>,
     pub traffic: Traffic,
-    pub retention: Retention,
+    pub retention: Arc<Retention>,
     pub space: Arc<DiskSpace>,
     pub admission: Admission,
     pub node_meter: Arc<Meter>,
@@ -136,49 +138,106 @@ impl Cluster {
         core: Core,
     ) -> Arc<Self> {
         let Core { supervisor, queue, watches, stats, space, mut meters } = core;
-        let location = settings.store.clone();
         let (node_meter, session_meter) = (Meter::summed("nodes"), Meter::summed("sessions"));
         meters.extend([node_meter.clone(), session_meter.clone()]);
-        let cluster = Arc::new(Cluster {
-            pools: Pools::new(pools),
-            staged_bytes: Default::default(),
-            replica,
+        let (location, owner, shared) = (&settings.store, &settings.owner, settings.shared);
+        let policy = watch::Sender::new(policy);
+        let space = Arc::new(DiskSpace::new(space));
+        let readers = Readers::new(location.clone(), supervisor.clone());
+        let files = StoreFiles { location: location.clone(), replica: replica.clone() };
+        let node_connections = Arc::new(NodeConnections::default());
+        let logins = Arc::new(Logins::default());
+        let auth = Authenticator {
+            owner: owner.clone(),
+            owner_secret: settings.owner_token.secret.digest(),
+            shared,
+            policy: policy.subscribe(),
+            readers: readers.clone(),
+            logins: logins.clone(),
+            names: Default::default(),
+        };
+        let membership = Arc::new(Membership {
+            replica: replica.clone(),
+            own: RaftMember::at(&settings.owner_token.addresses),
+            owner: owner.clone(),
+            location: location.clone(),
+            node_connections: node_connections.clone(),
             growing: Default::default(),
+            founding: Default::default(),
+        });
+        let retention = Arc::new(Retention::new(queue.clone(), readers.clone(), files.clone()));
+        let staging_gc = Arc::new(StagingGc::new(readers.clone(), files.clone(), retention.clone()));
+        let tunnels = Arc::new(TunnelBroker::new(queue.clone(), owner.clone()));
+        let user_helpers = Arc::new(UserHelpers::new(queue.clone(), readers.clone(), files.clone(), shared));
+        let condor_logs = Arc::new(CondorLogs {
+            queue: queue.clone(),
+            readers: readers.clone(),
+            watches: watches.clone(),
+            user_helpers: user_helpers.clone(),
+        });
+        let notices = Arc::new(Notices {
+            queue: queue.clone(),
+            readers: readers.clone(),
+            watches: watches.clone(),
+            user_helpers: user_helpers.clone(),
+            condor_logs: condor_logs.clone(),
+            folder: location.folder().into(),
+            stalled: Default::default(),
+        });
+        let pools = Arc::new(Pools::new(pools, queue.clone()));
+        let autoscaling = Arc::new(Autoscaling {
+            pools: pools.clone(),
+            queue: queue.clone(),
+            watches: watches.clone(),
+            membership: membership.clone(),
+            node_connections: node_connections.clone(),
+            log_folder: location.folder().join("pools"),
+        });
+
+        retention.start(settings.retention);
+        autoscaling.start();
+        actix_rt::spawn(pause_while_full(space.clone(), watches.clone(), queue.clone()));
+        actix_rt::spawn(tunnels.clone().cancel_abandoned());
+        actix_rt::spawn(staging_gc.clone().tidy_for_ever());
+        actix_rt::spawn(notices.notify_for_ever());
+
+        Arc::new(Self {
             settings,
-            policy: watch::Sender::new(policy),
+            replica,
+            membership,
+            files,
+            policy,
             reloading: Default::default(),
             revoked: Default::default(),
             started_at: Timestamp::now(),
-            readers: Readers::new(location, supervisor.clone()),
             supervisor,
             queue,
-            space: Arc::new(DiskSpace::new(space)),
+            readers,
             watches,
             job_locks: Default::default(),
             batch_locks: Default::default(),
             steps: Default::default(),
-            names: Default::default(),
-            tunnels: Default::default(),
-            staging_gc: Default::default(),
-            user_helpers: Default::default(),
+            auth,
+            tunnels,
+            staging_gc,
+            user_helpers,
             summaries: Default::default(),
-            node_connections: Default::default(),
-            logins: Default::default(),
+            pools,
+            autoscaling,
+            condor_logs,
+            staged_bytes: Default::default(),
+            node_connections,
+            logins,
             site: Default::default(),
             stats,
             traffic: Default::default(),
-            retention: Default::default(),
+            retention,
+            space,
             admission: Admission::new(getrlimit(Resource::Nofile).current),
             node_meter,
             session_meter,
             meters,
-        });
-        retention::start(&cluster);
-        autoscale::start(&cluster);
-        actix_rt::spawn(tunnels::cancel_abandoned(cluster.clone()));
-        actix_rt::spawn(staging_gc::tidy_for_ever(cluster.clone()));
-        actix_rt::spawn(user_helpers::notify_for_ever(cluster.clone()));
-        cluster
+        })
     }
 
     pub fn policy(&self) -> Arc<Policy> {
@@ -187,11 +246,7 @@ impl Cluster {
 
     /// Empty for a single server.
     pub fn servers(&self) -> Vec<String> {
-        self.replica.as_ref().map(|replica| replica.addresses()).unwrap_or_default()
-    }
-
-    pub fn with_servers(&self, token: Token) -> Token {
-        if self.replica.is_some() { Token { addresses: self.servers(), fails_over: true, ..token } } else { token }
+        self.membership.addresses()
     }
 
     /// A lease that is granted otherwise might outlast the wait of the next leader.
@@ -200,9 +255,15 @@ impl Cluster {
     }
 
     /// Starts the HTTP server, unless it runs.
-    pub fn serve_http(self: &Arc<Self>) -> anyhow::Result<HttpSite> {
+    pub fn serve_http(&self) -> anyhow::Result<HttpSite> {
+        let handles = HttpHandles {
+            most_connections: self.admission.strangers,
+            logins: self.logins.clone(),
+            meters: self.meters.clone(),
+            space: self.space.clone(),
+        };
         let mut site = crate::model::locked(&self.site);
-        let running = site.take().map_or_else(|| (self.settings.start_http)(self.clone()), Ok)?;
+        let running = site.take().map_or_else(|| (self.settings.start_http)(handles), Ok)?;
         Ok(site.insert(running).clone())
     }
 

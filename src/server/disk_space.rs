@@ -6,11 +6,15 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::watches::Watches;
+use crate::actors::mailbox::Mailbox;
+use crate::messages::queue::{QueueRequest, ToQueue};
 use crate::model::locked;
 use crate::store::Space;
 
 /// A reading that shows ample room is used for this long.
 const FRESH_FOR: Duration = Duration::from_millis(20);
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// A caller waits this long for a new reading, and then goes on with the last one.
 const MEASURE_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -69,5 +73,26 @@ impl DiskSpace {
         let space = &self.blocking;
         let (shortage, problem, low_on_room) = (space.shortage(), space.problem(), space.low_on_room());
         *locked(&self.last) = Reading { taken_at: Some(Instant::now()), shortage, problem, low_on_room };
+    }
+}
+
+/// Pauses the Queue while the disk is full. Looks only while something is written, or while it is full.
+pub async fn pause_while_full(space: Arc<DiskSpace>, watches: Arc<Watches>, queue: Mailbox<ToQueue>) {
+    let mut was_short = false;
+    loop {
+        if !was_short {
+            watches.commits.notified().await;
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        let shortage = space.read().await.shortage;
+        let is_short = shortage.is_some();
+        match shortage {
+            Some(cause) if !was_short => tracing::error!("{cause}; no more tasks start until there is room"),
+            None if was_short => tracing::info!("there is room on the disk again"),
+            _ => {}
+        }
+        if std::mem::replace(&mut was_short, is_short) || is_short {
+            queue.request(|reply| QueueRequest::SetPaused { paused: is_short, reply }).await;
+        }
     }
 }

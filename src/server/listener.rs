@@ -4,7 +4,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::admission::{Admission, Place};
-use super::auth::{Caller, Proof};
+use super::auth::Proof;
+use super::caller::Caller;
 use super::cluster::Cluster;
 use super::greetings::{Greeting, Greetings, Source, Stage};
 use super::raft::forward::{self, Route};
@@ -38,20 +39,15 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub enum Reception {
     Single(Arc<Cluster>),
-    Several(Arc<Replica>, Secret),
+    /// With the secret that the servers share, and the services once this server leads.
+    Several(Arc<Replica>, Secret, Arc<OnceLock<Arc<Cluster>>>),
 }
 
 impl Reception {
     pub fn cluster(&self) -> Option<Arc<Cluster>> {
         match self {
             Self::Single(cluster) => Some(cluster.clone()),
-            Self::Several(replica, _) => {
-                if let Route::Here(cluster) = replica.route() {
-                    Some(cluster)
-                } else {
-                    None
-                }
-            }
+            Self::Several(_, _, leading) => leading.get().cloned(),
         }
     }
 }
@@ -95,7 +91,7 @@ pub async fn serve_tls(reception: Reception, listener: TcpListener, config: Arc<
             let handshake = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
             stranger.greeting.as_ref().inspect(|greeting| greeting.reach(Stage::InHandshake));
             // A caller tries the next address meanwhile, and so ends up at a server that has a leader.
-            if let Reception::Several(replica, _) = &reception
+            if let Reception::Several(replica, ..) = &reception
                 && matches!(replica.route(), Route::Nowhere)
                 && !handshake.client_hello().alpn().into_iter().flatten().any(|protocol| protocol == PEER)
             {
@@ -157,15 +153,18 @@ async fn receive(reception: Reception, mut connection: Connection, stranger: Str
     })?;
     // Whoever waits for a leader must not keep out the servers that would elect one.
     let greeting = greeting.filter(|_| reception.cluster().is_some()).inspect(|greeting| greeting.reach(Stage::Heard));
-    let served_here = match (reception, &hello.role) {
+    let served_here = match (reception.clone(), &hello.role) {
         (Reception::Single(cluster), _) => Some((cluster, connection)),
-        (Reception::Several(replica, secret), Role::Peer(identity)) => {
+        (Reception::Several(replica, secret, _), Role::Peer(identity)) => {
             let is_meant =
                 *identity == replica.identity && hello.secret.is_some_and(|shown| shown.digest() == secret.digest());
             is_meant.then(|| actix_rt::spawn(replica.answer_peer(connection)));
             None
         }
-        (Reception::Several(replica, _), _) => replica.direct(connection, &hello, uid, deadline).await?,
+        (Reception::Several(replica, ..), _) => {
+            let kept = replica.direct(connection, &hello, uid, deadline).await?;
+            reception.cluster().zip(kept)
+        }
     };
     let Some((cluster, connection)) = served_here else { return Ok(()) };
     greet(cluster, connection, hello, uid, peer, greeting).await
@@ -183,24 +182,24 @@ async fn greet(
         // Anyone else could make requests with a login that the HTTP server never would.
         let is_own = uid == Some(unix::own_uid());
         let caller = if is_own {
-            Caller::of_web(&cluster, secret).await?
+            Caller::of_web(&cluster.auth, secret).await?
         } else {
             Err("only the HTTP server may do that".into())
         };
         return admit_client(cluster, connection, caller, "HTTP").await;
     }
-    let proof = Proof::of(&cluster, uid, secret).await?;
+    let proof = Proof::of(&cluster.auth, uid, secret).await?;
     let caller = match role {
         Role::Node(join) => {
             let vetted = proof
-                .and_then(|proof| proof.for_node(&cluster))
+                .and_then(|proof| proof.for_node(&cluster.auth))
                 .and_then(|token| admissible(&cluster, &join).map(|()| token));
             return admit_node(&cluster, connection, *join, vetted, &peer).await;
         }
         Role::Helper(ticket) => {
             connection.expect_preamble();
             proof
-                .and_then(|proof| proof.for_node(&cluster))
+                .and_then(|proof| proof.for_node(&cluster.auth))
                 .map(|_| cluster.user_helpers.arrive(ticket, connection))
                 .ok();
             return Ok(());
@@ -210,7 +209,7 @@ async fn greet(
             actix_rt::spawn(async move {
                 let decision = match proof {
                     Ok(Proof::Token(_, Credential { kind: TokenKind::Server, .. })) => {
-                        members::consider(&cluster, application).await
+                        cluster.membership.consider(application).await
                     }
                     Ok(_) => {
                         members::refused("a server needs a server's token, which `dunlin token server` makes", false)
@@ -222,17 +221,17 @@ async fn greet(
             return Ok(());
         }
         Role::Vouched(user) => match proof {
-            Ok(Proof::Owner) if cluster.settings.shared => Caller::direct(&cluster, Proof::Vouched(user)).await?,
+            Ok(Proof::Owner) if cluster.settings.shared => Caller::direct(&cluster.auth, Proof::Vouched(user)).await?,
             _ => Err("this cluster serves only the user who started it".into()),
         },
         Role::Client | Role::Web => match proof {
-            Ok(proof) => Caller::direct(&cluster, proof).await?,
+            Ok(proof) => Caller::direct(&cluster.auth, proof).await?,
             Err(cause) => Err(cause),
         },
         Role::Relay { node, key, user } => match proof {
             Ok(proof) => {
                 peer = format!("a user on {node}");
-                let caller = Caller::relayed(&cluster, proof, node, key, user).await?;
+                let caller = Caller::relayed(&cluster.auth, proof, node, key, user).await?;
                 // The user's own hello follows the node's. A slow one takes one of that user's connections, not the node's.
                 let place = caller.as_ref().ok().and_then(|caller| place_for(&cluster, caller).ok());
                 greeting.take_if(|_| place.is_some());
@@ -251,7 +250,7 @@ async fn greet(
 }
 
 fn place_for(cluster: &Cluster, caller: &Caller) -> Result<Place, String> {
-    cluster.admission.for_client(&caller.person.name, caller.is_admin(cluster))
+    cluster.admission.for_client(&caller.person.name, caller.is_admin(&cluster.auth))
 }
 
 async fn admit_client(

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::auth::Caller;
+use super::caller::Caller;
 use crate::messages::wire::hello::Secret;
 use crate::model::ids::Digest;
 use crate::model::limits::LOGIN_CODE_TIME;

@@ -1,5 +1,6 @@
 //! The metrics for Prometheus. No label names a user, a job or a node, so the number of series is fixed.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::prometheus_text;
@@ -8,12 +9,14 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::cluster::Cluster;
+use super::disk_space::Reading;
+use super::stats::ClusterStats;
 use crate::actors::meter::Meter;
 use crate::messages::views::ActorView;
 use crate::model::node::NodeState;
 use crate::model::outcome::Reason;
 use crate::model::state::State;
+use crate::model::time::Timestamp;
 use crate::store::Totals;
 
 type Labels = [(&'static str, String); 1];
@@ -54,34 +57,30 @@ impl Sheet {
     }
 }
 
-pub fn render(cluster: &Cluster) -> String {
+pub fn render(stats: &ClusterStats, meters: &[Arc<Meter>], space: &Reading, started_at: Timestamp) -> String {
     let mut sheet = Sheet(Registry::with_prefix("dunlin"));
-    add_work(&mut sheet, cluster);
-    add_actors(&mut sheet, cluster);
-    let (stats, space) = (&cluster.stats, &cluster.space);
+    add_work(&mut sheet, stats);
+    add_actors(&mut sheet, meters);
+
     sheet.0.register("commit_seconds", "Time of a commit, with its sync", stats.commit_seconds.clone());
     sheet.0.register(
         "start_latency_seconds",
         "From a job's submit to its first task's start",
         stats.start_seconds.clone(),
     );
-    sheet.gauge(
-        "start_time_seconds",
-        "When the server started, from the Unix epoch",
-        cluster.started_at.0 as f64 / 1e6,
-    );
+    sheet.gauge("start_time_seconds", "When the server started, from the Unix epoch", started_at.0 as f64 / 1e6);
     sheet.gauge(
         "disk_low",
         "1 while the server's disk is short of room",
-        (space.last().low_on_room.is_some() || space.last().problem.is_some()).into(),
+        (space.low_on_room.is_some() || space.problem.is_some()).into(),
     );
     let mut text = String::new();
     prometheus_text::encode(&mut text, &sheet.0).expect("a string takes all that is written to it");
     text
 }
 
-fn add_work(sheet: &mut Sheet, cluster: &Cluster) {
-    let Totals { nodes, queue } = cluster.stats.totals();
+fn add_work(sheet: &mut Sheet, stats: &ClusterStats) {
+    let Totals { nodes, queue } = stats.totals();
     sheet.gauge("jobs", "Unfinished jobs", queue.jobs as f64);
     sheet.gauges(
         "tasks",
@@ -90,8 +89,7 @@ fn add_work(sheet: &mut Sheet, cluster: &Cluster) {
         State::ALL.iter().map(|state| (state, queue.tasks.of(*state) as f64)),
     );
     let results = [None].into_iter().chain(Reason::ALL.iter().copied().map(Some));
-    let attempts =
-        results.map(|reason| (reason.map_or("succeeded", Reason::name), cluster.stats.attempts(reason) as f64));
+    let attempts = results.map(|reason| (reason.map_or("succeeded", Reason::name), stats.attempts(reason) as f64));
     sheet.counters("attempts", "Attempts of tasks that have ended", "result", attempts);
     let states = NodeState::ALL.iter().map(|state| (state, nodes.states.get(state).copied().unwrap_or(0) as f64));
     sheet.gauges("nodes", "Nodes", "state", states);
@@ -104,8 +102,8 @@ fn add_work(sheet: &mut Sheet, cluster: &Cluster) {
     sheet.gauge("stuck_tasks", "Tasks that left a process that cannot be killed", nodes.stuck_tasks as f64);
 }
 
-fn add_actors(sheet: &mut Sheet, cluster: &Cluster) {
-    let actors: Vec<(&Meter, ActorView)> = cluster.meters.iter().map(|meter| (&**meter, meter.view())).collect();
+fn add_actors(sheet: &mut Sheet, meters: &[Arc<Meter>]) {
+    let actors: Vec<(&Meter, ActorView)> = meters.iter().map(|meter| (&**meter, meter.view())).collect();
     let each =
         |read: fn(&Meter, &ActorView) -> f64| actors.iter().map(move |(meter, view)| (&view.name, read(meter, view)));
     sheet.gauges("actors", "Actors under this name", "actor", each(|_, view| view.count as f64));

@@ -12,16 +12,17 @@ use crate::store::{Location, Reader, StoreError};
 /// Further reads wait their turn, so a storm of queries cannot take every core from scheduling.
 const READERS: usize = 8;
 
+#[derive(Clone)]
 pub struct Readers {
     location: Location,
     idle: Arc<Mutex<Vec<Reader>>>,
-    permits: Semaphore,
+    permits: Arc<Semaphore>,
     supervisor: Mailbox<ToSupervisor>,
 }
 
 impl Readers {
     pub fn new(location: Location, supervisor: Mailbox<ToSupervisor>) -> Self {
-        Self { location, supervisor, idle: Arc::default(), permits: Semaphore::new(READERS) }
+        Self { location, supervisor, idle: Arc::default(), permits: Arc::new(Semaphore::new(READERS)) }
     }
 
     /// `read` sees one committed state, which includes everything acknowledged before this call.

@@ -7,21 +7,26 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Mutex, Notify, RwLock};
 
-use super::cluster::Cluster;
+use super::raft::files::StoreFiles;
+use super::readers::Readers;
+use crate::actors::mailbox::Mailbox;
 use crate::messages::batch::Change;
-use crate::messages::queue::QueueRequest;
+use crate::messages::queue::{QueueRequest, ToQueue};
 use crate::model::ids::JobId;
+use crate::model::policy::Scope;
 use crate::model::time::Timestamp;
 use crate::store::{Reader, Result, StoreError};
 
+const MOST_JOBS_TO_PRUNE: usize = 5;
 const JOBS_PER_CHANGE: usize = 256;
 /// Retention is checked ten times in its span, within these bounds.
 const CHECK_INTERVALS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(600));
-const SPACE_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub struct Retention {
+    queue: Mailbox<ToQueue>,
+    readers: Readers,
+    files: StoreFiles,
     /// Pruning holds this alone, and `retry` shares it: a job must not come back to life while it is being pruned.
     pub finished_jobs: RwLock<()>,
     pub purging: Mutex<()>,
@@ -31,6 +36,11 @@ pub struct Retention {
 }
 
 impl Retention {
+    pub fn new(queue: Mailbox<ToQueue>, readers: Readers, files: StoreFiles) -> Self {
+        let (finished_jobs, purging, uploads, work) = Default::default();
+        Self { queue, readers, files, finished_jobs, purging, uploads, work }
+    }
+
     /// Returns the id for a sweep's rows, which are left alone until `end_upload`.
     pub fn begin_upload(&self) -> i64 {
         let id = rand::random();
@@ -55,32 +65,23 @@ pub struct RetentionPolicy {
     pub output: Option<Duration>,
 }
 
-pub fn start(cluster: &Arc<Cluster>) {
-    actix_rt::spawn(purge_for_ever(cluster.clone()));
-    actix_rt::spawn(watch_space(cluster.clone()));
-    let RetentionPolicy { jobs, output } = cluster.settings.retention;
-    for (span, output_only) in [(jobs, false), (output, true)] {
-        span.map(|span| actix_rt::spawn(retain(cluster.clone(), span, output_only)));
+impl Retention {
+    pub fn start(self: &Arc<Self>, RetentionPolicy { jobs, output }: RetentionPolicy) {
+        actix_rt::spawn(self.clone().purge_for_ever());
+
+        for (span, output_only) in [(jobs, false), (output, true)] {
+            span.map(|span| actix_rt::spawn(self.clone().retain(span, output_only)));
+        }
     }
-}
 
-/// Which finished jobs to prune, and how.
-#[derive(Debug, Clone)]
-pub struct Pruning {
-    pub ended_before: Option<Timestamp>,
-    /// None is any user.
-    pub user: Option<String>,
-    pub output_only: bool,
-}
-
-/// Returns how many of `jobs` had anything to prune.
-pub async fn prune(cluster: &Cluster, jobs: &[JobId], pruning: &Pruning) -> Result<u64> {
-    let mut count = 0;
-    for jobs in jobs.chunks(JOBS_PER_CHANGE).map(<[JobId]>::to_vec) {
-        let _alone = cluster.retention.finished_jobs.write().await;
-        let Pruning { ended_before, user, output_only } = pruning.clone();
-        let staged = cluster.settings.store.staged();
-        let choosing = cluster.readers.read(move |store| {
+    /// Returns how many of `jobs` had anything to prune.
+    pub async fn prune(&self, jobs: &[JobId], pruning: &Pruning) -> Result<u64> {
+        let mut count = 0;
+        for jobs in jobs.chunks(JOBS_PER_CHANGE).map(<[JobId]>::to_vec) {
+            let _alone = self.finished_jobs.write().await;
+            let Pruning { ended_before, user, output_only } = pruning.clone();
+            let staged = self.files.location.staged();
+            let choosing = self.readers.read(move |store| {
             let mut chosen = Vec::new();
             for job in jobs {
                 let view = store.job(job)?.filter(|job| user.as_ref().is_none_or(|user| *user == job.user));
@@ -94,123 +95,117 @@ pub async fn prune(cluster: &Cluster, jobs: &[JobId], pruning: &Pruning) -> Resu
             }
             Result::Ok(chosen)
         });
-        let chosen = choosing.await?;
-        count += chosen.len() as u64;
-        committed(cluster.queue.request(|reply| QueueRequest::Prune { jobs: chosen, output_only, reply }).await)?;
-        cluster.retention.work.notify_one();
+            let chosen = choosing.await?;
+            count += chosen.len() as u64;
+            committed(self.queue.request(|reply| QueueRequest::Prune { jobs: chosen, output_only, reply }).await)?;
+            self.work.notify_one();
+        }
+        Ok(count)
     }
-    Ok(count)
+
+    /// Prunes among the jobs that ended from `since` on.
+    pub async fn prune_ended(&self, since: Timestamp, pruning: &Pruning) -> Result<u64> {
+        let before = pruning.ended_before.unwrap_or_else(Timestamp::now);
+        let (mut after, mut count) = ((since, JobId(0)), 0);
+        loop {
+            let ended = self.readers.read(move |store| store.jobs_ended_before(before, after, JOBS_PER_CHANGE)).await?;
+            let Some(last) = ended.last() else { return Ok(count) };
+            after = *last;
+            let jobs: Vec<JobId> = ended.into_iter().map(|(_, job)| job).collect();
+            count += self.prune(&jobs, pruning).await?;
+        }
+    }
+
+    async fn retain(self: Arc<Self>, span: Duration, output_only: bool) {
+        let mut since = Timestamp(0);
+        loop {
+            let before = Timestamp::now().minus(span);
+            let pruning = async {
+                // Those that are spared for their dependants must be looked at again.
+                let needed = self.readers.read(Reader::oldest_needed_end).await?;
+                self.prune_ended(since, &Pruning { ended_before: Some(before), user: None, output_only }).await?;
+                Result::Ok([needed, self.readers.read(Reader::oldest_needed_end).await?])
+            };
+            match pruning.await {
+                // With a margin for jobs that had ended but were not yet on disk.
+                Ok(needed) => since = needed.into_iter().flatten().fold(before.minus(CHECK_INTERVALS.1), Ord::min),
+                Err(error) => tracing::warn!(%error, "cannot prune history"),
+            }
+            tokio::time::sleep((span / 10).clamp(CHECK_INTERVALS.0, CHECK_INTERVALS.1)).await;
+        }
+    }
+
+    async fn purge_for_ever(self: Arc<Self>) {
+        loop {
+            let began = Instant::now();
+            match async { Result::Ok(self.drop_loose_rows().await? | self.purge(Reader::next_purge).await?) }.await {
+                Ok(false) => self.work.notified().await,
+                // Resting three times as long as it worked leaves most commits free of sweeping.
+                Ok(true) => tokio::time::sleep((3 * began.elapsed()).min(RETRY_AFTER)).await,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot sweep pruned history");
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
+            }
+        }
+    }
+
+    /// One slice. Returns whether there were any.
+    async fn drop_loose_rows(&self) -> Result<bool> {
+        let loose = self.readers.read(Reader::loose_sweeps).await?;
+        let Some(sweep) = loose.into_iter().find(|id| !self.uploads().contains(id)) else { return Ok(false) };
+        committed(self.queue.record(vec![Change::DropRows(sweep)]).await).map(|()| true)
+    }
+
+    /// Sweeps this job ahead of its turn.
+    pub async fn finish_purging(&self, job: JobId) -> Result<()> {
+        // Asked first without the lock, which a backup may hold for long.
+        while self.readers.read(move |store| store.is_being_pruned(job)).await? {
+            self.purge(move |store| Ok(store.is_being_pruned(job)?.then(|| vec![job]))).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether `choose` found anything to sweep.
+    async fn purge(&self, choose: impl FnOnce(&Reader) -> Result<Option<Vec<JobId>>> + Send + 'static) -> Result<bool> {
+        let _alone = self.purging.lock().await;
+        let (segments, staged) = (self.files.location.segments(), self.files.location.staged());
+        let next = self.readers.read(move |store| {
+            let (jobs, mut removed) = (choose(store)?, Vec::new());
+            // The files go first: the mark that leads to them must outlast a crash.
+            for &job in jobs.iter().flatten() {
+                segments.remove(job)?;
+                removed.push(segments.folder_of(job));
+                if store.owner(job)?.is_none() {
+                    staged.remove_results(job)?;
+                    removed.push(staged.results_of(job));
+                }
+            }
+            Result::Ok((jobs, removed))
+        });
+        let Some(jobs) = self.files.remove_everywhere(next).await? else { return Ok(false) };
+        committed(self.queue.record(vec![Change::Purge(jobs)]).await).map(|()| true)
+    }
 }
 
-/// Prunes among the jobs that ended from `since` on.
-pub async fn prune_ended(cluster: &Cluster, since: Timestamp, pruning: &Pruning) -> Result<u64> {
-    let before = pruning.ended_before.unwrap_or_else(Timestamp::now);
-    let (mut after, mut count) = ((since, JobId(0)), 0);
-    loop {
-        let ended = cluster.readers.read(move |store| store.jobs_ended_before(before, after, JOBS_PER_CHANGE)).await?;
-        let Some(last) = ended.last() else { return Ok(count) };
-        after = *last;
-        let jobs: Vec<JobId> = ended.into_iter().map(|(_, job)| job).collect();
-        count += prune(cluster, &jobs, pruning).await?;
-    }
+/// Which finished jobs to prune, and how.
+#[derive(Debug, Clone)]
+pub struct Pruning {
+    pub ended_before: Option<Timestamp>,
+    /// None is any user.
+    pub user: Option<String>,
+    pub output_only: bool,
 }
 
 fn committed(answer: Option<()>) -> Result<()> {
     answer.ok_or_else(|| StoreError::Io(std::io::Error::other("a commit failed")))
 }
 
-async fn retain(cluster: Arc<Cluster>, span: Duration, output_only: bool) {
-    let mut since = Timestamp(0);
-    loop {
-        let before = Timestamp::now().minus(span);
-        let pruning = async {
-            // Those that are spared for their dependants must be looked at again.
-            let needed = cluster.readers.read(Reader::oldest_needed_end).await?;
-            prune_ended(&cluster, since, &Pruning { ended_before: Some(before), user: None, output_only }).await?;
-            Result::Ok([needed, cluster.readers.read(Reader::oldest_needed_end).await?])
-        };
-        match pruning.await {
-            // With a margin for jobs that had ended but were not yet on disk.
-            Ok(needed) => since = needed.into_iter().flatten().fold(before.minus(CHECK_INTERVALS.1), Ord::min),
-            Err(error) => tracing::warn!(%error, "cannot prune history"),
-        }
-        tokio::time::sleep((span / 10).clamp(CHECK_INTERVALS.0, CHECK_INTERVALS.1)).await;
-    }
-}
-
-/// Pauses the Queue while the disk is full. Looks only while something is written, or while it is full.
-async fn watch_space(cluster: Arc<Cluster>) {
-    let mut was_short = false;
-    loop {
-        if !was_short {
-            cluster.watches.commits.notified().await;
-        }
-        tokio::time::sleep(SPACE_INTERVAL).await;
-        let shortage = cluster.space.read().await.shortage;
-        let is_short = shortage.is_some();
-        match shortage {
-            Some(cause) if !was_short => tracing::error!("{cause}; no more tasks start until there is room"),
-            None if was_short => tracing::info!("there is room on the disk again"),
-            _ => {}
-        }
-        if std::mem::replace(&mut was_short, is_short) || is_short {
-            cluster.queue.request(|reply| QueueRequest::SetPaused { paused: is_short, reply }).await;
-        }
-    }
-}
-
-async fn purge_for_ever(cluster: Arc<Cluster>) {
-    loop {
-        let began = Instant::now();
-        match async { Result::Ok(drop_loose_rows(&cluster).await? | sweep(&cluster, Reader::next_purge).await?) }.await
-        {
-            Ok(false) => cluster.retention.work.notified().await,
-            // Resting three times as long as it worked leaves most commits free of sweeping.
-            Ok(true) => tokio::time::sleep((3 * began.elapsed()).min(RETRY_AFTER)).await,
-            Err(error) => {
-                tracing::warn!(%error, "cannot sweep pruned history");
-                tokio::time::sleep(RETRY_AFTER).await;
-            }
-        }
-    }
-}
-
-/// One slice. Returns whether there were any.
-async fn drop_loose_rows(cluster: &Cluster) -> Result<bool> {
-    let loose = cluster.readers.read(Reader::loose_sweeps).await?;
-    let Some(sweep) = loose.into_iter().find(|id| !cluster.retention.uploads().contains(id)) else { return Ok(false) };
-    committed(cluster.queue.record(vec![Change::DropRows(sweep)]).await).map(|()| true)
-}
-
-/// Sweeps this job ahead of its turn.
-pub async fn finish_purging(cluster: &Cluster, job: JobId) -> Result<()> {
-    // Asked first without the lock, which a backup may hold for long.
-    while cluster.readers.read(move |store| store.is_being_pruned(job)).await? {
-        sweep(cluster, move |store| Ok(store.is_being_pruned(job)?.then(|| vec![job]))).await?;
-    }
-    Ok(())
-}
-
-/// Returns whether `choose` found anything to sweep.
-async fn sweep(
-    cluster: &Cluster,
-    choose: impl FnOnce(&Reader) -> Result<Option<Vec<JobId>>> + Send + 'static,
-) -> Result<bool> {
-    let _alone = cluster.retention.purging.lock().await;
-    let (segments, staged) = (cluster.settings.store.segments(), cluster.settings.store.staged());
-    let next = cluster.readers.read(move |store| {
-        let (jobs, mut removed) = (choose(store)?, Vec::new());
-        // The files go first: the mark that leads to them must outlast a crash.
-        for &job in jobs.iter().flatten() {
-            segments.remove(job)?;
-            removed.push(segments.folder_of(job));
-            if store.owner(job)?.is_none() {
-                staged.remove_results(job)?;
-                removed.push(staged.results_of(job));
-            }
-        }
-        Result::Ok((jobs, removed))
-    });
-    let Some(jobs) = cluster.remove_everywhere(next).await? else { return Ok(false) };
-    committed(cluster.queue.record(vec![Change::Purge(jobs)]).await).map(|()| true)
+/// What frees room under a limit on captured output.
+pub fn what_to_prune(store: &Reader, scope: &Scope) -> Result<String> {
+    let jobs = Vec::from_iter(store.largest_outputs(scope, MOST_JOBS_TO_PRUNE)?.iter().map(JobId::to_string));
+    Ok(match jobs.is_empty() {
+        true => "all of it is of unfinished jobs, so cancel and prune one, or have an admin raise the limit".into(),
+        false => format!("`dunlin prune --output-only {}` frees the most", jobs.join(" ")),
+    })
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Mutex;
 
-use super::cluster::Cluster;
 use crate::model::locked;
-use crate::model::policy::{Measure, Scope};
+use crate::model::policy::{Measure, Policy, Scope};
 use crate::model::units::format_size;
+use crate::store::Location;
 
 /// For each user, at least what their staged input takes: arrivals are added, and removals show only at the next count.
 #[derive(Default)]
@@ -15,7 +15,8 @@ pub struct StagedBytes(Mutex<HashMap<String, u64>>);
 
 /// For one file that is arriving. A user's staged files may take as much as their captured output.
 pub struct Allowance<'a> {
-    cluster: &'a Cluster,
+    totals: &'a StagedBytes,
+    location: &'a Location,
     user: &'a str,
     limit: Option<u64>,
     earlier: Option<u64>,
@@ -23,18 +24,18 @@ pub struct Allowance<'a> {
 }
 
 impl<'a> Allowance<'a> {
-    pub fn new(cluster: &'a Cluster, user: &'a str) -> Self {
-        let limit = cluster.policy().limits_of(&Scope::User(user.into())).0.get(&Measure::Output).copied();
-        let earlier = locked(&cluster.staged_bytes.0).get(user).copied();
-        Self { cluster, user, limit, earlier, has_counted: false }
+    pub fn new(totals: &'a StagedBytes, location: &'a Location, policy: &Policy, user: &'a str) -> Self {
+        let limit = policy.limits_of(&Scope::User(user.into())).0.get(&Measure::Output).copied();
+        let earlier = locked(&totals.0).get(user).copied();
+        Self { totals, location, user, limit, earlier, has_counted: false }
     }
 
     pub fn check(&mut self, length: u64) -> io::Result<()> {
-        let Self { cluster, user, limit: Some(limit), .. } = *self else { return Ok(()) };
+        let Self { totals, location, user, limit: Some(limit), .. } = *self else { return Ok(()) };
         let fits = |earlier: Option<u64>| earlier.is_some_and(|earlier| earlier + length <= limit);
         if !fits(self.earlier) && !std::mem::replace(&mut self.has_counted, true) {
-            let bytes = *self.earlier.insert(cluster.settings.store.staged().input_bytes_of(user)?);
-            locked(&cluster.staged_bytes.0).insert(user.into(), bytes);
+            let bytes = *self.earlier.insert(location.staged().input_bytes_of(user)?);
+            locked(&totals.0).insert(user.into(), bytes);
         }
         if fits(self.earlier) {
             return Ok(());
@@ -43,6 +44,6 @@ impl<'a> Allowance<'a> {
     }
 
     pub fn spend(self, length: u64) {
-        locked(&self.cluster.staged_bytes.0).entry(self.user.into()).and_modify(|bytes| *bytes += length);
+        locked(&self.totals.0).entry(self.user.into()).and_modify(|bytes| *bytes += length);
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::cluster::Cluster;
-use crate::messages::queue::{QueueRequest, Requester};
+use crate::actors::mailbox::Mailbox;
+use crate::messages::queue::{QueueRequest, Requester, ToQueue};
 use crate::messages::wire::tunnel::{Rendezvous, TunnelFrame};
 use crate::model::ids::JobId;
 use crate::model::locked;
@@ -16,8 +16,10 @@ use crate::model::target::{Action, Selection};
 /// For clients to come back after a restart.
 const AFTER_RESTART: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
 pub struct TunnelBroker {
+    queue: Mailbox<ToQueue>,
+    /// The server's own user, in whose name abandoned jobs are cancelled.
+    owner: String,
     waiting: Mutex<HashMap<Rendezvous, Waiter>>,
     /// How many connections hold each job.
     tied_jobs: Mutex<HashMap<JobId, u32>>,
@@ -29,6 +31,10 @@ struct Waiter {
 }
 
 impl TunnelBroker {
+    pub fn new(queue: Mailbox<ToQueue>, owner: String) -> Self {
+        Self { queue, owner, waiting: Mutex::default(), tied_jobs: Mutex::default() }
+    }
+
     /// Gives the other end's inbox, once that is there. It fails if a newer connection takes this one's place.
     pub fn meet(
         &self,
@@ -62,26 +68,26 @@ impl TunnelBroker {
             tied_jobs.remove(&job);
         }
     }
-}
 
-/// Unless its client has come back by then.
-pub async fn cancel_after(cluster: Arc<Cluster>, job: JobId, grace: Duration) {
-    if !grace.is_zero() {
-        tokio::time::sleep(grace).await;
-    }
-    if !locked(&cluster.tunnels.tied_jobs).contains_key(&job) {
-        let by = Requester { name: cluster.settings.owner.clone(), is_admin: true };
-        let (action, selections) = (Action::Cancel, [Selection::whole(job)].into());
-        let cancelling =
-            cluster.queue.request(|reply| QueueRequest::Control { action, selections, states: Vec::new(), by, reply });
-        if cancelling.await.is_some_and(|(done, _)| done.tasks > 0) {
-            tracing::info!(%job, "cancelled an interactive job whose client has gone");
+    /// Cancels the job after `grace`, unless its client has come back by then.
+    pub async fn cancel_after(self: Arc<Self>, job: JobId, grace: Duration) {
+        if !grace.is_zero() {
+            tokio::time::sleep(grace).await;
+        }
+        if !locked(&self.tied_jobs).contains_key(&job) {
+            let by = Requester { name: self.owner.clone(), is_admin: true };
+            let (action, selections) = (Action::Cancel, [Selection::whole(job)].into());
+            let cancelling =
+                self.queue.request(|reply| QueueRequest::Control { action, selections, states: Vec::new(), by, reply });
+            if cancelling.await.is_some_and(|(done, _)| done.tasks > 0) {
+                tracing::info!(%job, "cancelled an interactive job whose client has gone");
+            }
         }
     }
-}
 
-pub async fn cancel_abandoned(cluster: Arc<Cluster>) {
-    for job in cluster.queue.request(|reply| QueueRequest::InteractiveJobs { reply }).await.unwrap_or_default() {
-        actix_rt::spawn(cancel_after(cluster.clone(), job, AFTER_RESTART));
+    pub async fn cancel_abandoned(self: Arc<Self>) {
+        for job in self.queue.request(|reply| QueueRequest::InteractiveJobs { reply }).await.unwrap_or_default() {
+            actix_rt::spawn(self.clone().cancel_after(job, AFTER_RESTART));
+        }
     }
 }

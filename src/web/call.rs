@@ -17,13 +17,12 @@ use crate::client::{Client, ClientError, pick};
 use crate::messages::monitoring::Profile;
 use crate::messages::wire::client::{ErrorKind, Request};
 use crate::messages::wire::hello::Secret;
-use crate::model::Invalid;
-use crate::model::locked;
 use crate::model::target::Target;
+use crate::model::{Invalid, locked};
 use crate::net::endpoint::Endpoint;
 use crate::net::folder::Folder;
 use crate::net::token::Token;
-use crate::server::cluster::Cluster;
+use crate::server::http::HttpHandles;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const SMALL_BODY_BYTES: u64 = 1 << 20;
@@ -32,7 +31,7 @@ const SMALL_BODY_BYTES: u64 = 1 << 20;
 type UserLock = Arc<tokio::sync::Mutex<()>>;
 
 pub struct Shared {
-    pub cluster: Arc<Cluster>,
+    pub server: HttpHandles,
     folder: Folder,
     pub port: u16,
     pub is_secure: bool,
@@ -44,9 +43,9 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(cluster: Arc<Cluster>, folder: Folder, port: u16, is_secure: bool, connections: usize) -> Self {
+    pub fn new(server: HttpHandles, folder: Folder, port: u16, is_secure: bool, connections: usize) -> Self {
         Self {
-            cluster,
+            server,
             folder,
             port,
             is_secure,

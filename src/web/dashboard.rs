@@ -9,7 +9,6 @@ use serde::Deserialize;
 use super::call::{Call, Shared};
 use crate::messages::wire::hello::Secret;
 use crate::model::ids::Digest;
-use crate::server::doctor;
 
 const PAGE: &str = include_str!("assets/index.html");
 const LOCKED: &str = include_str!("assets/locked.html");
@@ -48,7 +47,7 @@ pub fn mount(app: &mut web::ServiceConfig) {
 }
 
 async fn health(request: HttpRequest) -> HttpResponse {
-    match doctor::is_serving(&Shared::of(&request).cluster) {
+    match Shared::of(&request).server.is_serving().await {
         true => HttpResponse::Ok().content_type("text/plain").body("ok\n"),
         false => HttpResponse::ServiceUnavailable().content_type("text/plain").body("unwell; see `dunlin doctor`\n"),
     }
@@ -65,7 +64,7 @@ fn has_login(request: &HttpRequest) -> bool {
         (cookie_name(shared), request.headers().get_all(header::COOKIE).filter_map(|line| line.to_str().ok()));
     let mut hashes =
         lines.flat_map(|line| line.split(';')).filter_map(|cookie| Secret::decode(cookie.trim().strip_prefix(&name)?));
-    hashes.any(|hash| shared.cluster.logins.is_open(Digest(hash.0)))
+    hashes.any(|hash| shared.server.logins.is_open(Digest(hash.0)))
 }
 
 fn locked() -> HttpResponse {
@@ -86,7 +85,7 @@ struct Invitation {
 
 async fn log_in(request: HttpRequest, invitation: Option<web::Query<Invitation>>) -> HttpResponse {
     let shared = Shared::of(&request);
-    match invitation.and_then(|invitation| shared.cluster.logins.redeem(Secret::decode(&invitation.code)?)) {
+    match invitation.and_then(|invitation| shared.server.logins.redeem(Secret::decode(&invitation.code)?)) {
         Some(key) => {
             let (name, hash, secure) =
                 (cookie_name(shared), Secret(key.digest().0).encode(), if shared.is_secure { "; Secure" } else { "" });

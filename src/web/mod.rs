@@ -18,7 +18,6 @@ mod tls;
 
 use std::net::TcpListener;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use actix_web::middleware::DefaultHeaders;
 use actix_web::{App, HttpServer, web};
@@ -29,8 +28,8 @@ use self::strangers::Stranger;
 use crate::messages::monitoring::HttpSite;
 use crate::model::limits::STALL_TIME;
 use crate::net::folder::Folder;
-use crate::server::cluster::Cluster;
 use crate::server::greetings::Greetings;
+use crate::server::http::HttpHandles;
 
 /// So that one large request holds up only some of the others.
 const WORKERS: usize = 2;
@@ -65,14 +64,14 @@ fn router() -> Router {
     router
 }
 
-pub fn start(cluster: Arc<Cluster>, listener: TcpListener, settings: Settings) -> anyhow::Result<HttpSite> {
+pub fn start(handles: HttpHandles, listener: TcpListener, settings: Settings) -> anyhow::Result<HttpSite> {
     let address = listener.local_addr()?;
     let is_loopback = address.ip().is_loopback();
     let tls = (!is_loopback || settings.pem_files.is_some()).then(|| tls::load(&settings)).transpose()?;
     // Each connection inherits this, and is closed by the kernel when its reader has taken nothing for so long.
     rustix::net::sockopt::set_tcp_user_timeout(&listener, STALL_TIME.as_millis() as u32)?;
-    let connections = cluster.admission.strangers;
-    let shared = web::Data::new(Shared::new(cluster, settings.folder, address.port(), tls.is_some(), connections));
+    let connections = handles.most_connections;
+    let shared = web::Data::new(Shared::new(handles, settings.folder, address.port(), tls.is_some(), connections));
     let server = HttpServer::new(move || {
         let headers = HEADERS.into_iter().fold(DefaultHeaders::new(), DefaultHeaders::add);
         App::new()

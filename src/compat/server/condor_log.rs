@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
+use crate::actors::mailbox::Mailbox;
 use crate::compat::job::user_log::{LOG_WRITER_IDLE, Logged};
 use crate::messages::batch::Change;
+use crate::messages::queue::ToQueue;
 use crate::messages::wire::helper::{HomeHelperRequest, LogPage};
 use crate::model::ids::{JobId, Position};
 use crate::model::locked;
 use crate::model::staging::Origin;
 use crate::net::connection::Connection;
-use crate::server::cluster::Cluster;
-use crate::server::user_helpers::{self, RETRY_AFTER};
-use crate::server::watches::Interest;
+use crate::server::readers::Readers;
+use crate::server::user_helpers::{self, RETRY_AFTER, UserHelpers};
+use crate::server::watches::{Interest, Watches};
 use crate::store::{self, Reader};
 
 const PAGE_TASKS: usize = 2000;
@@ -28,63 +30,97 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// Each stretch ends at its position, and begins where the one before has ended.
 type Account = Vec<(Position, Logged)>;
 
-pub async fn begin(cluster: &Arc<Cluster>, job: JobId) {
-    let (written, first_events) = oneshot::channel();
-    keep(cluster, job, Some(written));
-    let _ = tokio::time::timeout(FIRST_PATIENCE, first_events).await;
+pub struct CondorLogs {
+    pub queue: Mailbox<ToQueue>,
+    pub readers: Readers,
+    pub watches: Arc<Watches>,
+    pub user_helpers: Arc<UserHelpers>,
 }
 
-/// `fresh` is for a job that has only now been submitted, and is dropped once the logs say so.
-pub fn keep(cluster: &Arc<Cluster>, job: JobId, fresh: Option<oneshot::Sender<()>>) {
-    if locked(&cluster.user_helpers.notifying).insert(job) {
-        actix_rt::spawn(follow(cluster.clone(), job, fresh));
+impl CondorLogs {
+    pub async fn begin(self: &Arc<Self>, job: JobId) {
+        let (written, first_events) = oneshot::channel();
+        self.keep(job, Some(written));
+        let _ = tokio::time::timeout(FIRST_PATIENCE, first_events).await;
     }
-}
 
-pub async fn follow(cluster: Arc<Cluster>, job: JobId, mut fresh: Option<oneshot::Sender<()>>) {
-    let subscription = cluster.watches.subscribe(vec![job], Interest { progress: true, output: false });
-    let mut account = vec![(Position::MAX, if fresh.is_some() { Logged::Nothing } else { Logged::Unknown })];
-    let reading = cluster
-        .readers
-        .read(move |store| store::Result::Ok(store.owner(job)?.zip(store.spec(job)?.and_then(|spec| spec.origin))));
-    let whose =
-        reading.await.inspect_err(|error| tracing::warn!(%job, %error, "cannot read whose log to keep")).ok().flatten();
-    while let Some((user, origin)) = &whose {
-        // One page at a time for each user, or a mass cancel would take every reader and core.
-        let home = cluster.user_helpers.at_home(origin, user);
-        let (mut log_writer, old) =
-            (home.log_writer.lock().await, std::mem::replace(&mut account, vec![(Position::MAX, Logged::Unknown)]));
-        let (page, new) = match cluster.readers.read(move |store| next_page(store, job, &old)).await {
-            Ok(Some(found)) => found,
-            Ok(None) => break,
-            Err(error) => {
-                tracing::warn!(%job, %error, "cannot read what to log");
-                tokio::time::sleep(RETRY_AFTER).await;
-                continue;
-            }
-        };
-        let (ended, is_full, is_last) = (page.job.finished_at, page.tasks.len() >= PAGE_TASKS, page.is_last);
-        let written = write(&cluster, origin, &mut log_writer, page).await;
-        drop(log_writer);
-        fresh.take_if(|_| !matches!(written, Ok(Ok(()))) || new.iter().all(|(_, logged)| *logged != Logged::Nothing));
-        match (written, ended) {
-            (Ok(result), Some(ended)) if is_last || result.is_err() => {
-                cluster.queue.record(vec![Change::Notice(job, ended, Some(result))]).await;
-                break;
-            }
-            (Ok(Ok(())), _) if is_full => account = new,
-            (Ok(Ok(())), _) => {
-                account = new;
-                tokio::join!(subscription.woken(), tokio::time::sleep(PAUSE));
-            }
-            (failure, _) => {
-                tracing::debug!(%job, ?failure, "cannot write a job's log yet");
-                tokio::time::sleep(RETRY_AFTER).await;
-            }
+    /// `fresh` is for a job that has only now been submitted, and is dropped once the logs say so.
+    pub fn keep(self: &Arc<Self>, job: JobId, fresh: Option<oneshot::Sender<()>>) {
+        if locked(&self.user_helpers.notifying).insert(job) {
+            actix_rt::spawn(self.clone().follow(job, fresh));
         }
     }
-    locked(&cluster.user_helpers.notifying).remove(&job);
-    cluster.watches.notices.notify_one();
+
+    pub async fn follow(self: Arc<Self>, job: JobId, mut fresh: Option<oneshot::Sender<()>>) {
+        let subscription = self.watches.subscribe(vec![job], Interest { progress: true, output: false });
+        let mut account = vec![(Position::MAX, if fresh.is_some() { Logged::Nothing } else { Logged::Unknown })];
+        let reading = self
+            .readers
+            .read(move |store| store::Result::Ok(store.owner(job)?.zip(store.spec(job)?.and_then(|spec| spec.origin))));
+        let whose = reading
+            .await
+            .inspect_err(|error| tracing::warn!(%job, %error, "cannot read whose log to keep"))
+            .ok()
+            .flatten();
+        while let Some((user, origin)) = &whose {
+            // One page at a time for each user, or a mass cancel would take every reader and core.
+            let home = self.user_helpers.at_home(origin, user);
+            let (mut log_writer, old) =
+                (home.log_writer.lock().await, std::mem::replace(&mut account, vec![(Position::MAX, Logged::Unknown)]));
+            let (page, new) = match self.readers.read(move |store| next_page(store, job, &old)).await {
+                Ok(Some(found)) => found,
+                Ok(None) => break,
+                Err(error) => {
+                    tracing::warn!(%job, %error, "cannot read what to log");
+                    tokio::time::sleep(RETRY_AFTER).await;
+                    continue;
+                }
+            };
+            let (ended, is_full, is_last) = (page.job.finished_at, page.tasks.len() >= PAGE_TASKS, page.is_last);
+            let written = self.write(origin, &mut log_writer, page).await;
+            drop(log_writer);
+            fresh.take_if(|_| {
+                !matches!(written, Ok(Ok(()))) || new.iter().all(|(_, logged)| *logged != Logged::Nothing)
+            });
+            match (written, ended) {
+                (Ok(result), Some(ended)) if is_last || result.is_err() => {
+                    self.queue.record(vec![Change::Notice(job, ended, Some(result))]).await;
+                    break;
+                }
+                (Ok(Ok(())), _) if is_full => account = new,
+                (Ok(Ok(())), _) => {
+                    account = new;
+                    tokio::join!(subscription.woken(), tokio::time::sleep(PAUSE));
+                }
+                (failure, _) => {
+                    tracing::debug!(%job, ?failure, "cannot write a job's log yet");
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
+            }
+        }
+        locked(&self.user_helpers.notifying).remove(&job);
+        self.watches.notices.notify_one();
+    }
+
+    /// The outer error is one after which nobody knows what was written.
+    async fn write(
+        &self,
+        origin: &Origin,
+        log_writer: &mut Option<(Connection, Instant)>,
+        page: LogPage,
+    ) -> io::Result<Result<(), String>> {
+        if page.tasks.is_empty() {
+            return Ok(Ok(()));
+        }
+        let mut helper = match log_writer.take().filter(|(_, used)| used.elapsed() < LOG_WRITER_IDLE / 2) {
+            Some((helper, _)) => helper,
+            None => self.user_helpers.start(origin, &page.job.user, page.job.id).await?,
+        };
+        helper.send(&HomeHelperRequest::Log(Box::new(page))).await?;
+        let verdict = user_helpers::answer_of(&mut helper).await?;
+        *log_writer = verdict.is_ok().then(|| (helper, Instant::now()));
+        Ok(verdict)
+    }
 }
 
 /// Also gives the account as it will be once that page is written. None if the job is gone.
@@ -115,24 +151,4 @@ fn next_page(store: &Reader, id: JobId, old: &Account) -> store::Result<Option<(
     }
     let is_last = job.finished_at.is_some() && tasks.len() < PAGE_TASKS;
     Ok(Some((LogPage { job, spec: spec.outline(), tasks, is_last }, new)))
-}
-
-/// The outer error is one after which nobody knows what was written.
-async fn write(
-    cluster: &Cluster,
-    origin: &Origin,
-    log_writer: &mut Option<(Connection, Instant)>,
-    page: LogPage,
-) -> io::Result<Result<(), String>> {
-    if page.tasks.is_empty() {
-        return Ok(Ok(()));
-    }
-    let mut helper = match log_writer.take().filter(|(_, used)| used.elapsed() < LOG_WRITER_IDLE / 2) {
-        Some((helper, _)) => helper,
-        None => user_helpers::start(cluster, origin, &page.job.user, page.job.id).await?,
-    };
-    helper.send(&HomeHelperRequest::Log(Box::new(page))).await?;
-    let verdict = user_helpers::verdict(&mut helper).await?;
-    *log_writer = verdict.is_ok().then(|| (helper, Instant::now()));
-    Ok(verdict)
 }

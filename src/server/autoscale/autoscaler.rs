@@ -9,18 +9,21 @@ use std::time::{Duration, Instant};
 use futures_util::future::OptionFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 
+use super::pools::{Pools, TICK};
 use super::provider::{self, Fault};
+use crate::actors::mailbox::Mailbox;
 use crate::messages::batch::Change;
-use crate::messages::queue::{NodeChangeError, QueueQuery, QueueRequest, ScaleDemand};
+use crate::messages::queue::{NodeChangeError, QueueQuery, QueueRequest, ScaleDemand, ToQueue};
 use crate::messages::wire::client::NodeAction;
 use crate::model::locked;
 use crate::model::node::{NodeRecord, NodeState, Presence};
 use crate::model::pool::{Allocation, Pool, Provider, Stage};
 use crate::model::time::Timestamp;
 use crate::net::token::Token;
-use crate::server::cluster::Cluster;
+use crate::server::node_connections::NodeConnections;
+use crate::server::raft::members::Membership;
+use crate::server::watches::Watches;
 
-pub const TICK: Duration = Duration::from_millis(500);
 /// Between listings: the least, and the most. A site's scheduler is not to be pestered.
 const LIST_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 /// After this long, a submit whose answer was lost would have shown.
@@ -29,8 +32,19 @@ const DOUBT: Duration = Duration::from_secs(150);
 const JOIN_WITHIN: Duration = Duration::from_secs(20 * 60);
 const GIVEN_UP_AT_ONCE: usize = 32;
 
+/// What all autoscalers share.
+pub struct Autoscaling {
+    pub pools: Arc<Pools>,
+    pub queue: Mailbox<ToQueue>,
+    pub watches: Arc<Watches>,
+    pub membership: Arc<Membership>,
+    pub node_connections: Arc<NodeConnections>,
+    /// Where each allocation writes its log.
+    pub log_folder: PathBuf,
+}
+
 struct Autoscaler {
-    cluster: Arc<Cluster>,
+    shared: Arc<Autoscaling>,
     pool: Pool,
     /// By tag: since when nothing has had use for it.
     unneeded: HashMap<String, Instant>,
@@ -39,10 +53,10 @@ struct Autoscaler {
     stirred_at: Instant,
 }
 
-pub async fn keep(cluster: Arc<Cluster>, pool: Pool) {
-    let (watches, mut is_quiet) = (cluster.watches.clone(), true);
+pub async fn run(shared: Arc<Autoscaling>, pool: Pool) {
+    let (watches, mut is_quiet) = (shared.watches.clone(), true);
     let mut autoscaler =
-        Autoscaler { cluster, pool, unneeded: HashMap::new(), listed_at: None, stirred_at: Instant::now() };
+        Autoscaler { shared, pool, unneeded: HashMap::new(), listed_at: None, stirred_at: Instant::now() };
     loop {
         let event = watches.events.notified();
         match autoscaler.tend().await {
@@ -64,18 +78,18 @@ pub async fn keep(cluster: Arc<Cluster>, pool: Pool) {
 impl Autoscaler {
     /// Returns whether the pool goes on.
     async fn tend(&mut self) -> io::Result<bool> {
-        let (name, cluster) = (self.pool.settings.name.clone(), self.cluster.clone());
-        let removal = locked(&cluster.pools.all).get(&name).map(|stored| (stored.is_removed, stored.is_abandoned));
+        let (name, shared) = (self.pool.settings.name.clone(), self.shared.clone());
+        let removal = locked(&shared.pools.all).get(&name).map(|stored| (stored.is_removed, stored.is_abandoned));
         (self.pool.is_removed, self.pool.is_abandoned) = removal.unwrap_or((true, true));
         if self.pool.is_abandoned || (self.pool.is_removed && self.pool.allocations.is_empty()) {
             let revoked = Vec::from_iter(
                 self.pool.settings.token.parse::<Token>().map(|token| Change::Revoked(token.secret.digest())),
             );
-            cluster.queue.record(revoked).await;
-            return super::change(&cluster, &name, Option::take).await.map(|_| false);
+            shared.queue.record(revoked).await;
+            return shared.pools.change(&name, Option::take).await.map(|_| false);
         }
         let pool = self.pool.clone();
-        let Some(demand) = cluster.queue.query(|reply| QueueQuery::Demand { pool: Box::new(pool), reply }).await else {
+        let Some(demand) = shared.queue.query(|reply| QueueQuery::Demand { pool: Box::new(pool), reply }).await else {
             return Ok(true);
         };
         let spare = self.follow_nodes(&demand).await;
@@ -90,14 +104,14 @@ impl Autoscaler {
             settings.most_queued
         };
         let has_room = taken < settings.most && queued < at_once && now >= self.pool.next_try && !self.pool.is_removed;
-        if has_room && !cluster.pools.is_vacating() && demand.nodes_wanted > queued + spare {
+        if has_room && !shared.pools.is_vacating() && demand.nodes_wanted > queued + spare {
             self.ask().await?;
         }
         self.save().await.map(|()| true)
     }
 
     async fn save(&self) -> io::Result<()> {
-        let (pools, own) = (&self.cluster.pools, &self.pool);
+        let (pools, own) = (&self.shared.pools, &self.pool);
         let is_same = |stored: &Pool| {
             (&stored.allocations, stored.failures, &stored.seen, &stored.listing_trouble)
                 == (&own.allocations, own.failures, &own.seen, &own.listing_trouble)
@@ -108,11 +122,11 @@ impl Autoscaler {
         let replace = |stored: &mut Pool| {
             *stored = Pool { is_removed: stored.is_removed, is_abandoned: stored.is_abandoned, ..own.clone() }
         };
-        super::change(&self.cluster, &own.settings.name, |stored| stored.as_mut().map(replace)).await.map(drop)
+        self.shared.pools.change(&own.settings.name, |stored| stored.as_mut().map(replace)).await.map(drop)
     }
 
     fn log(&self, allocation: &Allocation) -> PathBuf {
-        self.cluster.settings.store.folder().join("pools").join(format!("{}.log", allocation.node))
+        self.shared.log_folder.join(format!("{}.log", allocation.node))
     }
 
     fn fail(&mut self, cause: impl ToString) {
@@ -123,7 +137,7 @@ impl Autoscaler {
 
     async fn change_node(&self, action: NodeAction, name: &str) -> bool {
         let names = vec![name.to_owned()];
-        let changed = self.cluster.queue.request(|reply| QueueRequest::ChangeNodes { action, names, reply }).await;
+        let changed = self.shared.queue.request(|reply| QueueRequest::ChangeNodes { action, names, reply }).await;
         matches!(changed, Some(Ok(()) | Err(NodeChangeError::UnknownNode(_))))
     }
 
@@ -147,7 +161,7 @@ impl Autoscaler {
             }
             let is_unneeded = self.unneeded.entry(tag).or_insert_with(Instant::now).elapsed() >= patience;
             let next = match (stage, record) {
-                (Stage::Queued | Stage::Running | Stage::Draining, _) if self.cluster.pools.is_vacating() => {
+                (Stage::Queued | Stage::Running | Stage::Draining, _) if self.shared.pools.is_vacating() => {
                     Stage::Ending
                 }
                 (Stage::Queued, Some(record)) => {
@@ -185,7 +199,7 @@ impl Autoscaler {
         if self.pool.allocations.is_empty() || self.listed_at.is_some_and(|at| at.elapsed() < pause) {
             return;
         }
-        let listing = provider::list(&self.pool.settings, &self.cluster.settings.owner, &self.pool.allocations).await;
+        let listing = provider::list(&self.pool.settings, &self.shared.membership.owner, &self.pool.allocations).await;
         self.listed_at = Some(Instant::now());
         self.pool.listing_trouble = listing.as_ref().err().map(Fault::to_string);
         let Ok(listing) = listing else {
@@ -205,7 +219,7 @@ impl Autoscaler {
             let (has_ended, is_stuck) = match listed {
                 // Its node shows that it is there, whatever keeps it out of the listing.
                 Some(None)
-                    if self.cluster.node_connections.connected().iter().any(|node| node.name() == allocation.node) =>
+                    if self.shared.node_connections.connected().iter().any(|node| node.name() == allocation.node) =>
                 {
                     (false, false)
                 }
@@ -260,13 +274,14 @@ impl Autoscaler {
         let (tag, node) = (format!("dl{suffix}"), format!("{}-{suffix}", self.pool.settings.name));
         let allocation = Allocation { tag, node, id: None, asked_at: Timestamp::now(), stage: Stage::Queued };
         let log = self.log(&allocation);
-        log.parent().map(std::fs::create_dir_all).transpose()?;
+        let folder = self.shared.log_folder.clone();
+        tokio::task::spawn_blocking(|| std::fs::create_dir_all(folder)).await??;
         self.pool.allocations.push(allocation.clone());
         self.save().await.inspect_err(|_| drop(self.pool.allocations.pop()))?;
         let mut settings = self.pool.settings.clone();
         // The cluster may have other servers than when the pool was added.
         if let Ok(token) = settings.token.parse() {
-            settings.token = self.cluster.with_servers(token).to_string();
+            settings.token = self.shared.membership.with_servers(token).to_string();
         }
         let (asked, at) = (provider::ask(&settings, &allocation, &log).await, self.pool.allocations.len() - 1);
         self.stirred_at = Instant::now();

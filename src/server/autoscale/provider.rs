@@ -44,8 +44,10 @@ async fn run(
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
-    let mut child =
-        command.process_group(0).spawn().map_err(|error| Fault::Unrun(format!("cannot run {name}: {error}")))?;
+    command.process_group(0);
+    // Starting a process waits for its folder and its program, which may lie on a network file system.
+    let spawned = tokio::task::spawn_blocking(move || command.spawn()).await.unwrap_or_else(|panic| Err(panic.into()));
+    let mut child = spawned.map_err(|error| Fault::Unrun(format!("cannot run {name}: {error}")))?;
     let group = child.id().and_then(|id| Pid::from_raw(id as i32));
     let running = async {
         if let Some(mut stdin) = child.stdin.take() {

@@ -4,9 +4,7 @@ mod nodes;
 mod server;
 mod work;
 
-pub use self::server::is_serving;
 use super::cluster::Cluster;
-use super::raft::members;
 use crate::messages::findings::{Diagnosis, VERSION};
 use crate::model::Invalid;
 use crate::model::node::NodeState;
@@ -16,7 +14,7 @@ use crate::store::StoreError;
 pub async fn examine(cluster: &Cluster, named: &[String]) -> Result<Diagnosis, Invalid> {
     let unreadable = |error: StoreError| Invalid(format!("the server cannot read its store: {error}"));
     let (probed, queued, lagging) =
-        tokio::join!(nodes::probe(cluster, named), work::examine(cluster), members::lagging(cluster));
+        tokio::join!(nodes::probe(cluster, named), work::examine(cluster), cluster.membership.lagging());
     let mut findings =
         [probed?, queued.map_err(unreadable)?, cluster.readers.read(nodes::on_record).await.map_err(unreadable)?]
             .concat();
@@ -25,7 +23,7 @@ pub async fn examine(cluster: &Cluster, named: &[String]) -> Result<Diagnosis, I
         nodes::flapping(cluster)
             .into_iter()
             .chain(cluster.pools.finding())
-            .chain(members::finding(cluster))
+            .chain(cluster.membership.finding())
             .chain(lagging),
     );
     let totals = cluster.stats.totals().nodes;

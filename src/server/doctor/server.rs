@@ -8,21 +8,14 @@ use crate::messages::findings::{Finding, Trouble};
 use crate::messages::views::ActorView;
 use crate::model::units::{format_duration, format_size};
 use crate::server::cluster::Cluster;
+use crate::server::http::STUCK_AFTER;
 use crate::server::traffic;
 
-const STUCK_AFTER: Duration = Duration::from_secs(2);
 const SATURATED_FOR: Duration = Duration::from_secs(3);
 /// The median of at least that many commits, or the slowest hundredth.
 const SLOW_COMMITS: (Duration, u64, Duration) = (Duration::from_millis(100), 20, Duration::from_secs(2));
 /// Requests of one kind by one user, in two windows at most.
 const FLOOD: u64 = 3000;
-
-/// Whether a submit would be taken and answered.
-pub fn is_serving(cluster: &Cluster) -> bool {
-    let is_stuck =
-        cluster.meters.iter().filter_map(|meter| meter.standstill()).any(|(_, length)| length >= STUCK_AFTER);
-    !is_stuck && cluster.space.last().shortage.is_none()
-}
 
 pub async fn examine(cluster: &Cluster) -> Vec<Finding> {
     // One that has only just been given a message gets its time to take that.

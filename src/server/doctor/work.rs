@@ -11,7 +11,7 @@ use crate::messages::wire::client::JobFilter;
 use crate::model::ids::JobId;
 use crate::model::time::Timestamp;
 use crate::server::cluster::Cluster;
-use crate::server::requests::notes::what_to_prune;
+use crate::server::retention::what_to_prune;
 use crate::store::Result;
 
 const MOST_UNFIT_JOBS: usize = 5;

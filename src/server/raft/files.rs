@@ -13,9 +13,34 @@ use tokio::task::spawn_blocking;
 use super::Replica;
 use crate::messages::wire::node::{Content, Event};
 use crate::messages::wire::raft::{FileChange, Record};
-use crate::server::cluster::Cluster;
+use crate::store::Location;
 
 const PIECE_BYTES: u64 = 2 << 20;
+
+/// A temporary file with a client's upload. Dropping it deletes the file on another thread, since that can block.
+pub struct IncomingFile(Option<NamedTempFile>);
+
+impl IncomingFile {
+    pub fn new(file: NamedTempFile) -> Self {
+        Self(Some(file))
+    }
+
+    pub fn get(&self) -> &NamedTempFile {
+        self.0.as_ref().expect("the file is there until this is consumed")
+    }
+
+    fn into_inner(mut self) -> NamedTempFile {
+        self.0.take().expect("the file is there until this is consumed")
+    }
+}
+
+impl Drop for IncomingFile {
+    fn drop(&mut self) {
+        if let (Some(file), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn_blocking(|| drop(file));
+        }
+    }
+}
 
 impl Replica {
     async fn change_files(&self, change: FileChange) -> io::Result<()> {
@@ -44,30 +69,43 @@ impl Replica {
         Ok(())
     }
 
-    async fn share_file(&self, file: NamedTempFile, path: &Path) -> io::Result<()> {
-        let (upload, length, file) = (rand::random(), file.as_file().metadata()?.len(), Arc::new(file));
+    async fn share_file(&self, file: IncomingFile, path: &Path) -> io::Result<()> {
+        let (upload, file) = (rand::random(), Arc::new(file));
+        let measured = file.clone();
+        let length = spawn_blocking(move || measured.get().as_file().metadata()).await??.len();
         for position in (0..length.max(1)).step_by(PIECE_BYTES as usize) {
             let (file, mut bytes) = (file.clone(), vec![0; PIECE_BYTES.min(length - position) as usize]);
             let bytes =
-                spawn_blocking(move || file.as_file().read_exact_at(&mut bytes, position).map(|()| bytes)).await??;
+                spawn_blocking(move || file.get().as_file().read_exact_at(&mut bytes, position).map(|()| bytes))
+                    .await??;
             self.change_files(FileChange::Piece { upload, position, bytes: bytes.into() }).await?;
         }
-        spawn_blocking(|| drop(file));
+        drop(file);
         let _turn = self.file_turn.lock().await;
         self.change_files(FileChange::Keep { upload, length, path: self.within(path) }).await
     }
 }
 
-impl Cluster {
-    /// `is_by_content` says that a file of that name is as good.
-    pub async fn keep_staged(&self, file: NamedTempFile, path: PathBuf, is_by_content: bool) -> io::Result<()> {
-        let staged = self.settings.store.staged();
+/// Adds and removes the files beside the store, on every server of the cluster.
+#[derive(Clone)]
+pub struct StoreFiles {
+    pub location: Location,
+    /// None for a single server.
+    pub replica: Option<Arc<Replica>>,
+}
+
+impl StoreFiles {
+    /// Keeps an upload at `path`. With `is_by_content` the name is a hash, so a file that is there already will do.
+    pub async fn keep_staged(&self, file: IncomingFile, path: PathBuf, is_by_content: bool) -> io::Result<()> {
+        let staged = self.location.staged();
         match &self.replica {
             // That this server has it does not show that the others do.
             Some(replica) => replica.share_file(file, &path).await,
             None => {
-                spawn_blocking(move || if is_by_content && path.exists() { Ok(()) } else { staged.keep(file, &path) })
-                    .await?
+                spawn_blocking(move || {
+                    if is_by_content && path.exists() { Ok(()) } else { staged.keep(file.into_inner(), &path) }
+                })
+                .await?
             }
         }
     }

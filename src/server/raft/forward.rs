@@ -19,7 +19,6 @@ use crate::net::connection::Connection;
 use crate::net::endpoint::dial;
 use crate::net::token::Token;
 use crate::net::unix;
-use crate::server::cluster::Cluster;
 
 /// How long a caller is kept waiting for a leader. An election takes less.
 pub const PATIENCE: Duration = Duration::from_secs(4);
@@ -27,7 +26,7 @@ const BUFFER_BYTES: usize = 32 << 10;
 
 #[derive(Clone)]
 pub enum Route {
-    Here(Arc<Cluster>),
+    Here,
     There(RaftMember),
     Nowhere,
 }
@@ -41,7 +40,7 @@ impl Replica {
             let leader = leader.map(|id| now.membership_config.get_node(&id));
             self.route.send_if_modified(|route| {
                 *route = match (&*route, leader) {
-                    (Route::Here(_), _) | (Route::Nowhere, None) => return false,
+                    (Route::Here, _) | (Route::Nowhere, None) => return false,
                     // It has removed itself, and has yet to say so.
                     (_, Some(None)) => return false,
                     (Route::There(known), Some(Some(leader))) if known == leader => return false,
@@ -77,12 +76,12 @@ impl Replica {
         hello: &Hello,
         uid: Option<u32>,
         deadline: Instant,
-    ) -> io::Result<Option<(Arc<Cluster>, Connection)>> {
+    ) -> io::Result<Option<Connection>> {
         let mut routes = self.route.subscribe();
         loop {
             let route = routes.borrow_and_update().clone();
             match route {
-                Route::Here(cluster) => return Ok(Some((cluster, caller))),
+                Route::Here => return Ok(Some(caller)),
                 Route::There(leader) => {
                     let token = Token { addresses: leader.addresses, ..self.token.clone() };
                     // A leader that is known always gets one try.

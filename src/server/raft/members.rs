@@ -1,10 +1,14 @@
 //! Which servers the cluster has: listing, adding and removing them.
 
 use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use openraft::{ChangeMembers, Instant, RaftMetrics};
+use tokio::sync::{Mutex, Notify};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{LEASE, Replica};
@@ -16,7 +20,8 @@ use crate::messages::wire::raft::{
 use crate::net::endpoint::dial;
 use crate::net::folder::Folder;
 use crate::net::token::Token;
-use crate::server::cluster::Cluster;
+use crate::server::node_connections::NodeConnections;
+use crate::store::Location;
 use crate::store::replica::Log;
 
 /// Then the applicant is told to ask again.
@@ -37,117 +42,146 @@ pub fn refused(message: impl ToString, passing: bool) -> Decision {
     Decision::Refused { message: message.to_string(), passing }
 }
 
-/// For a caller that has shown a server's token.
-pub async fn consider(cluster: &Cluster, Application { member, user, identity }: Application) -> Decision {
-    let settings = &cluster.settings;
-    if user != settings.owner {
-        return refused(
-            format!("the cluster's servers are started by {}, and this one by {user}", settings.owner),
-            false,
-        );
+/// The cluster's servers, as the one that leads sees them. A single server has this too.
+pub struct Membership {
+    /// None for a single server.
+    pub replica: Option<Arc<Replica>>,
+    /// This server, as others reach it.
+    pub own: RaftMember,
+    /// The user who started this server.
+    pub owner: String,
+    pub location: Location,
+    pub node_connections: Arc<NodeConnections>,
+    /// Notified when a second server has asked to join this single one, which must then restart.
+    pub growing: Notify,
+    /// Keeps two servers that ask at once from both beginning the log.
+    pub founding: Mutex<()>,
+}
+
+impl Membership {
+    /// The addresses that nodes and clients may try. It is empty for a single server.
+    pub fn addresses(&self) -> Vec<String> {
+        self.replica.as_ref().map(|replica| replica.addresses()).unwrap_or_default()
     }
-    let is_other = |id| identity.is_none_or(|identity| identity.id != id);
-    let has_namesake = match &cluster.replica {
-        Some(replica) => replica.find(member.name()).is_some_and(is_other),
-        None => settings.member().name() == member.name(),
-    };
-    if has_namesake {
-        let name = member.name();
-        return refused(
-            format!("the cluster has a server at {name}; if that one is gone, `dunlin servers --remove {name}` first"),
-            false,
-        );
+
+    /// Gives the token with the addresses of all of the cluster's servers.
+    pub fn with_servers(&self, token: Token) -> Token {
+        if self.replica.is_some() { Token { addresses: self.addresses(), fails_over: true, ..token } } else { token }
     }
-    let Some(replica) = &cluster.replica else {
-        let founded = Log::file(settings.store.folder()).exists();
-        return match if founded {
-            Ok(())
-        } else {
-            Log::create(&settings.store, RaftIdentity { cluster: rand::random(), id: FOUNDER })
-        } {
-            Ok(()) => {
-                cluster.growing.notify_one();
-                refused("the server restarts as one of several", true)
-            }
-            Err(error) => refused(format!("the server cannot begin its log: {error}"), false),
+
+    /// For a caller that has shown a server's token.
+    pub async fn consider(&self, Application { member, user, identity }: Application) -> Decision {
+        if user != self.owner {
+            return refused(
+                format!("the cluster's servers are started by {}, and this one by {user}", self.owner),
+                false,
+            );
+        }
+        let is_other = |id| identity.is_none_or(|identity| identity.id != id);
+        let has_namesake = match &self.replica {
+            Some(replica) => replica.find(member.name()).is_some_and(is_other),
+            None => self.own.name() == member.name(),
         };
-    };
-    match identity {
-        None => match std::fs::read(Folder(settings.store.folder().into()).keys()) {
-            Ok(keys) => Decision::Keys { cluster: replica.identity.cluster, keys: keys.into() },
-            Err(error) => refused(format!("the server cannot read its keys: {error}"), false),
-        },
-        Some(identity) if identity.cluster != replica.identity.cluster => {
-            refused("this folder belongs to another cluster; use an empty one", false)
+        if has_namesake {
+            let name = member.name();
+            return refused(
+                format!(
+                    "the cluster has a server at {name}; if that one is gone, `dunlin servers --remove {name}` first"
+                ),
+                false,
+            );
         }
-        Some(identity) => {
-            let decision = replica.admit(identity.id, member).await.unwrap_or_else(|error| refused(error, true));
-            tell_nodes(cluster);
-            decision
+        let Some(replica) = &self.replica else {
+            let (_alone, location) = (self.founding.lock().await, self.location.clone());
+            let founding = spawn_blocking(move || match Log::file(location.folder()).exists() {
+                true => Ok(()),
+                false => Log::create(&location, RaftIdentity { cluster: rand::random(), id: FOUNDER }),
+            });
+            return match founding.await.unwrap_or_else(|panic| Err(io::Error::from(panic).into())) {
+                Ok(()) => {
+                    self.growing.notify_one();
+                    refused("the server restarts as one of several", true)
+                }
+                Err(error) => refused(format!("the server cannot begin its log: {error}"), false),
+            };
+        };
+        match identity {
+            None => {
+                let path = Folder(self.location.folder().into()).keys();
+                match spawn_blocking(|| std::fs::read(path)).await.unwrap_or_else(|panic| Err(panic.into())) {
+                    Ok(keys) => Decision::Keys { cluster: replica.identity.cluster, keys: keys.into() },
+                    Err(error) => refused(format!("the server cannot read its keys: {error}"), false),
+                }
+            }
+            Some(identity) if identity.cluster != replica.identity.cluster => {
+                refused("this folder belongs to another cluster; use an empty one", false)
+            }
+            Some(identity) => {
+                let decision = replica.admit(identity.id, member).await.unwrap_or_else(|error| refused(error, true));
+                self.tell_nodes();
+                decision
+            }
         }
     }
-}
 
-pub fn tell_nodes(cluster: &Cluster) {
-    cluster.node_connections.connected().iter().for_each(|node| node.send(ToNode::ServersChanged));
-}
+    pub fn tell_nodes(&self) {
+        self.node_connections.connected().iter().for_each(|node| node.send(ToNode::ServersChanged));
+    }
 
-/// The leader first.
-pub fn list(cluster: &Cluster) -> Vec<ServerView> {
-    let Some(metrics) = cluster.replica.as_ref().map(|replica| replica.metrics()) else {
-        return vec![ServerView {
-            address: cluster.settings.member().name().into(),
-            role: ServerRole::Leader,
-            up: true,
-            behind: 0,
-        }];
-    };
-    let view = |(&id, member): (&u64, &RaftMember)| {
-        let reached = reached(&metrics, id);
-        let (role, reached) = match metrics.membership_config.voter_ids().any(|voter| voter == id) {
-            _ if id == metrics.id => (ServerRole::Leader, metrics.last_log_index),
-            true => (ServerRole::Follower, reached),
-            false => (ServerRole::Joining, reached),
+    /// The leader first.
+    pub fn list(&self) -> Vec<ServerView> {
+        let Some(metrics) = self.replica.as_ref().map(|replica| replica.metrics()) else {
+            return vec![ServerView { address: self.own.name().into(), role: ServerRole::Leader, up: true, behind: 0 }];
         };
-        let behind = metrics.last_log_index.unwrap_or(0).saturating_sub(reached.unwrap_or(0));
-        ServerView { address: member.name().into(), role, up: is_up(&metrics, id), behind }
-    };
-    let mut views = Vec::from_iter(metrics.membership_config.nodes().map(view));
-    views.sort_by_key(|view| (view.role != ServerRole::Leader, view.address.clone()));
-    views
-}
+        let view = |(&id, member): (&u64, &RaftMember)| {
+            let reached = reached(&metrics, id);
+            let (role, reached) = match metrics.membership_config.voter_ids().any(|voter| voter == id) {
+                _ if id == metrics.id => (ServerRole::Leader, metrics.last_log_index),
+                true => (ServerRole::Follower, reached),
+                false => (ServerRole::Joining, reached),
+            };
+            let behind = metrics.last_log_index.unwrap_or(0).saturating_sub(reached.unwrap_or(0));
+            ServerView { address: member.name().into(), role, up: is_up(&metrics, id), behind }
+        };
+        let mut views = Vec::from_iter(metrics.membership_config.nodes().map(view));
+        views.sort_by_key(|view| (view.role != ServerRole::Leader, view.address.clone()));
+        views
+    }
 
-pub fn finding(cluster: &Cluster) -> Option<Finding> {
-    let servers = list(cluster);
-    let down = servers.iter().filter(|server| !server.up).map(|server| format!("{} does not answer", server.address));
-    let pair = (servers.len() == 2).then(|| "with two servers, the loss of either stops the cluster".into());
-    let advice = "start what is down, or replace it: `dunlin servers --remove ADDRESS`, and `dunlin server --join`";
-    Finding::of(Trouble::MissingServers, "the cluster is short of servers", down.chain(pair), advice)
-}
+    pub fn finding(&self) -> Option<Finding> {
+        let servers = self.list();
+        let down =
+            servers.iter().filter(|server| !server.up).map(|server| format!("{} does not answer", server.address));
+        let pair = (servers.len() == 2).then(|| "with two servers, the loss of either stops the cluster".into());
+        let advice = "start what is down, or replace it: `dunlin servers --remove ADDRESS`, and `dunlin server --join`";
+        Finding::of(Trouble::MissingServers, "the cluster is short of servers", down.chain(pair), advice)
+    }
 
-/// Followers that answer, but do not get to where the leader is now.
-pub async fn lagging(cluster: &Cluster) -> Option<Finding> {
-    let replica = cluster.replica.as_ref()?;
-    let metrics = &replica.metrics();
-    let examine = async |(&id, member): (&u64, &RaftMember)| {
-        let (mut peer, deadline) = (replica.peer(id)?, tokio::time::Instant::now() + CATCH_UP_WITHIN);
-        loop {
-            let Progress { applied, lacks_room } = peer.progress().await?;
-            let behind = metrics.last_applied?.index.checked_sub(applied.unwrap_or(0)).filter(|behind| *behind > 0)?;
-            if tokio::time::Instant::now() >= deadline {
-                let cause = if lacks_room { ", and its disk is full" } else { "" };
-                return Some(format!("{} is {behind} entries behind{cause}", member.name()));
+    /// Followers that answer, but do not get to where the leader is now.
+    pub async fn lagging(&self) -> Option<Finding> {
+        let replica = self.replica.as_ref()?;
+        let metrics = &replica.metrics();
+        let examine = async |(&id, member): (&u64, &RaftMember)| {
+            let (mut peer, deadline) = (replica.peer(id)?, tokio::time::Instant::now() + CATCH_UP_WITHIN);
+            loop {
+                let Progress { applied, lacks_room } = peer.progress().await?;
+                let behind =
+                    metrics.last_applied?.index.checked_sub(applied.unwrap_or(0)).filter(|behind| *behind > 0)?;
+                if tokio::time::Instant::now() >= deadline {
+                    let cause = if lacks_room { ", and its disk is full" } else { "" };
+                    return Some(format!("{} is {behind} entries behind{cause}", member.name()));
+                }
+                tokio::time::sleep(CATCH_UP_WITHIN / 20).await;
             }
-            tokio::time::sleep(CATCH_UP_WITHIN / 20).await;
-        }
-    };
-    let followers = metrics.membership_config.nodes().filter(|(id, _)| **id != metrics.id);
-    Finding::of(
-        Trouble::LaggingServers,
-        "servers stay behind the leader, and could not take over",
-        join_all(followers.map(examine)).await.into_iter().flatten(),
-        "read their logs; one whose disk is full catches up by itself after `dunlin prune`, or once there is room",
-    )
+        };
+        let followers = metrics.membership_config.nodes().filter(|(id, _)| **id != metrics.id);
+        Finding::of(
+            Trouble::LaggingServers,
+            "servers stay behind the leader, and could not take over",
+            join_all(followers.map(examine)).await.into_iter().flatten(),
+            "read their logs; one whose disk is full catches up by itself after `dunlin prune`, or once there is room",
+        )
+    }
 }
 
 impl Replica {

@@ -1,6 +1,6 @@
 //! This server as one of several. Raft runs on an Arbiter of its own, and only the leader has the other actors.
 
-mod files;
+pub mod files;
 pub mod forward;
 pub mod members;
 mod peers;
@@ -20,7 +20,6 @@ use tokio::time::{sleep, timeout};
 
 use self::forward::Route;
 use self::peers::Network;
-use super::cluster::Cluster;
 use crate::messages::batch::Batch;
 use crate::messages::wire::codec;
 use crate::messages::wire::raft::{FOUNDER, RaftIdentity, RaftMember, Record, Sealed, Servers};
@@ -164,8 +163,8 @@ impl Replica {
     }
 
     /// Lets callers in. Resolves when this server no longer leads.
-    pub async fn serve(self: &Arc<Self>, cluster: Arc<Cluster>) {
-        self.route.send_replace(Route::Here(cluster));
+    pub async fn serve(self: &Arc<Self>) {
+        self.route.send_replace(Route::Here);
         if self.metrics().membership_config.get_joint_config().len() > 1 {
             // The last leader was lost in the middle of a change of members, which an empty one completes.
             let raft = self.raft.clone();

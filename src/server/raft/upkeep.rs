@@ -39,7 +39,8 @@ impl Replica {
     }
 
     async fn shrink_log(&self) {
-        if Log::bytes(self.location.folder()) < LARGE_LOG_BYTES {
+        let folder = self.location.folder().to_owned();
+        if spawn_blocking(move || Log::bytes(&folder)).await.unwrap_or(0) < LARGE_LOG_BYTES {
             return;
         }
         // A leader keeps the entries that a follower still lacks.

@@ -11,8 +11,6 @@ use crate::model::node::{Window, validate_user};
 use crate::model::policy::Limits;
 use crate::model::pool::PoolSettings;
 use crate::model::time::Timestamp;
-use crate::server::autoscale;
-use crate::server::raft::members;
 
 const CLOCKS_DIFFER_BY: Duration = Duration::from_secs(300);
 const MOST_NAMED: usize = 10;
@@ -43,14 +41,14 @@ impl Exchange {
 
     pub(super) async fn add_pool(&mut self, settings: PoolSettings) -> Served {
         let name = settings.validate().map(|()| settings.name.clone())?;
-        if !autoscale::add(&self.cluster, settings).await.map_err(unstored)? {
+        if !self.cluster.autoscaling.add(settings).await.map_err(unstored)? {
             refuse!("there is a pool named {name} already; choose another with --name");
         }
         Ok(())
     }
 
     pub(super) async fn remove_pool(&mut self, name: String, force: bool) -> Served {
-        if !autoscale::remove(&self.cluster, &name, force).await.map_err(unstored)? {
+        if !self.cluster.pools.remove(&name, force).await.map_err(unstored)? {
             refuse!(Missing: "there is no pool named {name}");
         }
         Ok(())
@@ -68,7 +66,7 @@ impl Exchange {
     pub(super) async fn remove_server(&mut self, name: String) -> Served {
         let Some(replica) = &self.cluster.replica else { refuse!("this cluster has only one server") };
         replica.remove(&name).await.map_err(super::Failure::invalid)?;
-        members::tell_nodes(&self.cluster);
+        self.cluster.membership.tell_nodes();
         Ok(())
     }
 

@@ -13,7 +13,6 @@ use crate::model::ids::{AttemptKey, JobId};
 use crate::model::signal::TaskSignal;
 use crate::model::steps::{Room, StepNeed};
 use crate::model::target::Target;
-use crate::server::tunnels;
 use crate::server::watches::Interest;
 
 /// A call is lost if its node is out of contact, or has yet to begin the task.
@@ -142,7 +141,7 @@ impl Exchange {
         if let Some(job) = self.cancel_on_disconnect {
             self.tie_to_client(None);
             let grace = if self.caller.token.is_some() { REMOTE_GRACE } else { Duration::ZERO };
-            actix_rt::spawn(tunnels::cancel_after(self.cluster.clone(), job, grace));
+            actix_rt::spawn(self.cluster.tunnels.clone().cancel_after(job, grace));
         }
         None
     }

@@ -13,10 +13,12 @@ impl Exchange {
     pub(super) async fn backup(&mut self, target: OsText) -> Served {
         let target = PathBuf::from(target.as_os_str());
         let source = self.cluster.settings.store.clone();
-        if !target.is_absolute() || target.exists() || target.starts_with(source.segments().folder()) {
+        let probed = target.clone();
+        let exists = tokio::task::spawn_blocking(move || probed.exists()).await.unwrap_or(true);
+        if !target.is_absolute() || exists || target.starts_with(source.segments().folder()) {
             refuse!("{} exists already, or cannot hold a backup; name a new folder", target.display());
         }
-        let _unswept = self.cluster.retention.purging.lock().await;
+        let _no_purge = self.cluster.retention.purging.lock().await;
         let failure = format!("cannot back up to {}", target.display());
         let copying = tokio::task::spawn_blocking(move || copy(&source, &target));
         let copied = copying.await.unwrap_or_else(|panic| Err(std::io::Error::from(panic).into()));

@@ -14,7 +14,7 @@ use crate::model::requirement::Requirement;
 use crate::model::target::{Action, Selection, Selector, Target};
 use crate::model::time::Timestamp;
 use crate::server::auth::person;
-use crate::server::retention::{self, Pruning};
+use crate::server::retention::Pruning;
 
 /// Bulk work reaches the Queue in messages of this many jobs.
 const JOBS_PER_MESSAGE: usize = 512;
@@ -60,7 +60,7 @@ impl Exchange {
             if before.is_none() {
                 refuse!("name jobs to prune, or an age");
             }
-            retention::prune_ended(&self.cluster, Timestamp(0), &pruning).await?
+            self.cluster.retention.prune_ended(Timestamp(0), &pruning).await?
         } else {
             let checking = self.read(move |store| {
                 let jobs: Vec<JobId> =
@@ -75,7 +75,7 @@ impl Exchange {
                 }
                 Ok(jobs)
             });
-            retention::prune(&self.cluster, &checking.await?, &pruning).await?
+            self.cluster.retention.prune(&checking.await?, &pruning).await?
         };
         self.reply(Reply::Pruned(count))
     }
@@ -96,7 +96,7 @@ impl Exchange {
                 self.require_owner(job, &view.user, "change what it runs")?;
             }
             let (owner, edit) =
-                (person(&self.cluster, view.user).await.map_err(Failure::invalid)?, Box::new(edit.clone()));
+                (person(&self.cluster.auth, view.user).await.map_err(Failure::invalid)?, Box::new(edit.clone()));
             let editing = self.request(|reply| QueueRequest::Edit {
                 job,
                 edit,

@@ -39,7 +39,7 @@ impl Exchange {
         loop {
             let news = watches.events.notified();
             // Asked anew, since a stream can outlast the caller's rights.
-            self.caller.renew(&self.cluster).await?;
+            self.caller.renew(&self.cluster.auth).await?;
             let viewer = self.requester().confined_to().map(String::from);
             let most = limit.unwrap_or(PAGE_ROWS).clamp(1, PAGE_ROWS);
             let Look { events, cursor, has_caught_up } =

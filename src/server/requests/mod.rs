@@ -29,9 +29,8 @@ use std::io;
 use std::sync::Arc;
 
 use super::admission::{Place, Share};
-use super::auth::{Caller, MONITOR, Trust};
+use super::caller::{Caller, MONITOR, Trust};
 use super::cluster::Cluster;
-pub use super::keyed_mutex::KeyedMutex;
 use super::staging_gc::Pin;
 use super::{doctor, metrics};
 use crate::messages::activity::{Activity, Cause, REQUEST};
@@ -107,7 +106,7 @@ pub type NextRequest = Option<(Box<Exchange>, Request)>;
 impl Exchange {
     pub fn new(cluster: Arc<Cluster>, connection: Connection, caller: Caller, place: Place) -> Box<Self> {
         Box::new(Self {
-            share: cluster.admission.share_of(&caller.person.name, caller.is_admin(&cluster)),
+            share: cluster.admission.share_of(&caller.person.name, caller.is_admin(&cluster.auth)),
             cluster,
             connection,
             caller,
@@ -162,7 +161,7 @@ impl Exchange {
     }
 
     async fn serve(&mut self, request: Request) -> Served {
-        self.caller.renew(&self.cluster).await?;
+        self.caller.renew(&self.cluster.auth).await?;
         self.authorize(&request)?;
         // These go by `space.last()`. Measuring here, and not for each job, keeps the jobs of one request in order.
         if matches!(
@@ -185,7 +184,7 @@ impl Exchange {
             Request::Staged(job, digest) => self.send_staged(job, digest).await,
             Request::AddPool(settings) => self.add_pool(*settings).await,
             Request::RemovePool { name, force } => self.remove_pool(name, force).await,
-            Request::Servers => self.reply(Reply::Servers(super::raft::members::list(&self.cluster))),
+            Request::Servers => self.reply(Reply::Servers(self.cluster.membership.list())),
             Request::RemoveServer(name) => self.remove_server(name).await,
             Request::Pools => self.list_pools(),
             Request::VacatePools => self.vacate_pools().await,
@@ -230,7 +229,10 @@ impl Exchange {
             Request::Timeline(target) => self.timeline(target).await,
             Request::History(span) => self.reply(Reply::History(self.cluster.stats.history(span))),
             Request::Events { start, limit } => self.events(start, limit).await,
-            Request::Metrics => self.reply(Reply::Metrics(metrics::render(&self.cluster))),
+            Request::Metrics => {
+                let Cluster { stats, meters, space, started_at, .. } = &*self.cluster;
+                self.reply(Reply::Metrics(metrics::render(stats, meters, &space.last(), *started_at)))
+            }
             Request::Profile => self.profile().await,
             Request::LogIn => self.log_in(),
             Request::LogOut => self.log_out(),
@@ -300,7 +302,7 @@ impl Exchange {
 
     fn require_admin(&self, deed: &str) -> Served {
         match self.caller.trust {
-            _ if self.caller.is_admin(&self.cluster) => Ok(()),
+            _ if self.caller.is_admin(&self.cluster.auth) => Ok(()),
             Trust::Direct => refuse!(Forbidden: "only an admin can {deed}"),
             _ => refuse!(Forbidden: "only an admin can {deed}, on the server's host or with a token of their own"),
         }
@@ -324,7 +326,7 @@ impl Exchange {
     pub(crate) fn requester(&self) -> Requester {
         // No user has an empty name.
         let name = if self.caller.trust == Trust::Onlooker { String::new() } else { self.caller.person.name.clone() };
-        Requester { name, is_admin: self.caller.is_admin(&self.cluster) }
+        Requester { name, is_admin: self.caller.is_admin(&self.cluster.auth) }
     }
 
     /// Gives the Queue's answer once that is on disk.

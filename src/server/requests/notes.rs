@@ -11,12 +11,12 @@ use crate::model::spec::Stream;
 use crate::model::state::State;
 use crate::model::target::Selection;
 use crate::model::units::format_size;
-use crate::store::{Reader, StoreError};
+use crate::server::retention::what_to_prune;
+use crate::store::Reader;
 
 const MOST_NOTES: usize = 3;
 /// Of a job with more notes than this, the first are looked at.
 const NOTES_READ: usize = 1000;
-const MOST_JOBS_TO_PRUNE: usize = 5;
 
 /// On the selected tasks' attempts.
 pub(super) fn on_attempts(store: &Reader, selection: &Selection) -> Served<Vec<String>> {
@@ -73,15 +73,6 @@ pub(super) fn on_gap(
         };
         format!("the {stream} of task {job}.{} {what}", gap.index)
     }))
-}
-
-/// What frees room under a limit on captured output.
-pub fn what_to_prune(store: &Reader, scope: &Scope) -> Result<String, StoreError> {
-    let jobs = Vec::from_iter(store.largest_outputs(scope, MOST_JOBS_TO_PRUNE)?.iter().map(JobId::to_string));
-    Ok(match jobs.is_empty() {
-        true => "all of it is of unfinished jobs, so cancel and prune one, or have an admin raise the limit".into(),
-        false => format!("`dunlin prune --output-only {}` frees the most", jobs.join(" ")),
-    })
 }
 
 impl Exchange {

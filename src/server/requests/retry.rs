@@ -14,7 +14,6 @@ use crate::model::ids::JobId;
 use crate::model::state::State;
 use crate::model::target::{Action, Selection, Selector};
 use crate::server::auth::person;
-use crate::server::retention;
 use crate::store::{self, Reader};
 
 /// This many jobs are queued again at the same time, so that they share commits.
@@ -128,7 +127,7 @@ impl Exchange {
         }
         let _unpruned = cluster.retention.finished_jobs.read().await;
         // New output must not be swept away with the old.
-        retention::finish_purging(&cluster, job).await?;
+        cluster.retention.finish_purging(job).await?;
         let (mut done, mut note) = (Controlled::default(), None);
         loop {
             let (view, stored) = self.read(move |store| Ok((store.job(job)?, store.retriable_job(job)?))).await?;
@@ -139,7 +138,7 @@ impl Exchange {
                 self.require_owner(job, &view.user, "change what it runs")?;
             }
             let edit = match fix.clone() {
-                Some(fix) => Some((fix, person(&cluster, view.user).await.map_err(Failure::invalid)?)),
+                Some(fix) => Some((fix, person(&cluster.auth, view.user).await.map_err(Failure::invalid)?)),
                 None => None,
             };
             let (states, by) = (states.to_vec(), self.requester());

@@ -73,7 +73,7 @@ impl Exchange {
         let ((sender, mut pages), (finish, finished)) = (mpsc::channel(2), tokio::sync::oneshot::channel());
         let (disk_limit_passed, runtime) = (Arc::new(OnceLock::new()), tokio::runtime::Handle::current());
         let mut guard = Guard {
-            log_bytes: log_bytes(&cluster),
+            log_bytes: 0,
             cluster: cluster.clone(),
             pages: sender,
             deadline,
@@ -82,6 +82,7 @@ impl Exchange {
         };
         let viewer = self.requester().confined_to().map(String::from);
         let thread = std::thread::Builder::new().name("sql".into()).spawn(move || {
+            guard.log_bytes = log_bytes(&cluster);
             let (_turn, mut twin) = (turn, guard.clone());
             // On Linux this affects only the calling thread. If it fails, the query merely competes on equal terms.
             let _ = rustix::process::setpriority_process(None, LOWEST_PRIORITY);

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Write};
 
-use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
 use super::resolve::spec_of;
@@ -17,6 +16,7 @@ use crate::model::staging::Ending;
 use crate::model::target::Target;
 use crate::model::text::OsText;
 use crate::net::blob_stream::{self, BlobStreamError};
+use crate::server::raft::files::IncomingFile;
 use crate::server::staging_allowance::Allowance;
 use crate::server::user_helpers;
 use crate::store::staged::{self, input_name, start_writing_out};
@@ -35,8 +35,8 @@ impl Exchange {
         let file = self.receive_file(Vec::new()).await?;
         let digest: Digest = self.connection.receive().await?.ok_or(Failure::Connection)?;
         let (name, staged) = (input_name(&self.caller.person.name, digest), self.cluster.settings.store.staged());
-        self.staged.insert(digest, self.cluster.staging_gc.pin(name.clone()));
-        self.cluster.keep_staged(file, staged.input(&name), true).await.map_err(unusable)
+        self.staged.insert(digest, self.cluster.staging_gc.pin(name.clone()).await);
+        self.cluster.files.keep_staged(file, staged.input(&name), true).await.map_err(unusable)
     }
 
     pub(super) fn check_staged(&self, spec: &JobSpec) -> Served {
@@ -65,7 +65,7 @@ impl Exchange {
         let targets: Vec<OsText> = results.into_iter().map(|result| result.target).collect();
         let mut first_line = serde_json::to_vec(&targets).map_err(io::Error::from)?;
         first_line.push(b'\n');
-        let file = self.receive_file(first_line).await?;
+        let mut file = self.receive_file(first_line).await?;
         self.current_attempt(key).await?;
         let staged = self.cluster.settings.store.staged();
         // A task that has asked to be requeued may exit before it is told to.
@@ -73,17 +73,19 @@ impl Exchange {
             self.cluster.queue.query(|reply| QueueQuery::IsRequeued { key, reply }).await.ok_or(Failure::Connection)?;
         let checkpoint = staged.checkpoint(job, index);
         if ending == Ending::Interruption || is_requeued {
-            let copy = staged.duplicate(&file).map_err(unusable)?;
-            self.cluster.keep_staged(copy, checkpoint.clone(), false).await.map_err(unusable)?;
+            let staged = self.cluster.settings.store.staged();
+            let copy;
+            (copy, file) = on_disk(move || Ok((IncomingFile::new(staged.duplicate(file.get())?), file))).await?;
+            self.cluster.files.keep_staged(copy, checkpoint.clone(), false).await.map_err(unusable)?;
         }
-        self.cluster.keep_staged(file, staged.result(job, index), false).await.map_err(unusable)?;
+        self.cluster.files.keep_staged(file, staged.result(job, index), false).await.map_err(unusable)?;
         // These results are newer than the checkpoint, which would undo them.
         if ending != Ending::Interruption && !is_requeued && attempt > 1 {
             let removing =
                 async { io::Result::Ok(((), Vec::from_iter(spawn_blocking(|| staged::remove(checkpoint)).await??))) };
-            self.cluster.remove_everywhere(removing).await.map_err(unusable)?;
+            self.cluster.files.remove_everywhere(removing).await.map_err(unusable)?;
         }
-        match user_helpers::deliver(&self.cluster, job, index, &self.caller.person.name, &spec).await {
+        match self.cluster.user_helpers.deliver(job, index, &self.caller.person.name, &spec).await {
             Ok(()) => Ok(()),
             Err(error) => refuse!("{error}; the server keeps the results for `dunlin fetch {job}`"),
         }
@@ -94,8 +96,10 @@ impl Exchange {
         let index = self.task_of(key).await?.0.array.index_at(key.position);
         let path = self.cluster.settings.store.staged().checkpoint(key.job, index);
         self.connection.send(&Reply::Ready).await?;
-        if user_helpers::send_archive(&mut self.connection, format!("{}.{index}", key.job), path).await?.is_none() {
-            self.connection.send(&None::<ResultHeader>).await?;
+        match user_helpers::send_archive(&mut self.connection, format!("{}.{index}", key.job), path).await? {
+            // Closing a file that was deleted meanwhile frees its blocks, which can take long.
+            Some(sent) => drop(spawn_blocking(|| drop(sent))),
+            None => self.connection.send(&None::<ResultHeader>).await?,
         }
         Ok(())
     }
@@ -110,11 +114,11 @@ impl Exchange {
             refuse!("job {} transfers no files", key.job)
         };
         let _turn = self.cluster.user_helpers.at_home(&origin, user).sending.clone().acquire_owned().await;
-        let mut helper = user_helpers::start(&self.cluster, &origin, user, key.job).await?;
+        let mut helper = self.cluster.user_helpers.start(&origin, user, key.job).await?;
         helper
             .send(&HomeHelperRequest::Send(task_override.inputs.into_iter().map(|(source, _)| source.into()).collect()))
             .await?;
-        user_helpers::verdict(&mut helper).await?.map_err(Failure::invalid)?;
+        user_helpers::answer_of(&mut helper).await?.map_err(Failure::invalid)?;
         let (from_helper, mut to_node) = io::pipe()?;
         self.connection.send(&Reply::Ready).await?;
         let (received, sent) = tokio::join!(
@@ -165,7 +169,7 @@ impl Exchange {
         self.connection.send(&Reply::Ready).await?;
         let mut handed = Ok(());
         for (job, index) in tasks {
-            handed = user_helpers::hand_over(&self.cluster, &mut self.connection, job, index).await;
+            handed = self.cluster.user_helpers.hand_over(&mut self.connection, job, index).await;
             if handed.is_err() {
                 break;
             }
@@ -174,13 +178,14 @@ impl Exchange {
         Ok(handed?)
     }
 
-    async fn receive_file(&mut self, beginning: Vec<u8>) -> Served<NamedTempFile> {
+    async fn receive_file(&mut self, beginning: Vec<u8>) -> Served<IncomingFile> {
         let (user, cluster) = (self.caller.person.name.clone(), self.cluster.clone());
         self.connection.send(&Reply::Ready).await?;
         let receiving = blob_stream::receive(&mut self.connection, move |unpacker| {
             let staged = cluster.settings.store.staged();
             let (mut file, mut length) = (staged.begin()?, 0);
-            let mut allowance = Allowance::new(&cluster, &user);
+            let mut allowance =
+                Allowance::new(&cluster.staged_bytes, &cluster.settings.store, &cluster.policy(), &user);
             file.write_all(&beginning)?;
             unpacker.drain(|block| {
                 let bytes = block.len() as u64;
@@ -196,7 +201,7 @@ impl Exchange {
                 Ok(())
             })?;
             allowance.spend(beginning.len() as u64 + length);
-            Ok(file)
+            Ok(IncomingFile::new(file))
         });
         Ok(receiving.await?)
     }

@@ -6,7 +6,6 @@ use super::changes::check_requirement;
 use super::resolve::{Only, resolve, spec_of};
 use super::upload::Upload;
 use super::{Exchange, Failure, Served, refuse};
-use crate::compat::server::condor_log;
 use crate::messages::queue::{QueueRequest, SubmitOutcome};
 use crate::messages::wire::client::{Reply, Submission, Submitted};
 use crate::model::dependency::{Dependency, Endings, check_counterparts};
@@ -37,7 +36,7 @@ impl Exchange {
             self.reply(Reply::Note(format!("a dependency of job {job} can no longer be met; see `dunlin why {job}`")))?;
         }
         if has_logs {
-            condor_log::begin(&self.cluster, submitted.job).await;
+            self.cluster.condor_logs.begin(submitted.job).await;
         }
         self.staged.clear();
         self.tie_to_client(cancel_on_disconnect.then_some(submitted.job));

@@ -42,8 +42,11 @@ impl Exchange {
                 self.check_user(user).await?;
             }
         }
-        let token =
-            cluster.with_servers(Token { kind, secret: Secret::generate(), ..cluster.settings.owner_token.clone() });
+        let token = cluster.membership.with_servers(Token {
+            kind,
+            secret: Secret::generate(),
+            ..cluster.settings.owner_token.clone()
+        });
         // The server's own user may have another name after a restore.
         let user = user.filter(|user| *user != cluster.settings.owner || cluster.settings.shared);
         let change = Change::Credential(

@@ -8,18 +8,18 @@ use crate::model::limits;
 use crate::model::spec::JobSpec;
 use crate::model::sweep::StoredRows;
 use crate::model::text::OsText;
-use crate::server::cluster::Cluster;
+use crate::server::retention::Retention;
 
 /// Keeps the retention service from its rows. Those that no job has taken by its end are deleted.
 pub struct Upload {
-    cluster: Arc<Cluster>,
+    retention: Arc<Retention>,
     stored: StoredRows,
     bytes: u64,
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        self.cluster.retention.end_upload(self.stored.id);
+        self.retention.end_upload(self.stored.id);
     }
 }
 
@@ -39,7 +39,7 @@ impl Exchange {
     pub(super) async fn take_rows(&mut self, first: u32, rows: Vec<OsText>) -> Served {
         let mut upload = self.upload.take().filter(|_| first > 1).unwrap_or_else(|| {
             let stored = StoredRows { id: self.cluster.retention.begin_upload(), ..StoredRows::default() };
-            Upload { cluster: self.cluster.clone(), stored, bytes: 0 }
+            Upload { retention: self.cluster.retention.clone(), stored, bytes: 0 }
         });
         let Upload { stored, bytes, .. } = &mut upload;
         if first != stored.count + 1 {
