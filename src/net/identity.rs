@@ -71,7 +71,10 @@ impl Identity {
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but unlike aws-lc it builds in seconds")]
 pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+    // A client begins with the first of these. By default that is P-384, which takes ten times the CPU of X25519.
+    let kx_groups = vec![X25519, SECP256R1, SECP384R1];
+    Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
 /// Trusts this CA and no other.

@@ -11,6 +11,8 @@ use rustix::process::{Resource, getrlimit};
 use rustls::ServerConfig;
 use rustls::server::Acceptor;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 use tokio_rustls::LazyConfigAcceptor;
 
@@ -21,6 +23,7 @@ use super::cluster::Cluster;
 use super::greetings::{Greeting, Greetings, Source, Stage};
 use super::raft::forward::{self, Route};
 use super::raft::{Replica, members};
+use crate::exec::hardware;
 use crate::messages::supervisor::{Arrival, ClientArrival, ToSupervisor};
 use crate::messages::wire::client::{ErrorKind, Reply};
 use crate::messages::wire::codec::{CodecError, PROTOCOL};
@@ -81,6 +84,7 @@ pub async fn serve_local(reception: Reception, listener: UnixListener) {
 }
 
 pub async fn serve_tls(reception: Reception, listener: TcpListener, config: Arc<ServerConfig>) {
+    let handshake_threads = Arc::new(Semaphore::new(hardware::cpus() as usize));
     serve(
         reception,
         async || listener.accept().await.map(|(socket, address)| (address.ip().into(), (socket, address))),
@@ -98,7 +102,14 @@ pub async fn serve_tls(reception: Reception, listener: TcpListener, config: Arc<
                 stranger.greeting = None;
                 replica.await_leader(stranger.deadline).await;
             }
-            let stream = Stream::Tls(Box::new(handshake.into_stream(config).await?.into()));
+            // The key exchange and the signature are most of what a node's joining costs. They are computed on other threads,
+            // at most one for each CPU, so that a crowd of nodes neither waits in one line nor delays the Sessions.
+            let permit = handshake_threads.acquire_owned().await;
+            let computing = spawn_blocking(move || {
+                let _permit = permit;
+                handshake.into_stream(config)
+            });
+            let stream = Stream::Tls(Box::new(computing.await?.await?.into()));
             receive(reception, Connection::new(stream), Stranger { peer: address.to_string(), ..stranger }).await
         },
     )
