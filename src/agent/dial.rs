@@ -9,6 +9,7 @@ use crate::exec::process::since_boot;
 use crate::messages::agent::{JoinError, Welcomed};
 use crate::messages::wire::hello::{Join, Role};
 use crate::messages::wire::node::ToAgent;
+use crate::net::connection::Connection;
 use crate::net::endpoint::Endpoint;
 
 /// The delay before the next try doubles from the first of these up to the second.
@@ -52,7 +53,8 @@ pub async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed
     static DIALLING: Semaphore = Semaphore::const_new(256);
     let _turn = DIALLING.acquire().await;
     let hello_at = since_boot();
-    let mut connection = endpoint.connect(Role::Node(Box::new(join))).await?;
+    let (is_simulated, role) = (join.spec.simulated, Role::Node(Box::new(join)));
+    let mut connection = if is_simulated { endpoint.connect(role).await? } else { connect(endpoint, role).await? };
     connection.flush().await?;
     match tokio::time::timeout(WELCOME_TIMEOUT, connection.receive()).await?? {
         Some(ToAgent::Welcome { lease, servers, shared }) => {
@@ -64,4 +66,13 @@ pub async fn dial(endpoint: &Endpoint, join: Join) -> io::Result<Result<Welcomed
         Some(ToAgent::Refused { message, passing }) => Ok(Err(JoinError { message, passing })),
         _ => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the server closed the connection")),
     }
+}
+
+/// Like [`Endpoint::connect`]. A server's folder may lie on a network file system, so another thread looks into it.
+pub async fn connect(endpoint: &Endpoint, role: Role) -> io::Result<Connection> {
+    if !matches!(endpoint, Endpoint::Folder(_)) {
+        return endpoint.connect(role).await;
+    }
+    let (endpoint, runtime) = (endpoint.clone(), tokio::runtime::Handle::current());
+    tokio::task::spawn_blocking(move || runtime.block_on(endpoint.connect(role))).await?
 }

@@ -45,7 +45,7 @@ impl HealthCheck {
             gpus: (0..self.setup.gpus.offered.len() as u32).collect(),
             ..TaskStart::default()
         };
-        let (_, mut runner) = start_runner(&self.lock)?;
+        let (_, mut runner) = start_runner(&self.lock).await?;
         runner.queue(&ToRunner::Setup(RunnerSetup { cgroup: None, grace: Duration::ZERO, ..self.setup.clone() }))?;
         runner.queue(&ToRunner::Job(Assignment {
             job: Arc::new(job),

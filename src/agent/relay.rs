@@ -8,6 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 
+use super::dial::connect;
 use crate::exec::{home, users};
 use crate::messages::wire::hello::{Role, Secret};
 use crate::net::connection::Stream;
@@ -68,7 +69,7 @@ pub async fn connect_helper(endpoint: Arc<Endpoint>, user: Option<(String, Optio
 }
 
 async fn dial(endpoint: &Endpoint, role: Role) -> io::Result<Stream> {
-    let mut server = endpoint.connect(role).await?;
+    let mut server = connect(endpoint, role).await?;
     server.flush().await?;
     Ok(server.into_stream())
 }

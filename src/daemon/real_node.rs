@@ -142,7 +142,10 @@ pub async fn start(
     });
     if let Some(reread) = reread {
         let agent = agent.clone();
-        super::on_hangup(async move || reload(&reread, &spec, &agent))?;
+        super::on_hangup(async move || {
+            let (reread, spec, agent) = (reread.clone(), spec.clone(), agent.clone());
+            let _ = tokio::task::spawn_blocking(move || reload(&reread, &spec, &agent)).await;
+        })?;
     }
     if let Some(watch) = gpu_watch {
         actix_rt::spawn(watch_gpus(Arc::new(watch), agent.clone()));

@@ -1,7 +1,7 @@
 //! A node's token, with the servers that the node has been told of since it was made.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::folder::write_durably;
 use super::token::Token;
@@ -11,7 +11,8 @@ use crate::model::locked;
 pub struct ServerList {
     given: Token,
     learnt: Mutex<Vec<String>>,
-    file: PathBuf,
+    /// It is locked while it is written.
+    file: Mutex<PathBuf>,
 }
 
 impl ServerList {
@@ -20,7 +21,7 @@ impl ServerList {
         let stored =
             std::fs::read(&file).ok().and_then(|text| serde_json::from_slice::<(Vec<u8>, Vec<String>)>(&text).ok());
         let learnt = stored.filter(|(authority, _)| *authority == given.authority).unwrap_or_default().1;
-        Self { given, learnt: Mutex::new(learnt), file }
+        Self { given, learnt: Mutex::new(learnt), file: Mutex::new(file) }
     }
 
     pub fn token(&self) -> Token {
@@ -31,14 +32,21 @@ impl ServerList {
         Token { addresses, fails_over, ..self.given.clone() }
     }
 
-    pub fn learn(&self, addresses: Vec<String>) {
+    /// Another thread stores the addresses, so that the Agent does not wait for its disk.
+    pub fn learn(self: &Arc<Self>, addresses: Vec<String>) {
         let old = std::mem::replace(&mut *locked(&self.learnt), addresses.clone());
         // The order changes with each leader, which is not worth a write.
         if old.len() != addresses.len() || !old.iter().all(|address| addresses.contains(address)) {
-            let text = serde_json::to_vec(&(&self.given.authority, addresses)).unwrap_or_default();
-            if let Err(error) = write_durably(&self.file, &text) {
-                tracing::warn!(%error, "cannot store the servers' addresses");
-            }
+            let this = self.clone();
+            tokio::task::spawn_blocking(move || this.store());
+        }
+    }
+
+    fn store(&self) {
+        let file = locked(&self.file);
+        let text = serde_json::to_vec(&(&self.given.authority, &*locked(&self.learnt))).unwrap_or_default();
+        if let Err(error) = write_durably(&file, &text) {
+            tracing::warn!(%error, "cannot store the servers' addresses");
         }
     }
 }

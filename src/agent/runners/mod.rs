@@ -21,7 +21,7 @@ use self::memory::{Measurement, Meter, TaskMemory, Watched};
 use self::watchdog::Watchdog;
 use super::executor::Executor;
 use super::journal::Journal;
-use super::scripts::{ScriptFile, Scripts};
+use super::scripts::{ScriptFile, ScriptKey, Scripts};
 use super::state::{AgentState, Start};
 use crate::actors::mailbox::Mailbox;
 use crate::exec::cpus::CpuPool;
@@ -39,6 +39,7 @@ use crate::model::node::StuckTask;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::policy::ROOT;
 use crate::model::resources::Resources;
+use crate::model::spec::Program;
 use crate::model::time::Timestamp;
 use crate::net::connection::{Connection, Duplex, Stream};
 use crate::net::lock::Lock;
@@ -51,11 +52,16 @@ const MEMORY_BYTES: u64 = 8 << 20;
 const WARM_RUNNERS: u64 = 256;
 /// They start one by one, so that the Agent goes on answering.
 const WARM_INTERVAL: Duration = Duration::from_millis(1);
+/// How many runners may be starting at once for tasks that wait.
+const SPAWNS_AT_ONCE: usize = 4;
 /// Kept for the server, the journal, and tasks that call `dunlin`.
 const OWN_DESCRIPTORS: u64 = 256;
 
 pub enum RunnerEvent {
+    /// Starts runners ahead of need, until there are this many.
     Warm(u64),
+    Spawned(io::Result<(Pid, Connection)>),
+    ScriptWritten(ScriptKey, io::Result<ScriptFile>),
     Message(u64, io::Result<FromRunner>),
     ChildEnded,
     LookedUp(Identity, Found),
@@ -87,9 +93,16 @@ pub struct Runners {
     changes_user: bool,
     logins: Logins,
     runners: HashMap<u64, Runner>,
-    /// Each takes a descriptor. Tasks beyond this many wait in the backlog.
+    /// Each runner takes a descriptor, which bounds their number.
     most_runners: usize,
+    /// How many runners are being started.
+    spawning: usize,
+    /// While a runner is being started ahead of need, how many there are to be.
+    warm_runners: usize,
+    /// The tasks that wait for a runner.
     backlog: VecDeque<Start>,
+    /// Commands for tasks that wait for a runner or for their script.
+    early_commands: Vec<(AttemptKey, ToRunner)>,
     last_number: u64,
     /// The most recently used last: it is the likeliest to have the next task's job.
     idle: Vec<u64>,
@@ -126,14 +139,19 @@ struct Task {
 
 type AgentMailbox = Mailbox<ToAgentActor<RunnerEvent>>;
 
-/// The runner holds `lock` for as long as it lives.
-pub fn start_runner(lock: &Lock) -> io::Result<(Pid, Connection)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    ours.set_nonblocking(true)?;
-    let stream = Stream::Unix(tokio::net::UnixStream::from_std(ours)?);
-    let mut command = own_binary();
-    command.arg(runner::ARGUMENT).env_clear().stdin(OwnedFd::from(theirs)).stdout(lock.share()?);
-    Ok((Pid::from_child(&command.spawn()?), Connection::within_one_binary(stream)))
+/// The runner holds `lock` for as long as it lives. Another thread starts it, since that reads dunlin's binary, which may
+/// lie on a network file system.
+pub fn start_runner(lock: &Lock) -> impl Future<Output = io::Result<(Pid, Connection)>> + use<> {
+    let lock = lock.share();
+    async move {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let stream = Stream::Unix(tokio::net::UnixStream::from_std(ours)?);
+        let mut command = own_binary();
+        command.arg(runner::ARGUMENT).env_clear().stdin(OwnedFd::from(theirs)).stdout(lock?);
+        let child = tokio::task::spawn_blocking(move || command.spawn()).await??;
+        Ok((Pid::from_child(&child), Connection::within_one_binary(stream)))
+    }
 }
 
 impl Runners {
@@ -156,7 +174,10 @@ impl Runners {
             logins: Logins::default(),
             runners: HashMap::new(),
             most_runners: descriptors.map_or(usize::MAX, |limit| (limit - (limit / 2).min(OWN_DESCRIPTORS)) as usize),
+            spawning: 0,
+            warm_runners: 0,
             backlog: VecDeque::new(),
+            early_commands: Vec::new(),
             last_number: 0,
             idle: Vec::new(),
             busy: HashMap::new(),
@@ -180,8 +201,33 @@ impl Runners {
         Ok(())
     }
 
-    fn add_runner(&mut self, agent: &AgentMailbox) -> io::Result<()> {
-        let (pid, connection) = start_runner(&self.lock)?;
+    fn spawn_runner(&mut self, agent: &AgentMailbox) {
+        self.spawning += 1;
+        let starting = start_runner(&self.lock);
+        agent.send_when(async { ToAgentActor::Executor(RunnerEvent::Spawned(starting.await)) });
+    }
+
+    /// A failure ends the task that has waited longest for a runner.
+    fn on_spawned(&mut self, spawned: io::Result<(Pid, Connection)>, state: &mut AgentState, agent: &AgentMailbox) {
+        self.spawning -= 1;
+        match spawned {
+            Ok((pid, connection)) => {
+                self.add_runner(pid, connection, agent);
+                let wanted = std::mem::take(&mut self.warm_runners);
+                if self.runner_count() < wanted {
+                    agent.send_after(WARM_INTERVAL, ToAgentActor::Executor(RunnerEvent::Warm(wanted as u64)));
+                }
+            }
+            Err(error) => match self.backlog.pop_front() {
+                Some(start) => {
+                    self.fail_launch(start.key, format!("cannot start a runner on {}: {error}", self.setup.node), state)
+                }
+                None => tracing::warn!(%error, "cannot start a runner"),
+            },
+        }
+    }
+
+    fn add_runner(&mut self, pid: Pid, connection: Connection, agent: &AgentMailbox) {
         self.last_number += 1;
         let (number, agent) = (self.last_number, agent.clone());
         let socket = connection
@@ -192,23 +238,17 @@ impl Runners {
             Runner { pid, socket, job: None, task: None, cpus: Vec::new(), stuck: None, credit_owed: 0 },
         );
         self.idle.push(number);
-        Ok(())
     }
 
+    /// Hands a task to an idle runner, of which there must be one.
     fn assign(
         &mut self,
         Start { key, attempt, job, resources, gpus, row, follows, allocation }: Start,
         login: Option<Login>,
+        script: Option<Rc<ScriptFile>>,
         lease_end: Duration,
-        agent: &AgentMailbox,
-    ) -> Result<(), String> {
-        let script = self.scripts.file_for(&job, login.as_ref()).map_err(|error| {
-            format!("cannot write the script to {} on {}: {error}", self.scripts.folder().display(), self.setup.node)
-        })?;
-        if self.idle.is_empty() {
-            self.add_runner(agent).map_err(|error| format!("cannot start a runner on {}: {error}", self.setup.node))?;
-        }
-        let number = self.idle.pop().expect("a runner was just added");
+    ) {
+        let number = self.idle.pop().expect("a runner is idle");
         let runner = self.runners.get_mut(&number).expect("idle runners are in the pool");
         let (spec, hooks) = (&job.spec, &self.confinement.hooks);
         runner.cpus = self.confinement.cpus.take(resources.cpus as usize);
@@ -256,7 +296,9 @@ impl Runners {
         runner.socket.send(ToRunner::Start { task, lease_end });
         runner.task = Some(Task { key, resources, memory, gpus, started: false, abort, abort_sent: Cell::new(false) });
         self.busy.insert(key, number);
-        Ok(())
+        for (_, command) in self.early_commands.extract_if(.., |(own, _)| *own == key) {
+            runner.socket.send(command);
+        }
     }
 
     fn record(&mut self, key: AttemptKey, event: Event, state: &mut AgentState) {
@@ -265,15 +307,21 @@ impl Runners {
 
     fn end(&mut self, key: AttemptKey, outcome: Outcome, summary: EndSummary, state: &mut AgentState) {
         self.journal.append(Event::Ended { key, step: StepId::MAIN, outcome: outcome.clone(), summary });
+        self.early_commands.retain(|(own, _)| *own != key);
         state.ended(key, outcome, summary);
+    }
+
+    fn fail_launch(&mut self, key: AttemptKey, error: String, state: &mut AgentState) {
+        self.end(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()), EndSummary::default(), state);
     }
 
     /// A task that finds its memory taken goes back to the server, which hears why first.
     fn start_if_it_fits(&mut self, start: Start, state: &mut AgentState, agent: &AgentMailbox) {
         if !self.has_memory_for(&start, state.memory()) {
+            self.early_commands.retain(|(key, _)| *key != start.key);
             return state.decline(&start);
         }
-        if !self.has_room() {
+        if self.idle.is_empty() {
             return self.backlog.push_back(start);
         }
         let is_agents_own = start.job.owner == ROOT && context::group(&start.job.environment).is_none();
@@ -285,14 +333,47 @@ impl Runners {
         } else {
             (start, Ok(None))
         };
-        let key = start.key;
-        if let Err(error) = login.and_then(|login| self.assign(start, login, state.lease_end(), agent)) {
-            self.end(
-                key,
-                Outcome::without_status(Reason::Launch, error, Timestamp::now()),
-                EndSummary::default(),
-                state,
-            );
+        let login = match login {
+            Ok(login) => login,
+            Err(error) => return self.fail_launch(start.key, error, state),
+        };
+        let script = self.scripts.written(&start.job);
+        if script.is_none() && matches!(start.job.spec.program, Program::Script { .. }) {
+            return self.write_script(start, login, agent);
+        }
+        self.assign(start, login, script, state.lease_end());
+    }
+
+    fn write_script(&mut self, start: Start, login: Option<Login>, agent: &AgentMailbox) {
+        let key = ScriptKey::of(&start.job);
+        if let Some(write) = self.scripts.wait(start, login) {
+            agent.send_when(async move {
+                let written = tokio::task::spawn_blocking(write).await.unwrap_or_else(|panic| Err(panic.into()));
+                ToAgentActor::Executor(RunnerEvent::ScriptWritten(key, written))
+            });
+        }
+    }
+
+    fn on_script_written(
+        &mut self,
+        key: ScriptKey,
+        written: io::Result<ScriptFile>,
+        state: &mut AgentState,
+        agent: &AgentMailbox,
+    ) {
+        let file = written.map(|file| self.scripts.keep(key, file));
+        for start in self.scripts.take_waiting(key) {
+            match &file {
+                Ok(_) => self.start_if_it_fits(start, state, agent),
+                Err(error) => {
+                    let (folder, node) = (self.scripts.folder().display(), &self.setup.node);
+                    self.fail_launch(
+                        start.key,
+                        format!("cannot write the script to {folder} on {node}: {error}"),
+                        state,
+                    );
+                }
+            }
         }
     }
 
@@ -300,6 +381,7 @@ impl Runners {
         let waiting = self.backlog.iter().position(|start| start.key == key);
         if waiting.and_then(|at| self.backlog.remove(at)).is_some()
             || self.logins.forget(key)
+            || self.scripts.forget(key)
             || self.watchdog.waiting.extract_if(.., |start| start.key == key).count() > 0
         {
             return self.end(key, cause.before_start(), EndSummary::default(), state);
@@ -401,8 +483,9 @@ impl Runners {
         })
     }
 
-    fn has_room(&self) -> bool {
-        !self.idle.is_empty() || self.runners.len() < self.most_runners
+    /// The runners that exist, and those that are being started.
+    fn runner_count(&self) -> usize {
+        self.runners.len() + self.spawning
     }
 }
 
@@ -416,6 +499,7 @@ impl Drop for Runners {
         }
         self.setup.cgroup.iter().for_each(cgroup::remove);
         task_dir::remove_all(&self.setup.scratch);
+        self.scripts.remove_all();
         if let Err(error) = self.journal.sync() {
             tracing::warn!(%error, "cannot sync the journal");
         }
@@ -439,11 +523,15 @@ impl Executor for Runners {
 
     fn handle(&mut self, event: RunnerEvent, state: &mut AgentState, agent: &AgentMailbox) {
         match event {
-            RunnerEvent::Warm(count) if self.runners.len() >= self.most_runners.min(count as usize) => {}
-            RunnerEvent::Warm(count) => match self.add_runner(agent) {
-                Ok(()) => agent.send_after(WARM_INTERVAL, ToAgentActor::Executor(RunnerEvent::Warm(count))),
-                Err(error) => tracing::warn!(%error, "cannot start a runner"),
-            },
+            RunnerEvent::Warm(count) => {
+                let wanted = self.most_runners.min(count as usize);
+                if self.runner_count() < wanted {
+                    self.warm_runners = wanted;
+                    self.spawn_runner(agent);
+                }
+            }
+            RunnerEvent::Spawned(spawned) => self.on_spawned(spawned, state, agent),
+            RunnerEvent::ScriptWritten(key, written) => self.on_script_written(key, written, state, agent),
             RunnerEvent::Message(number, Ok(message)) => self.on_message(number, message, state),
             RunnerEvent::Message(number, Err(_)) => self.on_runner_lost(number, state, agent),
             RunnerEvent::LookedUp(user, found) => {
@@ -458,10 +546,13 @@ impl Executor for Runners {
     }
 
     fn follow(&mut self, state: &mut AgentState, agent: &AgentMailbox) {
-        while self.has_room()
+        while !self.idle.is_empty()
             && let Some(start) = self.backlog.pop_front()
         {
             self.start(start, state, agent);
+        }
+        while self.spawning < self.backlog.len().min(SPAWNS_AT_ONCE) && self.runner_count() < self.most_runners {
+            self.spawn_runner(agent);
         }
         let outbox = state.outbox();
         self.journal.flush(outbox.is_empty(), outbox.next_number(), |numbers| outbox.has_any_of(numbers));
@@ -470,13 +561,14 @@ impl Executor for Runners {
             self.tasks().for_each(|(_, runner, _)| runner.socket.send(ToRunner::Lease(self.lease_end)));
         }
         let (unsent, most) =
-            (state.outbox().output_bytes(), if self.journal.failing { MEMORY_BYTES } else { SPOOL_BYTES });
+            (state.outbox().output_bytes(), if self.journal.is_failing() { MEMORY_BYTES } else { SPOOL_BYTES });
+        let disk_keeps_up = self.journal.queued_bytes() < MEMORY_BYTES;
         // Output that waits for its owner to prune must leave room for other users'.
         let has_room_for_held = unsent.max(self.journal.size_on_disk()) < most / 2;
         self.owed.retain(|number| {
             let Some(runner) = self.runners.get_mut(number) else { return false };
             let is_held = runner.task.as_ref().is_some_and(|task| state.outbox().is_held(task.key));
-            let gets_credit = unsent < most && (!is_held || has_room_for_held);
+            let gets_credit = disk_keeps_up && unsent < most && (!is_held || has_room_for_held);
             if gets_credit {
                 runner.socket.send(ToRunner::Credit(std::mem::take(&mut runner.credit_owed)));
             }
@@ -486,7 +578,13 @@ impl Executor for Runners {
     }
 
     fn command_runner(&mut self, key: AttemptKey, message: ToRunner) {
-        self.busy.get(&key).and_then(|number| self.runners.get(number)).inspect(|runner| runner.socket.send(message));
+        match self.busy.get(&key).and_then(|number| self.runners.get(number)) {
+            Some(runner) => runner.socket.send(message),
+            None if self.scripts.is_waiting(key) || self.backlog.iter().any(|start| start.key == key) => {
+                self.early_commands.push((key, message))
+            }
+            None => {}
+        }
     }
 
     fn set_shared(&mut self, shared: bool) {
@@ -494,6 +592,7 @@ impl Executor for Runners {
     }
 
     fn load(&mut self, report: Vec<Event>, connection: u64, agent: &AgentMailbox) {
-        agent.send(ToAgentActor::Loaded(connection, self.journal.load(report)));
+        let agent = agent.clone();
+        self.journal.load(report, move |loaded| agent.send(ToAgentActor::Loaded(connection, loaded)));
     }
 }

@@ -36,6 +36,10 @@ impl Runners {
     /// Kills every child that is not a runner. Once none is left, or what is left has long had SIGKILL pending, the
     /// dead runners' tasks have really ended.
     pub(super) fn kill_orphans(&mut self, until: Duration, state: &mut AgentState, agent: &AgentMailbox) {
+        // A runner that is being started is a child already, and cannot be told from an orphan yet.
+        if self.spawning > 0 && since_boot() < until {
+            return agent.send_after(KILL_INTERVAL, ToAgentActor::Executor(RunnerEvent::KillOrphans(until)));
+        }
         reap_all();
         let runners: HashSet<Pid> = self.runners.values().map(|runner| runner.pid).collect();
         let strays = tree::children(getpid()).into_iter().filter(|child| !runners.contains(child)).collect();
