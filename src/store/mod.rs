@@ -49,14 +49,12 @@ pub use self::space::Space;
 pub use self::totals_cache::{Totals, TotalsCache};
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
 
-/// The store's format version is the number of these that it has had.
-const MIGRATIONS: &[&str] = &[
-    include_str!("migrations/001-first.sql"),
-    include_str!("migrations/002-shared.sql"),
-    include_str!("migrations/003-events.sql"),
-    include_str!("migrations/004-servers.sql"),
-    include_str!("migrations/005-gaps.sql"),
-];
+/// Creates a store of `FIRST_FORMAT`. No earlier format was released.
+const SCHEMA: &str = include_str!("migrations/004-schema.sql");
+const FIRST_FORMAT: usize = 4;
+/// Each of these takes a store to the next format.
+const MIGRATIONS: &[&str] = &[include_str!("migrations/005-gaps.sql")];
+const FORMAT: usize = FIRST_FORMAT + MIGRATIONS.len();
 const CHECKED_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -65,8 +63,10 @@ pub enum StoreError {
     Sql(#[from] rusqlite::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
-    #[error("its format is version {0}, and this dunlin knows only up to {known}; use a newer dunlin", known = MIGRATIONS.len())]
+    #[error("its format is version {0}, and this dunlin knows only up to {FORMAT}; use a newer dunlin")]
     TooNew(usize),
+    #[error("its format is version {0}, which no release of dunlin has written; start afresh in an empty folder")]
+    TooOld(usize),
     #[error("{0}")]
     Damaged(String),
     #[error("{} is damaged: {}", .0.display(), .1)]
@@ -113,7 +113,12 @@ impl Writer {
         if version == 0 && expected {
             return Err(StoreError::Damaged("it is missing or empty".into()));
         }
-        let pending = MIGRATIONS.get(version..).ok_or(StoreError::TooNew(version))?;
+        let pending = match version {
+            0 => [&[SCHEMA], MIGRATIONS].concat(),
+            1..FIRST_FORMAT => return Err(StoreError::TooOld(version)),
+            FIRST_FORMAT..=FORMAT => MIGRATIONS[version - FIRST_FORMAT..].to_vec(),
+            _ => return Err(StoreError::TooNew(version)),
+        };
         if is_single && version > 0 {
             let sequence = Reader::open(location)?.first("SELECT sequence FROM counters", [], |row| row.get(0))?;
             Mark::check(location, sequence.unwrap_or(0))?;
@@ -135,7 +140,7 @@ impl Writer {
         if !pending.is_empty() {
             let transaction = connection.transaction()?;
             pending.iter().try_for_each(|migration| transaction.execute_batch(migration))?;
-            transaction.pragma_update(None, "user_version", MIGRATIONS.len())?;
+            transaction.pragma_update(None, "user_version", FORMAT)?;
             transaction.commit()?;
         }
         let checkpointer = Checkpointer::start(location, &mut connection)?;
@@ -181,7 +186,7 @@ impl Reader {
     /// Returns the format's version. A small store is checked whole; in a large one, damage is found when it is read.
     fn inspect(&self, location: &Location) -> Result<usize> {
         let version = self.connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if version <= MIGRATIONS.len() && location.database().metadata()?.len() <= CHECKED_BYTES {
+        if version <= FORMAT && location.database().metadata()?.len() <= CHECKED_BYTES {
             let verdict: String = self.connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
             if verdict != "ok" {
                 return Err(StoreError::Damaged(verdict.lines().last().unwrap_or_default().into()));

@@ -76,3 +76,21 @@ fn a_batch_is_applied_whole_and_in_sequence_or_not_at_all() {
     assert!(Reader::open(&location).unwrap().snapshot().unwrap().jobs.is_empty());
     writer.apply(&batch(1, job(1, false))).unwrap();
 }
+
+/// Statements bind values by position, so a migrated store must have its columns in the order of a new one.
+#[test]
+fn a_new_store_has_the_layout_of_a_migrated_one() {
+    let layout = |stored: Option<&[u8]>| {
+        let folder = tempfile::tempdir().unwrap();
+        let location = Location::new(folder.path()).unwrap();
+        if let Some(bytes) = stored {
+            std::fs::write(location.database(), bytes).unwrap();
+        }
+        let _writer = Writer::open(&location, stored.is_some()).unwrap();
+        let sql = "SELECT json_array(t.name, t.wr, t.strict, c.cid, c.name, c.type, c.\"notnull\", c.dflt_value, c.pk)
+                   FROM pragma_table_list t, pragma_table_info(t.name) c
+                   UNION SELECT json_array(tbl_name, sql) FROM sqlite_schema WHERE type = 'index'";
+        Reader::open(&location).unwrap().all(sql, [], |row| row.get::<_, String>(0)).unwrap()
+    };
+    assert_eq!(layout(None), layout(Some(include_bytes!("../../tests/fixtures/format-4/store.db"))));
+}

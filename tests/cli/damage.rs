@@ -82,13 +82,15 @@ fn deeper_damage_stops_the_server_with_the_file_and_a_way_forward() {
 }
 
 #[test]
-fn a_store_from_a_newer_version_is_refused_untouched() {
+fn a_store_of_an_unknown_format_is_refused_untouched() {
     let cluster = Cluster::without_nodes(&[]);
     restored(&cluster);
-    overwrite(&cluster, 60, &99u32.to_be_bytes());
-    let before = std::fs::read(cluster.dir.join("store.db")).unwrap();
-    cluster.call(&["server"]).fails(1, &["store.db", "version 99", "newer dunlin"]);
-    assert!(std::fs::read(cluster.dir.join("store.db")).unwrap() == before);
+    for (format, advice) in [(99u32, "newer dunlin"), (3, "empty folder")] {
+        overwrite(&cluster, 60, &format.to_be_bytes());
+        let before = std::fs::read(cluster.dir.join("store.db")).unwrap();
+        cluster.call(&["server"]).fails(1, &["store.db", &format!("version {format}"), advice]);
+        assert!(std::fs::read(cluster.dir.join("store.db")).unwrap() == before);
+    }
 }
 
 #[test]
@@ -136,95 +138,91 @@ fn a_backup_of_a_busy_cluster_restores() {
     assert!(cluster.ok(&["logs", "1"]) == printed);
 }
 
-/// tests/fixtures/README.md says what is in it.
-#[test]
-fn a_folder_of_format_1_opens_whole() {
+/// A copy of a folder in tests/fixtures, whose README says what is in it.
+fn stored_folder(name: &str) -> Cluster {
     let cluster = Cluster::unstarted();
-    cluster.shell(&format!("cp -r {FIXTURES}/format-1 cluster; chmod -R u+w,go= cluster")).ok();
-    cluster.start_server();
-    let jobs =
-        "id,name,state,tasks\n1,mixed,failed,4\n2,large,succeeded,1\n3,script.sh,held,50\n4,unreported,running,1\n";
-    assert_eq!(cluster.ok(&["sql", "--csv", "SELECT id, name, state, tasks FROM jobs"]), jobs);
-    assert_eq!(cluster.of_tasks("1", "state"), json!(["succeeded", "succeeded", "failed", "cancelled"]));
-    assert_eq!(cluster.of_tasks("1", "attempts"), json!([1, 2, 2, 0]));
-    assert_eq!(cluster.ok(&["logs", "1", "--stderr"]), "1.1\n2.2\n3.2\n");
-    cluster.shell("dunlin logs 2 | cmp - <(seq 6000)").ok();
-    assert_eq!(cluster.json(&["node", "n1"])["labels"], json!({"rack": "r1"}));
-    // Keys are each user's own, and the jobs are root's.
-    if rustix::process::geteuid().is_root() {
-        cluster.call(&["submit", "--key", "k", "--", "true"]).fails(1, &["job 2"]);
-    }
-
-    // The node's journal has the end of job 4. Its lock is a copy, so the server waits out its lease of 1 s.
-    cluster.adopt_node("n1", &mut cluster.command(&["agent", "--name", "n1", "--cpus", "2", "--mem", "1G"]));
-    cluster.ok(&["wait", "4"]);
-    cluster.assert_task("4", json!({"attempts": 1}));
-    assert_eq!(cluster.ok(&["logs", "4"]), "from the journal\n");
-    cluster.ok(&["release", "3.10"]);
-    assert_eq!(cluster.call(&["logs", "-f", "3.10"]).stdout, b"10 kept \xff\n");
-    assert_eq!(cluster.submit(&[], "true"), "5");
+    cluster.shell(&format!("cp -r {FIXTURES}/{name} cluster; chmod -R u+w,go= cluster")).ok();
+    // A server that has never been admitted may start at another address than the log has for it.
+    let log = rusqlite::Connection::open(cluster.dir.join("raft.db")).unwrap();
+    log.execute("DELETE FROM facts WHERE name = 'admitted'", []).unwrap();
+    cluster
 }
 
 #[test]
-fn a_folder_of_format_2_opens_whole() {
-    let mut cluster = Cluster::unstarted();
-    cluster.shell(&format!("cp -r {FIXTURES}/format-2 cluster; chmod -R u+w,go= cluster")).ok();
-    cluster.configure("[accounts.lab]\nusers = ['root']");
-    let copy = rusqlite::Connection::open(cluster.dir.join("store.format-2.db")).unwrap();
+fn a_store_of_format_4_opens_whole() {
+    let mut cluster = stored_folder("format-4");
+    cluster.shell("rm cluster/raft.db").ok();
+    cluster.configure(LAB);
+    let copy = rusqlite::Connection::open(cluster.dir.join("store.format-4.db")).unwrap();
     let kept =
         copy.query_row("SELECT user_version, count(*) FROM pragma_user_version, job_records", [], |row| row.try_into());
-    assert_eq!(kept.ok(), Some((2, cluster.stored("SELECT count(*) FROM job_records"))));
-    cluster.assert_task("1.2", json!({"state": "failed", "row": {"name": "b", "dose": "2"}}));
-    assert_eq!(cluster.of_tasks("2", "reason"), json!([null, "dependency", null]));
-    assert_eq!([cluster.reason("4"), cluster.reason("5")], ["dependency", "begin"]);
-    let later = cluster.json(&["job", "5"]);
-    assert_eq!(json!([later["account"], later["gpus"], later["priority"]]), json!(["lab", 0.5, -3]));
-    assert_eq!(cluster.json(&["usage", "--by", "account"])[0]["attempts"], 6);
-    assert!(cluster.json(&["shares"]).as_array().unwrap().iter().any(|one| one["cpu_seconds"].as_f64() > Some(0.0)));
-    assert!(cluster.json(&["limits"]).as_array().unwrap().iter().any(|one| one["most"] == 7.0));
-    assert_eq!(cluster.sql("SELECT drain_reason FROM nodes")[0]["drain_reason"], "kept");
-    assert_eq!([&cluster.reason("6"), &cluster.json(&["job", "8"])["nodes"]], [&json!("open"), &json!(2)]);
-
-    cluster.add_node("n2", &["--cpus", "1"]);
-    cluster.ok(&["retry", "1"]);
-    cluster.ok(&["release", "pipeline", "--user", "root"]);
-    cluster.ok(&["wait", "1-4"]);
-    assert_eq!(cluster.ok(&["logs", "1-4"]), "a\nb\nc\neach\neach\neach\nsecond\n");
-    // Staged files are their owner's alone, and the jobs are root's.
-    if rustix::process::geteuid().is_root() {
-        cluster.ok(&["release", "7"]);
-        assert_eq!(cluster.ok(&["logs", "-f", "7"]), "staged\n");
-        assert_eq!(cluster.sql("SELECT mem >> 20 AS mem FROM attempts WHERE job_id = 7")[0]["mem"], 100);
-    }
+    assert_eq!(kept.ok(), Some((4, 17)));
+    check_format_4(cluster);
 }
 
 #[test]
-fn a_folder_of_format_4_opens_whole() {
-    let cluster = Cluster::unstarted();
-    cluster.shell(&format!("cp -r {FIXTURES}/format-4 cluster; chmod -R u+w,go= cluster")).ok();
-    cluster.start_server();
+fn the_log_beside_a_store_of_format_4_gives_the_same_cluster() {
+    let mut cluster = stored_folder("format-4");
+    cluster.shell("cd cluster; mv store-before-log.db store.db; rm -r output staged").ok();
+    cluster.configure(LAB);
+    check_format_4(cluster);
+}
+
+const LAB: &str = "[accounts.lab]\nusers = ['root']";
+
+fn check_format_4(cluster: Cluster) {
     let cluster = cluster.speaking("slurm");
     assert_eq!(cluster.json(&["pool", "list"])[0]["name"], "cloud");
     cluster.ok(&["pool", "remove", "cloud"]);
-    assert!(cluster.ok(&["events"]).lines().any(|line| line.contains("succeeded") && line.contains("job 1")));
+    assert!(cluster.ok(&["events"]).lines().any(|line| line.contains("succeeded") && line.contains("job 15")));
     assert_eq!(cluster.shell("squeue -h -j 3 -o '%j %k'").ok(), "wrapped kept\n");
+    assert_eq!(cluster.of_tasks("5", "state"), json!(["succeeded", "succeeded", "failed", "cancelled"]));
+    assert_eq!(cluster.of_tasks("5", "attempts"), json!([1, 2, 2, 0]));
+    assert_eq!(cluster.ok(&["logs", "5", "--stderr"]), "1.1\n2.2\n3.2\n");
+    cluster.shell("dunlin logs 6 | cmp - <(seq 6000)").ok();
+    assert_eq!(cluster.json(&["job", "7"])["time_limit_seconds"], 3600.0);
+    cluster.assert_task("8.2", json!({"state": "failed", "row": {"name": "b", "dose": "2"}}));
+    assert_eq!(cluster.of_tasks("9", "reason"), json!([null, "dependency", null]));
+    assert_eq!(["11", "12", "13"].map(|job| cluster.reason(job)), ["dependency", "begin", "open"]);
+    let later = cluster.json(&["job", "12"]);
+    assert_eq!(json!([later["account"], later["gpus"], later["priority"]]), json!(["lab", 0.5, -3]));
+    assert_eq!(cluster.json(&["tasks", "15"])[0]["nodes"].as_array().map(Vec::len), Some(2));
+    assert_eq!((cluster.count("16", "running"), &cluster.json(&["job", "16"])["nodes"]), (1, &json!(2)));
+    assert_eq!(cluster.json(&["usage", "--by", "account"])[0]["attempts"], 13);
+    assert!(cluster.json(&["shares"]).as_array().unwrap().iter().any(|one| one["cpu_seconds"].as_f64() > Some(0.0)));
+    assert!(cluster.json(&["limits"]).as_array().unwrap().iter().any(|one| one["most"] == 7.0));
+    assert_eq!(cluster.sql("SELECT drain_reason FROM nodes WHERE name = 'a'")[0]["drain_reason"], "kept");
+    assert_eq!(cluster.json(&["node", "c"])["labels"], json!({"rack": "r1"}));
 
-    cluster.add_node("n2", &["--cpus", "1"]);
-    cluster.ok(&["release", "2-4"]);
+    // The node's journal has the end of job 17. Its lock is a copy, so the server waits out its lease of 1 s.
+    cluster.adopt_node("c", &mut cluster.command(&["agent", "--name", "c", "--cpus", "2", "--mem", "1G"]));
+    cluster.ok(&["wait", "17"]);
+    cluster.assert_task("17", json!({"attempts": 1}));
+    assert_eq!(cluster.ok(&["logs", "17"]), "from the journal\n");
+
+    cluster.ok(&["release", "2-4", "7.10"]);
     cluster.call(&["wait", "2-4"]).fails(1, &[]);
     assert_eq!(cluster.ok(&["logs", "1-2"]), "long\nlong\n");
     assert_eq!(cluster.of_tasks("3", "state"), json!(["succeeded", "failed"]));
     assert_eq!(cluster.of_tasks("4", "state"), json!(["failed", "succeeded"]));
+    assert_eq!(cluster.call(&["logs", "-f", "7.10"]).stdout, b"10 kept \xff\n");
+    cluster.ok(&["retry", "8"]);
+    cluster.ok(&["release", "pipeline", "--user", "root"]);
+    cluster.ok(&["wait", "8-11"]);
+    assert_eq!(cluster.ok(&["logs", "8-11"]), "a\nb\nc\neach\neach\neach\nsecond\n");
+    // Submit keys and staged files are their owner's alone, and the jobs are root's.
+    if rustix::process::geteuid().is_root() {
+        cluster.call(&["submit", "--key", "k", "--", "true"]).fails(1, &["job 6"]);
+        cluster.ok(&["release", "14"]);
+        assert_eq!(cluster.ok(&["logs", "-f", "14"]), "staged\n");
+        assert_eq!(cluster.sql("SELECT mem >> 20 AS mem FROM attempts WHERE job_id = 14")[0]["mem"], 100);
+    }
+    assert_eq!(cluster.submit(&[], "true"), "18");
 }
 
 #[test]
 fn a_raft_log_of_protocol_2_opens_whole() {
-    let cluster = Cluster::unstarted();
-    cluster.shell(&format!("cp -r {FIXTURES}/protocol-2 cluster; chmod -R u+w,go= cluster")).ok();
-    // A server that has never been admitted may start at another address than the log has for it.
-    let log = rusqlite::Connection::open(cluster.dir.join("raft.db")).unwrap();
-    log.execute("DELETE FROM facts WHERE name = 'admitted'", []).unwrap();
-    drop(log);
+    let cluster = stored_folder("protocol-2");
     cluster.start_server();
     assert_eq!(cluster.of_tasks("1", "state"), json!(["succeeded", "failed", "succeeded"]));
     assert_eq!(cluster.ok(&["logs", "1.1"]), "task 1\n");
