@@ -156,7 +156,7 @@ impl Change {
 }
 
 /// A step as users and the store name it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StepKey {
     pub job: JobId,
     pub index: u32,

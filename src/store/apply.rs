@@ -1,25 +1,20 @@
 //! Applies a batch: the store's only writer. It decides nothing, and reads no clock.
 
-use rusqlite::{CachedStatement, Connection, Params, params};
+use rusqlite::{Connection, Params, params};
 
+use super::attempts::NewAttempts;
 use super::columns::Json;
-use super::totals_cache::{NodeCondition, TotalsCache};
+use super::statements::Statements;
+use super::totals_cache::{JobProgress, NodeChange, TotalsCache};
 use super::{Result, Writer, gangs, gaps, graph, notices, prune, rows, specs, staged, usage};
 use crate::messages::batch::{Batch, Change, Counters, StepKey};
 use crate::messages::wire::hello::Credential;
 use crate::messages::wire::node::Content;
-use crate::model::ids::{Fence, JobId};
+use crate::model::ids::JobId;
 use crate::model::node::NodeRecord;
-use crate::model::outcome::Outcome;
 use crate::model::resources::Resources;
 use crate::model::spec::{JobDefinition, Stream};
 use crate::model::task_map::{AttemptCounts, Phase, TaskRange};
-
-/// A step that ends without word from its node keeps the start that is on record.
-const END_STEP: &str = "
-    INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-        finished_at = excluded.finished_at, reason = excluded.reason, exit_code = excluded.exit_code,
-        signal = excluded.signal, error = excluded.error, cpu_micros = excluded.cpu_micros, peak_mem = excluded.peak_mem";
 
 impl Writer {
     /// When this returns, the batch is on disk. On an error none of it is.
@@ -57,18 +52,22 @@ fn write(db: &Connection, totals_cache: &mut TotalsCache, batch: &Batch) -> Resu
     if execute(db, sql, [epoch, sequence, job, node, fence, chunk])? != 1 {
         return Err(std::io::Error::other(format!("batch {sequence} of epoch {epoch} is out of sequence")).into());
     }
-    // The one statement that runs for every task is looked up once.
-    let mut end_step = db.prepare_cached(END_STEP)?;
+    let (mut sql, mut attempts) = (Statements::new(db), NewAttempts::default());
     totals_cache.begin(batch.at);
-    batch.changes.iter().try_for_each(|change| write_change(db, totals_cache, &mut end_step, change).map(drop))
+    for change in &batch.changes {
+        write_change(&mut sql, totals_cache, &mut attempts, change)?;
+    }
+    attempts.write(&mut sql)?;
+    totals_cache.write_events(&mut sql)
 }
 
-fn write_change(
-    db: &Connection,
+fn write_change<'batch>(
+    sql: &mut Statements,
     totals_cache: &mut TotalsCache,
-    end_step: &mut CachedStatement,
-    change: &Change,
+    attempts: &mut NewAttempts<'batch>,
+    change: &'batch Change,
 ) -> Result<usize> {
+    let db = sql.db;
     totals_cache.note(db, change)?;
     match change {
         Change::Submitted { job, key, nonce } => write_job(db, job, key.as_deref(), *nonce),
@@ -92,33 +91,24 @@ fn write_change(
             ((!nodes.is_empty()).then_some(Json(nodes)), job),
         ),
         &Change::Progress { job, state, counts, started_at, finished_at } => {
-            totals_cache.write_progress(db, job, &NodeCondition { state, counts, started_at, finished_at })
+            totals_cache.write_progress(sql, job, JobProgress { state, counts, started_at, finished_at })
         }
-        Change::Range { job, range: Some(range), .. } => write_range(db, *job, range),
+        Change::Range { job, range: Some(range), .. } => write_range(sql, *job, range),
         Change::Range { job, first, range: None } => {
-            execute(db, "DELETE FROM task_runs WHERE job = ? AND first = ?", (job, first))
+            sql.execute("DELETE FROM task_runs WHERE job = ? AND first = ?", (job, first))
         }
-        Change::Allocation { job, fence, shares } => shares.iter().enumerate().try_fold(0, |_, (rank, share)| {
-            let values = (
-                job,
-                fence,
-                rank,
-                &share.node,
-                share.resources.cpus,
-                share.resources.mem,
-                (!share.gpus.is_empty()).then_some(Json(&share.gpus)),
-            );
-            let sql = "INSERT INTO allocations VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, (SELECT time_limit_ms FROM job_records WHERE id = ?1))";
-            execute(db, sql, values)
-        }),
+        Change::Allocation { job, fence, shares } => {
+            attempts.allocate(*job, *fence, shares, totals_cache.time_limit_ms(sql, *job)?);
+            Ok(0)
+        }
         Change::Gang(job, fence, gang) => gangs::write(db, *job, *fence, gang.as_deref()),
         Change::Notice(job, ended, result) => notices::write(db, *job, *ended, result.as_ref()),
-        Change::StepStarted { step, fence, at } => execute(
-            db,
-            "INSERT INTO steps (job, task_index, attempt, step, fence, started_at) VALUES (?, ?, ?, ?, ?, ?)",
-            (step.job, step.index, step.attempt, step.step, fence, at),
-        ),
+        Change::StepStarted { step, fence, at } => {
+            attempts.start(*step, *fence, *at);
+            Ok(0)
+        }
         Change::StepResumed(step) => {
+            attempts.write(sql)?;
             gaps::forget_lost_end(db, step)?;
             let sql = "UPDATE steps SET finished_at = NULL, reason = NULL, error = NULL
                        WHERE job = ? AND task_index = ? AND attempt = ? AND step = ?";
@@ -127,11 +117,15 @@ fn write_change(
         Change::OutputEnded { step, stream, length } => {
             gaps::note(db, step, *stream, gaps::stored_length(db, step, *stream)?, *length)
         }
-        Change::StepEnded { step, fence, outcome } => write_end(end_step, step, *fence, outcome),
+        Change::StepEnded { step, fence, outcome } => attempts.end(sql, step, *fence, outcome),
         Change::Output { id, step, stream, offset, content } => write_output(db, *id, step, *stream, *offset, content),
         Change::Pruned { job, output_only } => prune::mark(db, *job, *output_only),
-        Change::Purge(jobs) => prune::purge(db, jobs),
-        Change::Node(record) => write_node(db, record),
+        Change::Purge(jobs) => attempts.write(sql).and_then(|()| prune::purge(db, jobs)),
+        Change::Node(record) => match totals_cache.note_node(record) {
+            NodeChange::Nothing => Ok(0),
+            NodeChange::UseOnly => write_node_use(sql, record),
+            NodeChange::More => write_node(db, record),
+        },
         Change::NodeForgotten(id) => execute(db, "DELETE FROM node_records WHERE id = ?", [id]),
         Change::Credential(digest, Credential { kind, user, tasks_only, created_at }) => {
             execute(db, "INSERT INTO credentials VALUES (?, ?, ?, ?, ?)", (digest, kind, created_at, user, tasks_only))
@@ -183,13 +177,12 @@ fn revise_job(db: &Connection, job: &JobDefinition) -> Result<usize> {
     usage::add_to_output_total(db, id, 0, 1)
 }
 
-fn write_range(db: &Connection, job: JobId, range: &TaskRange) -> Result<usize> {
+fn write_range(sql: &mut Statements, job: JobId, range: &TaskRange) -> Result<usize> {
     let (AttemptCounts { attempts, failures, losses, enlargements, expired }, placed) =
         (range.status.counts, range.status.placement());
     let (node, fence) = placed.map(|p| (p.node, p.fence)).or(expired.map(|l| (l.node, l.fence))).unzip();
     let (expired, pending) = (expired.map(|expired| expired.started), placed.and_then(|placed| placed.pending));
-    execute(
-        db,
+    sql.execute(
         "INSERT OR REPLACE INTO task_runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             job,
@@ -233,13 +226,12 @@ fn write_output(
     execute(db, "INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
 }
 
-fn write_end(statement: &mut CachedStatement, step: &StepKey, fence: Fence, outcome: &Outcome) -> Result<usize> {
-    let StepKey { job, index, attempt, step } = step;
-    let Outcome { started_at, finished_at, reason, exit_code, signal, error, usage, .. } = outcome;
-    let (cpu, mem) = usage.map(|usage| (usage.cpu_micros, usage.peak_mem)).unzip();
-    let values =
-        (job, index, attempt, step, fence, started_at, finished_at, reason, exit_code, signal, error, cpu, mem);
-    Ok(statement.execute(values)?)
+fn write_node_use(sql: &mut Statements, record: &NodeRecord) -> Result<usize> {
+    let used = &record.used;
+    sql.execute(
+        "UPDATE node_records SET state = ?, cpus_used = ?, mem_used = ?, gpus_used = ?, resources_used = ? WHERE id = ?",
+        (record.state(), used.resources.cpus, used.resources.mem, Json(&used.gpus), Json(&used.counted), record.id),
+    )
 }
 
 fn write_node(db: &Connection, record: &NodeRecord) -> Result<usize> {

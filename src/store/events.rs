@@ -1,10 +1,12 @@
 //! The log of events. It commits with the changes that it tells of, so a cursor outlasts a crash.
 
 use std::ops::RangeInclusive;
+use std::sync::{Arc, LazyLock};
 
-use rusqlite::Connection;
+use rusqlite::params;
+use rusqlite::types::Null;
 
-use super::apply::execute;
+use super::statements::{BulkInsert, Statements};
 use super::{Reader, Result};
 use crate::messages::monitoring::{EventKind, EventView};
 use crate::model::ids::JobId;
@@ -15,11 +17,26 @@ const TRIM_EVERY: i64 = 1000;
 /// One read looks at this many, since most may be other users'.
 const SCANNED: u64 = 10_000;
 
-pub(super) fn write(db: &Connection, at: Timestamp, kind: EventKind, job: Option<JobId>, subject: &str) -> Result<()> {
-    execute(db, "INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", (at, kind, job, subject))?;
-    let id = db.last_insert_rowid();
-    if id % TRIM_EVERY == 0 {
-        execute(db, "DELETE FROM events WHERE id <= ?", [id - EVENTS_KEPT as i64])?;
+pub(super) struct NewEvent {
+    pub kind: EventKind,
+    /// None for a node.
+    pub job: Option<JobId>,
+    /// The job's user, or the node's name.
+    pub subject: Arc<str>,
+}
+
+static INSERT: LazyLock<BulkInsert> = LazyLock::new(|| BulkInsert::new("events", 5));
+
+pub(super) fn write(sql: &mut Statements, at: Timestamp, events: &[NewEvent]) -> Result<()> {
+    sql.insert_all(&INSERT, events.iter(), |event, row| {
+        row(params![Null, at, event.kind, event.job, &*event.subject])
+    })?;
+    if !events.is_empty() {
+        let newest = sql.db.last_insert_rowid();
+        let trim_point = newest - newest % TRIM_EVERY;
+        if trim_point > newest - events.len() as i64 {
+            sql.execute("DELETE FROM events WHERE id <= ?", [trim_point - EVENTS_KEPT as i64])?;
+        }
     }
     Ok(())
 }

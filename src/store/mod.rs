@@ -3,6 +3,7 @@
 //! One [`Writer`] applies batches. Any number of [`Reader`]s see exactly what has been committed.
 
 mod apply;
+mod attempts;
 pub mod backup;
 mod checkpoint;
 mod columns;
@@ -27,6 +28,7 @@ mod space;
 mod specs;
 pub mod sql;
 pub mod staged;
+mod statements;
 mod tasks;
 #[cfg(test)]
 mod tests;

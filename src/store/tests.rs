@@ -4,8 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::*;
+use crate::messages::batch::StepKey;
 use crate::messages::wire::client::JobFilter;
-use crate::model::ids::JobId;
+use crate::model::ids::{Fence, JobId, StepId};
+use crate::model::outcome::{Outcome, Reason};
+use crate::model::resources::Share;
 use crate::model::spec::{JobDefinition, JobSpec};
 use crate::model::state::{Counts, State};
 use crate::model::task_map::{Phase, TaskRange, TaskStatus};
@@ -93,4 +96,48 @@ fn a_new_store_has_the_layout_of_a_migrated_one() {
         Reader::open(&location).unwrap().all(sql, [], |row| row.get::<_, String>(0)).unwrap()
     };
     assert_eq!(layout(None), layout(Some(include_bytes!("../../tests/fixtures/format-4/store.db"))));
+}
+
+/// The writer caches rows and gathers inserts within a batch. Neither may show in what it stores.
+#[test]
+fn one_batch_stores_the_same_as_a_batch_and_a_fresh_cache_for_each_change() {
+    let mut changes = Vec::new();
+    // More than one group of rows, and a remainder.
+    for id in 1..=40 {
+        let (job_id, fence, [submitted, range, waiting]) = (JobId(id), Fence(id), job(id, false));
+        let step = StepKey { job: job_id, index: 0, attempt: 1, step: StepId(0) };
+        let ended = |reason| Change::StepEnded { step, fence, outcome: Outcome { reason, ..Outcome::default() } };
+        let Change::Submitted { job: mut edited, .. } = submitted.clone() else { unreachable!() };
+        Arc::make_mut(&mut edited).revision = 2;
+        Arc::make_mut(&mut edited).spec.time_limit_ms = Some(id);
+        let shares = vec![Share { node: "n1".into(), resources: Default::default(), gpus: vec![1] }; 2];
+        changes.extend([submitted, range, waiting.clone()]);
+        changes.extend(id.is_multiple_of(3).then_some(Change::Revised(edited)));
+        changes.extend([Change::Allocation { job: job_id, fence, shares }, waiting.clone()]);
+        changes.push(Change::StepStarted { step, fence, at: Timestamp(5) });
+        match id {
+            1 => changes.extend([ended(Some(Reason::NodeLost)), Change::StepResumed(step)]),
+            2 => changes.extend([ended(Some(Reason::Exit)), job(id, true)[2].clone(), waiting]),
+            3 => {}
+            _ => changes.extend([ended(None), job(id, true)[2].clone()]),
+        }
+    }
+    let stored = |batch_length| {
+        let folder = tempfile::tempdir().unwrap();
+        let location = Location::new(folder.path()).unwrap();
+        let mut writer = Writer::open(&location, false).unwrap();
+        writer.connection.execute_batch("PRAGMA synchronous = OFF").unwrap();
+        for (changes, sequence) in changes.chunks(batch_length).zip(1..) {
+            writer.totals_cache = None;
+            writer.apply(&batch(sequence, changes.to_vec())).unwrap();
+        }
+        let reader = Reader::open(&location).unwrap();
+        let text = |row: &Row| Ok(format!("{row:?}"));
+        let tables = ["job_records", "allocations", "steps", "events"]
+            .map(|table| reader.all(&format!("SELECT * FROM {table}"), [], text).unwrap());
+        (tables, format!("{:?}", writer.totals_cache().unwrap().totals))
+    };
+    let together = stored(changes.len());
+    assert_eq!(together.0.each_ref().map(Vec::len), [40, 80, 40, 40 + 13 + 38 + 1]);
+    assert_eq!(together, stored(1));
 }

@@ -1,13 +1,16 @@
-//! What follows from comparing a batch with the store: events, which commit with it, and totals that need no scan.
+//! What follows from comparing a batch with the store: events, which commit with it, totals that need no scan, and which
+//! writes can be left out. After a failed batch all of this is thrown away, and loaded again.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rusqlite::{Connection, OptionalExtension};
+use rustc_hash::FxHashMap;
 
-use super::apply::execute;
 use super::columns::Json;
+use super::events::NewEvent;
 use super::jobs::counts;
+use super::statements::Statements;
 use super::{Result, events};
 use crate::messages::batch::Change;
 use crate::messages::monitoring::EventKind;
@@ -15,8 +18,14 @@ use crate::messages::views::{NodeTotals, QueueTotals};
 use crate::model::ids::{JobId, NodeId};
 use crate::model::need::WHOLE_GPU;
 use crate::model::node::{NodeRecord, NodeState};
+use crate::model::spec::JobDefinition;
 use crate::model::state::{Counts, State};
 use crate::model::time::Timestamp;
+
+/// Bounds the memory that a long queue costs here, at about 150 bytes a job. A job with a grant is always cached.
+const MOST_CACHED_JOBS: usize = 100_000;
+/// Room for this many events is kept from one batch to the next.
+const KEPT_EVENT_ROOM: usize = 4096;
 
 #[derive(Debug, Clone, Default)]
 pub struct Totals {
@@ -32,7 +41,13 @@ pub struct TotalsCache {
     /// Whether the last batch had any.
     pub has_events: bool,
     at: Timestamp,
-    nodes: HashMap<NodeId, NodeEntry>,
+    /// Those of this batch, until its end.
+    events: Vec<NewEvent>,
+    /// Copies of unfinished jobs' rows, which spare each change a read. A job that is missing here is read from its table.
+    jobs: FxHashMap<JobId, JobRow>,
+    nodes: FxHashMap<NodeId, NodeEntry>,
+    /// Each node's record as it was last written, if that was since the start.
+    node_records: FxHashMap<NodeId, NodeRecord>,
     /// Thousandths, so that no rounding builds up.
     gpus_used: u64,
 }
@@ -54,8 +69,60 @@ impl From<&NodeRecord> for NodeEntry {
     }
 }
 
+/// How a node's record differs from its row.
+pub(super) enum NodeChange {
+    Nothing,
+    /// Only in what its tasks use, as with nearly every change.
+    UseOnly,
+    More,
+}
+
+/// What applying a batch needs to know of a job's row.
+#[derive(Clone)]
+struct JobRow {
+    progress: JobProgress,
+    submitted_at: Timestamp,
+    user: Arc<str>,
+    time_limit_ms: Option<u64>,
+}
+
+impl JobRow {
+    /// As the job's insert leaves it.
+    fn submitted(job: &JobDefinition) -> Self {
+        Self {
+            progress: JobProgress {
+                state: State::Waiting,
+                counts: Counts::default(),
+                started_at: None,
+                finished_at: None,
+            },
+            submitted_at: job.submitted_at,
+            user: job.owner.as_str().into(),
+            time_limit_ms: job.spec.time_limit_ms,
+        }
+    }
+
+    fn read(sql: &mut Statements, job: JobId) -> Result<Option<Self>> {
+        let select = sql.get(
+            "SELECT waiting, held, running, succeeded, failed, cancelled, state, started_at, finished_at, submitted_at, user,
+                 time_limit_ms FROM job_records WHERE id = ?",
+        )?;
+        let row = select.query_row([job], |row| {
+            let progress = JobProgress {
+                counts: counts(row)?,
+                state: row.get(6)?,
+                started_at: row.get(7)?,
+                finished_at: row.get(8)?,
+            };
+            Ok(Self { progress, submitted_at: row.get(9)?, user: row.get(10)?, time_limit_ms: row.get(11)? })
+        });
+        Ok(row.optional()?)
+    }
+}
+
 /// How a job stands.
-pub(super) struct NodeCondition {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct JobProgress {
     pub state: State,
     pub counts: Counts,
     pub started_at: Option<Timestamp>,
@@ -91,45 +158,75 @@ impl TotalsCache {
         match change {
             Change::Submitted { job, .. } => {
                 self.totals.queue.jobs += 1;
-                self.tell(db, EventKind::Submitted, Some(job.id), &job.owner)
-            }
-            Change::Revised(job) => self.tell(db, EventKind::Edited, Some(job.id), &job.owner),
-            Change::Node(record) => {
-                let new = (!record.removed).then(|| NodeEntry::from(&**record));
-                let states = [self.replace_node(record.id, new), new].map(|entry| entry.map(|entry| entry.state));
-                // A new node counts as lost until it has said what it runs.
-                if states[0] == states[1] || states == [None, Some(NodeState::Lost)] {
-                    Ok(())
-                } else {
-                    self.tell(db, node_event(states[1]), None, &record.spec.name)
+                let row = JobRow::submitted(job);
+                self.tell(EventKind::Submitted, Some(job.id), row.user.clone());
+                if self.jobs.len() < MOST_CACHED_JOBS {
+                    self.jobs.insert(job.id, row);
                 }
             }
-            Change::NodeForgotten(id) if self.replace_node(*id, None).is_some() => {
-                let name: String =
-                    db.query_row("SELECT name FROM node_records WHERE id = ?", [id], |row| row.get(0))?;
-                self.tell(db, EventKind::NodeRemoved, None, &name)
+            Change::Revised(job) => {
+                self.jobs.remove(&job.id);
+                self.tell(EventKind::Edited, Some(job.id), job.owner.as_str().into());
             }
-            _ => Ok(()),
+            Change::Pruned { job, .. } => drop(self.jobs.remove(job)),
+            Change::NodeForgotten(id) => {
+                self.node_records.remove(id);
+                if self.replace_node(*id, None).is_some() {
+                    let name = db.query_row("SELECT name FROM node_records WHERE id = ?", [id], |row| row.get(0))?;
+                    self.tell(EventKind::NodeRemoved, None, name);
+                }
+            }
+            _ => {}
         }
+        Ok(())
     }
 
-    pub(super) fn write_progress(&mut self, db: &Connection, job: JobId, new: &NodeCondition) -> Result<usize> {
-        let sql = "SELECT waiting, held, running, succeeded, failed, cancelled, state, started_at, finished_at, submitted_at, user
-                   FROM job_records WHERE id = ?";
-        let stored = db.prepare_cached(sql)?.query_row([job], |row| {
-            let old = NodeCondition {
-                counts: counts(row)?,
-                state: row.get(6)?,
-                started_at: row.get(7)?,
-                finished_at: row.get(8)?,
-            };
-            Ok((old, row.get::<_, Timestamp>(9)?, row.get::<_, String>(10)?))
+    /// The caller then writes as much of the record as has changed.
+    pub(super) fn note_node(&mut self, record: &NodeRecord) -> NodeChange {
+        let change = self.node_records.get_mut(&record.id).map_or(NodeChange::More, |written| {
+            let has_same_use = written.used == record.used;
+            written.used.clone_from(&record.used);
+            match (written == record, has_same_use) {
+                (true, true) => NodeChange::Nothing,
+                (true, false) => NodeChange::UseOnly,
+                (false, _) => NodeChange::More,
+            }
         });
-        let Some((old, submitted_at, user)) = stored.optional()? else { return Ok(0) };
-        let live = |condition: &NodeCondition| {
-            if condition.finished_at.is_none() { (1, condition.counts) } else { Default::default() }
+        match change {
+            NodeChange::Nothing => return change,
+            NodeChange::UseOnly => {}
+            NodeChange::More => drop(self.node_records.insert(record.id, record.clone())),
+        }
+        let new = (!record.removed).then(|| NodeEntry::from(record));
+        let states = [self.replace_node(record.id, new), new].map(|entry| entry.map(|entry| entry.state));
+        // A new node counts as lost until it has said what it runs.
+        if states[0] != states[1] && states != [None, Some(NodeState::Lost)] {
+            self.tell(node_event(states[1]), None, record.spec.name.as_str().into());
+        }
+        change
+    }
+
+    /// The time limit of a job that is being granted a task.
+    pub(super) fn time_limit_ms(&mut self, sql: &mut Statements, job: JobId) -> Result<Option<u64>> {
+        if let Some(row) = self.jobs.get(&job) {
+            return Ok(row.time_limit_ms);
+        }
+        let Some(row) = JobRow::read(sql, job)? else { return Ok(None) };
+        Ok(self.jobs.entry(job).insert_entry(row).get().time_limit_ms)
+    }
+
+    pub(super) fn write_progress(&mut self, sql: &mut Statements, job: JobId, new: JobProgress) -> Result<usize> {
+        let stored = match self.jobs.get_mut(&job) {
+            Some(_) if new.finished_at.is_some() => self.jobs.remove(&job),
+            Some(row) if row.progress == new => return Ok(0),
+            Some(row) => Some(JobRow { progress: std::mem::replace(&mut row.progress, new), ..row.clone() }),
+            None => JobRow::read(sql, job)?,
         };
-        let (queue, (was, old_counts), (is, new_counts)) = (&mut self.totals.queue, live(&old), live(new));
+        let Some(JobRow { progress: old, submitted_at, user, .. }) = stored else { return Ok(0) };
+        let live = |progress: &JobProgress| {
+            if progress.finished_at.is_none() { (1, progress.counts) } else { Default::default() }
+        };
+        let (queue, (was, old_counts), (is, new_counts)) = (&mut self.totals.queue, live(&old), live(&new));
         queue.jobs = queue.jobs + is - was;
         queue.tasks.replace(old_counts, new_counts);
         if let (None, Some(at)) = (old.started_at, new.started_at) {
@@ -137,23 +234,35 @@ impl TotalsCache {
             let at = if (submitted_at..=self.at).contains(&at) { at } else { self.at };
             self.start_waits.push(at.since(submitted_at));
         }
-        job_events(&old, new).try_for_each(|kind| self.tell(db, kind, Some(job), &user))?;
+        job_events(&old, &new).for_each(|kind| self.tell(kind, Some(job), user.clone()));
+        let JobProgress { state, counts: n, started_at, finished_at } = new;
         // Naming finished_at rewrites its index entry, so it is set only when it changes.
-        if new.finished_at != old.finished_at {
-            execute(db, "UPDATE job_records SET finished_at = ? WHERE id = ?", (new.finished_at, job))?;
+        if finished_at == old.finished_at {
+            sql.execute(
+                "UPDATE job_records SET state = ?, started_at = ?, waiting = ?, held = ?, running = ?, succeeded = ?,
+                     failed = ?, cancelled = ? WHERE id = ?",
+                (state, started_at, n.waiting, n.held, n.running, n.succeeded, n.failed, n.cancelled, job),
+            )
+        } else {
+            sql.execute(
+                "UPDATE job_records SET state = ?, started_at = ?, waiting = ?, held = ?, running = ?, succeeded = ?,
+                     failed = ?, cancelled = ?, finished_at = ? WHERE id = ?",
+                (state, started_at, n.waiting, n.held, n.running, n.succeeded, n.failed, n.cancelled, finished_at, job),
+            )
         }
-        let NodeCondition { state, counts: n, started_at, .. } = new;
-        execute(
-            db,
-            "UPDATE job_records SET state = ?, started_at = ?, waiting = ?, held = ?, running = ?, succeeded = ?,
-                 failed = ?, cancelled = ? WHERE id = ?",
-            (state, started_at, n.waiting, n.held, n.running, n.succeeded, n.failed, n.cancelled, job),
-        )
     }
 
-    fn tell(&mut self, db: &Connection, kind: EventKind, job: Option<JobId>, subject: &str) -> Result<()> {
+    fn tell(&mut self, kind: EventKind, job: Option<JobId>, subject: Arc<str>) {
         self.has_events = true;
-        events::write(db, self.at, kind, job, subject)
+        self.events.push(NewEvent { kind, job, subject });
+    }
+
+    /// Comes after the batch's last change.
+    pub(super) fn write_events(&mut self, sql: &mut Statements) -> Result<()> {
+        events::write(sql, self.at, &self.events)?;
+        self.events.clear();
+        self.events.shrink_to(KEPT_EVENT_ROOM);
+        Ok(())
     }
 
     fn replace_node(&mut self, id: NodeId, new: Option<NodeEntry>) -> Option<NodeEntry> {
@@ -183,7 +292,7 @@ impl TotalsCache {
 }
 
 /// An array goes back and forth between waiting and running, and that is no news.
-fn job_events(old: &NodeCondition, new: &NodeCondition) -> impl Iterator<Item = EventKind> {
+fn job_events(old: &JobProgress, new: &JobProgress) -> impl Iterator<Item = EventKind> {
     let (was_held, is_held) = (old.counts.held > 0, new.counts.held > 0);
     let end = match new.state {
         State::Succeeded => EventKind::Succeeded,
