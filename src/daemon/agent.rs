@@ -20,6 +20,7 @@ use crate::agent::simulated::Simulated;
 use crate::agent::state::AgentState;
 use crate::exec::{gpus, hardware, process, tree, users};
 use crate::messages::wire::hello::{Join, Secret};
+use crate::model::features::Features;
 use crate::model::limits::GPUS_PER_NODE;
 use crate::model::node::{Facts, NodeSpec, is_name_char};
 use crate::model::resources::Resources;
@@ -164,6 +165,7 @@ fn node_spec(config: &AgentConfig, found: &gpus::Found, simulated: bool) -> anyh
         resources: config.resources.clone(),
         labels: config.labels.clone(),
         expires_at: config.expires_at,
+        features: Features::of_this_version(),
         ..NodeSpec::default()
     };
     crate::model::node::validate_name(&spec.name).context("choose a name with --name")?;

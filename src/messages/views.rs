@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::why::WaitReason;
 use super::wire::hello::TokenKind;
 use crate::model::ids::JobId;
+use crate::model::named;
 use crate::model::node::{Avoided, Enforcement, Facts, NodeRecord, NodeState, Presence, StuckTask, Window};
 use crate::model::outcome::Reason;
 use crate::model::policy::Measure;
@@ -31,6 +32,7 @@ pub struct JobView {
     pub partition: Option<String>,
     pub priority: i32,
     /// Why its next task has not started.
+    #[serde(deserialize_with = "named::none_if_unknown")]
     pub reason: Option<WaitReason>,
 }
 
@@ -44,6 +46,7 @@ pub struct TaskView {
     pub attempts: u32,
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
+    #[serde(deserialize_with = "named::none_if_unknown")]
     pub reason: Option<Reason>,
     pub error: Option<String>,
     pub started_at: Option<Timestamp>,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::environment::variable_name;
+use super::named;
 use super::need::{Counted, Gpus};
 use super::spec::{JobSpec, Program};
 use super::text::OsText;
@@ -21,10 +22,13 @@ pub struct Edit {
     /// A count of zero takes that resource away.
     pub counted: Counted,
     pub exclusive: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "named::present")]
     pub require: Option<Option<String>>,
     pub partition: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "named::present")]
     pub time_limit_ms: Option<Option<u64>>,
     pub priority: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "named::present")]
     pub max_running: Option<Option<u32>>,
     /// On top of the job's own.
     pub env: Vec<OsText>,

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{NodeId, Position};
+use super::named::{self, named_record};
 use super::outcome::{Outcome, Reason, Usage};
 use super::protocol_2;
 use super::time::Timestamp;
@@ -12,6 +13,7 @@ use super::usage::Load;
 
 /// Its JSON is the stored form.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct GangAllocation {
     pub position: Position,
     /// The first is the lead, which runs the job's command.
@@ -29,6 +31,8 @@ pub struct GangAllocation {
     #[serde(default, deserialize_with = "protocol_2::absent")]
     pub held: Option<Load>,
 }
+
+named_record!(GangAllocation, named::strict::deserialize);
 
 /// What the nodes other than the lead have reported as they left.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

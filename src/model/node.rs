@@ -6,15 +6,18 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::features::Features;
 use super::ids::{Digest, JobId, NodeId};
+use super::named::{self, named_record};
 use super::need::{Amount, Counted, WHOLE_GPU};
 use super::resources::Resources;
 use super::state::named_enum;
 use super::time::Timestamp;
-use super::{Invalid, invalid, limits};
+use super::{Invalid, invalid, limits, protocol_2};
 
 /// What an Agent says about its host.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct NodeSpec {
     pub name: String,
     pub capacity: Resources,
@@ -32,7 +35,12 @@ pub struct NodeSpec {
     pub unprivileged: Option<String>,
     /// When it will leave, as one in an allocation must.
     pub expires_at: Option<Timestamp>,
+    /// What its version of dunlin can do.
+    #[serde(default, deserialize_with = "protocol_2::absent")]
+    pub features: Features,
 }
+
+named_record!(NodeSpec, named::deserialize);
 
 /// What an Agent finds out by itself. Its JSON is the stored form.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -150,6 +158,7 @@ named_enum!(
 );
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct NodeRecord {
     pub id: NodeId,
     pub spec: NodeSpec,
@@ -181,6 +190,8 @@ pub struct NodeRecord {
     pub used: Amount,
     pub stuck: Vec<StuckTask>,
 }
+
+named_record!(NodeRecord, named::strict::deserialize);
 
 impl NodeRecord {
     pub fn state(&self) -> NodeState {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::named::{self, is_default, named_record};
 use super::state::named_enum;
 use super::time::Timestamp;
 
@@ -27,20 +28,30 @@ named_enum!(
 );
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct Outcome {
     /// None if no process started.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
     pub finished_at: Timestamp,
     /// None means success.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<i32>,
     /// More on the failure. With success, it names the leftover processes that had to be killed.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     /// The node shut down, or its prolog failed, which is no mark against the task.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub interrupted: bool,
 }
+
+named_record!(Outcome, named::deserialize);
 
 /// What the step's processes used.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::environment::Environment;
+use super::features::Features;
 use super::limits::GPUS_PER_NODE;
 use super::node::NodeSpec;
 use super::resources::Resources;
@@ -135,6 +136,7 @@ impl Pool {
             capacity: Resources { cpus: cpus.unwrap_or(u32::MAX).into(), mem: mem.unwrap_or(i64::MAX as u64) },
             gpus: gpus.unwrap_or(GPUS_PER_NODE),
             labels: labels.clone().into_iter().chain([(LABEL.into(), name.clone())]).collect(),
+            features: Features::of_this_version(),
             ..NodeSpec::default()
         })
     }

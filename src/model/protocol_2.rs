@@ -1,6 +1,6 @@
 //! Reading a Raft log that was written under protocol 2.
 //!
-//! bincode goes by position, so `#[serde(default)]` does nothing for it. A field that a logged type has gained since
+//! That log has every record by position, where `#[serde(default)]` does nothing. A field that a logged type has gained since
 //! then names [`absent`] as its `deserialize_with`, and the log's migration decodes the old entries inside [`decode`].
 
 use std::cell::Cell;
@@ -16,6 +16,10 @@ pub fn decode<T>(decode: impl FnOnce() -> T) -> T {
     let decoded = decode();
     IS_DECODING.set(false);
     decoded
+}
+
+pub fn is_decoding() -> bool {
+    IS_DECODING.get()
 }
 
 /// Reads no bytes from an entry of protocol 2, and gives the field its default.

@@ -10,6 +10,7 @@ use super::dependency::Dependency;
 use super::environment::Environment;
 use super::ids::{JobId, Position};
 use super::memory::{Growth, RowMemory};
+use super::named::{self, is_default, named_record};
 use super::need::{Counted, Gpus, Need};
 use super::policy::QuotaSubject;
 use super::resources::Resources;
@@ -21,12 +22,15 @@ use super::text::OsText;
 use super::time::Timestamp;
 use crate::compat::job::CompatSpec;
 
-/// Its JSON is the stored form: a new field needs a default.
+/// Its JSON is the stored form, and it travels with named fields. A new field has a default and is left out while it has
+/// that, is `protocol_2::absent`, and gets a row in `features.rs` if a node must act on it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct JobSpec {
     pub name: String,
     pub program: Program,
     /// Where its script was read from.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<OsText>,
     pub args: Vec<OsText>,
     pub cwd: OsText,
@@ -34,70 +38,86 @@ pub struct JobSpec {
     pub env: Vec<OsText>,
     pub umask: u32,
     pub array: Array,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_running: Option<u32>,
     pub resources: Resources,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub time_limit_ms: Option<u64>,
     pub stdout: Sink,
     pub stderr: Sink,
     pub retries: u32,
     /// Whether a task runs again after its node is lost.
     pub rerun: bool,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub gpus: Gpus,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub counted: Counted,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub exclusive: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub require: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub partition: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub account: Option<String>,
     /// Among its owner's jobs.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub priority: i32,
     /// Above other users' jobs. The server sets it, for admins.
-    #[serde(default)]
-    #[serde(rename = "lift")]
+    #[serde(default, rename = "lift", skip_serializing_if = "is_default")]
     pub admin_priority: i32,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub preemptible: bool,
     /// The server sets it, from what the user wrote.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub after: Vec<Dependency>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub begin: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub sweep: Option<Sweep>,
     /// Once this many tasks have failed, those that have not started are cancelled.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_failures: Option<u32>,
     /// The job succeeds despite this many failed tasks.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub allowed_failures: u32,
     /// In place of `resources.mem`, which is then the largest of these.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub row_mem: Option<Arc<RowMemory>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_mem: Option<Growth>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub intake: Intake,
     /// Each task takes what it needs on this many nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub nodes: Option<u32>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub input: Input,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub scratch: bool,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub stage_in: Vec<StagedIn>,
     /// Paths in the scratch folder, which expand like those of output files.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub stage_out: Vec<OsText>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub on_end: Option<OnEnd>,
     /// Where that runs, and where results go. The server sets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
     /// Output files are not emptied first.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub appends: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<Warning>,
-    #[serde(rename = "guise")]
+    #[serde(rename = "guise", skip_serializing_if = "Option::is_none")]
     pub compat: Option<Box<CompatSpec>>,
     /// A file on the node, which expands like those of output.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub stdin: Option<OsText>,
 }
+
+named_record!(JobSpec, named::strict::deserialize);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OnEnd {
@@ -430,6 +450,7 @@ impl JobSpec {
 
 /// A job as the Queue accepted it, and as it travels to nodes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct JobDefinition {
     pub id: JobId,
     pub revision: u32,
@@ -439,6 +460,8 @@ pub struct JobDefinition {
     pub spec: JobSpec,
     pub environment: Arc<Environment>,
 }
+
+named_record!(JobDefinition, named::strict::deserialize);
 
 impl JobDefinition {
     /// Whether a slot that passes from one to the other changes nothing for the node, for any limit or for fair share.

@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use tokio_rustls::TlsStream;
 
 use crate::messages::wire::codec;
+use crate::messages::wire::version::Conversation;
 use crate::model::limits::FRAME_BYTES;
 
 /// Small, because a server holds one of these for each of its nodes.
@@ -38,6 +39,8 @@ pub struct Connection {
 struct Input {
     bytes: BytesMut,
     awaits_preamble: bool,
+    /// Known from the start to the caller, and from the caller's preamble to the side that answers.
+    conversation: Option<Conversation>,
 }
 
 impl Input {
@@ -48,7 +51,8 @@ impl Input {
         limit: usize,
     ) -> io::Result<Option<T>> {
         loop {
-            self.awaits_preamble = self.awaits_preamble && !codec::take_preamble(&mut self.bytes)?;
+            self.awaits_preamble =
+                self.awaits_preamble && !codec::take_preamble(&mut self.bytes, &mut self.conversation)?;
             if !self.awaits_preamble
                 && let Some(message) = codec::take_frame(&mut self.bytes, limit)?
             {
@@ -77,10 +81,20 @@ async fn write_out(to: &mut (impl AsyncWrite + Unpin), output: &mut Vec<u8>) -> 
 }
 
 impl Connection {
-    /// Each side begins with the preamble, which leaves with the first frame.
+    /// For the side that answers, or that passes a caller on.
     pub fn new(stream: Stream) -> Self {
+        Self::with_preamble(stream, None)
+    }
+
+    pub fn calling(stream: Stream, conversation: Conversation) -> Self {
+        Self::with_preamble(stream, Some(conversation))
+    }
+
+    /// Each side begins with the preamble, which leaves with the first frame.
+    fn with_preamble(stream: Stream, conversation: Option<Conversation>) -> Self {
         let mut connection = Self::within_one_binary(stream);
-        codec::put_preamble(&mut connection.output);
+        codec::put_preamble(&mut connection.output, conversation);
+        connection.input.conversation = conversation;
         connection.expect_preamble();
         connection
     }

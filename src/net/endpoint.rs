@@ -54,7 +54,7 @@ impl Endpoint {
             },
         };
         let role = if matches!(self, Self::Web(..)) { Role::Web } else { role };
-        let mut connection = Connection::new(stream);
+        let mut connection = Connection::calling(stream, role.conversation());
         connection.queue(&Hello { secret, role })?;
         Ok(connection)
     }

@@ -9,6 +9,7 @@ use super::{PAGE_ROWS, Reader, Result};
 use crate::messages::monitoring::NodeLoad;
 use crate::messages::views::NodeTask;
 use crate::messages::wire::client::NodeQuery;
+use crate::model::features::Features;
 use crate::model::ids::{JobId, NodeId};
 use crate::model::need::Amount;
 use crate::model::node::{NodeRecord, NodeSpec};
@@ -107,8 +108,9 @@ fn node_record(row: &Row) -> rusqlite::Result<NodeRecord> {
             unprivileged: row.get(26)?,
             facts: row.get::<_, Json<_>>(27)?.0,
             confines_gpus: row.get(28)?,
-            // It says so again whenever it joins.
+            // It says these two again whenever it joins.
             expires_at: None,
+            features: Features::default(),
         },
         id: row.get(7)?,
         key: row.get(8)?,

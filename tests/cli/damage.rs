@@ -100,7 +100,7 @@ fn a_peer_on_another_protocol_is_told_so() {
     newer_client.write_all(b"DUNLIN\0\x63").unwrap();
     let mut answer = Vec::new();
     newer_client.read_to_end(&mut answer).unwrap();
-    assert_eq!(answer, b"DUNLIN\0\x03");
+    assert_eq!(answer, b"DUNLIN\0\x04\0\x01\x01\x01\x04");
 
     cluster.kill_server();
     std::fs::remove_file(cluster.dir.join("socket")).unwrap();
@@ -110,6 +110,13 @@ fn a_peer_on_another_protocol_is_told_so() {
         let mut connection = newer_server.accept().unwrap().0;
         connection.write_all(b"DUNLIN\0\x63").unwrap();
         peer.finish().fails(1, &["protocol 99", "same version"]);
+    }
+    // This server differs in the version of one conversation.
+    for (command, versions, name) in [("jobs", [99, 1, 1, 4], "client"), ("agent", [1, 99, 1, 4], "node")] {
+        let peer = cluster.spawn(&[command]);
+        let mut connection = newer_server.accept().unwrap().0;
+        connection.write_all(&[&b"DUNLIN\0\x04\0"[..], &versions].concat()).unwrap();
+        peer.finish().fails(1, &[&format!("version 99 of the {name} protocol"), "upgrade"]);
     }
 }
 

@@ -2,6 +2,10 @@
 
 use std::os::unix::net::UnixStream;
 
+use dunlin::messages::wire::codec;
+use dunlin::messages::wire::hello::{Hello, Role};
+use dunlin::messages::wire::version::Conversation;
+
 use crate::common::*;
 
 #[test]
@@ -102,9 +106,12 @@ fn a_server_at_its_connection_limit_says_so_and_recovers() {
         cluster.program("sh").args(["-c", "ulimit -Sn 100; ulimit -Hn 200; exec dunlin server --shards 2"]),
     );
     until("the server answers", || cluster.call(&["status"]).code == 0);
+    let mut greeting = Vec::new();
+    codec::put_preamble(&mut greeting, Some(Conversation::Client));
+    codec::put_frame(&mut greeting, &Hello { secret: None, role: Role::Client }).unwrap();
     let hello = |_| {
         let mut socket = UnixStream::connect(cluster.dir.join("socket")).unwrap();
-        std::io::Write::write_all(&mut socket, b"DUNLIN\0\x03\0\0\0\x02\0\0").unwrap();
+        std::io::Write::write_all(&mut socket, &greeting).unwrap();
         socket
     };
     let crowd: Vec<UnixStream> = (0..300).map(hello).collect();

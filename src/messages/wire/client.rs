@@ -22,6 +22,7 @@ use crate::model::dependency::After;
 use crate::model::edit::Edit;
 use crate::model::environment::Environment;
 use crate::model::ids::{AttemptKey, Digest, JobId};
+use crate::model::named;
 use crate::model::node::{Avoided, NodeState, Window};
 use crate::model::policy::Limits;
 use crate::model::pool::PoolSettings;
@@ -39,18 +40,21 @@ use crate::model::time::Timestamp;
 pub enum Request {
     /// A submit whose answer was lost is sent again with the same `nonce`, as `repeated`.
     Submit {
+        #[serde(with = "named::strict")]
         submission: Box<Submission>,
         nonce: i64,
         repeated: bool,
     },
     /// Repeated in the same way. The answer names its last job.
     Flow {
+        #[serde(with = "named::strict")]
         flow: Box<Flow>,
         nonce: i64,
         repeated: bool,
     },
     /// Jobs that stand alone, and share commits. Each gets a `Submitted` or a `Rejected`, in order.
     SubmitMany {
+        #[serde(with = "named::strict")]
         submissions: Vec<Submission>,
         nonce: i64,
         repeated: bool,
@@ -73,12 +77,12 @@ pub enum Request {
     /// After `Ready` come the results that the server still has, each of which the client confirms.
     Results(Vec<Target>),
     /// After `Ready` the connection is one end of a tunnel.
-    Meet(Rendezvous, Option<AttachRequest>),
+    Meet(Rendezvous, #[serde(with = "named::strict")] Option<AttachRequest>),
     /// Of one task that has been placed.
     Allocation(Target),
     /// Answered once there is room, which is then the caller's until this connection ends.
-    Step(AttemptKey, StepNeed),
-    CompatListing(CompatListingQuery),
+    Step(AttemptKey, #[serde(with = "named::strict")] StepNeed),
+    CompatListing(#[serde(with = "named::strict")] CompatListingQuery),
     PartitionInfo {
         with_members: bool,
     },
@@ -87,13 +91,13 @@ pub enum Request {
     Close(Vec<Target>),
     /// Ends once the job's `--on-end` command is not due.
     AwaitNotice(JobId),
-    Control(Action, Selector),
+    Control(Action, #[serde(with = "named::strict")] Selector),
     /// With an edit of the jobs named, which comes first.
-    Retry(Selector, Box<Edit>),
-    Watch(Watch),
-    Jobs(JobFilter),
+    Retry(#[serde(with = "named::strict")] Selector, #[serde(with = "named::strict")] Box<Edit>),
+    Watch(#[serde(with = "named::strict")] Watch),
+    Jobs(#[serde(with = "named::strict")] JobFilter),
     /// One page, like the next two. A `Cursor` says that more may follow.
-    JobPage(JobQuery),
+    JobPage(#[serde(with = "named::strict")] JobQuery),
     TaskPage {
         target: Target,
         states: Vec<State>,
@@ -101,7 +105,7 @@ pub enum Request {
         after: Option<u32>,
         limit: usize,
     },
-    NodePage(NodeQuery),
+    NodePage(#[serde(with = "named::strict")] NodeQuery),
     NodeMap,
     Timeline(Target),
     History(Span),
@@ -125,11 +129,11 @@ pub enum Request {
         target: Target,
         states: Vec<State>,
     },
-    Logs(LogQuery),
+    Logs(#[serde(with = "named::strict")] LogQuery),
     /// The named nodes, or all.
     Nodes(Vec<String>),
     NodeTasks(String),
-    ChangeNodes(NodeAction, Vec<String>),
+    ChangeNodes(#[serde(with = "named::strict")] NodeAction, Vec<String>),
     /// Ends when nothing runs on these nodes.
     AwaitIdle(Vec<String>),
     /// With no user, a client's token stands for the caller.
@@ -141,7 +145,7 @@ pub enum Request {
     Tokens,
     /// By their ids.
     Revoke(Vec<String>),
-    Edit(Vec<Target>, Box<Edit>),
+    Edit(Vec<Target>, #[serde(with = "named::strict")] Box<Edit>),
     Why(Target),
     Shares,
     Usage {
@@ -150,9 +154,9 @@ pub enum Request {
     },
     Limits,
     /// Adds to what the user is capped at, or with None lifts the cap.
-    Cap(String, Option<Limits>),
+    Cap(String, #[serde(with = "named::strict")] Option<Limits>),
     Partitions,
-    AddPool(Box<PoolSettings>),
+    AddPool(#[serde(with = "named::strict")] Box<PoolSettings>),
     RemovePool {
         name: String,
         force: bool,
@@ -245,53 +249,57 @@ pub enum Reply {
     Done,
     Refused(ErrorKind, String),
     Ready,
-    Allocation(Box<Allocation>),
+    Allocation(#[serde(with = "named")] Box<Allocation>),
     /// Its number within the attempt, and its parts.
-    Step(u32, Vec<StepPart>),
-    CompatListing(CompatListingPage),
-    PartitionInfo(PartitionInfo),
+    Step(u32, #[serde(with = "named")] Vec<StepPart>),
+    CompatListing(#[serde(with = "named")] CompatListingPage),
+    PartitionInfo(#[serde(with = "named")] PartitionInfo),
     /// How many tasks.
     Signalled(u64),
     Added(JobId, Array),
-    Submitted(Submitted),
+    Submitted(#[serde(with = "named")] Submitted),
     Rejected(String),
-    Controlled(Controlled),
+    Controlled(#[serde(with = "named")] Controlled),
     /// The jobs that a request's targets stand for, so that it can be resumed after `last` has moved on.
     Resolved(Vec<Selection>),
     Progress(Counts),
     /// A watched job, or the watched part of it, has ended without succeeding.
-    Unsuccessful(Unsuccessful),
+    Unsuccessful(#[serde(with = "named")] Unsuccessful),
     /// A watched job has begun to keep away from a node.
-    Avoids(JobId, Avoided),
+    Avoids(JobId, #[serde(with = "named")] Avoided),
     Output(Vec<OutputChunk>),
     /// Where a listing stopped, and can go on.
     Cursor(u64),
-    Jobs(Vec<JobView>),
-    Job(Box<JobView>, Box<JobSpec>, Option<Consumption>),
-    Tasks(Vec<TaskView>),
+    Jobs(#[serde(with = "named")] Vec<JobView>),
+    Job(
+        #[serde(with = "named")] Box<JobView>,
+        #[serde(with = "named")] Box<JobSpec>,
+        #[serde(with = "named")] Option<Consumption>,
+    ),
+    Tasks(#[serde(with = "named")] Vec<TaskView>),
     TaskIds(Vec<String>),
-    Nodes(Vec<NodeView>),
-    NodeTasks(Vec<NodeTask>),
+    Nodes(#[serde(with = "named")] Vec<NodeView>),
+    NodeTasks(#[serde(with = "named")] Vec<NodeTask>),
     Token(String),
-    Tokens(Vec<TokenView>),
+    Tokens(#[serde(with = "named")] Vec<TokenView>),
     /// Worth knowing, although the request is served.
     Note(String),
-    Why(Box<Why>),
-    Shares(Vec<ShareView>),
-    Usage(Vec<UsageView>),
-    Limits(Vec<LimitView>),
-    Partitions(Vec<PartitionView>),
-    Pools(Vec<PoolView>),
-    Servers(Vec<super::raft::ServerView>),
-    Status(Box<StatusView>),
-    Diagnosis(Diagnosis),
-    NodeMap(Vec<NodeLoad>),
-    Timeline(Timeline),
-    History(History),
-    Events(Vec<EventView>),
+    Why(#[serde(with = "named")] Box<Why>),
+    Shares(#[serde(with = "named")] Vec<ShareView>),
+    Usage(#[serde(with = "named")] Vec<UsageView>),
+    Limits(#[serde(with = "named")] Vec<LimitView>),
+    Partitions(#[serde(with = "named")] Vec<PartitionView>),
+    Pools(#[serde(with = "named")] Vec<PoolView>),
+    Servers(#[serde(with = "named")] Vec<super::raft::ServerView>),
+    Status(#[serde(with = "named")] Box<StatusView>),
+    Diagnosis(#[serde(with = "named")] Diagnosis),
+    NodeMap(#[serde(with = "named")] Vec<NodeLoad>),
+    Timeline(#[serde(with = "named")] Timeline),
+    History(#[serde(with = "named")] History),
+    Events(#[serde(with = "named")] Vec<EventView>),
     Metrics(String),
-    Profile(Profile),
-    Invitation(HttpSite, Secret),
+    Profile(#[serde(with = "named")] Profile),
+    Invitation(#[serde(with = "named")] HttpSite, Secret),
     Columns(Vec<String>),
     Rows(Vec<Vec<SqlValue>>),
     /// How many jobs, like the next.

@@ -6,9 +6,11 @@ use bytes::{Buf, BytesMut};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::version::Conversation;
 use crate::model::limits::FRAME_BYTES;
 
-pub const PROTOCOL: u16 = 3;
+/// The version of the preamble, the framing and `Hello`. All that follows has the version of its [`Conversation`].
+pub const PROTOCOL: u16 = 4;
 const MAGIC: &[u8; 6] = b"DUNLIN";
 const HEADER: usize = size_of::<u32>();
 /// bincode charges each integer at full width, however short it is on the wire.
@@ -20,9 +22,11 @@ pub enum CodecError {
     Foreign,
     #[error("the peer speaks protocol {0} and this dunlin speaks {PROTOCOL}; install the same version on both")]
     Version(u16),
+    #[error("the peer speaks version {} of the {} protocol and this dunlin speaks {}; upgrade the older one", .1, .0.name(), .0.version())]
+    Conversation(Conversation, u8),
     #[error("a message of {length} bytes is over the limit of {limit}")]
     Oversized { length: usize, limit: usize },
-    #[error("malformed message: {0}")]
+    #[error("malformed message: {0}; if its sender is a newer dunlin, upgrade the side that receives it")]
     Malformed(String),
 }
 
@@ -32,24 +36,37 @@ impl From<CodecError> for std::io::Error {
     }
 }
 
-pub fn put_preamble(out: &mut Vec<u8>) {
+/// The magic word, [`PROTOCOL`], the conversation that a caller wants or else zero, and the sender's version of each one.
+/// The side that answers sends all its versions because it does not know yet who is calling.
+pub fn put_preamble(out: &mut Vec<u8>, wanted: Option<Conversation>) {
     out.extend_from_slice(MAGIC);
     out.extend_from_slice(&PROTOCOL.to_be_bytes());
+    out.push(wanted.map_or(0, |wanted| wanted as u8));
+    out.extend(Conversation::ALL.map(Conversation::version));
 }
 
-/// Returns false if more bytes are needed.
-pub fn take_preamble(input: &mut BytesMut) -> Result<bool, CodecError> {
+/// Compares the versions of `conversation` alone, after setting it to the one that the peer wants, if it names any. Returns
+/// false if more bytes are needed.
+pub fn take_preamble(input: &mut BytesMut, conversation: &mut Option<Conversation>) -> Result<bool, CodecError> {
     if input.iter().zip(MAGIC).any(|(got, expected)| got != expected) {
         return Err(CodecError::Foreign);
     }
-    if input.len() < MAGIC.len() + size_of::<u16>() {
+    let Some((protocol, rest)) = input.get(MAGIC.len()..).and_then(<[u8]>::split_first_chunk) else { return Ok(false) };
+    if *protocol != PROTOCOL.to_be_bytes() {
+        return Err(CodecError::Version(u16::from_be_bytes(*protocol)));
+    }
+    let Some(([wanted, versions @ ..], rest)) = rest.split_first_chunk::<{ 1 + Conversation::ALL.len() }>() else {
         return Ok(false);
+    };
+    if *wanted != 0 {
+        let known = Conversation::ALL.into_iter().find(|known| *known as u8 == *wanted);
+        *conversation = Some(known.ok_or(CodecError::Foreign)?);
     }
-    input.advance(MAGIC.len());
-    match input.get_u16() {
-        PROTOCOL => Ok(true),
-        other => Err(CodecError::Version(other)),
+    if let Some(conversation) = *conversation {
+        conversation.check(versions[conversation as usize - 1])?;
     }
+    input.advance(input.len() - rest.len());
+    Ok(true)
 }
 
 /// For what may be larger than a frame.
@@ -135,7 +152,8 @@ mod tests {
             }
 
             for _ in 0..4 {
-                bytes[rng.random_range(HEADER..40)] = [0, 1, 5, 250, 252, 253, 255][rng.random_range(0..7)];
+                bytes[rng.random_range(HEADER..HEADER + body as usize)] =
+                    [0, 1, 5, 250, 252, 253, 255][rng.random_range(0..7)];
             }
             /// A frame has no checksum, so damage may give another value. The next frame must then be whole.
             fn is_refused<T: DeserializeOwned>(bytes: &[u8], next: &JobSpec) -> bool {
@@ -176,12 +194,31 @@ mod tests {
     }
 
     #[test]
+    fn only_the_version_of_the_conversation_in_hand_matters() {
+        for (changed, place) in Conversation::ALL.into_iter().zip(9..) {
+            for wanted in Conversation::ALL {
+                // As a server reads a caller's preamble, and as a caller reads a server's.
+                for (named, mut own) in [(Some(wanted), None), (None, Some(wanted))] {
+                    let mut bytes = Vec::new();
+                    put_preamble(&mut bytes, named);
+                    bytes[place] = 99;
+                    assert!((0..bytes.len()).all(|cut| !take_preamble(&mut bytes[..cut].into(), &mut own).unwrap()));
+                    match take_preamble(&mut bytes[..].into(), &mut own) {
+                        Ok(is_whole) => assert!(is_whole && changed != wanted),
+                        Err(error) => assert!(matches!(error, CodecError::Conversation(of, 99) if of == wanted)),
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
     fn bad_frames_are_errors() {
         let take = |bytes: &[u8]| take_frame::<u8>(&mut BytesMut::from(bytes), 100);
         assert!(matches!(take(&[0, 0, 0, 101]), Err(CodecError::Oversized { .. })));
         assert!(matches!(take(&[0, 0, 0, 2, 1, 1]), Err(CodecError::Malformed(_))));
         assert!(matches!(take(&[0, 0, 0, 0]), Err(CodecError::Malformed(_))));
-        assert!(matches!(take_preamble(&mut BytesMut::from("GET")), Err(CodecError::Foreign)));
-        assert!(matches!(take_preamble(&mut BytesMut::from("DUNLIN\x01\0")), Err(CodecError::Version(256))));
+        assert!(matches!(take_preamble(&mut BytesMut::from("GET"), &mut None), Err(CodecError::Foreign)));
+        assert!(matches!(take_preamble(&mut BytesMut::from("DUNLIN\x01\0"), &mut None), Err(CodecError::Version(256))));
     }
 }

@@ -5,7 +5,9 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use serde::{Deserialize, Serialize};
 
 use super::raft::{Application, RaftIdentity};
+use super::version::Conversation;
 use crate::model::ids::Digest;
+use crate::model::named;
 use crate::model::node::NodeSpec;
 use crate::model::time::Timestamp;
 
@@ -20,7 +22,7 @@ pub struct Hello {
 pub enum Role {
     /// Requests follow at once. A refusal arrives as the reply to the first.
     Client,
-    Node(Box<Join>),
+    Node(#[serde(with = "named")] Box<Join>),
     /// An Agent passes on a client from its own socket. That client's preamble and hello follow.
     Relay {
         node: String,
@@ -36,7 +38,17 @@ pub enum Role {
     Vouched(String),
     /// Another server calls the one with this identity.
     Peer(RaftIdentity),
-    Applicant(Application),
+    Applicant(#[serde(with = "named")] Application),
+}
+
+impl Role {
+    pub fn conversation(&self) -> Conversation {
+        match self {
+            Self::Client | Self::Web | Self::Vouched(_) => Conversation::Client,
+            Self::Node(_) | Self::Relay { .. } | Self::Helper(_) => Conversation::Node,
+            Self::Peer(_) | Self::Applicant(_) => Conversation::Raft,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use crate::compat::job::user_log::Logged;
 use crate::messages::views::{JobView, TaskView};
 use crate::model::environment::Environment;
 use crate::model::ids::AttemptKey;
+use crate::model::named;
 use crate::model::spec::JobSpec;
 use crate::model::staging::{Ending, StagedIn, StagedOut};
 use crate::model::text::OsText;
@@ -79,7 +80,7 @@ pub enum HomeHelperRequest {
     /// After the answer comes an archive of these.
     Send(Vec<OsText>),
     /// More may follow.
-    Log(Box<LogPage>),
+    Log(#[serde(with = "named")] Box<LogPage>),
 }
 
 /// Tasks of one job that have changed since its logs were last written.

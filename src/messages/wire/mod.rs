@@ -1,6 +1,6 @@
 //! What crosses a socket, and its codec.
 //!
-//! bincode is not self-describing: any change to a type that crosses a socket needs a new [`codec::PROTOCOL`].
+//! Before changing any of these types, read the rules in [`version`].
 
 pub mod client;
 pub mod codec;
@@ -11,3 +11,4 @@ pub mod node;
 pub mod raft;
 pub mod runner;
 pub mod tunnel;
+pub mod version;

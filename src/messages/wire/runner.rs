@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::node::EndSummary;
 use super::tunnel::Purpose;
+use super::version::Conversation;
 use crate::model::ids::AttemptKey;
 use crate::model::outcome::{Outcome, Reason};
 use crate::model::resources::Share;
@@ -34,7 +35,7 @@ pub fn output_charge(length: usize) -> usize {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum ToRunner {
     /// The first message.
-    Setup(RunnerSetup),
+    Setup(#[serde(with = "with_version")] RunnerSetup),
     /// The job of the steps that follow.
     Job(Assignment),
     Start {
@@ -185,6 +186,31 @@ pub enum FromRunner {
     Freed,
     /// The prolog or the epilog has failed like this.
     Unfit(String),
+}
+
+/// A runner's socket has no preamble, so its first message carries the conversation's version.
+mod with_version {
+    use serde::de::Error;
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(setup: &RunnerSetup, serializer: S) -> Result<S::Ok, S::Error> {
+        (Conversation::Runner.version(), setup).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<RunnerSetup, D::Error> {
+        <(SameVersion, RunnerSetup)>::deserialize(deserializer).map(|(_, setup)| setup)
+    }
+
+    /// Fails before the setup is read, since another version's may not be readable.
+    struct SameVersion;
+
+    impl<'de> Deserialize<'de> for SameVersion {
+        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            Conversation::Runner.check(u8::deserialize(deserializer)?).map(|()| Self).map_err(D::Error::custom)
+        }
+    }
 }
 
 impl StopCause {

@@ -5,6 +5,7 @@ use serde_bytes::ByteBuf;
 
 use crate::model::environment::Environment;
 use crate::model::ids::JobId;
+use crate::model::named;
 use crate::model::spec::Stream;
 use crate::model::text::OsText;
 
@@ -51,7 +52,7 @@ pub enum TunnelFrame {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum ToStep {
     /// The first message.
-    Launch(Box<Launch>),
+    Launch(#[serde(with = "named::strict")] Box<Launch>),
     /// Empty is the end. Only a few go ahead of their `InputTaken`, so that input which nobody reads holds nothing else up.
     Input(ByteBuf),
     Resize(Window),

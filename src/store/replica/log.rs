@@ -18,8 +18,9 @@ use tokio::sync::oneshot;
 
 use super::Room;
 use super::machine::RETRY_AFTER;
-use crate::messages::wire::codec::{self, PROTOCOL};
+use crate::messages::wire::codec;
 use crate::messages::wire::raft::{LOG_FILE as FILE, RaftIdentity, Record, Servers};
+use crate::messages::wire::version::Conversation;
 use crate::model::{locked, protocol_2};
 use crate::store::apply::execute;
 use crate::store::columns::Json;
@@ -28,6 +29,7 @@ use crate::store::{Location, Result, wal};
 type LogEntry = EntryOf<Servers>;
 type Work = Box<dyn FnOnce(&mut Connection) + Send>;
 
+const VERSION: u16 = Conversation::Raft.version() as u16;
 const WAL_FILE: &str = "raft.db-wal";
 const RECENT_BYTES: usize = 16 << 20;
 /// One call carries about this much.
@@ -101,7 +103,7 @@ fn migrate_from_protocol_2(db: &mut Connection) -> Result<()> {
         let row = (codec::encode(&entry).map_err(io::Error::from)?, position);
         execute(&transaction, "UPDATE entries SET entry = ? WHERE position = ?", row)?;
     }
-    transaction.pragma_update(None, "user_version", PROTOCOL)?;
+    transaction.pragma_update(None, "user_version", VERSION)?;
     Ok(transaction.commit()?)
 }
 
@@ -126,7 +128,7 @@ impl Log {
             "PRAGMA auto_vacuum = INCREMENTAL;
              CREATE TABLE entries (position INTEGER PRIMARY KEY, entry BLOB NOT NULL) STRICT;
              CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
-             PRAGMA user_version = {PROTOCOL}"
+             PRAGMA user_version = {VERSION}"
         ))?;
         set(&db, "seat", identity)?;
         drop(db);
@@ -139,8 +141,10 @@ impl Log {
         wal::check(&location.folder().join(WAL_FILE))?;
         let mut db = connect()?;
         let protocol: u16 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        if protocol > PROTOCOL {
-            let cause = format!("it is of protocol {protocol}, and this dunlin speaks {PROTOCOL}; use a newer dunlin");
+        if protocol != VERSION && protocol != 2 {
+            let advice =
+                if protocol > VERSION { "use a newer dunlin" } else { "no release of dunlin has written that" };
+            let cause = format!("it is of protocol {protocol}, and this dunlin speaks {VERSION}; {advice}");
             return Err(io::Error::other(cause).into());
         }
         db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
