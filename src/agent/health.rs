@@ -25,12 +25,13 @@ pub struct HealthCheck {
 }
 
 impl HealthCheck {
-    /// What ails the node, if anything. An error means that there is no verdict.
+    /// Runs the check, and gives the reason why the node is unhealthy, if it is. An error means that the check could
+    /// not run.
     pub async fn run(&self) -> io::Result<Option<String>> {
         let spec = JobSpec {
             args: vec!["-c".into(), (&self.command).into()],
             time_limit_ms: Some(TIME_LIMIT.as_millis() as u64),
-            // Which keeps it from being frozen, lease or no lease.
+            // A task that is never run again needs no lease, so the runner does not freeze the check.
             rerun: false,
             ..JobSpec::command("/bin/sh")
         };
@@ -38,7 +39,7 @@ impl HealthCheck {
             Arc::new(Environment::inherit(std::env::vars_os().map(|(name, value)| (name.into(), value.into())), &[]));
         let owner = String::new();
         let job = JobDefinition { id: JobId(0), revision: 0, owner, submitted_at: Timestamp::now(), spec, environment };
-        // It sees every GPU of the node.
+        // The check sees every GPU of the node.
         let task = TaskStart {
             attempt: 1,
             cpu_count: 1,

@@ -22,21 +22,21 @@ const CANCEL_BYTES: u64 = 64 << 20;
 pub struct Outbox {
     main: VecDeque<NumberedEvent>,
     backlogs: BTreeMap<AttemptKey, Backlog>,
-    /// Attempts that nobody wants the rest of, with why, and how many of their bytes have been dropped.
+    /// The attempts whose remaining output nobody wants, each with the reason and the number of bytes dropped so far.
     abandoned: BTreeMap<AttemptKey, (Reason, u64)>,
     next_number: u64,
     in_flight: Option<InFlight>,
-    /// Whether something should leave as soon as it can.
+    /// Whether a report should be sent as soon as one can be.
     due: bool,
-    /// The server has refused output, so only the rest is sent.
+    /// The server has refused output, so reports carry only other events.
     output_held: bool,
     /// Jobs that are at a limit on captured output, with that limit. Their output is not sent.
     held_jobs: BTreeMap<JobId, u64>,
     /// The bytes of stdout and stderr that each attempt has printed, until its end is acknowledged.
     printed: BTreeMap<AttemptKey, [u64; 2]>,
-    /// The backlog that had the last turn.
+    /// The attempt whose output was last put into a report. The next report goes on after it.
     last_served: Option<AttemptKey>,
-    /// Over all backlogs.
+    /// The sum of `charge` over the output that waits in all backlogs.
     charge: u64,
 }
 
@@ -59,7 +59,7 @@ struct InFlight {
     backlogs: BTreeMap<AttemptKey, usize>,
 }
 
-/// Tiny chunks count for more than their length, which bounds how many there can be.
+/// The bytes that an event counts for. Tiny chunks count for more than their length, which bounds their number.
 fn charge(event: &Event) -> u64 {
     event.output_length().map_or(0, |length| output_charge(length as usize) as u64)
 }
@@ -73,12 +73,12 @@ impl Outbox {
         self.charge
     }
 
-    /// Those with output that the server does not have yet.
+    /// The attempts with output that the server does not have yet.
     pub fn backlogged(&self) -> impl Iterator<Item = AttemptKey> {
         self.backlogs.keys().copied()
     }
 
-    /// Events are numbered as they come.
+    /// The number that the next event will get. Events are numbered in the order of their arrival.
     pub fn next_number(&self) -> u64 {
         self.next_number
     }
@@ -96,7 +96,7 @@ impl Outbox {
         self.held_jobs.contains_key(&key.job) && !self.abandoned.contains_key(&key)
     }
 
-    /// None lets the job's output go on.
+    /// Holds back a job's output because it has reached this limit, in bytes. None releases the output.
     pub fn hold_job(&mut self, job: JobId, limit: Option<u64>) {
         match limit {
             Some(limit) => self.held_jobs.insert(job, limit),
@@ -144,7 +144,7 @@ impl Outbox {
         self.shed(key);
     }
 
-    /// After a cancel, its output is still sent if that is quick.
+    /// Marks an attempt's remaining output as unwanted. After a cancel it is still sent if little of it waits.
     pub fn abandon(&mut self, key: AttemptKey, still_runs: bool, reason: Reason) {
         if still_runs || self.backlogs.contains_key(&key) {
             self.abandoned.entry(key).or_insert((reason, 0));
@@ -176,7 +176,7 @@ impl Outbox {
         self.due = true;
     }
 
-    /// None while a report is on its way, or if there is nothing to say yet.
+    /// Gives the next report. It is None while another is on its way, or if there is nothing to say yet.
     pub fn take_report(&mut self) -> Option<Vec<Event>> {
         if self.in_flight.is_some() || !(self.due || self.main.len() >= REPORT_EVENTS) {
             return None;
@@ -224,7 +224,7 @@ impl Outbox {
         taken
     }
 
-    /// An attempt whose output is incomplete says so, and has not succeeded.
+    /// Notes in an attempt's end that some of its output was dropped. Such an attempt has not succeeded.
     fn own_up(&self, event: &mut Event) {
         if let Event::Ended { key, outcome, .. } = event
             && let Some((reason, dropped @ 1..)) = self.abandoned.get(key)

@@ -15,9 +15,9 @@ use crate::net::connection::Stream;
 use crate::net::endpoint::Endpoint;
 use crate::net::{accept, unix};
 
-/// Each takes two of the Agent's descriptors, which no user may use up.
+/// Each connection takes two of the Agent's descriptors, and no one user may use those up.
 const CONNECTIONS_PER_USER: usize = 1024;
-/// Staged files pass through here.
+/// The buffer is large because staged files pass through it.
 const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]

@@ -18,7 +18,7 @@ use crate::model::units::parse_duration;
 
 const FOREVER: Duration = Duration::from_secs(1_000_000_000);
 
-/// Times are since boot.
+/// Runs the tasks of one simulated node. All times in it are since boot.
 #[derive(Default)]
 pub struct Simulated {
     sleeping: BTreeMap<AttemptKey, Sleeper>,
@@ -30,7 +30,7 @@ pub struct Simulated {
 struct Sleeper {
     started_at: Timestamp,
     ends: Duration,
-    /// Set if its time limit comes first.
+    /// Why the task will be stopped, if its time limit comes before the end of its sleep.
     cause: Option<StopCause>,
 }
 
@@ -64,7 +64,7 @@ impl Simulated {
 }
 
 impl Executor for Simulated {
-    /// The alarm that was set for this time.
+    /// The only event is that the timer for this time has gone off.
     type Event = Duration;
 
     fn start(&mut self, Start { key, job, follows, .. }: Start, state: &mut AgentState, _: &AgentMailbox<Self>) {

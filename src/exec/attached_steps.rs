@@ -1,4 +1,4 @@
-//! The helpers that a runner starts beside a task's command, for clients that call into the task.
+//! The helpers that a runner starts beside a task's command, for clients that attach to the task.
 
 use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -25,7 +25,7 @@ impl<'a> AttachedSteps<'a> {
         Self { prepared, answered: HashSet::new(), input, feeder: None, steps: HashSet::new() }
     }
 
-    /// A call that fails here comes again.
+    /// Starts the helper for an attach request. If that fails, the server sends the request again.
     pub fn answer(&mut self, Attachment { id: attach_id, purpose }: Attachment, cgroups: &[BorrowedFd]) {
         if attach_id == MAIN_ATTACH_ID || self.answered.contains(&attach_id) {
             return;
@@ -45,7 +45,7 @@ impl<'a> AttachedSteps<'a> {
         self.answered.extend(started.map(|_| attach_id));
     }
 
-    /// For each process that ends. Returns whether the task's input has been cut off.
+    /// Called for each process that ends. Returns whether the task's input has been cut off.
     pub fn note_end(&mut self, pid: Pid, status: ExitStatus) -> bool {
         self.steps.remove(&pid);
         let was_feeder = self.feeder.take_if(|feeder| *feeder == pid).is_some();
@@ -53,7 +53,7 @@ impl<'a> AttachedSteps<'a> {
         was_feeder && !status.success()
     }
 
-    /// Each leads a process group.
+    /// The processes that the steps' helpers have started. Each leads a process group.
     pub fn ranks(&self) -> impl Iterator<Item = Pid> {
         self.steps.iter().flat_map(|helper| super::tree::children(*helper))
     }
@@ -67,7 +67,7 @@ impl<'a> AttachedSteps<'a> {
         !self.steps.is_empty()
     }
 
-    /// Once the command has ended.
+    /// Stops feeding the command's stdin, once the command has ended.
     pub fn stop_feeding(&mut self) {
         self.feeder.map(|feeder| kill_process(feeder, Signal::KILL));
     }

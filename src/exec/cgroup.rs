@@ -2,7 +2,7 @@
 //!
 //! A node has one group, limited to its memory, and each runner one beneath it that its tasks join. A task with `--mem`
 //! has that limit of its own. One without shares what is left, and is the first that the kernel kills when the node's
-//! group is full, so it can never keep memory from a reservation or from the system.
+//! group is full, so it can never keep memory from a task that requested it, or from the system.
 
 use std::fs::{self, File};
 use std::io;
@@ -76,10 +76,10 @@ pub fn create(name: &str, memory: u64, has_gpus: bool) -> io::Result<NodeCgroup>
             node.memory.join("cgroup.subtree_control"),
             if node.cpuset.is_some() { "+memory +cpuset" } else { "+memory" },
         )?;
-        // Absent on a kernel without swap.
+        // This file is absent on a kernel without swap.
         let _ = fs::write(node.memory.join("memory.swap.max"), "0");
     } else {
-        // Older kernels must be told; children inherit both.
+        // Older kernels need these two settings, which child groups inherit.
         let _ = fs::write(node.memory.join("memory.use_hierarchy"), "1");
         fs::write(node.memory.join("memory.swappiness"), "0")?;
     }
@@ -118,7 +118,7 @@ fn make_v1_cpuset(group: &Path) -> io::Result<()> {
         .try_for_each(|file| fs::write(group.join(file), fs::read(group.join("..").join(file))?))
 }
 
-/// Zero is no limit.
+/// Sets a group's memory limit. Zero bytes means no limit.
 fn set_limit(node: &NodeCgroup, group: &Path, bytes: u64) -> io::Result<()> {
     let (file, unlimited) = if node.v2 { ("memory.max", "max") } else { ("memory.limit_in_bytes", "-1") };
     fs::write(group.join(file), if bytes == 0 { unlimited.into() } else { bytes.to_string() })
@@ -185,12 +185,12 @@ pub fn memory_of_runner(node: &NodeCgroup, runner: Pid) -> GroupMemory {
     memory_of(&node.memory.join(runner_name(runner)), node.v2).unwrap_or_default()
 }
 
-/// Does nothing while a process is in them.
+/// Removes the groups of one runner. It does nothing while a process is in them.
 pub fn remove_runners_groups(node: &NodeCgroup, runner: Pid) {
     folders(node).for_each(|parent| drop(fs::remove_dir(parent.join(runner_name(runner)))));
 }
 
-/// For the last runner of an Agent that has died.
+/// Removes the node's groups if nothing is in them. The last runner of an Agent that has died calls this.
 pub fn remove_if_empty(node: &NodeCgroup) {
     folders(node).for_each(|group| drop(fs::remove_dir(group)));
 }
@@ -203,7 +203,7 @@ pub struct TaskCgroup {
     is_unreserved: bool,
     cpus: Vec<usize>,
     denied_gpus: Vec<u32>,
-    /// A task joins by writing "0" to these.
+    /// A task joins the group by writing "0" to each of these files.
     entrances: Vec<File>,
     usage: File,
     pub oom: OomWatch,

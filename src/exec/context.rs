@@ -27,7 +27,8 @@ const PASSED_IF_CHOSEN: [(&str, Resource); 4] =
 
 /// Shells export the host's name in these.
 pub const HOST_NAME_VARIABLES: [&str; 2] = ["HOSTNAME", "HOST"];
-/// A task keeps each of these only if it can write to that path. Otherwise it gets the entry beside it, or none.
+/// A task keeps each of these variables only if it can write to the path that it names. Otherwise it gets the fallback
+/// beside it, or nothing.
 pub const PATH_VARIABLES: [(&str, Option<&CStr>); 5] = [
     ("TMPDIR", Some(c"TMPDIR=/tmp")),
     ("TMP", Some(c"TMP=/tmp")),
@@ -36,7 +37,7 @@ pub const PATH_VARIABLES: [(&str, Option<&CStr>); 5] = [
     ("SSH_AUTH_SOCK", None),
 ];
 
-/// This process's, as variables for the environment of a job that it submits.
+/// Captures this process's context, as variables for the environment of a job that it submits.
 pub fn capture() -> Vec<(OsText, OsText)> {
     let is_chosen = |(_, resource): &&(&str, Resource)| {
         let Rlimit { current, maximum } = getrlimit(*resource);

@@ -9,14 +9,15 @@ pub struct CpuPool {
     homes: BTreeMap<usize, usize>,
 }
 
-/// sysfs has a link named after it in the CPU's folder, unless the kernel knows no NUMA.
+/// The NUMA node of a CPU. sysfs has a link named after that node in the CPU's folder, unless the kernel knows no NUMA.
 fn numa_node_of(cpu: usize) -> usize {
     let entries = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()).next().unwrap_or(0)
 }
 
 impl CpuPool {
-    /// Empty if the node offers more CPUs than it has. Nodes that share a host begin at random places, so as to collide less.
+    /// The pool is empty if the node offers more CPUs than the host has. Nodes that share a host begin at random CPUs,
+    /// so that they collide less.
     pub fn of_host(offered: u64) -> Self {
         let mut cpus: Vec<usize> = super::hardware::allowed_cpus().collect();
         if offered > cpus.len() as u64 || cpus.is_empty() {
@@ -40,8 +41,8 @@ impl CpuPool {
         self.free.len()
     }
 
-    /// From the fullest NUMA node that has them all, which keeps the others whole; or else from as few as can be. Too few are
-    /// free only for a moment, beside a task that is being killed, and it then gives none.
+    /// Takes CPUs from the fullest NUMA node that has enough, which keeps the others whole, or else from as few as
+    /// possible. It gives none if too few are free, which happens only for a moment, while a task is being killed.
     pub fn take(&mut self, count: usize) -> Vec<usize> {
         let mut taken = Vec::new();
         if self.free.values().map(VecDeque::len).sum::<usize>() < count {
@@ -55,7 +56,7 @@ impl CpuPool {
         taken
     }
 
-    /// To the front, so that the same runner's next task gets the same ones.
+    /// Puts CPUs back at the front, so that the same runner's next task gets the same ones.
     pub fn give_back(&mut self, cpus: Vec<usize>) {
         cpus.into_iter().rev().for_each(|cpu| self.free.entry(self.homes[&cpu]).or_default().push_front(cpu));
     }

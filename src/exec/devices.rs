@@ -7,10 +7,10 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::Path;
 
-/// Of `/dev/nvidia0` and on.
+/// The major device number of `/dev/nvidia0` and the other GPUs.
 const NVIDIA_MAJOR: i32 = 195;
 
-/// For a new group.
+/// Keeps the processes of a new group from opening the GPUs with these minor numbers.
 pub fn deny_gpus(group: &Path, v2: bool, minors: &[u32]) -> io::Result<()> {
     if !v2 {
         return minors

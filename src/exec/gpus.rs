@@ -12,9 +12,9 @@ const PCI_ORDER: &str = "PCI_BUS_ID";
 pub struct Found {
     pub gpus: NodeGpus,
     pub model: String,
-    /// Of the smallest.
+    /// The bytes of memory of the smallest GPU.
     pub mem: u64,
-    /// Only if NVML has found any.
+    /// It is None unless NVML has found GPUs.
     pub watch: Option<GpuWatch>,
 }
 
@@ -28,7 +28,7 @@ pub struct GpuWatch {
 #[derive(Clone)]
 struct Device {
     nvml_index: u32,
-    /// As CUDA counts in PCI order.
+    /// The device's index as CUDA counts, in PCI order.
     index: usize,
     uuid: String,
     minor: u32,
@@ -46,7 +46,7 @@ fn describe(nvml: &Nvml, nvml_index: u32, index: usize) -> Result<Device, NvmlEr
     Ok(Device { nvml_index, index, uuid: device.uuid()?, minor, model: device.name()?, mem })
 }
 
-/// In PCI order. One that does not work is None, so that the others keep their indices.
+/// Lists the GPUs in PCI order. One that does not work is None, so that the others keep their indices.
 fn devices(nvml: &Nvml) -> Result<Vec<Option<Device>>, NvmlError> {
     let mut devices = Vec::new();
     for nvml_index in 0..nvml.device_count()? {
@@ -82,7 +82,8 @@ fn device_files() -> impl Iterator<Item = u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("nvidia")?.parse().ok())
 }
 
-/// The working ones within the agent's own `CUDA_VISIBLE_DEVICES`. A `declared` count takes the first of them.
+/// Finds the working GPUs within the agent's own `CUDA_VISIBLE_DEVICES`. A `declared` count takes only the first so
+/// many.
 pub fn find(declared: Option<u32>) -> Found {
     let detected = Nvml::init().and_then(|nvml| Ok((devices(&nvml)?, nvml)));
     if let Err(error) = &detected
@@ -141,7 +142,7 @@ fn choose(devices: Vec<Option<Device>>, nvml: Nvml, declared: Option<u32>) -> Fo
     }
 }
 
-/// Without NVML, nothing says which device file an entry of the agent's list stands for.
+/// Describes GPUs that were declared but not detected. Without NVML, nothing says which device file belongs to which.
 fn undetected(count: u32) -> Found {
     let offered = match visible() {
         Some(names) => names.into_iter().take(count as usize).map(|name| Gpu { name, minor: None }).collect(),
@@ -159,7 +160,7 @@ impl NodeGpus {
 }
 
 impl GpuWatch {
-    /// By their places among the offered ones. The driver may block.
+    /// The GPUs that have fallen off the bus, by their places among the offered ones. The driver may block.
     pub fn lost(&self) -> Vec<u32> {
         let is_lost = |index: u32| matches!(describe(&self.nvml, index, 0), Err(NvmlError::GpuLost));
         (0..).zip(&self.indices).filter(|(_, index)| index.is_some_and(is_lost)).map(|(place, _)| place).collect()

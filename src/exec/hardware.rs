@@ -6,7 +6,7 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Heeds the process's affinity and its cgroup's quota.
+/// The number of CPUs that this process may use, given its affinity and its cgroup's quota.
 pub fn cpus() -> u64 {
     std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64)
 }
@@ -26,14 +26,14 @@ pub fn allowed_cpus() -> impl Iterator<Item = usize> {
     (0..rustix::thread::CpuSet::MAX_CPU).filter(move |cpu| allowed.is_set(*cpu))
 }
 
-/// What tasks may use of this host's memory, or of the limit that this process is under: all but a twentieth, from
-/// 128 MiB to 8 GiB, which is the system's.
+/// The bytes of memory that tasks may use. Of the host's memory, or of this process's limit, a twentieth is kept for
+/// the system: at least 128 MiB, and at most 8 GiB.
 pub fn memory() -> u64 {
     let all = installed_memory().min(super::cgroup::own_memory_limit().unwrap_or(u64::MAX));
     all - (all / 20).clamp(128 << 20, 8 << 30).min(all / 2)
 }
 
-/// Without its GPUs.
+/// The facts about this host, except for those about its GPUs.
 pub fn facts() -> Facts {
     let (system, cpus) = (rustix::system::uname(), std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
     let model = cpus.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));

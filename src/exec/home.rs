@@ -8,7 +8,8 @@ use std::process::Stdio;
 use super::process::own_binary;
 use crate::messages::wire::helper::HOME_HELPER;
 
-/// Returns the other end of its stdin. It becomes `user`, with that primary group if one is given, before it reads anything.
+/// Starts a helper, and returns the other end of its stdin. The helper becomes `user`, with that primary group if one
+/// is given, before it reads anything.
 pub async fn start_helper(user: Option<(String, Option<String>)>) -> io::Result<UnixStream> {
     // Executing reads the binary, which may lie on a network file system.
     tokio::task::spawn_blocking(|| start(user)).await?

@@ -22,19 +22,19 @@ const KILL_INTERVAL: Duration = Duration::from_millis(20);
 const REASON_BYTES: usize = 600;
 
 pub struct Hook<'a> {
-    /// How long it may go on once its task is stopped for this cause. None is to its own end.
+    /// How long the hook may go on once its task is stopped for a cause. None lets it run to its end.
     pub grace: fn(StopCause) -> Option<Duration>,
     pub time_limit: Option<Duration>,
     pub child_ended: BorrowedFd<'a>,
 }
 
-/// What the Agent has said meanwhile.
+/// What the Agent has said to the runner while a hook ran.
 pub struct Heard {
     pub stop: Option<StopCause>,
     pub lease_end: Duration,
 }
 
-/// As the Agent's user, with nothing of the task's environment.
+/// Starts a prolog or an epilog as the Agent's user, with nothing of the task's environment.
 pub fn start_shell(
     spawner: &Spawner,
     command: &str,
@@ -64,7 +64,8 @@ pub fn start_shell(
 }
 
 impl Hook<'_> {
-    /// `start` is given the place for its output. Returns how it failed, if it did. Whatever it leaves running is killed.
+    /// Runs the hook that `start` starts, and kills whatever that leaves running. `start` is given the place for its
+    /// output. Returns how the hook failed, if it did.
     pub fn run(
         &self,
         start: impl FnOnce(BorrowedFd) -> io::Result<Pid>,
@@ -117,7 +118,7 @@ impl Hook<'_> {
             }
             self.wait(agent, deadline.saturating_sub(now).max(KILL_INTERVAL))?;
         }
-        // The task itself must not start after a stop, even if this got to its end.
+        // The task itself must not start after a stop, even if the hook ran to its end.
         heard.stop = heard.stop.or(stop.filter(|cause| (self.grace)(*cause) == Some(Duration::ZERO)));
         let mut text = [0; REASON_BYTES];
         let length = said.read_at(&mut text, 0)?;

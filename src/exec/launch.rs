@@ -52,7 +52,7 @@ pub struct Launcher {
     /// The variables that dunlin sets for the whole job.
     own_variables: Vec<Vec<u8>>,
     limits: Vec<(Resource, Rlimit)>,
-    /// A task with a row, or with task folder, has its own instead.
+    /// How the job's tasks are invoked. A task with a row or with a task folder has an invocation of its own instead.
     invocation: Invocation,
 }
 
@@ -81,7 +81,7 @@ pub struct Prepared<'a> {
     pub task_override: Option<TaskOverride>,
     own_invocation: Option<Invocation>,
     variables: Vec<CString>,
-    /// How many of those the invocation surely lacks. The rest replace the invocation's.
+    /// How many of the task's variables are surely not in the invocation. The rest replace those of the invocation.
     new_variables: usize,
     /// Where the helpers of its steps name the leftover processes that they had to kill.
     step_notes: OnceCell<File>,
@@ -235,7 +235,7 @@ impl Launcher {
             }
         }
         entries.extend(set);
-        // The last of a name wins.
+        // Where a variable is given twice, the last value wins.
         let mut seen = HashSet::from(PER_TASK.map(str::as_bytes));
         entries.reverse();
         entries.retain(|entry| seen.insert(variable_name(entry)));
@@ -263,7 +263,7 @@ impl Launcher {
         (!task.gpus.is_empty()).then(|| c_string(format!("CUDA_DEVICE_ORDER={}", self.setup.gpus.order)))
     }
 
-    /// None of them is a text that the user chose.
+    /// The variables for a prolog or an epilog. None of them holds a text that the user chose.
     pub fn hook_variables(&self, task: &TaskStart) -> Vec<CString> {
         let spec = &self.job.spec;
         let own = [
@@ -278,14 +278,14 @@ impl Launcher {
 
     fn pipe(&self) -> rustix::io::Result<(OwnedFd, OwnedFd)> {
         let ends = pipe_with(PipeFlags::CLOEXEC)?;
-        // Or the task could not open /dev/stdout.
+        // The pipe must belong to the task's user, or the task could not open /dev/stdout.
         if let Some(Login { uid, gid, .. }) = &self.login {
             rustix::fs::fchown(&ends.1, Some(Uid::from_raw(*uid)), Some(Gid::from_raw(*gid)))?;
         }
         Ok(ends)
     }
 
-    /// Also says whether each task has a file of its own by it.
+    /// Expands the placeholders in a path. Also says whether the result differs for each task.
     fn expand_path(&self, pattern: &OsText, task: &TaskStart) -> (OsText, bool) {
         let spec = &self.job.spec;
         match &spec.compat {
@@ -338,7 +338,7 @@ impl Prepared<'_> {
         self.own_invocation.as_ref().unwrap_or(&self.launcher.invocation)
     }
 
-    /// Of stdin, stdout or stderr, by its descriptor.
+    /// The path for stdin, stdout or stderr, chosen by its descriptor, and whether each task has its own.
     fn stream_path(&self, stream: usize) -> Option<(OsText, bool)> {
         let spec = &self.launcher.job.spec;
         match &self.task_override {
@@ -354,7 +354,7 @@ impl Prepared<'_> {
         }
     }
 
-    /// For stdout or stderr, as 0 or 1.
+    /// The file for stdout (`stream` 0) or stderr (1), if that stream goes to a file.
     fn file(&self, stream: usize, may_empty: bool) -> Option<Outlet<'static>> {
         let (spec, (OsText(path), is_own)) = (&self.launcher.job.spec, self.stream_path(stream + 1)?);
         let is_own = is_own || spec.is_lone_task() || spec.sweep.as_ref().is_some_and(|sweep| sweep.own_files[stream]);
@@ -363,7 +363,8 @@ impl Prepared<'_> {
         Some(Outlet::File { path: c_string(path), folders, truncate: is_own && may_empty && !spec.appends })
     }
 
-    /// Users of other schedulers look in a job's own file for why it was ended. None if it has none.
+    /// Gives what writes into the job's stderr file why it was ended, since users of other schedulers look for that
+    /// there. None means that there is nothing to write, or no such file.
     pub fn termination_message(&self, outcome: &Outcome) -> Option<impl FnOnce() -> io::Result<Pid>> {
         let (job, node) = (&self.launcher.job, &self.launcher.setup.node);
         job.spec.system().filter(|system| system.writes_termination_message())?;
@@ -417,7 +418,7 @@ impl Prepared<'_> {
         }
     }
 
-    /// The error names the path and what the system said.
+    /// Starts the task's command. An error names the path and what the system said.
     pub fn launch(&self, lease_end: Option<Duration>, cgroups: &[BorrowedFd]) -> Result<Launched, (Reason, String)> {
         let (launcher, spec) = (self.launcher, &self.launcher.job.spec);
         let sinks = if self.task.follows { [&Sink::Discard; 2] } else { [&spec.stdout, &spec.stderr] };
@@ -453,12 +454,13 @@ impl Prepared<'_> {
         Ok(Launched { pid, pipes, input })
     }
 
-    /// With the task's user and environment. Only a step has the task's limits, which it passes on to the user's processes.
+    /// Starts a helper with the task's user and environment. Only the helper of a step gets the task's limits, which it
+    /// passes on to the user's processes.
     pub fn send_helper(&self, work: Work, cgroups: &[BorrowedFd], output: Option<BorrowedFd>) -> io::Result<Pid> {
         let (plan, output) = (self.plan(cgroups), output.unwrap_or(self.null));
         let (stdout, stderr, limits) = match work {
             Work::Step { .. } => (self.step_notes(), self.null, plan.limits),
-            // What a feeder says must not be taken for input.
+            // The helper that feeds stdin writes the input to its stdout, so its error messages must not go there.
             Work::Feed { .. } => (output, self.null, &[][..]),
             _ => (output, output, &[][..]),
         };
@@ -510,7 +512,8 @@ fn interpreter(first_line: &[u8]) -> Vec<CString> {
     let line = first_line.strip_prefix(b"#!").unwrap_or_default().trim_ascii();
     let (program, argument) = line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
     match (program, argument.trim_ascii()) {
-        // Most people write for bash, whose words another shell skips with only a complaint.
+        // A script without a `#!` line runs under bash if there is one. Most people write for bash, and another shell
+        // would skip what it does not know with only a complaint.
         ([], _) => vec![if as_path(BASH).exists() { BASH } else { SHELL }.into()],
         (program, []) => vec![c_string(program)],
         (program, argument) => vec![c_string(program), c_string(argument)],

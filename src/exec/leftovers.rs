@@ -15,7 +15,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(60);
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const MOST_NAMED: usize = 3;
 
-/// Times are since boot.
+/// Watches a command's leftover processes. All times in it are since boot.
 #[derive(Debug, Clone, Copy)]
 pub struct Leftovers {
     command_ended_at: Duration,
@@ -45,7 +45,7 @@ impl Leftovers {
     }
 }
 
-/// For the task's record, just before they are killed. None if all have ended.
+/// Names the leftover processes for the task's record, just before they are killed. None means that all have ended.
 pub fn describe(processes: &[Pid]) -> Option<String> {
     let mut named: Vec<(i32, String)> =
         processes.iter().filter_map(|pid| Some((pid.as_raw_pid(), tree::name(*pid)?))).collect();

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use rustix::process::Pid;
 
-/// In bytes.
+/// The memory of a tree of processes, in bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct TreeMemory {
-    /// What only a kill frees. The pages of files are left out, since the kernel can take them back.
+    /// The memory that only a kill frees. The pages of files are left out, since the kernel can take them back.
     pub held: u64,
     /// The part of `held` that is mapped from `/dev/shm` or other shared memory.
     pub shared: u64,
@@ -15,7 +15,7 @@ pub struct TreeMemory {
     pub mapped_files: u64,
 }
 
-/// Quick, but a page that several processes share counts in each of them.
+/// Adds up the processes' resident memory. This is quick, but a page that several of them share counts in each.
 pub fn resident(processes: &HashSet<Pid>) -> TreeMemory {
     let mut sum = TreeMemory::default();
     for status in processes.iter().filter_map(|pid| read(*pid, "status")) {
@@ -30,7 +30,7 @@ pub fn resident(processes: &HashSet<Pid>) -> TreeMemory {
 pub fn proportional(processes: &HashSet<Pid>) -> u64 {
     let of_process = |pid: &Pid| match read(*pid, "smaps_rollup") {
         Some(rollup) if rollup.contains("Pss_Anon:") => sum_of(&rollup, &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"]),
-        // Before Linux 5.3.
+        // Linux before 5.3 lacks the summary, so this reads every mapping.
         _ => match read(*pid, "smaps") {
             Some(mappings) => held_in_mappings(&mappings),
             // A process that is not dumpable shows only its status.
@@ -47,7 +47,8 @@ fn borrows_parents_memory(pid: Pid) -> bool {
     parent.and_then(Pid::from_raw).is_some_and(|parent| super::process::share_memory(pid, parent))
 }
 
-/// From the text of `smaps`, which gives a mapping's proportional size but not how much of that is anonymous.
+/// The bytes that a process holds, from the text of its `smaps`. That gives each mapping's proportional size, but not
+/// how much of it is anonymous.
 fn held_in_mappings(smaps: &str) -> u64 {
     let (mut sum, mut is_shared_memory, mut proportional) = (0, false, 0);
     for line in smaps.lines() {
@@ -72,7 +73,7 @@ fn read(pid: Pid, file: &str) -> Option<String> {
     std::fs::read(format!("/proc/{pid}/{file}")).ok().map(|text| String::from_utf8_lossy(&text).into())
 }
 
-/// Of the lines with these labels, which give KiB.
+/// Adds up the lines with these labels, which give KiB.
 pub fn sum_of(text: &str, labels: &[&str]) -> u64 {
     let kib = |line: &str| {
         labels.iter().find_map(|label| line.strip_prefix(label)?.trim_end_matches("kB").trim().parse::<u64>().ok())

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::cgroup::{self, GroupMemory, number};
 use super::process;
 
-/// 4 MiB.
+/// This is 4 MiB, in blocks of 512 bytes.
 const FEW_BLOCKS: u64 = 8192;
 
 pub struct MemoryGauge {
@@ -18,10 +18,10 @@ pub struct MemoryGauge {
     /// The mark as of the last sample. Cgroup v2 resets it only from Linux 6.12, so it counts only where it has risen.
     last_mark: u64,
     last: GroupMemory,
-    /// The most that any sample has found held, and in mapped files.
+    /// The most memory that any sample has found held, and in the next field the most in mapped files.
     sampled: u64,
     mapped_files: u64,
-    /// The highest mark, as it was and less the page cache of the samples around it.
+    /// The highest mark so far: as it was read, and in the next field less the page cache of the samples around it.
     highest_mark: u64,
     spike: u64,
     /// What the runner's children had read from disks and written to them before this task, in blocks of 512 bytes.
@@ -46,7 +46,7 @@ impl MemoryGauge {
         }
     }
 
-    /// Before each task.
+    /// Starts the measurement afresh, before each task.
     pub fn reset(&mut self) {
         (self.sampled, self.mapped_files, self.highest_mark, self.spike) = (0, 0, 0, 0);
         self.blocks_before = process::blocks_of_children();
@@ -73,7 +73,7 @@ impl MemoryGauge {
         now
     }
 
-    /// As of the last sample. `largest` is the peak resident size of the task's largest process.
+    /// The task's peak in bytes, as of the last sample. `largest` is the peak resident size of its largest process.
     pub fn peak(&self, largest: u64) -> u64 {
         // The cache of a file that came and went between two samples would pass for a spike.
         let has_used_files = process::blocks_of_children() - self.blocks_before > FEW_BLOCKS;

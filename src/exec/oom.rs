@@ -62,7 +62,7 @@ impl OomWatch {
 
     /// Clears the alarm. Returns whether the task's own limit raised it.
     pub fn take_alarm(&self) -> bool {
-        // In this order, since the kernel signals the node's group first.
+        // The task's alarm is read first, since the kernel signals the node's group first.
         self.alarms.as_ref().is_some_and(|[own, node]| take_count(own) > take_count(node))
     }
 

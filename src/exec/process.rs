@@ -35,7 +35,7 @@ pub fn installed_binary() -> io::Result<std::path::PathBuf> {
     Ok(std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").into())
 }
 
-/// Returns the soft limit as it was; None is no limit.
+/// Raises the soft limit on open files. Returns the limit as it was, where None means no limit.
 pub fn raise_open_file_limit() -> io::Result<Option<u64>> {
     let limit = rustix::process::getrlimit(Resource::Nofile);
     set_open_file_limit(limit.maximum)?;
@@ -58,7 +58,7 @@ pub fn keep_freed_memory() {
 
 const PASSED_LIMITS: [Resource; 4] = [Resource::Stack, Resource::Memlock, Resource::Core, Resource::Nofile];
 
-/// The only way to read it is to set it.
+/// This process's umask. The only way to read it is to set it.
 pub fn umask() -> u32 {
     let mask = rustix::process::umask(Mode::all());
     rustix::process::umask(mask);
@@ -72,7 +72,7 @@ pub fn inherited_limits() -> InheritedLimits {
     }
 }
 
-/// As far as this process's hard limits allow.
+/// Takes on a client's limits, as far as this process's hard limits allow.
 pub fn adopt(inherited_limits: &InheritedLimits) -> io::Result<()> {
     rustix::process::umask(Mode::from_bits_truncate(inherited_limits.umask));
     PASSED_LIMITS.into_iter().zip(inherited_limits.limits).try_for_each(|(resource, wanted)| {
@@ -81,7 +81,7 @@ pub fn adopt(inherited_limits: &InheritedLimits) -> io::Result<()> {
     })
 }
 
-/// Orphaned descendants then become this process's children, so none can slip away.
+/// Makes orphaned descendants become this process's children, so that none can escape it.
 pub fn become_subreaper() -> io::Result<()> {
     Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
 }
@@ -130,7 +130,7 @@ pub fn leave_session_keyring() {
     unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) };
 }
 
-/// With the inheritable ones go the ambient ones, which a service manager may have given.
+/// Drops the inheritable capabilities, and with them the ambient ones, which a service manager may have given.
 pub fn drop_capabilities() -> rustix::io::Result<()> {
     let none = rustix::thread::CapabilitySet::empty();
     rustix::thread::set_capabilities(
@@ -149,13 +149,13 @@ pub fn die_of(signal: libc::c_int) {
     }
 }
 
-/// Unlike rustix's, this takes real-time signals too. A negative id is that of a process group.
+/// Sends a signal, which unlike with rustix may be a real-time one. A negative id is that of a process group.
 pub fn send_signal(id: i32, signal: libc::c_int) {
     // SAFETY: it touches no memory.
     unsafe { libc::kill(id, signal) };
 }
 
-/// Whether the two have one address space.
+/// Whether the two processes have one address space.
 pub fn share_memory(one: Pid, other: Pid) -> bool {
     const KCMP_VM: libc::c_int = 1;
     // SAFETY: it touches no memory.
@@ -166,7 +166,7 @@ pub fn share_memory(one: Pid, other: Pid) -> bool {
 pub struct RealTime(());
 
 impl RealTime {
-    /// None where that is not allowed, or the process has a policy that someone chose.
+    /// Gives None where real-time priority is not allowed, or where someone has chosen a policy for the process.
     pub fn begin() -> Option<Self> {
         // SAFETY: it touches no memory.
         let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
@@ -185,7 +185,7 @@ fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
     unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
 }
 
-/// Until a handler is installed. Unlike a handler, this outlasts an `exec`.
+/// Ignores a signal until a handler is installed. Unlike a handler, this outlasts an `exec`.
 pub fn ignore(signal: libc::c_int) {
     // SAFETY: it touches no memory.
     unsafe { libc::signal(signal, libc::SIG_IGN) };
@@ -205,7 +205,7 @@ pub(super) fn set_signal_mask(blocked: u64) {
     unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &blocked, 0usize, size_of::<u64>()) };
 }
 
-/// What the children that have been reaped have read from disks and written to them.
+/// The blocks of 512 bytes that this process's reaped children have read from disks and written to them.
 pub fn blocks_of_children() -> u64 {
     let mut usage = MaybeUninit::<libc::rusage>::zeroed();
     // SAFETY: the pointer is valid for writes, and all zeroes is a valid `rusage`.

@@ -68,7 +68,7 @@ pub fn main() -> io::Result<()> {
                 launcher = Some(Launcher::new(assignment, &runner.setup));
             }
             (ToRunner::Start { task, lease_end }, Some(launcher)) => {
-                runner.agent.calls.clear();
+                runner.agent.attachments.clear();
                 runner.summary = EndSummary::default();
                 let last_word = match runner.run(launcher, &task, lease_end)? {
                     Some(outcome) => FromRunner::Ended { outcome, summary: runner.summary, stuck: false },
@@ -76,7 +76,7 @@ pub fn main() -> io::Result<()> {
                 };
                 runner.agent.queue(&last_word);
             }
-            // Meant for a step that has ended meanwhile.
+            // The message was meant for a step that has ended meanwhile.
             _ => {}
         }
     }
@@ -90,7 +90,7 @@ struct Runner<'a> {
     setup: RunnerSetup,
     agent: AgentSocket,
     cgroup: Option<TaskCgroup>,
-    /// Of the task that it runs.
+    /// The summary of the task that the runner is running.
     summary: EndSummary,
     was_warned: bool,
     null: BorrowedFd<'a>,
@@ -98,7 +98,8 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// One task, between its prolog and its epilog. None if its end has been reported already, because it was stuck.
+    /// Runs one task, between its prolog and its epilog. Gives None if the task was stuck, since its end has then been
+    /// reported already.
     fn run(&mut self, launcher: &Launcher, task: &TaskStart, lease_end: Duration) -> io::Result<Option<Outcome>> {
         let mut heard = Heard { stop: None, lease_end };
         let outcome = match (self.hook(launcher, task, true, &mut heard)?, heard.stop) {
@@ -181,7 +182,8 @@ impl Runner<'_> {
         Ok(Some(outcome))
     }
 
-    /// Outside the task's cgroup, whose limit is not meant for the files that pass through.
+    /// Runs a helper that stages files. It runs outside the task's cgroup, whose memory limit is not meant for those
+    /// files.
     fn stage(
         &mut self,
         prepared: &Prepared,
@@ -213,13 +215,15 @@ impl Runner<'_> {
             Ok(launched) => {
                 let mut step = Step::new(launched, started_at, prepared, setup.grace, lease_end, cgroup.as_mut());
                 if launcher.hooks.epilog.is_some() || prepared.task_dir.is_some() {
-                    // Or the Agent would take whatever follows the command for a start that hangs.
+                    // The start is announced now, or the Agent would take whatever follows the command for a start that
+                    // hangs.
                     step.announce(agent);
                 }
                 let end = step.supervise(agent, spawner.child_ended.as_fd())?;
                 (*summary, *was_warned) = (end.summary, end.was_warned);
                 if end.left_shared_memory {
-                    // It stays charged to the group, and would count as the next task's.
+                    // What is left stays charged to the group and would count as the next task's, so the group is not
+                    // used again.
                     *cgroup = None;
                 }
                 Ok(end.outcome)
@@ -228,7 +232,7 @@ impl Runner<'_> {
         }
     }
 
-    /// The prolog, or else the epilog. A failure makes the node unfit, and is returned.
+    /// Runs the prolog or the epilog. A failure makes the node unfit, and is returned.
     fn hook(
         &mut self,
         launcher: &Launcher,
@@ -258,7 +262,8 @@ fn no_grace(_: StopCause) -> Option<Duration> {
     Some(Duration::ZERO)
 }
 
-/// The results of a command that has ended are worth waiting for, unless nobody wants them.
+/// How long staging out may go on after a stop. The results of a command that has ended are worth waiting for, unless
+/// nobody wants them.
 fn stage_out_grace(cause: StopCause) -> Option<Duration> {
     match cause {
         StopCause::Cancel | StopCause::Disowned => Some(Duration::ZERO),
@@ -271,14 +276,14 @@ fn unstarted(reason: Reason, error: String) -> Outcome {
     Outcome::without_status(reason, error, Timestamp::now())
 }
 
-/// Any failure on it means that the Agent is gone.
+/// The runner's connection to its Agent. Any failure on it means that the Agent is gone.
 pub(super) struct AgentSocket {
     input: BytesMut,
     output: Vec<u8>,
-    /// How much more output may be sent. The end of a step may overdraw it.
+    /// How many more bytes of output may be sent. The end of a step may overdraw this.
     pub credit: isize,
-    /// They wait here while the task has yet to start.
-    pub calls: Vec<Attachment>,
+    /// Attach requests wait here while the task has yet to start.
+    pub attachments: Vec<Attachment>,
     pub closed: bool,
 }
 
@@ -294,7 +299,7 @@ impl AgentSocket {
             input: BytesMut::new(),
             output: Vec::new(),
             credit: OUTPUT_WINDOW as isize,
-            calls: Vec::new(),
+            attachments: Vec::new(),
             closed: false,
         }
     }
@@ -314,7 +319,7 @@ impl AgentSocket {
         self.output.clear();
     }
 
-    /// Blocks unless the socket is readable.
+    /// Reads from the socket. This blocks unless the socket is readable.
     pub fn read(&mut self) {
         let mut buffer = [std::mem::MaybeUninit::uninit(); 16 << 10];
         match rustix::io::read(&*self, &mut buffer) {
@@ -324,15 +329,16 @@ impl AgentSocket {
         }
     }
 
-    /// The next message that has been read already. Credit and calls are taken here.
+    /// Gives the next message that has been read already. Credit and attach requests are dealt with here, and not
+    /// given.
     pub fn take_message(&mut self) -> Option<ToRunner> {
         loop {
             let message = codec::take_frame(&mut self.input, FRAME_BYTES);
             self.closed |= message.is_err();
             match message.ok()?? {
                 ToRunner::Credit(bytes) => self.credit += bytes as isize,
-                ToRunner::Attach(attach_id) if self.calls.contains(&attach_id) => {}
-                ToRunner::Attach(attach_id) => self.calls.push(attach_id),
+                ToRunner::Attach(attach_id) if self.attachments.contains(&attach_id) => {}
+                ToRunner::Attach(attach_id) => self.attachments.push(attach_id),
                 other => return Some(other),
             }
         }

@@ -7,7 +7,7 @@ use super::memory::sum_of;
 use crate::model::time::Timestamp;
 
 const FOLDER: &str = "/dev/shm";
-/// Users choose how many there are, so a listing stops here.
+/// Users choose how many files there are, so a listing stops at this many.
 const MOST_ENTRIES: usize = 100_000;
 
 /// A file or a folder directly in `/dev/shm`.
@@ -15,7 +15,7 @@ const MOST_ENTRIES: usize = 100_000;
 pub struct SharedFile {
     pub path: PathBuf,
     pub uid: u32,
-    /// With all that is beneath it, like the next.
+    /// The size with all that is beneath it. The next field covers all of that too.
     pub bytes: u64,
     pub changed_at: Timestamp,
 }
@@ -30,7 +30,7 @@ pub fn of_host() -> u64 {
     sum_of(&std::fs::read_to_string("/proc/meminfo").unwrap_or_default(), &["Shmem:"])
 }
 
-/// The largest first.
+/// Lists what lies directly in `/dev/shm`, the largest first.
 pub fn list() -> Vec<SharedFile> {
     let (mut entries, mut seen) = (Vec::new(), 0);
     for top in std::fs::read_dir(FOLDER).into_iter().flatten().flatten().take(MOST_ENTRIES) {

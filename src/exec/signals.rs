@@ -10,7 +10,7 @@ use super::process;
 pub struct Signals(Vec<(i32, Signal)>);
 
 impl Signals {
-    /// SIGHUP is left alone if it is ignored, as under `nohup`. The handlers are in place once this returns.
+    /// Catches these signals from now on. SIGHUP is left alone if it is ignored, as under `nohup`.
     pub fn catch(numbers: impl IntoIterator<Item = i32>) -> io::Result<Self> {
         let numbers = numbers.into_iter().filter(|number| *number != libc::SIGHUP || !process::is_ignored(*number));
         numbers.map(|number| Ok((number, signal(SignalKind::from_raw(number))?))).collect::<io::Result<_>>().map(Self)

@@ -24,7 +24,7 @@ pub const SHELL: &CStr = c"/bin/sh";
 const STACK_BYTES: usize = 64 << 10;
 
 pub struct Plan<'a> {
-    /// Tried in turn, as `execvp` does.
+    /// The paths of the program, which are tried in turn, as `execvp` does.
     pub programs: &'a [CString],
     pub argv: &'a [CString],
     pub envp: Vec<&'a CStr>,
@@ -33,15 +33,16 @@ pub struct Plan<'a> {
     pub cwd: &'a CStr,
     pub umask: u32,
     pub limits: &'a [(Resource, Rlimit)],
-    /// As time since boot. Any step can hang on a file system for longer than that.
+    /// When the node's lease ends, as time since boot. The child checks this late, since any of its steps can hang on a
+    /// file system beyond that time.
     pub lease_end: Option<Duration>,
     /// The child joins its cgroups by writing to these.
     pub cgroups: &'a [BorrowedFd<'a>],
     pub affinity: Option<CpuSet>,
-    /// The user that it becomes before it touches any path.
+    /// The user that the child becomes before it touches any path.
     pub login: Option<&'a Login>,
     pub stdin: BorrowedFd<'a>,
-    /// In its place.
+    /// A file that the child opens in place of `stdin`.
     pub stdin_file: Option<CString>,
     pub stdout: Outlet<'a>,
     pub stderr: Outlet<'a>,
@@ -50,7 +51,7 @@ pub struct Plan<'a> {
 pub struct CheckedVariable {
     pub entry: CString,
     pub path: CString,
-    /// None drops the variable.
+    /// The entry to use if the path cannot be written to. None drops the variable.
     pub fallback: Option<&'static CStr>,
 }
 
@@ -187,7 +188,8 @@ fn prepare(plan: &Plan, envp: &mut [*const c_char]) -> Result<(), (Stage, Errno)
         .try_for_each(|cpus| rustix::thread::sched_setaffinity(None, cpus))
         .map_err(at(Stage::Process))?;
     plan.login.into_iter().try_for_each(become_user).map_err(at(Stage::Process))?;
-    // The last resort, for when the runner and the Agent are killed together. A change of user would clear it.
+    // This kills the task if its runner and the Agent are killed together. It comes after the change of user, which
+    // would clear it.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(at(Stage::Process))?;
     rustix::process::umask(Mode::from_bits_truncate(plan.umask));
     rustix::stdio::dup2_stdin(plan.stdin).map_err(at(Stage::Process))?;
@@ -208,7 +210,8 @@ fn prepare(plan: &Plan, envp: &mut [*const c_char]) -> Result<(), (Stage, Errno)
     if plan.lease_end.is_some_and(|end| since_boot() >= end) {
         return Err((Stage::Lease, Errno::TIMEDOUT));
     }
-    // Only now, since without the lease the file may be another attempt's. A pipe or a device cannot be emptied.
+    // Files are emptied only after the lease has been checked, since without it the file may be another attempt's. A
+    // pipe or a device cannot be emptied.
     for (outlet, stream, stage) in
         [(&plan.stdout, rustix::stdio::stdout(), Stage::Stdout), (&plan.stderr, rustix::stdio::stderr(), Stage::Stderr)]
     {
@@ -227,7 +230,7 @@ fn prepare(plan: &Plan, envp: &mut [*const c_char]) -> Result<(), (Stage, Errno)
 /// The child still has the runner's memory, which is root's. Keeping the saved uid, until `execve` replaces it, keeps the user
 /// from attaching to the child; and not being dumpable keeps its own /proc files closed to it.
 fn become_user(Login { uid, gid, groups }: &Login) -> Result<(), Errno> {
-    // Or /proc/self/cwd would lead the user into the Agent's folder.
+    // The child leaves the Agent's folder first, or /proc/self/cwd would lead the user into it.
     rustix::process::chdir(c"/")?;
     let check = |result| if result == -1 { Err(last_errno()) } else { Ok(()) };
     // SAFETY: the kernel only reads the list. The calls are raw because glibc's would signal the runner's threads.

@@ -27,11 +27,13 @@ use crate::model::time::Timestamp;
 
 /// A step that ends sooner reports its start and its end in one message.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(10);
-/// Between SIGTERM and SIGKILL, once the command has ended or another of the task's nodes has.
+/// The time between SIGTERM and SIGKILL once the command has ended, or once another of the task's nodes has ended its
+/// part.
 const SHORT_GRACE: Duration = Duration::from_secs(1);
 /// SIGKILL is repeated, ever less often, since a process can fork between being listed and being killed.
 const KILL_INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_secs(1));
-/// For the Agent to pass on a SIGTERM that has reached the runner and the task directly.
+/// How long the runner waits for the Agent to announce a shutdown, after a SIGTERM has reached the runner and the task
+/// directly.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// When the node runs out of memory, the kernel's choice of a victim is awaited for this long, with checks this far apart.
@@ -43,7 +45,7 @@ const READ_BYTES: usize = 64 << 10;
 /// After a short read the pipes are left to fill, or each of a chatty task's writes would be a message of its own.
 const FILL_FOR: Duration = Duration::from_micros(300);
 
-/// Times are since boot.
+/// A started step. All times in it are since boot.
 pub struct Step<'a> {
     prepared: &'a Prepared<'a>,
     cgroup: Option<&'a mut TaskCgroup>,
@@ -51,21 +53,23 @@ pub struct Step<'a> {
     memory_check_at: Option<Duration>,
     /// Until then the kernel may be choosing a victim on the node.
     awaits_victim_until: Duration,
-    /// After an alarm, the runner must kill the task before the task's shell starts its next command.
+    /// Held after an alarm for memory, since the runner must then kill the task before its shell starts the next
+    /// command.
     _real_time: Option<RealTime>,
     launched_at: Duration,
     pid: Pid,
-    /// That process is then a helper, and the command its child.
+    /// Whether the task has a terminal. The started process is then a helper, and the command is its child.
     has_terminal: bool,
-    /// That process only stands for the task.
+    /// Whether this node is not the task's first. The started process then only stands in for the task.
     follows: bool,
-    /// The command counts as a step.
+    /// Whether the command counts as a step, and not as a batch script.
     is_step: bool,
-    /// Until it has been given.
+    /// The warning of the time limit, until it has been given.
     warning: Option<Warning>,
     /// The warning's signal, and the processes that handled it.
     warned: Option<(i32, Vec<Pid>)>,
-    /// From the command's end until its leftover processes end or are told to. With when to look at them next.
+    /// The leftover processes, and when to look at them next. It is set from the command's end until they end or are
+    /// told to.
     leftovers: Option<(Leftovers, Duration)>,
     /// Names the leftovers that had to be killed.
     killed: Option<String>,
@@ -76,7 +80,7 @@ pub struct Step<'a> {
     grace: Duration,
     announce_at: Option<Duration>,
     time_limit_at: Option<Duration>,
-    /// None for a task that is never run again, and so never frozen.
+    /// When the node's lease ends. It is None for a task that is never run again, and so never frozen.
     lease_end: Option<Duration>,
     stage: Stage,
     frozen: Vec<Pid>,
@@ -181,7 +185,7 @@ impl<'a> Step<'a> {
             }
             agent.flush();
             if self.wait(agent, child_ended, now)? {
-                // First, since the Agent may be what killed it.
+                // The Agent's messages are read first, since one of them may say why the step was killed.
                 self.heed(agent, since_boot());
                 if self.reap_children() {
                     break;
@@ -208,7 +212,7 @@ impl<'a> Step<'a> {
             self.heed(agent, since_boot());
         }
         self.cause = self.node_shuts_down.then_some(StopCause::Shutdown);
-        // The signal may have ended them before the runner could look.
+        // The signal may have ended the attached steps before the runner could look.
         self.summary.had_steps |= self.node_shuts_down;
         Ok(())
     }
@@ -222,7 +226,7 @@ impl<'a> Step<'a> {
                 _ => {}
             }
         }
-        for attach_id in agent.calls.drain(..).filter(|_| self.stage == Stage::Running) {
+        for attach_id in agent.attachments.drain(..).filter(|_| self.stage == Stage::Running) {
             self.attached_steps
                 .answer(attach_id, &self.cgroup.as_deref().map(TaskCgroup::entrances).unwrap_or_default());
         }
@@ -233,7 +237,7 @@ impl<'a> Step<'a> {
 
     /// The processes that a signal of this reach starts from. Each leads a process group.
     fn leaders(&self, reach: Reach) -> Vec<Pid> {
-        // SIGCONT must not wake what has no lease.
+        // A frozen task gets no signal, since SIGCONT must not wake what has no lease.
         if self.status.is_some() || matches!(self.stage, Stage::Frozen { .. }) {
             return Vec::new();
         }
@@ -391,7 +395,7 @@ impl<'a> Step<'a> {
         });
         let Some((leftovers, check_at)) = &mut self.leftovers else { return };
         *check_at = now + leftovers::CHECK_INTERVAL;
-        // With the ranks, since a leftover `exec` only waits for them.
+        // The ranks count too, since a leftover `dunlin exec` does nothing but wait for them.
         let is_time_up = leftovers.is_time_up(&tree::with_descendants(tree::children(getpid())), now);
         if processes.is_empty() || (is_time_up && !is_saving) {
             self.give_up_leftovers();
@@ -469,7 +473,7 @@ impl<'a> Step<'a> {
     }
 
     fn stop(&mut self, cause: StopCause, now: Duration) {
-        // The lead's leftovers need no other node.
+        // Leftover processes on the gang's first node need no other node, so they may go on.
         if cause == StopCause::GangEnded && self.leftovers.is_some() {
             return;
         }
@@ -483,7 +487,7 @@ impl<'a> Step<'a> {
         );
         match self.stage {
             Stage::Killing { .. } => {}
-            // Without a lease it may be running elsewhere, and must not be woken to handle SIGTERM.
+            // Without a lease the task may be running elsewhere, so it must not be woken to handle SIGTERM.
             Stage::Frozen { .. } => self.kill(now, now),
             _ if has_no_grace => self.kill(now, now),
             Stage::Running if cause == StopCause::GangEnded => self.terminate(now + SHORT_GRACE.min(self.grace)),
@@ -501,7 +505,8 @@ impl<'a> Step<'a> {
 
     fn kill(&mut self, since: Duration, now: Duration) {
         if self.status.is_none() {
-            // One call that no fork loop in the group can outrun. The id is ours until its leader is reaped.
+            // Killing the group is one call, which no fork loop in it can outrun. The group's id cannot be reused until
+            // its leader is reaped.
             let _ = rustix::process::kill_process_group(self.pid, Signal::KILL);
         }
         tree::signal_descendants(getpid(), Signal::KILL);
@@ -532,7 +537,8 @@ impl<'a> Step<'a> {
     fn conclude(&mut self, agent: &mut AgentSocket, stuck: bool) -> Outcome {
         let finished_at = Timestamp::now();
         for at in 0..self.pipes.len() {
-            // Only what is there now: a write end may have been handed to a process that is not the task's.
+            // This reads only what is in the pipe now, since a write end may have been handed to a process that is not
+            // the task's.
             let descriptor = self.pipes[at].as_ref().and_then(|pipe| pipe.descriptor.as_ref());
             let mut left = descriptor.and_then(|end| rustix::io::ioctl_fionread(end).ok()).unwrap_or(0) as usize;
             while left > 0

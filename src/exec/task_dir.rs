@@ -20,28 +20,29 @@ const CACHE: &str = "cache-";
 const TASK: &str = "t";
 /// A Unix socket's path has 107 bytes at most, of which Ray needs 69 beneath `TMPDIR`.
 const TMPDIR_BYTES: usize = 38;
-/// A link to the short link to the task's folder, by which that is found and removed.
+/// The name of a link in the task's folder. It points at the short link to that folder, so that the short link can be
+/// found and removed.
 const SHORT_LINK: &str = "short";
 /// Where Open MPI keeps its shared memory and its other files.
 pub const NODE_VARIABLES: [&str; 2] = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_orte_tmpdir_base"];
-/// A link to a folder in memory.
+/// The name of a link in the task's folder to a folder in memory.
 const SHARED_MEMORY: &str = "shm";
 const CACHED_FOR: Duration = Duration::from_secs(24 * 3600);
 /// The caches leave a tenth of the file system free, within these bounds. The lower one is more than tasks write between two
 /// of the agent's looks.
 const KEPT_FREE: (u64, u64) = (2 << 30, 8 << 30);
 
-/// Removed when dropped.
+/// A task's folder, which is removed when this is dropped.
 pub struct TaskDir {
     folder: PathBuf,
     pub cache: PathBuf,
-    /// For a helper to note what it has staged in, where some of that could come back.
+    /// The file in which a helper lists what it has staged in, if some of that could be staged out again.
     pub manifest: Option<PathBuf>,
-    /// `NAME=VALUE`, with which a task finds all this.
+    /// The `NAME=VALUE` entries with which a task finds these folders and files.
     pub variables: Vec<OsString>,
 }
 
-/// Whatever the umask.
+/// Makes a folder with exactly this mode, whatever the umask.
 fn make_folder(path: &Path, mode: u32, owner: Option<&Login>) -> io::Result<()> {
     fs::create_dir(path)?;
     fs::set_permissions(path, Permissions::from_mode(mode))?;
@@ -52,13 +53,14 @@ fn unless_there(made: io::Result<()>) -> io::Result<()> {
     made.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }
 
-/// It lies where anyone could have put a link, or a folder of their own.
+/// Whether `base` is a real folder of this user's. It lies where anyone could have put a link, or a folder of their
+/// own.
 fn is_own(base: &Path) -> bool {
     base.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw())
 }
 
 impl TaskDir {
-    /// None for a task that needs none.
+    /// Makes a task's folder. Gives None for a task that needs none.
     pub fn prepare(
         setup: &RunnerSetup,
         spec: &JobSpec,
@@ -81,7 +83,7 @@ impl TaskDir {
         let mut task_dir = Self { folder, cache, manifest: None, variables: Vec::new() };
         if !spec.stage_in.is_empty() {
             unless_there(make_folder(&task_dir.cache, 0o700, None))?;
-            // Each time, since another runner may have made it a moment ago.
+            // The owner is set each time, since another runner may have made the folder only a moment ago.
             login.map(|login| chown(&task_dir.cache, Some(login.uid), Some(login.gid))).transpose()?;
         }
         ["scratch", "tmp"].iter().try_for_each(|name| make_folder(&task_dir.folder.join(name), 0o700, login))?;
@@ -184,7 +186,7 @@ impl TaskDir {
         let binding: &[&str] = match task.cpus[..] {
             [] => &[unbound, unbound_5, yields_when_idle],
             _ if has_cpuset => &[by_hardware_threads, by_hardware_threads_5],
-            // It would give every task the host's first cores.
+            // Left to itself, Open MPI would bind every task to the host's first cores.
             _ => &[unbound, unbound_5],
         };
         self.variables.extend(MPI_SETTINGS.iter().chain(binding).map(OsString::from));
@@ -198,7 +200,7 @@ impl Drop for TaskDir {
     }
 }
 
-/// With a random part, since other users can pass through to it.
+/// The name of a task's folder. It has a random part, since other users can pass through the folder above it.
 fn folder_name(runner: i32) -> String {
     format!("{TASK}{runner}-{}", Alphanumeric.sample_string(&mut rand::rng(), 8))
 }
@@ -209,13 +211,13 @@ fn vacate(task_dir: &Path) {
     remove(task_dir);
 }
 
-/// All that the node has there.
+/// Removes all of the node's task folders and caches beneath `base`.
 pub fn remove_all(base: &Path) {
     entries_named(base, TASK).iter().for_each(|folder| vacate(folder));
     remove(base);
 }
 
-/// With all in it, read-only folders too.
+/// Removes a folder with all that is in it, read-only folders too.
 fn remove(folder: &Path) {
     fn unlock(folder: &Path) {
         let _ = fs::set_permissions(folder, Permissions::from_mode(0o700));
@@ -224,7 +226,8 @@ fn remove(folder: &Path) {
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
             .for_each(|entry| unlock(&entry.path()));
     }
-    // Root needs no such help, and must not follow what a user may have swapped for a link.
+    // Root can remove read-only folders without changing their modes, and must not follow what a user may have swapped
+    // for a link.
     let is_locked = fs::remove_dir_all(folder).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
     if is_locked && !rustix::process::geteuid().is_root() && is_own(folder) {
         unlock(folder);
@@ -237,7 +240,7 @@ fn entries_named(base: &Path, prefix: &str) -> Vec<PathBuf> {
     entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path()).collect()
 }
 
-/// What a runner that has died has left.
+/// Removes the task folders that a dead runner has left.
 pub fn remove_those_of(base: &Path, runner: i32) {
     entries_named(base, &format!("{TASK}{runner}-")).iter().for_each(|folder| vacate(folder));
 }

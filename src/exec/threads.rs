@@ -12,7 +12,7 @@ const HEED_AFFINITY: [&str; 6] = [
     "LOKY_MAX_CPU_COUNT",
     "GOMAXPROCS",
 ];
-/// `os.cpu_count()` does not, and `multiprocessing` goes by that.
+/// `os.cpu_count()` ignores the CPU affinity, and `multiprocessing` goes by that count.
 const IGNORE_AFFINITY: [&str; 1] = ["PYTHON_CPU_COUNT"];
 
 /// The variables for a process that has this many CPUs, but for those that the user has set. The last one lists the others.

@@ -21,7 +21,7 @@ fn read_for_each_thread(pid: Pid, file: &str) -> impl Iterator<Item = String> {
     threads.filter_map(move |thread| std::fs::read_to_string(thread.path().join(file)).ok())
 }
 
-/// It fails only for a process that has gone, or that has become another user.
+/// Sends a signal and ignores a failure, which happens only for a process that has gone or has become another user.
 fn send(pid: Pid, signal: Signal) {
     let _ = rustix::process::kill_process(pid, signal);
 }
@@ -37,7 +37,7 @@ fn walk(roots: Vec<Pid>, mut visit: impl FnMut(Pid)) -> HashSet<Pid> {
     let (mut pending, mut seen) = (roots, HashSet::new());
     while let Some(pid) = pending.pop() {
         if seen.insert(pid) {
-            // Listed first: once the parent is dead, its children are no longer its own.
+            // The children are listed before the visit, since once a parent is dead they are no longer its own.
             pending.extend(children(pid));
             visit(pid);
         }
@@ -54,12 +54,12 @@ pub fn descendants(parent: Pid) -> HashSet<Pid> {
     walk(children(parent), |_| {})
 }
 
-/// Returns those signalled.
+/// Signals the roots and all that descends from them. Returns those processes.
 pub fn signal(roots: Vec<Pid>, signal: Signal) -> HashSet<Pid> {
     walk(roots, |pid| send(pid, signal))
 }
 
-/// A descendant that waits in the kernel, and where.
+/// Finds a descendant that waits in the kernel. Gives its id, and the function that it waits in.
 pub fn first_sleeper(parent: Pid) -> (i32, String) {
     let wchan = |pid: Pid| read_for_each_thread(pid, "wchan").find(|wchan| wchan != "0");
     let sleepers = descendants(parent).into_iter().map(|pid| (wchan(pid), pid.as_raw_pid()));
@@ -147,13 +147,13 @@ pub fn freeze_descendants(parent: Pid) -> Vec<Pid> {
         }
         frozen.extend(running);
         seen.extend(level.iter().copied());
-        // With the orphans that have come to `parent` meanwhile.
+        // The next level includes the orphans that have come to `parent` meanwhile.
         level = level.into_iter().chain([parent]).flat_map(children).filter(|pid| !seen.contains(pid)).collect();
     }
     frozen
 }
 
-/// Children first, so that no parent wakes to find one stopped.
+/// Continues frozen processes, children first, so that no parent wakes to find one stopped.
 pub fn thaw(parent: Pid, frozen: &[Pid]) {
     let alive = descendants(parent);
     for pid in frozen.iter().rev().filter(|pid| alive.contains(pid)) {
@@ -171,13 +171,13 @@ fn state(pid: Pid) -> Option<char> {
     stat(pid)?.chars().next()
 }
 
-/// None once it has ended. The process chooses its name, so control characters are escaped.
+/// The process's name, or None once it has ended. A process chooses its name, so control characters are escaped.
 pub fn name(pid: Pid) -> Option<String> {
     let name = std::fs::read(format!("/proc/{pid}/comm")).ok().filter(|_| state(pid) != Some('Z'))?;
     Some(String::from_utf8_lossy(name.trim_ascii_end()).escape_debug().to_string())
 }
 
-/// Whether it runs, waits for a CPU, or waits for a disk or a file server.
+/// Whether the process runs, waits for a CPU, or waits for a disk or a file server.
 pub fn is_busy(pid: Pid) -> bool {
     matches!(state(pid), Some('R' | 'D'))
 }
@@ -191,7 +191,7 @@ pub fn work_done(pid: Pid) -> u64 {
     ticks + io.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok()).unwrap_or(0)
 }
 
-/// Whether it has a handler for the signal, or blocks it, as a program does that takes it with `sigwait`.
+/// Whether the process has a handler for the signal, or blocks it, as a program does that takes it with `sigwait`.
 fn handles(pid: Pid, signal: i32) -> bool {
     let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);

@@ -12,7 +12,7 @@ use crate::model::policy::ROOT;
 /// How long an answer may be used again. Short, so that a change to an account counts for the next task.
 pub const KEPT_FOR: std::time::Duration = std::time::Duration::from_secs(1);
 
-/// A uid without an account goes by its number.
+/// The name of a user. A uid without an account goes by its number.
 pub fn name_of(uid: u32) -> io::Result<String> {
     if uid == 0 {
         return Ok(ROOT.into());
@@ -31,7 +31,7 @@ fn account(name: &str) -> io::Result<Option<Login>> {
     Ok(Some(Login { uid: user.uid.into(), gid: user.gid.into(), groups }))
 }
 
-/// The error completes "the user NAME ... on NODE".
+/// Looks a user's account up. The error is a phrase that completes "the user NAME ... on NODE".
 pub fn login(name: &str) -> Result<Login, String> {
     match account(name) {
         Ok(Some(login)) if login.uid == 0 && name != ROOT => Err("would be root".into()),
@@ -40,7 +40,7 @@ pub fn login(name: &str) -> Result<Login, String> {
     }
 }
 
-/// The same, with the submitter's primary group if the user is in a group of that name here.
+/// Like [`login`], but with the submitter's primary group if the user is in a group of that name here.
 pub fn login_with_group(name: &str, group: Option<&str>) -> Result<Login, String> {
     let login = login(name)?;
     let group = group.map(Group::from_name).transpose().map_err(|error| format!("cannot be looked up ({error})"))?;
@@ -48,7 +48,7 @@ pub fn login_with_group(name: &str, group: Option<&str>) -> Result<Login, String
     Ok(Login { gid: gid.unwrap_or(login.gid), ..login })
 }
 
-/// For good. Only for a process with one thread.
+/// Makes this process that user for good. The process must have only one thread.
 pub fn become_user(Login { uid, gid, groups }: &Login) -> io::Result<()> {
     super::process::leave_session_keyring();
     let (uid, gid) = ((*uid).into(), (*gid).into());
@@ -58,7 +58,7 @@ pub fn become_user(Login { uid, gid, groups }: &Login) -> io::Result<()> {
     Ok(super::process::drop_capabilities()?)
 }
 
-/// A user, or with an `@` a group.
+/// Whether this host knows the user, or the group if the name begins with `@`.
 pub fn exists(name: &str) -> bool {
     name.strip_prefix('@').map_or_else(|| login(name).is_ok(), |group| matches!(Group::from_name(group), Ok(Some(_))))
 }

@@ -25,7 +25,7 @@ use std::path::PathBuf;
 
 const NOTICE_TIME: Duration = Duration::from_secs(60);
 
-/// Returns the exit code.
+/// The main function of a helper on the host that a job came from. Returns the exit code.
 pub fn at_home(user: Option<String>, group: Option<String>) -> u8 {
     let changed = process::close_inherited_descriptors().map_err(|error| error.to_string()).and_then(|()| {
         let Some(user) = user else { return Ok(()) };
@@ -57,7 +57,7 @@ async fn obey(changed_user: Result<(), String>) -> io::Result<()> {
                 .map_err(io::Error::other)
         }
         (Ok(()), HomeHelperRequest::Log(mut page)) => {
-            // A flood of events gives way to what people are waiting for.
+            // Writing logs runs at a low priority, so that a flood of events gives way to what people are waiting for.
             let _ = rustix::process::nice(5);
             let mut log_writer = CondorLogWriter::new();
             loop {
@@ -81,7 +81,7 @@ async fn obey(changed_user: Result<(), String>) -> io::Result<()> {
     }
 }
 
-/// Like a task, it leaves nothing behind.
+/// Runs a job's `--on-end` command. Like a task, that leaves no process behind.
 async fn notify(code: &OsText, environment: &Environment) -> io::Result<()> {
     let said = File::from(memfd_create(c"on-end", MemfdFlags::CLOEXEC)?);
     let mut child_ended = signal(SignalKind::child())?;
@@ -99,7 +99,7 @@ async fn notify(code: &OsText, environment: &Environment) -> io::Result<()> {
         }
     });
     let ended = ending.await;
-    // Such as the `sendmail` that `mail` hands its message to.
+    // Leftover processes get time to finish, such as the `sendmail` that `mail` hands its message to.
     let leaving = async {
         while !matches!(process::reap(), process::Reaped::NoChildren) {
             tokio::time::sleep(Duration::from_millis(50)).await;

@@ -20,10 +20,10 @@ use crate::messages::wire::tunnel::{FromStep, Rendezvous, ToStep};
 use crate::model::limits::FRAME_BYTES;
 use crate::net::endpoint::Endpoint;
 
-/// Its runner ends it with the task, so it never gives the server up.
+/// A helper tries to reach the server for ever, since its runner ends it with the task.
 const TRIES: u32 = u32::MAX;
 
-/// Returns the exit code.
+/// The main function of a helper that a runner has started. Returns the exit code.
 pub fn within_task() -> u8 {
     let done = read_request().and_then(|order| client::block_on(carry_out(order))?);
     done.unwrap_or_else(|error| {

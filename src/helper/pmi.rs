@@ -1,4 +1,4 @@
-//! One node's part of PMI-1, the line protocol through which the ranks of MPICH and its kin find each other.
+//! One node's part of PMI-1, the line protocol through which the ranks of MPICH and related libraries find each other.
 
 use std::collections::HashMap;
 
@@ -6,13 +6,13 @@ use crate::messages::wire::tunnel::Ranks;
 
 /// A request is no longer than this.
 pub const LINE_BYTES: u64 = 4096;
-/// Of what a node's ranks put between two barriers.
+/// The most bytes that a node's ranks may put between two barriers.
 const MOST_FRESH_BYTES: usize = 8 << 20;
 
 pub struct Pmi {
     ranks: Ranks,
     entries: HashMap<String, String>,
-    /// Put here since the last barrier.
+    /// The entries that this node's ranks have put since the last barrier.
     fresh: Vec<(String, String)>,
     fresh_bytes: usize,
     at_barrier: u32,
@@ -23,10 +23,10 @@ pub enum Response {
     Answer(String),
     Initialised(String),
     Finalised(String),
-    /// With the fresh entries, once all of the node's ranks are there.
+    /// A rank has reached the barrier. Once all of the node's ranks have, this carries their fresh entries.
     Barrier(Option<Vec<(String, String)>>),
     Abort(i32),
-    /// It is a line of a longer request.
+    /// There is nothing to answer yet, because the line is part of a longer request.
     None,
 }
 
@@ -77,7 +77,7 @@ impl Pmi {
         })
     }
 
-    /// Each rank is then to be sent [`BARRIER_OUT`].
+    /// Ends a barrier with the entries of all nodes. Each rank must then be sent [`BARRIER_OUT`].
     pub fn release(&mut self, entries: Vec<(String, String)>) {
         self.entries.extend(entries);
         (self.at_barrier, self.fresh_bytes) = (0, 0);

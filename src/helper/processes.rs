@@ -32,7 +32,7 @@ use rustix::termios::{InputModes, OptionalActions, SpecialCodeIndex, tcgetattr, 
 const READ_BYTES: usize = 64 << 10;
 const GPU_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
-/// A launch, as it reads on this node.
+/// How to start a step's processes on this node.
 pub struct Recipe {
     words: Vec<OsString>,
     folder: PathBuf,
@@ -41,12 +41,12 @@ pub struct Recipe {
 
 pub struct Started {
     pub pid: Pid,
-    /// Only for the one that gets input: a pipe, or its terminal.
+    /// The pipe or terminal for the process's input. Only the one process that gets input has this.
     pub input: Option<OwnedFd>,
     pub pmi: Option<OwnedWriteHalf>,
 }
 
-/// Where the members' output goes, and their PMI requests with the place of their member.
+/// Where the processes' output goes, and where their PMI requests go, each with the place of its process.
 #[derive(Clone)]
 pub struct Outlets {
     pub output: mpsc::Sender<FromStep>,
@@ -125,7 +125,8 @@ impl Recipe {
         threads::defaults(cpus, false, is_set)
     }
 
-    /// `place` counts from 0 on this node. Each rank is bound to its part of the site's CPUs, if there is one for each.
+    /// Starts one process. `place` counts from 0 on this node. Each rank is bound to its part of the task's CPUs, if
+    /// there are enough for all ranks.
     pub fn start(
         &self,
         place: usize,
@@ -161,7 +162,7 @@ fn is_callers_own(name: &OsStr, value: &OsStr) -> bool {
     is_path && (value.as_bytes().starts_with(SHORT_TASK_FOLDER.as_bytes()) || !Path::new(value).exists())
 }
 
-/// None for a rank that has all of the task's.
+/// The GPUs that a rank may see. It is None for a rank that has all of the task's.
 fn own_gpus(ranks: &Ranks, place: usize) -> Option<String> {
     let own = match ranks.gpus_per_rank as usize {
         0 => Some(&ranks.gpus[..]).filter(|gpus| !gpus.is_empty() || ranks.sees_no_gpus)?,
@@ -200,7 +201,8 @@ fn offer_pmi(command: &mut Command, ranks: &Ranks, rank: u32) -> io::Result<(Uni
     Ok((UnixStream::from_std(ours)?, theirs.into()))
 }
 
-/// A child inherits the CPUs of the thread that starts it. None is any.
+/// Calls `start` with this thread bound to `cpus`, since a child inherits the CPUs of the thread that starts it. An
+/// empty list binds nothing.
 fn on_cpus<T>(cpus: &[usize], start: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     if cpus.is_empty() {
         return start();
@@ -233,7 +235,7 @@ fn carry_output(source: OwnedFd, rank: u32, stream: Stream, outlets: &Outlets) -
             rustix::io::read(source, rustix::buffer::spare_capacity(&mut data))?;
             Ok(ByteBuf::from(data))
         };
-        // A terminal ends with an error.
+        // Reading from a terminal ends with an error, and not with an end of file.
         while let Ok(data) = source.async_io(Interest::READABLE, read).await
             && !data.is_empty()
             && output.send(FromStep::Output { rank, stream, data }).await.is_ok()
@@ -257,7 +259,8 @@ fn carry_requests(socket: UnixStream, place: usize, outlets: &Outlets) -> OwnedW
     writer
 }
 
-/// Writes what it is given, and confirms each piece, written or not. An empty one is the end.
+/// Writes input to a process, and confirms each piece, whether or not it could be written. An empty piece ends the
+/// input.
 pub fn carry_input(
     sink: OwnedFd,
     confirmations: mpsc::UnboundedSender<()>,

@@ -24,7 +24,7 @@ use crate::net::blob_stream::{self, BLOCK_BYTES};
 
 const ROOM_CHECKED_EVERY: usize = 64 << 20;
 
-/// Differs once a file has been changed or replaced. Of a folder only its being there counts.
+/// A value that differs once a file has been changed or replaced. For a folder, only its existence counts.
 type Stamp = Option<(u64, i64, i64, i64, i64)>;
 
 fn stamp(found: &Metadata) -> Stamp {
@@ -98,7 +98,8 @@ pub async fn restore(mut client: Client, key: AttemptKey, items: &[StagedOut]) -
     client.persist(TRIES, fetch).await.context("the checkpoint of an earlier attempt")
 }
 
-/// Sent back unchanged, these would undo whatever their owner has done to them since the submit.
+/// Lists the files that were staged in. Sent back unchanged, they would undo whatever their owner has done to them
+/// since the submit.
 fn write_manifest(manifest: &Path, paths: Vec<PathBuf>) -> io::Result<()> {
     let entry = |path: PathBuf| Ok((stamp(&path.metadata()?), OsText::from(path)));
     std::fs::write(manifest, serde_json::to_vec(&paths.into_iter().map(entry).collect::<io::Result<Vec<_>>>()?)?)
@@ -109,7 +110,8 @@ fn read_manifest(manifest: PathBuf) -> io::Result<HashMap<PathBuf, Stamp>> {
     Ok(entries.into_iter().map(|(stamp, path)| (path.as_os_str().into(), stamp)).collect())
 }
 
-/// Of the tasks that need an archive at the same time, one fetches it and the others wait.
+/// Unpacks one archive from the cache or the server. If several tasks need it at once, one fetches it and the others
+/// wait.
 async fn bring(client: &mut Client, request: &Request, cached: &Path, target: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let turn = File::create(cached.with_extension("lock"))?;
     turn.lock()?;
@@ -124,7 +126,7 @@ async fn bring(client: &mut Client, request: &Request, cached: &Path, target: &P
             .await?);
     };
     drop(turn);
-    // What has gone unused for longest is removed first.
+    // This marks the file as used, since the cache first removes what has gone unused for longest.
     file.set_modified(SystemTime::now())?;
     Ok(archive::unpack_file(&file, target)?)
 }
@@ -133,7 +135,7 @@ async fn bring(client: &mut Client, request: &Request, cached: &Path, target: &P
 struct Tee<R> {
     source: R,
     copy: Option<BufWriter<NamedTempFile>>,
-    /// Since the room was last looked at.
+    /// The bytes that were copied since the free space was last checked.
     copied: usize,
 }
 
@@ -150,7 +152,8 @@ impl<R: Read> Read for Tee<R> {
     }
 }
 
-/// Unpacks it on the way. The cache needs no sync, since an Agent starts with an empty one.
+/// Downloads an archive into the cache, and unpacks it on the way. The cache needs no sync, since an Agent starts with
+/// an empty one.
 async fn download(
     client: &mut Client,
     request: &Request,
@@ -173,7 +176,7 @@ async fn download(
     client.finish(connection).await.map(|()| written)
 }
 
-/// Sends all that it can before it complains of the rest.
+/// Sends a task's results to the server. It sends all that it can before it reports what it could not.
 pub async fn hand_in(
     mut client: Client,
     key: AttemptKey,

@@ -1,4 +1,4 @@
-//! A step that a client has called for: a shell on a terminal, a command, or one node's ranks of a parallel program.
+//! A step that a client has attached to a task: a shell on a terminal, a command, or one node's ranks of a parallel program.
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -30,7 +30,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// When a task is ended, the client may hear of that a little before this node's runner does.
 const RUNNER_LAG: Duration = Duration::from_millis(250);
 
-/// What the runner has said.
+/// What the runner has told the helper about the task.
 pub struct StepContext {
     pub folder: PathBuf,
     pub command: Vec<OsText>,
@@ -40,12 +40,12 @@ pub struct StepContext {
 
 struct RankProcess {
     rank: u32,
-    /// None once it has been reaped.
+    /// The process's id, or None once it has been reaped.
     pid: Option<Pid>,
     end: Option<RankEnd>,
     pmi: Option<OwnedWriteHalf>,
     finalised: bool,
-    /// Since when its tree has stood still, and at what count.
+    /// Since when the process's tree has made no progress, and the count of its work at that time.
     stalled: Option<(Instant, u64)>,
 }
 
@@ -58,7 +58,7 @@ struct Step {
     initialised: bool,
     is_finishing: bool,
     killed_at: Option<Instant>,
-    /// The members get SIGTERM once, whether their runner or their client sends it.
+    /// When to send SIGTERM. The processes get it only once, whether their runner or their client sends it.
     terminate_at: Option<Instant>,
     is_terminated: bool,
     has_children: bool,
@@ -66,7 +66,7 @@ struct Step {
     is_mid_line: bool,
 }
 
-/// Returns the exit code of its first member, or dies as that did.
+/// Runs the step for a client. Returns the exit code of its first process, or dies of the same signal.
 pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, context: StepContext) -> anyhow::Result<u8> {
     let launch = loop {
         if let Heard::Message(ToStep::Launch(launch)) = tunnel.next().await? {
@@ -114,7 +114,7 @@ pub async fn serve(mut tunnel: Tunnel<ToStep, FromStep>, context: StepContext) -
                 } else if step.has_ended() && ends_leftovers {
                     match pressure.next() {
                         Some(signal) => _ = tree::signal_descendants(getpid(), signal),
-                        // What outlives those cannot be waited for.
+                        // Any process that is left after that cannot be waited for.
                         None => gives_up = printed.is_empty() && step.tunnel.has_room(),
                     }
                 }
@@ -205,7 +205,8 @@ impl Step {
         self.members.iter().all(|member| member.end.is_some())
     }
 
-    /// If so, it names them to its runner for the task's record. A step that is being killed waits for none.
+    /// Whether the step stops waiting for its leftover processes. If so, it names them to its runner for the task's
+    /// record. A step that is being killed waits for none.
     fn gives_up_on(&self, leftovers: &mut Leftovers) -> bool {
         let processes = tree::with_descendants(tree::children(getpid()));
         let is_time_up = leftovers.is_time_up(&processes, since_boot());
@@ -238,7 +239,7 @@ impl Step {
         }
     }
 
-    /// The runner has sent SIGTERM to the members too, but an interactive shell ignores that.
+    /// Handles SIGTERM. The runner has sent that to the step's processes too, but an interactive shell ignores it.
     fn on_termination(&mut self) {
         (self.terminate_at, self.is_terminated) = (None, true);
         self.terminal.iter().for_each(|_| self.signal(libc::SIGHUP));
@@ -325,7 +326,7 @@ impl Step {
         }
     }
 
-    /// For a step whose client has gone.
+    /// Ends a step whose client has gone, and returns the exit code.
     async fn hang_up(mut self) -> u8 {
         tree::signal_descendants(getpid(), Signal::HUP);
         tree::signal_descendants(getpid(), Signal::CONT);

@@ -16,10 +16,10 @@ type TransferResult = Result<(), String>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BlobStreamError {
-    /// Trying again may work.
+    /// The connection failed, so trying again may work.
     #[error(transparent)]
     Connection(#[from] io::Error),
-    /// At either end. The connection is still of use.
+    /// The transfer failed at either end, and the connection can still be used.
     #[error("{0}")]
     Failed(String),
 }
@@ -30,7 +30,7 @@ pub struct Packer {
 }
 
 impl Packer {
-    /// Reads straight into the blocks. Returns how many bytes there were.
+    /// Sends all of `source`, reading it straight into the blocks. Returns how many bytes there were.
     pub fn pour(&mut self, mut source: impl Read) -> io::Result<u64> {
         let mut total = 0;
         loop {
@@ -59,7 +59,7 @@ impl Write for Packer {
     }
 }
 
-/// It fails, rather than end, unless the sender has got to the end.
+/// The reading end of a stream. If the sender stops before its end, reading fails and does not just end.
 pub struct Unpacker {
     block: io::Cursor<Vec<u8>>,
     blocks: mpsc::Receiver<Vec<u8>>,
@@ -89,7 +89,7 @@ impl Read for Unpacker {
 }
 
 impl Unpacker {
-    /// All that is left, a block at a time.
+    /// Passes all that is left to `take`, a block at a time.
     pub fn drain(&mut self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         while let block @ [_, ..] = self.fill_buf()? {
             let length = block.len();
@@ -104,7 +104,7 @@ fn flatten<T>(joined: Result<io::Result<T>, tokio::task::JoinError>) -> Result<T
     joined.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| error.to_string())
 }
 
-/// Returns once the receiver has dealt with all of it.
+/// Sends a stream, and returns once the receiver has dealt with all of it.
 pub async fn send<T: Send + 'static>(
     connection: &mut Connection,
     produce: impl FnOnce(&mut Packer) -> io::Result<T> + Send + 'static,
@@ -132,7 +132,7 @@ pub async fn send<T: Send + 'static>(
     theirs.and(produced).map_err(BlobStreamError::Failed)
 }
 
-/// The sender hears of success only once `consume` has returned.
+/// Receives a stream. The sender hears of success only once `consume` has returned.
 pub async fn receive<T: Send + 'static>(
     connection: &mut Connection,
     consume: impl FnOnce(&mut Unpacker) -> io::Result<T> + Send + 'static,

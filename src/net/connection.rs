@@ -19,7 +19,7 @@ use crate::messages::wire::codec;
 use crate::messages::wire::version::Conversation;
 use crate::model::limits::FRAME_BYTES;
 
-/// Small, because a server holds one of these for each of its nodes.
+/// The size of a read buffer. It is small because a server holds one of these for each of its nodes.
 const READ_BYTES: usize = 4 << 10;
 /// Buffers that have grown beyond this are given back once they are empty.
 const KEPT_BYTES: usize = 64 << 10;
@@ -108,7 +108,7 @@ impl Connection {
         self.input.awaits_preamble = true;
     }
 
-    /// Sent with the next flush.
+    /// Queues a message, which is sent with the next flush.
     pub fn queue(&mut self, message: &impl Serialize) -> io::Result<()> {
         Ok(codec::put_frame(&mut self.output, message)?)
     }
@@ -127,7 +127,7 @@ impl Connection {
         self.receive_within(FRAME_BYTES).await
     }
 
-    /// For a peer that must not close first. Safe to cancel.
+    /// Like `receive`, for a peer that must not close first. Safe to cancel.
     pub async fn receive_answer<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         self.receive().await?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
     }
@@ -136,7 +136,7 @@ impl Connection {
         self.input.next(&mut self.stream, limit).await
     }
 
-    /// Bytes as they are, after their length: bulk data is not worth copying into a frame.
+    /// Sends bytes as they are, after their length: bulk data is not worth copying into a frame.
     pub async fn send_block(&mut self, block: &[u8]) -> io::Result<()> {
         self.output.extend((block.len() as u32).to_be_bytes());
         self.flush().await?;
@@ -144,7 +144,7 @@ impl Connection {
         self.stream.flush().await
     }
 
-    /// Only after a frame has been received.
+    /// Receives what `send_block` has sent. A frame must have been received before.
     pub async fn receive_block(&mut self, limit: usize) -> io::Result<Vec<u8>> {
         let mut source = AsyncReadExt::chain(&self.input.bytes[..], &mut self.stream);
         let length = source.read_u32().await? as usize;
@@ -193,12 +193,12 @@ impl Connection {
         let _ = self.stream.read_u8().await;
     }
 
-    /// Only while nothing has been read, and all has been flushed.
+    /// Gives the bare stream. Nothing may have been read yet, and all must have been flushed.
     pub fn into_stream(self) -> Stream {
         self.stream
     }
 
-    /// With what has been read ahead. What is queued is dropped.
+    /// Gives the bare stream, and what has been read ahead. What is queued is dropped.
     pub fn into_parts(self) -> (Stream, BytesMut) {
         (self.stream, self.input.bytes)
     }
@@ -276,7 +276,7 @@ pub struct Duplex<Out> {
 }
 
 impl<Out> Duplex<Out> {
-    /// A failure is delivered on the receiving side.
+    /// Queues a message. A failure to send it is delivered as an error on the receiving side.
     pub fn send(&self, message: Out) {
         let _ = self.sender.send(message);
     }

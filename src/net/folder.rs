@@ -15,13 +15,14 @@ use super::unix::own_uid;
 pub struct Folder(pub PathBuf);
 
 impl Folder {
-    /// `$XDG_STATE_HOME/dunlin`.
+    /// The default folder, which is `$XDG_STATE_HOME/dunlin`.
     pub fn standard() -> Option<Self> {
         let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
         state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| Self(state.join("dunlin")))
     }
 
-    /// Whoever can write to the folder could swap the keys or the socket, so it must be the caller's alone to change.
+    /// Makes the folder. Only the caller may be able to change it, since whoever can write to it could swap the keys or
+    /// the socket.
     pub fn create(&self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         let metadata = self.0.metadata()?;
@@ -37,7 +38,7 @@ impl Folder {
         self.lock().try_exists().unwrap_or(true)
     }
 
-    /// A node that serves a socket here, in a folder that has no server.
+    /// In a folder that has no server, finds a node that serves a socket.
     pub fn lone_node(&self) -> Option<Folder> {
         let nodes = (!self.holds_cluster()).then(|| self.nodes().read_dir().ok())??;
         let serving = nodes.flatten().map(|entry| Folder(entry.path())).filter(|node| node.socket().exists());
@@ -45,7 +46,7 @@ impl Folder {
         serving.max_by_key(|node| Holder::current(&node.lock()).is_some_and(|holder| !holder.is_elsewhere()))
     }
 
-    /// A node that has had its folder here, in a folder that has no server.
+    /// In a folder that has no server, finds a node that has run here before.
     pub fn stopped_node(&self) -> Option<Folder> {
         let nodes = (!self.holds_cluster()).then(|| self.nodes().read_dir().ok())??;
         nodes.flatten().map(|entry| Folder(entry.path())).find(|node| node.keys().exists())
@@ -59,12 +60,12 @@ impl Folder {
         self.0.join("lock")
     }
 
-    /// The server's keys, or in a node's folder the node's.
+    /// The file with the server's keys, or in a node's folder with the node's.
     pub fn keys(&self) -> PathBuf {
         self.0.join("keys.json")
     }
 
-    /// Lets the owner in from other hosts that share the folder. It also records the port.
+    /// The file with the token that lets the owner in from other hosts that share the folder. It also records the port.
     pub fn owner_token(&self) -> PathBuf {
         self.0.join("owner.token")
     }

@@ -39,7 +39,8 @@ impl Identity {
         let params = |name: &str, alternative_names| {
             let mut params = CertificateParams::new(alternative_names)?;
             params.distinguished_name.push(DnType::CommonName, name);
-            // Wide, so that neither a node's wrong clock nor a cluster's age locks anyone out.
+            // The certificate is valid for centuries, so that neither a node's wrong clock nor a cluster's age locks
+            // anyone out.
             (params.not_before, params.not_after) = (date_time_ymd(1970, 1, 1), date_time_ymd(2200, 1, 1));
             Ok((params, KeyPair::generate_for(&PKCS_ED25519)?))
         };
@@ -77,7 +78,7 @@ pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
-/// Trusts this CA and no other.
+/// Does the client's half of the TLS handshake, trusting this CA and no other.
 pub async fn secure(socket: TcpStream, authority: &[u8], is_peer: bool) -> io::Result<TlsStream<TcpStream>> {
     let config = || {
         let mut roots = RootCertStore::empty();

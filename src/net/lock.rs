@@ -15,7 +15,7 @@ pub struct Holder {
     pub pid: i32,
     pub host: String,
     pub boot: String,
-    /// Started by `dunlin up`.
+    /// Whether the holder was started by `dunlin up`.
     pub background: bool,
 }
 
@@ -40,12 +40,14 @@ impl Holder {
         Self::recorded(path).filter(|_| held)
     }
 
-    /// An Agent's lock outlasts it while its runners end their tasks. A process that has died has no `exe`.
+    /// Whether the holder still runs. The lock does not show that, since an Agent's lock outlasts it while its runners
+    /// end their tasks. A process that has died has no `exe`.
     pub fn is_alive(&self) -> bool {
         std::fs::read_link(format!("/proc/{}/exe", self.pid)).is_ok()
     }
 
-    /// A reboot keeps the host's name, and a container keeps the boot.
+    /// Whether the holder is on another host. That takes both another name and another boot, since a reboot keeps the
+    /// name and a container keeps the boot.
     pub fn is_elsewhere(&self) -> bool {
         let here = Self::this_process(false);
         self.host != here.host && self.boot != here.boot
@@ -55,7 +57,8 @@ impl Holder {
 pub struct Lock(File);
 
 impl Lock {
-    /// None if it is still taken after `patience`, which covers a holder that has been killed but is not yet gone.
+    /// Takes the lock. Gives None if it is still held after `patience`, which covers a holder that has been killed but
+    /// is not yet gone.
     pub fn acquire(path: &Path, patience: Duration) -> io::Result<Option<Self>> {
         let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
         let deadline = Instant::now() + patience;
@@ -75,13 +78,13 @@ impl Lock {
         self.0.set_len(text.len() as u64)
     }
 
-    /// The same for whoever holds this very lock, and different for a copy of the file or after a reboot.
+    /// An id that is the same for whoever holds this very lock, and differs for a copy of the file or after a reboot.
     pub fn id(&self) -> io::Result<Digest> {
         let file = self.0.metadata()?;
         Ok(Digest::of(format!("{} {} {}", Holder::this_process(false).boot, file.dev(), file.ino()).as_bytes()))
     }
 
-    /// The lock lasts until every copy is closed.
+    /// A copy of the lock for a child process. The lock lasts until every copy is closed.
     pub fn share(&self) -> io::Result<File> {
         self.0.try_clone()
     }

@@ -11,12 +11,12 @@ use crate::model::locked;
 pub struct ServerList {
     given: Token,
     learnt: Mutex<Vec<String>>,
-    /// It is locked while it is written.
+    /// Where the addresses are stored. The lock keeps two writes apart.
     file: Mutex<PathBuf>,
 }
 
 impl ServerList {
-    /// What `file` says of another cluster is ignored.
+    /// Reads the addresses that `file` has stored, unless they are another cluster's.
     pub fn new(given: Token, file: PathBuf) -> Self {
         let stored =
             std::fs::read(&file).ok().and_then(|text| serde_json::from_slice::<(Vec<u8>, Vec<String>)>(&text).ok());

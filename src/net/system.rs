@@ -12,9 +12,10 @@ use super::folder::Folder;
 use super::lock::Lock;
 use super::unix;
 
-/// Its presence says that this host belongs to a cluster, even while that is down.
+/// If this folder exists, the host belongs to a cluster, even while that is down.
 const CONFIGURATION: &str = "/etc/dunlin";
-/// A link to the folder of the daemon that last served this host. It says the same for as long as that folder is there.
+/// A link to the folder of the daemon that last served this host. While that folder exists, the host belongs to a
+/// cluster too.
 const LAST_SERVED: &str = "/var/lib/dunlin-shared";
 
 fn named_runtime() -> Option<PathBuf> {
@@ -51,7 +52,7 @@ fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
-/// Others can reach what they know the name of in it, and are not shown the rest.
+/// Lets other users reach the entries of this folder whose names they know, without listing it.
 pub fn make_passable(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     // A restored backup may have looser modes, which only the folder's own has covered so far.
@@ -65,7 +66,7 @@ pub fn make_passable(folder: &Path) -> io::Result<()> {
     set_mode(folder, folder.metadata()?.permissions().mode() | 0o011)
 }
 
-/// Anyone may connect. Who they are decides the rest.
+/// Listens on a socket that anyone may connect to. What they may do is decided by who they are.
 pub fn listen_for_all(path: &Path) -> io::Result<UnixListener> {
     let listener = unix::listen(path)?;
     set_mode(path, 0o666).map(|()| listener)
@@ -99,7 +100,7 @@ pub struct Claim {
     _lock: Lock,
 }
 
-/// The first of root's daemons on a host gets it.
+/// Claims the system-wide socket. The first of root's daemons on a host gets it.
 pub fn claim(daemon: &Folder) -> Option<(Claim, UnixListener)> {
     let try_claim = || {
         let folder = open_runtime()?;

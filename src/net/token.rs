@@ -21,7 +21,7 @@ pub struct Token {
     /// The cluster's CA certificate, in DER.
     pub authority: Vec<u8>,
     pub secret: Secret,
-    /// The cluster has several servers, so one that falls silent is soon given up.
+    /// Whether the cluster has several servers, so that one that falls silent is soon given up.
     pub fails_over: bool,
 }
 
@@ -67,7 +67,7 @@ impl std::fmt::Display for Token {
 impl FromStr for Token {
     type Err = Invalid;
 
-    /// Overlooks what editors and mail add: a byte-order mark, quotes and line breaks.
+    /// Parses a token, ignoring what editors and mail add: a byte-order mark, quotes and line breaks.
     fn from_str(text: &str) -> Result<Self, Invalid> {
         Self::decode(&text.replace(|c: char| c.is_whitespace() || "\u{feff}\"'".contains(c), ""))
             .ok_or_else(|| Invalid("this is not a whole dunlin token; `dunlin token node` prints one".into()))

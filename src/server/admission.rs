@@ -11,16 +11,17 @@ use crate::model::locked;
 
 const MOST_CONNECTIONS: usize = 1_000_000;
 
-/// For one user. Each has one of these for themselves, and all users share the rest. An admin has as many of their own.
+/// How many SQL queries one user may run at once. One place is each user's own, and all users share the rest. An admin
+/// has this many of their own.
 pub const QUERIES_AT_ONCE: usize = 8;
-/// For one user: half of the store's readers.
+/// How many reads of the store one user may have at once. This is half of the store's readers.
 const READS_AT_ONCE: usize = 4;
 
 pub struct Admission {
     limit: usize,
     places: Arc<Semaphore>,
     shared_queries: Arc<Semaphore>,
-    /// By name, and whether as an admin.
+    /// Each user's share, by their name and by whether they are acting as an admin.
     by_user: Mutex<HashMap<(String, bool), Arc<Share>>>,
     /// For each listener, how many peers may be saying hello at once.
     pub strangers: usize,
@@ -34,7 +35,7 @@ pub struct Share {
     shared_queries: Arc<Semaphore>,
 }
 
-/// Held for as long as a connection is open.
+/// A connection's place within the limits. It is held for as long as the connection is open.
 pub struct Place(#[expect(dead_code, reason = "held for its drop")] Vec<OwnedSemaphorePermit>);
 
 impl Share {
@@ -54,7 +55,7 @@ impl Share {
 impl Admission {
     pub fn new(open_files: Option<u64>) -> Self {
         let open_files = open_files.map_or(usize::MAX, |limit| limit as usize);
-        // Half of this is for the store, and the other half for strangers.
+        // Half of these descriptors are for the store, and half for peers that have yet to say who they are.
         let reserved = (open_files / 2).min(2048);
         let limit = (open_files - reserved).min(MOST_CONNECTIONS);
         Self {

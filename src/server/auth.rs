@@ -19,15 +19,15 @@ use crate::model::policy::{Person, Policy, ROOT};
 use crate::model::staging::Origin;
 use crate::net::unix;
 
-/// Or why the caller is turned away.
+/// A value, or the reason why the caller is turned away.
 type AuthResult<T> = Result<T, String>;
 
-/// What a peer has shown.
+/// What a peer has shown to prove who it is.
 pub enum Proof {
-    /// It is the server's own user, by the kernel's word or by the token in the folder.
+    /// The peer is the server's own user, as shown by the kernel or by the token in the cluster's folder.
     Owner,
     Local(u32),
-    /// By another server's kernel.
+    /// Another server says that its kernel has named this user.
     Vouched(String),
     Token(Digest, Credential),
 }
@@ -46,7 +46,7 @@ pub struct Authenticator {
     pub names: Names,
 }
 
-/// Those of recent callers, since a look-up and its change of thread show in the time of a short job.
+/// A cache of the names of recent callers. A look-up and its change of thread would show in the time of a short job.
 #[derive(Default)]
 pub struct Names(Mutex<HashMap<u32, (Instant, String)>>);
 
@@ -72,7 +72,8 @@ impl Proof {
             (_, Some(digest)) if digest == auth.owner_secret => Ok(Self::Owner),
             (_, Some(digest)) => {
                 let known = auth.readers.read(move |store| store.credential(digest)).await.map_err(io::Error::other)?;
-                // Those of a cluster that was personal must not come to stand for root.
+                // A client's token without a user dates from when the cluster was personal. On a shared cluster it must
+                // not come to stand for root.
                 known
                     .filter(|known| !auth.shared || known.kind != TokenKind::Client || known.user.is_some())
                     .map(|known| Self::Token(digest, known))
@@ -83,7 +84,7 @@ impl Proof {
         })
     }
 
-    /// Returns the token that a node joins with.
+    /// Checks that the proof lets a node join. Returns its token, or None for the server's own user.
     pub fn for_node(&self, auth: &Authenticator) -> AuthResult<Option<Digest>> {
         match self {
             Self::Owner => Ok(None),
@@ -130,7 +131,7 @@ impl Caller {
         Ok(person.map(|person| Self { person, token, login: None, trust: Trust::Direct, host: None, origin: None }))
     }
 
-    /// By a login's key, or by a token.
+    /// Finds the caller behind an HTTP request, by a dashboard login's key or by a token.
     pub async fn of_web(auth: &Authenticator, secret: Option<Secret>) -> io::Result<AuthResult<Self>> {
         if let Some(login) = secret.and_then(|secret| auth.logins.caller(secret.digest())) {
             return Ok(person(auth, login.person.name.clone()).await.map(|person| Self { person, ..login }));
@@ -156,7 +157,7 @@ impl Caller {
             Err(cause) => return Ok(Err(cause)),
         };
 
-        // Whoever may be root on the cluster may be anything, so a node gets that only while it runs root's tasks anyway.
+        // Root can do anything on the cluster, so a node may speak for root only while it runs a task of root's anyway.
         let needs_task =
             matches!(&proof, Proof::Token(_, known) if known.tasks_only || (auth.shared && user == auth.owner));
         let (claimed, shared) = (user.clone(), auth.shared);
@@ -169,7 +170,8 @@ impl Caller {
             if (own.is_some() || !shared) && claimed != own.unwrap_or(ROOT) {
                 return Ok(Err("this node serves only the user who started it"));
             }
-            // On a node that runs tasks, nothing may run for a user outside of them.
+            // Only a login node may start helpers. On a node that runs tasks, nothing may run for a user outside of
+            // them.
             crate::store::Result::Ok(Ok((
                 record.id,
                 (record.spec.capacity.cpus == 0).then_some(Origin::LoginNode(node)),
@@ -184,7 +186,8 @@ impl Caller {
         Ok(person(auth, user).await.map(|person| Self { person, token, login: None, trust, host, origin }))
     }
 
-    /// Comes before each request, since a connection can outlast a task.
+    /// Checks again whether the node may speak for the caller. This comes before each request, since a connection can
+    /// outlast a task.
     pub async fn renew(&mut self, auth: &Authenticator) -> crate::store::Result<()> {
         if let Some(node) = self.host {
             let user = self.person.name.clone();
@@ -194,7 +197,7 @@ impl Caller {
         Ok(())
     }
 
-    /// Asked anew for each request, since the configuration may have changed.
+    /// Whether the caller is an admin. Each request asks again, since the configuration may have changed.
     pub fn is_admin(&self, auth: &Authenticator) -> bool {
         match self.trust {
             Trust::Direct => self.person.name == auth.owner || auth.policy.borrow().admins.include(&self.person),

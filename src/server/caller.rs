@@ -11,12 +11,12 @@ pub const MONITOR: &str = "@monitor";
 pub struct Caller {
     pub person: Person,
     pub token: Option<Digest>,
-    /// To the dashboard.
+    /// The digest of the caller's dashboard login, if they came through one.
     pub login: Option<Digest>,
     pub trust: Trust,
     /// The node that may speak for the caller only while it has a task of theirs.
     pub host: Option<NodeId>,
-    /// None if the caller is where no daemon could act for them.
+    /// The host on which a helper could act for the caller. It is None if no daemon runs there.
     pub origin: Option<Origin>,
 }
 
@@ -30,7 +30,7 @@ pub enum Trust {
 }
 
 impl Caller {
-    /// Monitors share a name, and so are told apart by their tokens.
+    /// Whether both are the same user. Monitors share a name, and so are told apart by their tokens.
     pub fn is_same_as(&self, other: &Self) -> bool {
         let is_named = |caller: &Self| caller.trust != Trust::Onlooker;
         self.person.name == other.person.name && (is_named(self) && is_named(other) || self.token == other.token)

@@ -64,11 +64,11 @@ pub struct ServerSettings {
     pub allow_simulated: bool,
     /// The user who started the server.
     pub owner: String,
-    /// That is root, and so it serves every user.
+    /// Whether the server was started by root, and so serves every user.
     pub shared: bool,
     pub reload: Reload,
     pub start_http: StartHttp,
-    /// Also the pattern for new tokens.
+    /// The token of the server's own user. New tokens copy its addresses and its certificate.
     pub owner_token: Token,
     pub listen: String,
     pub retention: RetentionPolicy,
@@ -81,7 +81,7 @@ pub struct Cluster {
     pub membership: Arc<Membership>,
     pub files: StoreFiles,
     pub policy: watch::Sender<Arc<Policy>>,
-    /// Keeps the Queue's policy and this one the same.
+    /// Held during a reload, so that two at once cannot leave the Queue with another policy than the one here.
     pub reloading: Mutex<()>,
     /// The tokens revoked and the logins ended since the start, so that open connections end too.
     pub revoked: watch::Sender<HashSet<Digest>>,
@@ -91,7 +91,8 @@ pub struct Cluster {
     pub readers: Readers,
     pub watches: Arc<Watches>,
     pub job_locks: KeyedMutex,
-    /// Apart from those, which a batch takes while it has one of these.
+    /// The locks for requests with many submits. They are apart from `job_locks`, which such a request takes while it
+    /// holds one of these.
     pub batch_locks: KeyedMutex,
     pub steps: Steps,
     pub auth: Authenticator,
@@ -114,7 +115,7 @@ pub struct Cluster {
     pub admission: Admission,
     pub node_meter: Arc<Meter>,
     pub session_meter: Arc<Meter>,
-    /// All of them, in the order in which `status` shows them.
+    /// The meters of all actors, in the order in which `status` shows them.
     pub meters: Vec<Arc<Meter>>,
 }
 
@@ -244,12 +245,13 @@ impl Cluster {
         self.policy.borrow().clone()
     }
 
-    /// Empty for a single server.
+    /// The addresses of the cluster's servers. It is empty for a single server.
     pub fn servers(&self) -> Vec<String> {
         self.membership.addresses()
     }
 
-    /// A lease that is granted otherwise might outlast the wait of the next leader.
+    /// Whether this server surely still leads. A lease that it granted otherwise might outlast the next leader's wait
+    /// for old leases.
     pub fn may_grant_leases(&self) -> bool {
         self.replica.as_ref().is_none_or(|replica| replica.surely_leads())
     }
@@ -267,7 +269,7 @@ impl Cluster {
         Ok(site.insert(running).clone())
     }
 
-    /// On an error nothing changes. Returns the settings that need a restart.
+    /// Reads the configuration again. On an error nothing changes. Returns the changed settings that need a restart.
     pub async fn reload(&self) -> Result<Vec<&'static str>, Invalid> {
         let _alone = self.reloading.lock().await;
         let reload = self.settings.reload.clone();

@@ -19,7 +19,7 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 const MEASURE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct DiskSpace {
-    /// Its methods block.
+    /// Measures the disk directly. Its methods block, so they are only for threads that may wait.
     pub blocking: Arc<Space>,
     last: Mutex<Reading>,
     measuring: Arc<tokio::sync::Mutex<()>>,

@@ -16,7 +16,7 @@ use crate::model::locked;
 /// How long a connection may keep a place that another needs: while it says nothing, and while its TLS handshake lasts.
 const PATIENCE_WHILE_SILENT: Duration = Duration::from_millis(100);
 const PATIENCE_IN_HANDSHAKE: Duration = Duration::from_millis(500);
-/// The same for a caller who has no more than a quarter of the places.
+/// The time for either stage, for a caller who has no more than a quarter of the places.
 const PATIENCE_WITHIN_SHARE: Duration = Duration::from_secs(2);
 
 /// All that is known of a caller before their hello.
@@ -27,7 +27,7 @@ pub enum Source {
 }
 
 impl From<IpAddr> for Source {
-    /// One IPv6 host can have a whole /64 network.
+    /// IPv6 addresses count by their /64 network, since one host can have all of it.
     fn from(address: IpAddr) -> Self {
         Self::Host(match address.to_canonical() {
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
@@ -52,7 +52,7 @@ struct Pending {
 
 #[derive(Default)]
 struct State {
-    /// By the order of their arrival.
+    /// The connections of each source, by the order of their arrival.
     by_source: HashMap<Source, BTreeMap<u64, Pending>>,
     count: usize,
     arrivals: u64,
@@ -88,7 +88,7 @@ impl Greetings {
         Arc::new(Self { places, state: Mutex::default(), freed: Notify::new() })
     }
 
-    /// The receiver gets a message if the connection must be closed.
+    /// Gives a new connection a place. The receiver gets a message if that connection must be closed.
     pub fn begin(self: &Arc<Self>, source: Source) -> (Greeting, oneshot::Receiver<()>) {
         let ((evict, evicted), mut state) = (oneshot::channel(), locked(&self.state));
         (state.arrivals, state.count) = (state.arrivals + 1, state.count + 1);
@@ -108,7 +108,7 @@ impl Greetings {
         }
     }
 
-    /// If no connection has had its time yet, gives the moment to look again.
+    /// Closes the connection that is most overdue. If none is overdue yet, gives the moment to look again.
     fn evict_one(&self) -> Option<Instant> {
         let (mut state, now) = (locked(&self.state), Instant::now());
         if state.count <= self.places {

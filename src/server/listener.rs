@@ -38,7 +38,7 @@ use crate::net::{accept, unix};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A server that is one of several has its actors only while it leads.
+/// Where the listener hands its callers. A server that is one of several has its actors only while it leads.
 #[derive(Clone)]
 pub enum Reception {
     Single(Arc<Cluster>),
@@ -57,11 +57,11 @@ impl Reception {
 
 /// A caller who has yet to be let in.
 struct Stranger {
-    /// The kernel's word on a local one.
+    /// The uid of a caller on a Unix socket, as the kernel gives it.
     uid: Option<u32>,
     peer: String,
     greeting: Option<Greeting>,
-    /// Of its wait for a leader.
+    /// When the caller's wait for a leader ends.
     deadline: Instant,
 }
 
@@ -90,11 +90,13 @@ pub async fn serve_tls(reception: Reception, listener: TcpListener, config: Arc<
         async || listener.accept().await.map(|(socket, address)| (address.ip().into(), (socket, address))),
         async move |reception, (socket, address): (TcpStream, SocketAddr), mut stranger: Stranger| {
             socket.set_nodelay(true)?;
-            // So that a host that vanishes without a word takes its interactive jobs with it, after about two minutes.
+            // Keep-alive probes notice within about two minutes that a host has vanished, which ends its interactive
+            // jobs.
             notice_silence(&socket, Duration::from_secs(60), Duration::from_secs(10), 6)?;
             let handshake = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
             stranger.greeting.as_ref().inspect(|greeting| greeting.reach(Stage::InHandshake));
-            // A caller tries the next address meanwhile, and so ends up at a server that has a leader.
+            // Without a leader the handshake is delayed. The caller tries its next address meanwhile, and so ends up at
+            // a server that has one.
             if let Reception::Several(replica, ..) = &reception
                 && matches!(replica.route(), Route::Nowhere)
                 && !handshake.client_hello().alpn().into_iter().flatten().any(|protocol| protocol == PEER)
@@ -162,7 +164,7 @@ async fn receive(reception: Reception, mut connection: Connection, stranger: Str
                 .turn_away(format!("a peer ({peer}) that speaks protocol {protocol}, not {PROTOCOL}, was turned away"));
         }
     })?;
-    // Whoever waits for a leader must not keep out the servers that would elect one.
+    // A caller that waits for a leader gives up its place, so that it cannot keep out the servers that would elect one.
     let greeting = greeting.filter(|_| reception.cluster().is_some()).inspect(|greeting| greeting.reach(Stage::Heard));
     let served_here = match (reception.clone(), &hello.role) {
         (Reception::Single(cluster), _) => Some((cluster, connection)),
@@ -190,7 +192,8 @@ async fn greet(
     mut greeting: Option<Greeting>,
 ) -> io::Result<()> {
     if matches!(role, Role::Web) {
-        // Anyone else could make requests with a login that the HTTP server never would.
+        // Only the server's own user may act as the HTTP server. Anyone else could make requests with a login that the
+        // HTTP server never would.
         let is_own = uid == Some(unix::own_uid());
         let caller = if is_own {
             Caller::of_web(&cluster.auth, secret).await?
@@ -254,7 +257,8 @@ async fn greet(
             Err(cause) => Err(cause),
         },
     };
-    // Of several servers, another may lead by the time that something is to be done on the caller's host.
+    // With several servers this host is not recorded as the origin, since another server may lead by the time that a
+    // helper is needed.
     let origin = uid.filter(|_| cluster.replica.is_none()).map(|_| Origin::Server);
     let caller = caller.map(|caller| Caller { origin: origin.or(caller.origin), ..caller });
     admit_client(cluster, connection, caller, &peer).await
@@ -295,7 +299,7 @@ async fn admit_node(
             cluster.supervisor.send(ToSupervisor::NodeArrived(Box::new(Arrival { join, token, connection, place })));
             return Ok(());
         }
-        // It keeps trying, and its own log says why.
+        // The node keeps trying, and its own log says why it is refused.
         Ok(Err(full)) => (full, true),
         Err(cause) => {
             tracing::warn!(peer, cause, "refused a node");

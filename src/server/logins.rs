@@ -12,9 +12,9 @@ use crate::model::ids::Digest;
 use crate::model::limits::LOGIN_CODE_TIME;
 use crate::model::locked;
 
-/// From its last use.
+/// A login ends this long after its last use.
 const KEY_LIFE: Duration = Duration::from_secs(24 * 3600);
-/// Of one user. The one that has lain unused longest gives way.
+/// The most logins that one user may have. The one that has lain unused longest gives way.
 const MOST: usize = 100;
 
 #[derive(Default)]
@@ -51,7 +51,7 @@ impl Logins {
         locked(&self.0).get(&key).is_some_and(|login| !login.is_code && login.ends > Instant::now())
     }
 
-    /// Counts as a use.
+    /// The caller behind a login's key. Asking counts as a use of the login.
     pub fn caller(&self, key: Digest) -> Option<Caller> {
         let (now, mut logins) = (Instant::now(), locked(&self.0));
         let login = logins.get_mut(&key).filter(|login| !login.is_code && login.ends > now)?;
@@ -59,7 +59,7 @@ impl Logins {
         Some(login.caller.clone())
     }
 
-    /// Returns the keys and codes that were theirs.
+    /// Ends all of the caller's logins, and returns the digests of their keys and codes.
     pub fn end_all(&self, caller: &Caller) -> Vec<Digest> {
         locked(&self.0).extract_if(|_, login| login.caller.is_same_as(caller)).map(|(digest, _)| digest).collect()
     }

@@ -9,7 +9,7 @@ use crate::messages::node::ToNode;
 use crate::model::ids::LinkId;
 use crate::model::locked;
 
-/// Of joins, and of peers that were turned away.
+/// How long joins, and peers that were turned away, are remembered.
 pub const MEMORY: Duration = Duration::from_secs(600);
 const MOST_JOINS: usize = 100;
 
@@ -24,7 +24,7 @@ pub struct NodeConnections {
 struct NodeConnection {
     connection: Option<(LinkId, Mailbox<ToNode>)>,
     joins: VecDeque<Instant>,
-    /// Why its last connection ended.
+    /// Why the node's last connection ended.
     parting: String,
 }
 

@@ -41,7 +41,7 @@ impl Notices {
             self.condor_logs.keep(job, None);
         }
         loop {
-            // Taken first, or a command that ends during the read would be run again.
+            // This is taken before the read, or a command that ends during the read would be run again.
             let busy = locked(&self.user_helpers.notifying).clone();
             let each = NOTICES_AT_ONCE_PER_USER + self.stalled.load(Ordering::Relaxed);
             match self.readers.read(move |store| store.due_notices(each)).await {
@@ -79,7 +79,8 @@ impl Notices {
         self.watches.notices.notify_one();
     }
 
-    /// The outer error is one after which the command is still due.
+    /// Runs a job's `--on-end` command. After the outer error the command is still due; the inner result is the
+    /// command's own.
     async fn notify(&self, job: JobId, ended: Timestamp) -> Result<Result<(), String>, StoreError> {
         let reading = self
             .readers
@@ -92,7 +93,7 @@ impl Notices {
         else {
             return Ok(Ok(()));
         };
-        // It has been retried, and its next end makes the command due again.
+        // The job has been retried, and its next end makes the command due again.
         if view.finished_at != Some(ended) {
             return Ok(Ok(()));
         }

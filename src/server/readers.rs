@@ -9,7 +9,7 @@ use crate::messages::supervisor::ToSupervisor;
 use crate::model::locked;
 use crate::store::{Location, Reader, StoreError};
 
-/// Further reads wait their turn, so a storm of queries cannot take every core from scheduling.
+/// How many reads run at once. Further ones wait, so that a storm of queries cannot take every core from scheduling.
 const READERS: usize = 8;
 
 #[derive(Clone)]

@@ -1,5 +1,5 @@
-//! Prunes history, on request and by the configured retention, sweeps up afterwards, and watches free space. All of it goes through the
-//! Queue in small changes, so other work shares every commit.
+//! Prunes history, on request and by the configured retention. Pruning only marks a job, and purging then deletes its
+//! files and rows. All of it goes through the Queue in small changes, so other work shares every commit.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -19,7 +19,8 @@ use crate::store::{Reader, Result, StoreError};
 
 const MOST_JOBS_TO_PRUNE: usize = 5;
 const JOBS_PER_CHANGE: usize = 256;
-/// Retention is checked ten times in its span, within these bounds.
+/// History is checked for pruning ten times within the time for which it is kept, but at an interval within these
+/// bounds.
 const CHECK_INTERVALS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(600));
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
@@ -27,7 +28,8 @@ pub struct Retention {
     queue: Mailbox<ToQueue>,
     readers: Readers,
     files: StoreFiles,
-    /// Pruning holds this alone, and `retry` shares it: a job must not come back to life while it is being pruned.
+    /// Pruning takes this for writing, and `retry` for reading: a job must not come back to life while it is being
+    /// pruned.
     pub finished_jobs: RwLock<()>,
     pub purging: Mutex<()>,
     /// The sweeps whose rows are still arriving.
@@ -58,7 +60,7 @@ impl Retention {
     }
 }
 
-/// How long history is kept. None is for ever.
+/// How long history is kept. None means for ever.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct RetentionPolicy {
     pub jobs: Option<Duration>,
@@ -74,7 +76,7 @@ impl Retention {
         }
     }
 
-    /// Returns how many of `jobs` had anything to prune.
+    /// Marks finished jobs as pruned. Returns how many of `jobs` had anything to prune.
     pub async fn prune(&self, jobs: &[JobId], pruning: &Pruning) -> Result<u64> {
         let mut count = 0;
         for jobs in jobs.chunks(JOBS_PER_CHANGE).map(<[JobId]>::to_vec) {
@@ -121,13 +123,13 @@ impl Retention {
         loop {
             let before = Timestamp::now().minus(span);
             let pruning = async {
-                // Those that are spared for their dependants must be looked at again.
+                // Jobs that are spared because they have unfinished dependants must be looked at again.
                 let needed = self.readers.read(Reader::oldest_needed_end).await?;
                 self.prune_ended(since, &Pruning { ended_before: Some(before), user: None, output_only }).await?;
                 Result::Ok([needed, self.readers.read(Reader::oldest_needed_end).await?])
             };
             match pruning.await {
-                // With a margin for jobs that had ended but were not yet on disk.
+                // The next look starts a little earlier, for jobs that had ended but were not yet on disk.
                 Ok(needed) => since = needed.into_iter().flatten().fold(before.minus(CHECK_INTERVALS.1), Ord::min),
                 Err(error) => tracing::warn!(%error, "cannot prune history"),
             }
@@ -140,33 +142,34 @@ impl Retention {
             let began = Instant::now();
             match async { Result::Ok(self.drop_loose_rows().await? | self.purge(Reader::next_purge).await?) }.await {
                 Ok(false) => self.work.notified().await,
-                // Resting three times as long as it worked leaves most commits free of sweeping.
+                // Resting three times as long as it has worked leaves most commits free of purging.
                 Ok(true) => tokio::time::sleep((3 * began.elapsed()).min(RETRY_AFTER)).await,
                 Err(error) => {
-                    tracing::warn!(%error, "cannot sweep pruned history");
+                    tracing::warn!(%error, "cannot purge pruned history");
                     tokio::time::sleep(RETRY_AFTER).await;
                 }
             }
         }
     }
 
-    /// One slice. Returns whether there were any.
+    /// Deletes a bounded number of a sweep's rows that no job has taken. Returns whether there were any.
     async fn drop_loose_rows(&self) -> Result<bool> {
         let loose = self.readers.read(Reader::loose_sweeps).await?;
         let Some(sweep) = loose.into_iter().find(|id| !self.uploads().contains(id)) else { return Ok(false) };
         committed(self.queue.record(vec![Change::DropRows(sweep)]).await).map(|()| true)
     }
 
-    /// Sweeps this job ahead of its turn.
+    /// Purges what is left of a pruned job now, ahead of its turn.
     pub async fn finish_purging(&self, job: JobId) -> Result<()> {
-        // Asked first without the lock, which a backup may hold for long.
+        // This asks first without the lock, which a backup may hold for long.
         while self.readers.read(move |store| store.is_being_pruned(job)).await? {
             self.purge(move |store| Ok(store.is_being_pruned(job)?.then(|| vec![job]))).await?;
         }
         Ok(())
     }
 
-    /// Returns whether `choose` found anything to sweep.
+    /// Deletes the files, and a bounded number of rows, of the pruned jobs that `choose` gives. Returns whether it gave
+    /// any.
     async fn purge(&self, choose: impl FnOnce(&Reader) -> Result<Option<Vec<JobId>>> + Send + 'static) -> Result<bool> {
         let _alone = self.purging.lock().await;
         let (segments, staged) = (self.files.location.segments(), self.files.location.staged());
@@ -192,7 +195,7 @@ impl Retention {
 #[derive(Debug, Clone)]
 pub struct Pruning {
     pub ended_before: Option<Timestamp>,
-    /// None is any user.
+    /// Only this user's jobs are pruned. None means those of all users.
     pub user: Option<String>,
     pub output_only: bool,
 }
@@ -201,7 +204,7 @@ fn committed(answer: Option<()>) -> Result<()> {
     answer.ok_or_else(|| StoreError::Io(std::io::Error::other("a commit failed")))
 }
 
-/// What frees room under a limit on captured output.
+/// Advice on what to prune to get back under a limit on captured output.
 pub fn what_to_prune(store: &Reader, scope: &Scope) -> Result<String> {
     let jobs = Vec::from_iter(store.largest_outputs(scope, MOST_JOBS_TO_PRUNE)?.iter().map(JobId::to_string));
     Ok(match jobs.is_empty() {

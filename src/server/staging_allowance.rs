@@ -9,11 +9,12 @@ use crate::model::policy::{Measure, Policy, Scope};
 use crate::model::units::format_size;
 use crate::store::Location;
 
-/// For each user, at least what their staged input takes: arrivals are added, and removals show only at the next count.
+/// For each user, an upper bound on the bytes of their staged input. Arrivals are added at once, and removals show only
+/// at the next count.
 #[derive(Default)]
 pub struct StagedBytes(Mutex<HashMap<String, u64>>);
 
-/// For one file that is arriving. A user's staged files may take as much as their captured output.
+/// Checks one arriving file against its user's limit. A user's staged files may take as much as their captured output.
 pub struct Allowance<'a> {
     totals: &'a StagedBytes,
     location: &'a Location,

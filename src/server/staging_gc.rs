@@ -11,7 +11,8 @@ use super::readers::Readers;
 use super::retention::Retention;
 use crate::store::Result;
 
-/// Only while there are archives; and never for more than a small part of the time.
+/// While there are archives, they are looked at no more often than this. The pause is also `REST_FACTOR` times as long
+/// as the last look took.
 const INTERVAL: Duration = Duration::from_secs(2);
 const REST_FACTOR: u32 = 100;
 
@@ -24,7 +25,7 @@ pub struct StagingGc {
     arrivals: Notify,
 }
 
-/// Keeps an archive that no job has yet.
+/// Keeps an archive from being removed while no job has it yet.
 pub struct Pin(#[expect(dead_code, reason = "held for its drop")] Arc<()>);
 
 impl StagingGc {
@@ -32,7 +33,7 @@ impl StagingGc {
         Self { readers, files, retention, pinned: Mutex::default(), arrivals: Notify::new() }
     }
 
-    /// Comes before the archive gets its name.
+    /// Pins an archive. This must be called before the archive is stored under that name.
     pub async fn pin(&self, name: String) -> Pin {
         let mut pinned = self.pinned.lock().await;
         let pin = pinned.get(&name).and_then(Weak::upgrade).unwrap_or_default();
@@ -53,7 +54,7 @@ impl StagingGc {
         }
     }
 
-    /// Returns how many are left, or on their way.
+    /// Removes the archives that are neither needed nor pinned. Returns how many are left, or on their way.
     async fn tidy(self: &Arc<Self>) -> Result<usize> {
         let _not_in_a_backup = self.retention.purging.lock().await;
         self.pinned.lock().await.retain(|_, pin| pin.strong_count() > 0);
@@ -66,7 +67,7 @@ impl StagingGc {
                 if is_needed || pinned.contains_key(&name) {
                     left += 1;
                 } else {
-                    // Freeing a large file takes long, and happens only once this is closed, outside the lock.
+                    // Freeing a large file takes long. Keeping it open puts that off until after the lock is released.
                     let _open = std::fs::File::open(staged.input(&name))?;
                     std::fs::remove_file(removed.push_mut(staged.input(&name)))?;
                     drop(pinned);

@@ -27,7 +27,8 @@ pub struct ClusterStats {
 
 struct Readings {
     totals: Totals,
-    /// Since the server started, by why they did not succeed.
+    /// The attempts that have ended since the server started, counted by why they failed. None counts those that
+    /// succeeded.
     attempts: BTreeMap<Option<Reason>, u64>,
     series: [Series; 3],
 }
@@ -58,7 +59,7 @@ impl Series {
         }
     }
 
-    /// `totals` have held since the last call.
+    /// Brings the series up to `now`, given that the cluster's totals have been `totals` since the last call.
     fn advance(&mut self, now: Instant, totals: &Totals) {
         loop {
             let until = now.min(self.ends);
@@ -68,7 +69,7 @@ impl Series {
                 return;
             }
             self.close(Timestamp::now().minus(now - self.ends), totals);
-            // After a long silence, most steps would only be dropped again.
+            // After a long silence most steps are skipped, since they would only be dropped again.
             let missed = ((now - self.ends).as_secs() / self.step.as_secs()).saturating_sub(self.capacity as u64);
             self.counted_until += self.step * missed as u32;
             self.ends = self.counted_until + self.step;

@@ -17,14 +17,14 @@ const KEPT: usize = 1024;
 pub struct Steps(Mutex<(HashMap<AttemptKey, Arc<Book>>, usize)>);
 
 pub struct Book {
-    /// Those that wait go in order.
+    /// Steps that wait for room take this lock, so that they start in the order of their arrival.
     turn: tokio::sync::Mutex<()>,
     freed: Notify,
-    /// With how many steps there have been.
+    /// The room that is left on each node, and how many steps the attempt has had.
     rooms: Mutex<(Vec<Room>, u32)>,
 }
 
-/// Given back when dropped.
+/// The CPUs and GPUs that one step holds. They are given back when this is dropped.
 pub struct Claim {
     book: Option<Arc<Book>>,
     pub number: u32,
@@ -41,7 +41,7 @@ impl Steps {
             .clone()
     }
 
-    /// None until it is time to ask which of them have ended.
+    /// Gives the known attempts if it is time to ask the Queue which of them have ended.
     pub fn due_for_review(&self) -> Option<Vec<AttemptKey>> {
         let (books, reviewed) = &mut *locked(&self.0);
         (books.len() > KEPT.max(2 * *reviewed)).then(|| books.keys().copied().collect())
@@ -64,7 +64,7 @@ impl Book {
         Claim { book: None, number: self.number(), parts }
     }
 
-    /// The step must fit once the others have ended.
+    /// Waits for room and claims it. The step must be one that fits once the other steps have ended.
     pub async fn claim(self: Arc<Self>, need: &StepNeed) -> Claim {
         let _turn = self.turn.lock().await;
         loop {

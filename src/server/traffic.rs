@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::messages::activity::Activity;
 use crate::model::locked;
 
-/// The present window counts, and the one before it.
+/// Requests are counted in windows of this length. The present window is reported, and the one before it.
 pub const WINDOW: Duration = Duration::from_secs(5);
 
 pub struct Traffic(Mutex<(Instant, [HashMap<Activity, u64>; 2])>);
@@ -33,7 +33,7 @@ impl Traffic {
         self.with_windows(|[_, present]| *present.entry(request).or_default() += 1);
     }
 
-    /// The commonest first.
+    /// The recent requests with their counts, the commonest first.
     pub fn recent(&self) -> Vec<(Activity, u64)> {
         let [mut all, present] = self.with_windows(|windows| windows.clone());
         present.into_iter().for_each(|(request, count)| *all.entry(request).or_default() += count);

@@ -13,7 +13,7 @@ use crate::model::ids::JobId;
 use crate::model::locked;
 use crate::model::target::{Action, Selection};
 
-/// For clients to come back after a restart.
+/// How long clients get to come back after a restart, before their interactive jobs are cancelled.
 const AFTER_RESTART: Duration = Duration::from_secs(60);
 
 pub struct TunnelBroker {
@@ -49,7 +49,7 @@ impl TunnelBroker {
         meeting
     }
 
-    /// After the receiver from `meet` has been dropped.
+    /// Removes an end that has stopped waiting. It is called after the receiver from `meet` has been dropped.
     pub fn leave(&self, own: Rendezvous) {
         let mut waiting = locked(&self.waiting);
         if waiting.get(&own).is_some_and(|waiter| waiter.met.is_closed()) {

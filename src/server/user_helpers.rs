@@ -39,14 +39,14 @@ pub struct UserHelpers {
     files: StoreFiles,
     /// Whether the server serves every user, so that a helper must change to its job's owner.
     shared: bool,
-    /// By ticket.
+    /// The helpers that login nodes have been asked to start, by the digest of their ticket.
     expected: Mutex<HashMap<Digest, oneshot::Sender<Connection>>>,
     homes: Mutex<HashMap<(Origin, String), Arc<Home>>>,
-    /// Also those whose logs are being kept.
+    /// The jobs whose `--on-end` command is running, or whose logs are being kept.
     pub notifying: Mutex<HashSet<JobId>>,
 }
 
-/// One user on one host.
+/// What the helpers of one user on one host share.
 pub struct Home {
     pub sending: Arc<Semaphore>,
     /// The helper that writes their logs, and when it was last used.
@@ -94,7 +94,7 @@ impl UserHelpers {
         connection.ok_or_else(|| io::Error::other(format!("{node} does not answer")))
     }
 
-    /// Into the folder that the job was submitted from, if the server can get there.
+    /// Delivers a task's results into the folder that the job was submitted from, if the server can get there.
     pub async fn deliver(&self, job: JobId, index: u32, user: &str, spec: &JobSpec) -> Result<(), BlobStreamError> {
         // A job from before the cluster grew was submitted on the founder's host.
         let is_elsewhere = self.files.replica.as_ref().is_some_and(|replica| replica.identity.id != FOUNDER);
@@ -107,7 +107,8 @@ impl UserHelpers {
         self.hand_over(&mut helper, job, index).await
     }
 
-    /// Does nothing if someone else has fetched the results meanwhile. The server's copy goes once the receiver has it on disk.
+    /// Sends a task's results to `receiver`, unless someone else has fetched them meanwhile. The server's copy is
+    /// removed once the receiver has them on disk.
     pub async fn hand_over(&self, receiver: &mut Connection, job: JobId, index: u32) -> Result<(), BlobStreamError> {
         let path = self.files.location.staged().result(job, index);
         let Some(file) = send_archive(receiver, format!("{job}.{index}"), path.clone()).await? else { return Ok(()) };
@@ -123,8 +124,8 @@ pub async fn answer_of(helper: &mut Connection) -> io::Result<Result<(), String>
     helper.receive().await?.ok_or_else(|| io::Error::other("the helper ended without a word"))
 }
 
-/// Sends a file whose first line is the targets of the archive that follows, and returns it. None, with nothing sent, if there
-/// is no such file.
+/// Sends a stored archive, whose first line lists its targets, and returns the open file. Gives None and sends nothing
+/// if there is no such file.
 pub async fn send_archive(
     receiver: &mut Connection,
     task: String,

@@ -14,9 +14,9 @@ pub struct Watches {
     by_job: Mutex<HashMap<JobId, Vec<Arc<Watcher>>>>,
     pub nodes: Notify,
     pub events: Notify,
-    /// For the one task that watches free space.
+    /// Notified after each commit, for the one task that watches free space.
     pub commits: Notify,
-    /// For the one that runs `--on-end` commands.
+    /// Notified when an `--on-end` command may be due, for the one task that runs those.
     pub notices: Notify,
     /// The jobs whose output waits on their nodes for a limit.
     pub held_output: tokio::sync::watch::Sender<BTreeSet<JobId>>,
@@ -43,7 +43,7 @@ pub struct Subscription {
 }
 
 impl Watches {
-    /// Every job starts out as changed.
+    /// Subscribes to changes of these jobs. Every job starts out as changed.
     pub fn subscribe(self: &Arc<Self>, jobs: Vec<JobId>, interest: Interest) -> Subscription {
         let watcher =
             Arc::new(Watcher { interest, changed: Mutex::new(jobs.iter().copied().collect()), wake: Notify::new() });

@@ -10,7 +10,7 @@ use crate::messages::agent::ToAgentActor;
 use crate::messages::wire::runner::Login;
 use crate::model::ids::AttemptKey;
 
-/// Or why the user cannot run here.
+/// A user's account on this node, or the reason why the user cannot run here.
 pub type Found = Result<Login, String>;
 
 /// A user's name, and that of the primary group that they submitted with.
@@ -23,7 +23,7 @@ pub struct Logins {
 }
 
 impl Logins {
-    /// None if the task has to wait, and is kept here.
+    /// Gives the task back with its owner's account. If that must be looked up first, it keeps the task and gives None.
     pub fn resolve(&mut self, start: Start, agent: &AgentMailbox) -> Option<(Start, Found)> {
         let user = &(start.job.owner.clone(), context::group(&start.job.environment).map(String::from));
         if let Some((_, found)) = self.known.get(user).filter(|(at, _)| at.elapsed() < users::KEPT_FOR) {
@@ -44,16 +44,16 @@ impl Logins {
         None
     }
 
-    /// Returns the tasks that waited for it.
+    /// Records the result of a look-up, and returns the tasks that waited for it.
     pub fn note(&mut self, user: Identity, found: Found) -> Vec<Start> {
         let waiting = self.waiting.remove(&user).unwrap_or_default();
-        // Users choose the names of groups.
+        // Users choose the names of groups, so without this they could make the map grow without end.
         self.known.retain(|_, (at, _)| at.elapsed() < users::KEPT_FOR);
         self.known.insert(user, (Instant::now(), found));
         waiting
     }
 
-    /// Returns whether it was waiting.
+    /// Drops a task that waits for a look-up. Returns whether there was one.
     pub fn forget(&mut self, key: AttemptKey) -> bool {
         self.waiting.values_mut().any(|waiting| waiting.extract_if(.., |start| start.key == key).count() > 0)
     }

@@ -1,6 +1,6 @@
 //! The memory that a node's tasks really use.
 //!
-//! The server counts reservations. What tasks without `--mem` use, and what files in memory take, only the node can see, so it
+//! The server counts what tasks request. What tasks without `--mem` use, and what files in memory take, only the node can see, so it
 //! measures that and reports it. Without cgroups the same measurement also enforces the limits.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -16,9 +16,11 @@ use crate::model::ids::{AttemptKey, JobId};
 use crate::model::memory::{MemoryFile, MemoryUse};
 use crate::model::time::Timestamp;
 
-/// Use below this part of the node's memory is not reported, and nor is a smaller change: each report is a commit.
+/// Memory use is reported only when it, or its change, is at least the node's memory divided by this. Each report costs
+/// a commit.
 const REPORT_STEP: u64 = 64;
-/// A node is exhausted with less than this part of its memory free, or than this many bytes if that is less.
+/// A node counts as out of memory when its free memory is below both its total divided by the first number, and the
+/// second number of bytes.
 const EXHAUSTED_BELOW: (u64, u64) = (10, 1 << 30);
 const MOST_FILES_NAMED: usize = 3;
 /// A file's time comes from a clock that lags by up to a tick.
@@ -31,9 +33,10 @@ pub struct Watched {
     pub runner: Pid,
     pub uid: u32,
     pub began_at: Timestamp,
-    /// Zero is none.
+    /// The task's limit. Zero means that it has none.
     pub limit: u64,
-    /// What the server has set aside for it. Only a job that has been evicted or is exclusive has that without a limit.
+    /// The memory that the server has set aside for the task. A task without a limit has some only if its job is
+    /// exclusive or has been evicted.
     pub reserved: u64,
     pub usage: TaskMemory,
 }
@@ -41,15 +44,15 @@ pub struct Watched {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TaskMemory {
     pub now: u64,
-    /// These two are measured only without cgroups.
+    /// This field and the next are measured only on a node without cgroups.
     pub peak: u64,
     pub mapped_files: u64,
 }
 
-/// Goes to a blocking thread for each measurement, and comes back with it.
+/// Measures the node's memory. It is moved to a blocking thread for each measurement, and comes back with the result.
 pub struct Meter {
     cgroup: Option<NodeCgroup>,
-    /// What all tasks together may use.
+    /// The bytes that all tasks together may use.
     memory: u64,
     /// The entries of `/dev/shm`, and its size when they were listed.
     listing: (u64, Vec<shared_memory::SharedFile>),
@@ -110,7 +113,7 @@ impl Meter {
         for entry in self.entries() {
             if known.contains(&entry.path) || active.get(&entry.uid).is_some_and(|since| is_since(entry, *since)) {
                 of_tasks.insert(entry.path.clone());
-                // It may be part of a running task's reservation.
+                // The file may be covered by the memory that a running task has requested.
                 let is_covered =
                     tasks.iter().any(|task| task.uid == entry.uid && task.limit > 0 && is_since(entry, task.began_at));
                 sum += if is_covered { 0 } else { entry.bytes };
@@ -130,7 +133,7 @@ impl Meter {
     }
 }
 
-/// Without cgroups. Returns the shared memory that the tasks have mapped.
+/// Measures the tasks' processes on a node without cgroups. Returns the bytes of shared memory that they have mapped.
 fn measure_processes(tasks: &mut [Watched], memory: u64) -> u64 {
     let trees: Vec<HashSet<Pid>> = tasks.iter().map(|task| tree::descendants(task.runner)).collect();
     let resident: Vec<_> = trees.iter().map(memory::resident).collect();
@@ -148,14 +151,16 @@ fn measure_processes(tasks: &mut [Watched], memory: u64) -> u64 {
     resident.iter().map(|tree| tree.shared).sum()
 }
 
-/// Without cgroups: the tasks that are over their limits; and if the others together use what the node does not have, one of those.
+/// Chooses the tasks to kill on a node without cgroups: all that are over their limits, and one more if the others
+/// together use more than the node has.
 pub fn offenders(tasks: &[Watched], memory: u64) -> Vec<(AttemptKey, StopCause)> {
     let (limited, unlimited): (Vec<&Watched>, Vec<&Watched>) = tasks.iter().partition(|task| task.limit > 0);
     let over_limit = limited.iter().filter(|task| task.usage.now > task.limit);
-    // Reserved memory that lies unused may be borrowed, up to half of it: a task can grow fast between two looks.
+    // Other tasks may borrow only half of the memory that a task has requested and not used, since that task can grow
+    // fast between two measurements.
     let kept: u64 = limited.iter().map(|task| task.limit - task.limit.saturating_sub(task.usage.now) / 2).sum();
     let missing = unlimited.iter().map(|task| task.usage.now).sum::<u64>().saturating_sub(memory.saturating_sub(kept));
-    // The youngest whose end is enough loses the least work.
+    // Of the tasks whose end frees enough memory, the youngest loses the least work.
     let excess = |task: &Watched| task.usage.now.saturating_sub(task.reserved);
     let youngest = unlimited.iter().filter(|task| excess(task) >= missing).max_by_key(|task| task.began_at);
     let victim =
@@ -166,7 +171,7 @@ pub fn offenders(tasks: &[Watched], memory: u64) -> Vec<(AttemptKey, StopCause)>
         .collect()
 }
 
-/// What the server should know of a node with this much memory, which has last told it `reported`. None if that will do.
+/// Gives the memory use to tell the server, or None if `reported`, which it was last told, is still close enough.
 pub fn report(
     tasks: &[Watched],
     left_behind: u64,

@@ -45,16 +45,17 @@ use crate::net::connection::{Connection, Duplex, Stream};
 use crate::net::lock::Lock;
 use crate::net::unix;
 
-/// With this much output unsent, tasks' pipes block: what may wait on disk, and in memory if the disk fails.
+/// Tasks' pipes block once this many bytes of output are unsent. The first bound is for output in the journal, and the
+/// second for output in memory, where it stays if the disk is failing or slow.
 const SPOOL_BYTES: u64 = 1 << 30;
 const MEMORY_BYTES: u64 = 8 << 20;
-/// Up to this many are started ahead of need, one for each CPU, so that a first burst of tasks does not wait for them.
+/// One runner for each CPU is started ahead of need, up to this many, so that a first burst of tasks need not wait.
 const WARM_RUNNERS: u64 = 256;
-/// They start one by one, so that the Agent goes on answering.
+/// The pause between two runners that are started ahead of need.
 const WARM_INTERVAL: Duration = Duration::from_millis(1);
 /// How many runners may be starting at once for tasks that wait.
 const SPAWNS_AT_ONCE: usize = 4;
-/// Kept for the server, the journal, and tasks that call `dunlin`.
+/// The descriptors that runners may not take. They are for the server, the journal, and tasks that call `dunlin`.
 const OWN_DESCRIPTORS: u64 = 256;
 
 pub enum RunnerEvent {
@@ -68,15 +69,15 @@ pub enum RunnerEvent {
     SetHooks(Hooks),
     WatchdogDue,
     Measured(Box<Meter>, Measurement),
-    /// Goes on until this time since boot.
+    /// Tries again to kill what dead runners have left, until this time since boot.
     KillOrphans(Duration),
 }
 
 /// What confines a node's tasks.
 pub struct Confinement {
-    /// The memory that all of them together may use.
+    /// The bytes of memory that all tasks together may use.
     pub memory: u64,
-    /// What the node offers, which may be more than it has.
+    /// The bytes of memory that the node offers, which may be more than it has.
     pub offered_memory: u64,
     /// The CPUs to hand out, if each task is confined to its own.
     pub cpus: CpuPool,
@@ -104,10 +105,10 @@ pub struct Runners {
     /// Commands for tasks that wait for a runner or for their script.
     early_commands: Vec<(AttemptKey, ToRunner)>,
     last_number: u64,
-    /// The most recently used last: it is the likeliest to have the next task's job.
+    /// The idle runners, the most recently used last. That one is the likeliest to have the next task's job already.
     idle: Vec<u64>,
     busy: HashMap<AttemptKey, u64>,
-    /// Those that are owed credit.
+    /// The runners that are owed credit to send more output.
     owed: HashSet<u64>,
     /// Runners that died, each with its task.
     dead: Vec<(Pid, Option<AttemptKey>)>,
@@ -121,7 +122,7 @@ struct Runner {
     job: Option<(Assignment, Option<Rc<ScriptFile>>)>,
     task: Option<Task>,
     cpus: Vec<usize>,
-    /// What its last task left that cannot be killed.
+    /// The runner's last task, if it left a process that cannot be killed.
     stuck: Option<StuckTask>,
     credit_owed: usize,
 }
@@ -187,7 +188,7 @@ impl Runners {
         }
     }
 
-    /// Reaps the Agent's children from now on, and starts the first runners.
+    /// Has the Agent reap its children from now on, and starts the first runners.
     pub fn attend(agent: &AgentMailbox, cpus: u64) -> io::Result<()> {
         let mut signals = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::child())?;
         agent.send(ToAgentActor::Executor(RunnerEvent::ChildEnded));
@@ -268,7 +269,7 @@ impl Runners {
             row,
         };
         let prolog_time = if hooks.prolog.is_some() { HOOK_TIME } else { Duration::ZERO };
-        // Staging in takes as long as it takes.
+        // The time limit does not cover staging in, so a start that stages files gets no deadline.
         let limit = spec.time_limit().filter(|_| spec.stage_in.is_empty() && !spec.transfers());
         let abort = limit.map(|limit| (since_boot() + prolog_time + limit, StopCause::TimeLimit));
         let memory = Watched {
@@ -315,7 +316,8 @@ impl Runners {
         self.end(key, Outcome::without_status(Reason::Launch, error, Timestamp::now()), EndSummary::default(), state);
     }
 
-    /// A task that finds its memory taken goes back to the server, which hears why first.
+    /// Starts a task, or lets it wait for a runner, an account or its script. If its memory is taken, the task goes
+    /// back to the server, after the report that shows this.
     fn start_if_it_fits(&mut self, start: Start, state: &mut AgentState, agent: &AgentMailbox) {
         if !self.has_memory_for(&start, state.memory()) {
             self.early_commands.retain(|(key, _)| *key != start.key);

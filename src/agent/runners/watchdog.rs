@@ -18,13 +18,13 @@ use crate::model::outcome::{Outcome, Reason};
 use crate::model::time::Timestamp;
 use crate::model::units::format_size;
 
-/// Only while there is something to look at.
+/// How often the watchdog looks. It looks only while tasks run or memory is in use.
 const WATCHDOG_INTERVAL: Duration = Duration::from_millis(200);
-/// A task that reserves memory starts on a measurement that is no older.
+/// A task that requests memory starts only on a measurement that is no older than this.
 const FRESH_FOR: Duration = Duration::from_millis(20);
 
 pub struct Watchdog {
-    /// None while it is measuring.
+    /// None while the meter is away on another thread, measuring.
     meter: Option<Box<Meter>>,
     has_timer: bool,
     measured_at: Option<Duration>,
@@ -62,13 +62,14 @@ impl Watchdog {
     }
 }
 
-/// What a task needs to find free on its node. An exclusive one is charged for all, but needs only its `--mem`.
+/// The bytes that a task must find free on its node. An exclusive task is charged for all memory, but needs only its
+/// `--mem`.
 fn needed(start: &Start) -> u64 {
     if start.job.spec.exclusive { start.job.spec.resources.mem } else { start.resources.mem }
 }
 
 impl Runners {
-    /// A task that has yet to say that it has started is too young to hold much.
+    /// The tasks to measure. One that has yet to report its start is too young to hold much memory.
     fn watched(&self) -> Vec<Watched> {
         self.tasks().filter(|(.., task)| task.started).map(|(.., task)| task.memory).collect()
     }
@@ -91,7 +92,7 @@ impl Runners {
         self.measure(agent);
     }
 
-    /// On another thread, since reading the memory of a process can block.
+    /// Starts a measurement on another thread, since reading the memory of a process can block.
     fn measure(&mut self, agent: &AgentMailbox) {
         let Some(mut meter) = self.watchdog.meter.take() else { return };
         let (tasks, active) = (self.watched(), std::mem::take(&mut self.watchdog.active));
@@ -147,7 +148,8 @@ impl Runners {
             && (self.watchdog.is_outdated || self.tasks().any(|(.., task)| task.started && task.memory.limit == 0))
     }
 
-    /// By the figures that the server has been sent, so that it will not grant the task again at once.
+    /// Whether the task's memory is free. This goes by the figures that the server has been sent, so that the server
+    /// does not grant a declined task again at once.
     pub(super) fn has_memory_for(&self, start: &Start, used: &MemoryUse) -> bool {
         if needed(start) == 0 || *used == MemoryUse::default() {
             return true;
@@ -163,7 +165,8 @@ impl Runners {
         let hung = |(number, runner, task): (u64, &Runner, &Task)| {
             let (at, cause) = task.abort.filter(|(at, _)| !task.started && now >= *at)?;
             runner.socket.send(ToRunner::Stop(cause));
-            // Not before the next watchdog, so that the runner has the cause by the time that it wakes.
+            // The kill waits for the watchdog's next look, so that the runner knows the cause by the time that it
+            // wakes.
             if task.abort_sent.replace(true) {
                 tree::signal_descendants(runner.pid, Signal::KILL);
             }
@@ -191,7 +194,7 @@ impl Runners {
         let (node, peak) = (&self.setup.node, outcome.usage.map_or(0, |usage| usage.peak_mem as u64));
         match outcome.reason {
             Some(Reason::OutOfMemory) => outcome.out_of_memory(node),
-            // It had nearly all of the node, so no other work is to blame.
+            // The task had nearly all of the node's memory, so no other work is to blame.
             Some(Reason::Evicted) if peak >= self.confinement.memory / 10 * 9 => outcome.out_of_memory(node),
             Some(Reason::Evicted) => {
                 let cause = format!("{node} ran out of memory, and it was killed while using {}", format_size(peak));

@@ -22,12 +22,13 @@ use crate::server::watches::{Interest, Watches};
 use crate::store::{self, Reader};
 
 const PAGE_TASKS: usize = 2000;
-/// A submit waits this long at most for its events, which a reader of the log expects to find.
+/// A submit waits at most this long for its events to be written, since a reader of the log expects to find them.
 const FIRST_PATIENCE: Duration = Duration::from_secs(20);
-/// So that a busy job's changes are taken together, and cost a bounded part of a core.
+/// The pause between two writes for one job. It gathers a busy job's changes, and bounds the CPU that they cost.
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// Each stretch ends at its position, and begins where the one before has ended.
+/// What the log says of a job's tasks, as ranges. Each range ends at its position, and begins where the one before
+/// ends.
 type Account = Vec<(Position, Logged)>;
 
 pub struct CondorLogs {
@@ -44,7 +45,8 @@ impl CondorLogs {
         let _ = tokio::time::timeout(FIRST_PATIENCE, first_events).await;
     }
 
-    /// `fresh` is for a job that has only now been submitted, and is dropped once the logs say so.
+    /// Starts to keep the job's log, unless that is being done. `fresh` is given for a job that has just been
+    /// submitted, and is dropped once its submit is in the log.
     pub fn keep(self: &Arc<Self>, job: JobId, fresh: Option<oneshot::Sender<()>>) {
         if locked(&self.user_helpers.notifying).insert(job) {
             actix_rt::spawn(self.clone().follow(job, fresh));
@@ -102,7 +104,8 @@ impl CondorLogs {
         self.watches.notices.notify_one();
     }
 
-    /// The outer error is one after which nobody knows what was written.
+    /// Has a helper write one page. After the outer error nobody knows what was written; the inner one is the helper's
+    /// answer.
     async fn write(
         &self,
         origin: &Origin,
@@ -123,7 +126,8 @@ impl CondorLogs {
     }
 }
 
-/// Also gives the account as it will be once that page is written. None if the job is gone.
+/// Reads the next changes to log, and gives them with the account as it will be once they are written. None means that
+/// the job is gone.
 fn next_page(store: &Reader, id: JobId, old: &Account) -> store::Result<Option<(LogPage, Account)>> {
     let Some((job, spec)) = store.job(id)?.zip(store.spec(id)?) else { return Ok(None) };
     let (mut tasks, mut new, mut at) = (Vec::new(), Account::new(), 0);

@@ -19,17 +19,17 @@ use crate::server::requests::{Exchange, Served};
 use crate::store::{PAGE_ROWS, Reader};
 
 const UNFINISHED: &[State] = &[State::Waiting, State::Held, State::Running];
-/// Few enough that the client works on one page while the next is read.
+/// A page is small enough that the client works on one while the next is read.
 const JOBS_PER_PAGE: usize = 500;
 
 struct CompatListing {
     query: CompatListingQuery,
     viewer: Option<String>,
-    /// None until they have been looked up.
+    /// The jobs that are left to list. It is None until they have been looked up.
     jobs: Option<VecDeque<JobId>>,
-    /// How many to look up for the next page.
+    /// How many jobs to look up for the next page.
     ahead: usize,
-    /// Of the first job, once it has been begun: what is left, and what has been found unstarted.
+    /// For a first job that is partly listed: the positions that are left, and in the next field those found unstarted.
     spans: Option<VecDeque<Range<Position>>>,
     unstarted: BTreeMap<State, Vec<Part>>,
 }
@@ -55,7 +55,7 @@ impl CompatListing {
                 if self.query.newest_first { ids.into_iter().rev().collect() } else { ids.into() }
             }
         };
-        // Twice as many as the last page had, so that few are read in vain.
+        // This reads twice as many jobs as the last page had, so that few are read in vain.
         let ids = Vec::from_iter(jobs.iter().copied().take(self.ahead));
         let mut views: FxHashMap<JobId, _> =
             store.these_jobs(ids.clone())?.into_iter().map(|found| (found.0.id, found)).collect();
@@ -94,7 +94,7 @@ impl CompatListing {
         Ok(page)
     }
 
-    /// Up to a page of them. Returns how many rows that took.
+    /// Adds up to a page of the job's tasks to its entry. Returns how many rows that took.
     fn add_tasks(
         &mut self,
         store: &Reader,

@@ -10,7 +10,7 @@ use crate::model::locked;
 use crate::model::spec::JobSpec;
 use crate::store::{self, Reader};
 
-/// Beyond about this many bytes, it begins anew.
+/// The cache is emptied when it has grown beyond about this many bytes.
 const MOST_BYTES: usize = 64 << 20;
 const BYTES_PER_JOB: usize = 32;
 
@@ -25,7 +25,7 @@ struct Known {
 }
 
 impl JobSummaries {
-    /// The revision must be the store's latest.
+    /// Gives a job's summary. `revision` must be the latest that the store has.
     pub fn of(&self, store: &Reader, job: JobId, revision: u32) -> store::Result<Option<Arc<JobSpec>>> {
         if let Some(summary) = locked(&self.0).by_revision.get(&(job, revision)) {
             return Ok(Some(summary.clone()));

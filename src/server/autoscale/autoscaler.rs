@@ -24,11 +24,12 @@ use crate::server::node_connections::NodeConnections;
 use crate::server::raft::members::Membership;
 use crate::server::watches::Watches;
 
-/// Between listings: the least, and the most. A site's scheduler is not to be pestered.
+/// The shortest and the longest pause between two listings of the provider. They keep the load on a site's scheduler
+/// low.
 const LIST_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
-/// After this long, a submit whose answer was lost would have shown.
+/// If the answer to a submit was lost, its allocation would show in a listing within this time.
 const DOUBT: Duration = Duration::from_secs(150);
-/// For a node that a command has started.
+/// How long a node that a pool's own command has started gets to join.
 const JOIN_WITHIN: Duration = Duration::from_secs(20 * 60);
 const GIVEN_UP_AT_ONCE: usize = 32;
 
@@ -46,9 +47,10 @@ pub struct Autoscaling {
 struct Autoscaler {
     shared: Arc<Autoscaling>,
     pool: Pool,
-    /// By tag: since when nothing has had use for it.
+    /// For each allocation, by its tag, since when no work has needed it.
     unneeded: HashMap<String, Instant>,
-    /// Of the last listing, and of the last change that another would bear out.
+    /// When the provider was last listed. The next field says when the pool last made a change that a listing should
+    /// show.
     listed_at: Option<Instant>,
     stirred_at: Instant,
 }
@@ -76,7 +78,7 @@ pub async fn run(shared: Arc<Autoscaling>, pool: Pool) {
 }
 
 impl Autoscaler {
-    /// Returns whether the pool goes on.
+    /// Looks at the demand once, and asks for allocations or gives them up. Returns false once the pool is gone.
     async fn tend(&mut self) -> io::Result<bool> {
         let (name, shared) = (self.pool.settings.name.clone(), self.shared.clone());
         let removal = locked(&shared.pools.all).get(&name).map(|stored| (stored.is_removed, stored.is_abandoned));
@@ -97,7 +99,8 @@ impl Autoscaler {
         let (settings, now) = (&self.pool.settings, Timestamp::now());
         let (queued, taken) =
             (self.pool.count(Stage::Queued), self.pool.allocations.iter().filter(|one| one.is_likely()).count() as u32);
-        // After a failure, and until a node has shown what they are like, one is tried at a time.
+        // Only one allocation is asked for at a time after a failure, and until a node has shown what the pool's nodes
+        // are like.
         let at_once = if self.pool.failures > 0 || (self.pool.seen.is_none() && settings.cpus.is_none()) {
             1
         } else {
@@ -141,7 +144,8 @@ impl Autoscaler {
         matches!(changed, Some(Ok(()) | Err(NodeChangeError::UnknownNode(_))))
     }
 
-    /// Returns how many nodes are idle, and kept for work that needs more of them.
+    /// Moves each allocation to the stage that its node shows. Returns how many nodes are idle but kept for work that
+    /// needs several.
     async fn follow_nodes(&mut self, demand: &ScaleDemand) -> u32 {
         let (mut spare, mut queued, patience) =
             (0, 0, if self.pool.is_removed { Duration::ZERO } else { self.pool.settings.idle.max(TICK) });
@@ -173,7 +177,7 @@ impl Autoscaler {
                 (Stage::Running | Stage::Draining, _) if record.is_none_or(|node| node.presence == Presence::Gone) => {
                     Stage::Ending
                 }
-                // First this, so that no task starts there as it goes.
+                // The node is drained first, so that no task starts there while it is given up.
                 (Stage::Running, _)
                     if is_unneeded
                         && self
@@ -217,7 +221,7 @@ impl Autoscaler {
             );
             allocation.id = allocation.id.or(listed.flatten().map(|(id, _)| id.clone()));
             let (has_ended, is_stuck) = match listed {
-                // Its node shows that it is there, whatever keeps it out of the listing.
+                // The allocation's node is connected, so the allocation exists, whatever keeps it out of the listing.
                 Some(None)
                     if self.shared.node_connections.connected().iter().any(|node| node.name() == allocation.node) =>
                 {
@@ -243,7 +247,8 @@ impl Autoscaler {
             reviewed.push((allocation, has_ended, is_stillborn));
         }
         let giving_up = reviewed.iter().map(async |(allocation, has_ended, is_stillborn)| {
-            // One that is not listed before its node has joined may only be hidden, so it is cancelled before it is forgotten.
+            // An allocation that is missing from the listing before its node has joined may only be hidden, so it is
+            // cancelled before it is forgotten.
             let is_due = allocation.stage == Stage::Ending && (!has_ended || *is_stillborn);
             OptionFuture::from(is_due.then(|| provider::give_up(&self.pool.settings, allocation))).await
         });
@@ -254,7 +259,7 @@ impl Autoscaler {
                 Some(Ok(())) if listing.is_none() => {
                     has_ended = allocation.id.is_some() || Timestamp::now().since(allocation.asked_at) > DOUBT;
                 }
-                // One that has just ended cannot be cancelled, and the next listing shows that.
+                // An allocation that has just ended cannot be cancelled, and the next listing shows that.
                 Some(Err(cause)) if listing.is_some() => tracing::debug!(%cause, "cannot give up an allocation"),
                 Some(Err(cause)) => self.fail(cause),
                 _ => {}
@@ -289,7 +294,8 @@ impl Autoscaler {
             Ok(id) => self.pool.allocations[at].id = Some(id),
             Err(cause) => {
                 self.pool.allocations.pop();
-                // It may have been made all the same, so it is looked for and given up. A start is known to be over.
+                // The allocation may have been made despite the error, so it is looked for and given up. A pool's own
+                // start command is known to have ended, so its id is set.
                 let id = (settings.provider == Provider::Commands).then(|| allocation.node.clone());
                 self.pool.allocations.extend(matches!(cause, Fault::Failed(_)).then_some(Allocation {
                     stage: Stage::Ending,

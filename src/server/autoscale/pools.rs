@@ -57,9 +57,9 @@ impl Pools {
                 || (has_failed && pool.allocations.iter().all(|one| one.stage == Stage::Ending));
             pool.allocations.iter().any(Allocation::is_likely) && !is_stuck
         };
-        // An autoscaler may be about to store one more, so the first look comes after a tick.
+        // An autoscaler may be about to store one more allocation, so the first look comes after a tick.
         let mut goes_on = !before.is_empty();
-        // Enough for a start that is under way, and then its stop.
+        // This time is enough for a start that is under way, and then for its stop.
         while goes_on && began.elapsed() < 2 * super::provider::PATIENCE + VACANT_FOR {
             *locked(&self.vacated_at) = Some(Instant::now());
             tokio::time::sleep(TICK).await;
@@ -101,7 +101,7 @@ impl Pools {
         Ok(result)
     }
 
-    /// Returns whether there is such a pool.
+    /// Marks a pool as removed, so that its autoscaler winds it down. Returns whether there is such a pool.
     pub async fn remove(&self, name: &str, force: bool) -> io::Result<bool> {
         self.change(name, |pool| {
             pool.as_mut().map(|pool| (pool.is_removed, pool.is_abandoned) = (true, force)).is_some()

@@ -17,7 +17,7 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 /// A user's own defaults, such as `SQUEUE_PARTITION`, would hide the pool's allocations from these commands.
 const FILTER_PREFIXES: [&[u8]; 2] = [b"SQUEUE_", b"SCANCEL_"];
 
-/// A line on what went wrong.
+/// Why a provider's command failed, in one line.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     /// The command has done nothing at all.
@@ -27,7 +27,7 @@ pub enum Fault {
     Failed(String),
 }
 
-/// Gives stdout.
+/// Runs one of the provider's commands, and gives its stdout.
 async fn run(
     settings: &PoolSettings,
     words: Vec<OsString>,
@@ -51,7 +51,7 @@ async fn run(
     let group = child.id().and_then(|id| Pid::from_raw(id as i32));
     let running = async {
         if let Some(mut stdin) = child.stdin.take() {
-            // It need not read any.
+            // The command need not read its input, so a failure to write is ignored.
             let _ = stdin.write_all(input).await;
         }
         child.wait_with_output().await
@@ -79,7 +79,8 @@ fn shell(code: &OsText) -> Vec<OsString> {
     vec!["/bin/sh".into(), "-c".into(), code.as_os_str().into()]
 }
 
-/// It starts a node. The token is in it, so that it is on no command line, and the node needs no shared file.
+/// The script that starts a node. The token is in the script, so that it is on no command line and the node needs no
+/// shared file.
 fn script(settings: &PoolSettings, node: &str) -> Vec<u8> {
     let PoolSettings { name, time, cpus, mem, gpus, labels, binary, token, .. } = settings;
     let amounts = [
@@ -101,7 +102,8 @@ fn script(settings: &PoolSettings, node: &str) -> Vec<u8> {
     [before.as_bytes(), &command, after.as_bytes()].concat()
 }
 
-/// Gives its id. In another Slurm cluster than the local one, that is `ID;CLUSTER`.
+/// Asks the provider for an allocation, and gives its id. In another Slurm cluster than the local one, that is
+/// `ID;CLUSTER`.
 pub async fn ask(
     settings: &PoolSettings,
     Allocation { tag, node, .. }: &Allocation,
@@ -109,7 +111,7 @@ pub async fn ask(
 ) -> Result<String, Fault> {
     let (seconds, log, script) = (settings.time.as_secs(), &*log.to_string_lossy(), script(settings, node));
     let clock = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
-    // The user's options come between those that they may change and those that they must not.
+    // The user's options come after those that they may override, and before those that they must not.
     let (mut all, last) = match settings.provider {
         Provider::Slurm => (
             words(["sbatch", "-o", &log.replace('%', "%%")]),
@@ -158,7 +160,7 @@ fn slurm_clusters(settings: &PoolSettings, allocations: &[Allocation]) -> BTreeS
 /// By tag, the id of each of the user's allocations that has not ended, and whether it is stuck.
 pub type Listing = HashMap<String, (String, bool)>;
 
-/// None where that cannot be known.
+/// Lists the user's allocations. Gives None for a provider that cannot list them.
 pub async fn list(settings: &PoolSettings, user: &str, allocations: &[Allocation]) -> Result<Option<Listing>, Fault> {
     let mut listing = Listing::new();
     match settings.provider {
@@ -184,7 +186,7 @@ pub async fn list(settings: &PoolSettings, user: &str, allocations: &[Allocation
     Ok(Some(listing))
 }
 
-/// `name_at` is the column with the job's name. `squeue -M` may name each cluster above its jobs.
+/// Parses a listing. `name_at` is the column with the job's name. `squeue -M` may name each cluster above its jobs.
 fn entries<'a>(
     text: &'a str,
     name_at: usize,

@@ -10,7 +10,7 @@ use crate::model::Invalid;
 use crate::model::node::NodeState;
 use crate::store::StoreError;
 
-/// `named` are the nodes to probe closely.
+/// Examines the whole cluster. `named` are the nodes to probe closely.
 pub async fn examine(cluster: &Cluster, named: &[String]) -> Result<Diagnosis, Invalid> {
     let unreadable = |error: StoreError| Invalid(format!("the server cannot read its store: {error}"));
     let (probed, queued, lagging) =

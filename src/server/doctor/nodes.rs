@@ -18,9 +18,9 @@ use crate::server::cluster::Cluster;
 use crate::server::node_connections;
 use crate::store::{Reader, Result};
 
-/// Around the sizes at which packets, jumbo frames and TLS records end.
+/// The sizes of the echoes, in bytes. They lie around the sizes at which packets, jumbo frames and TLS records end.
 const SIZES: [usize; 6] = [64, 1200, 3000, 10_000, 20_000, 100_000];
-/// The quickest counts, since anything can delay one.
+/// How often each size is tried. The quickest try counts, since anything can delay one.
 const TRIES: usize = 3;
 const SAMPLE: usize = 64;
 const ECHO_TIMEOUT: Duration = Duration::from_secs(2);
@@ -97,8 +97,8 @@ async fn echo(node: &Mailbox<ToNode>, bytes: usize) -> Option<Echo> {
     tokio::time::timeout(ECHO_TIMEOUT, echo).await.ok()?.ok()
 }
 
-/// What is odd about its round trips, if anything.
-async fn sweep(node: &Mailbox<ToNode>) -> Option<String> {
+/// Sends a node echoes of each size, and says what is odd about their round trips, if anything.
+async fn probe_sizes(node: &Mailbox<ToNode>) -> Option<String> {
     let (name, mut quickest) = (node.name(), [Duration::MAX; SIZES.len()]);
     let began = std::time::Instant::now();
     for at in (0..TRIES).flat_map(|_| 0..SIZES.len()).take_while(|_| began.elapsed() < 2 * ECHO_TIMEOUT) {
@@ -135,7 +135,7 @@ pub async fn probe(cluster: &Cluster, named: &[String]) -> std::result::Result<V
     nodes.retain(|node| has_answered(node.name()) && (wanted.is_empty() || wanted.contains(node.name())));
     nodes.shuffle(&mut rand::rng());
     nodes.truncate(SAMPLE.max(wanted.len()));
-    let odd = join_all(nodes.iter().map(sweep)).await.into_iter().flatten();
+    let odd = join_all(nodes.iter().map(probe_sizes)).await.into_iter().flatten();
     let silent = silent.into_iter().map(|(name, _)| format!("{name} does not answer within {ECHO_TIMEOUT:?}"));
     let skewed =
         answered.iter().filter(|(_, echo)| echo.lead.abs() >= SKEW_SECONDS).map(|(name, Echo { lead, .. })| {

@@ -12,13 +12,14 @@ use crate::server::http::STUCK_AFTER;
 use crate::server::traffic;
 
 const SATURATED_FOR: Duration = Duration::from_secs(3);
-/// The median of at least that many commits, or the slowest hundredth.
+/// Commits count as slow if the median of at least that many takes longer than the first time, or the slowest hundredth
+/// longer than the second.
 const SLOW_COMMITS: (Duration, u64, Duration) = (Duration::from_millis(100), 20, Duration::from_secs(2));
-/// Requests of one kind by one user, in two windows at most.
+/// This many requests of one kind by one user, within the last two windows of traffic, count as a flood.
 const FLOOD: u64 = 3000;
 
 pub async fn examine(cluster: &Cluster) -> Vec<Finding> {
-    // One that has only just been given a message gets its time to take that.
+    // An actor that has only just been given a message gets time to take it before it counts as stuck.
     let standstill = |meter: &Meter| Some(meter.standstill()?.1);
     let is_in_doubt = |length: Duration| (STUCK_AFTER / 10..STUCK_AFTER).contains(&length);
     let mut tries = 0..25;

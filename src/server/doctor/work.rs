@@ -15,13 +15,13 @@ use crate::server::retention::what_to_prune;
 use crate::store::Result;
 
 const MOST_UNFIT_JOBS: usize = 5;
-/// The advice on each reads all jobs.
+/// Only this many limits on output are reported, since the advice on each reads all jobs.
 const MOST_OUTPUT_LIMITS: usize = 5;
 const WAITING_FOR: Duration = Duration::from_secs(10);
-/// CPUs count as idle if this part of them is, at two looks this far apart.
+/// CPUs count as idle if at least their number divided by the first value is idle, at two looks this far apart.
 const IDLE: (u64, Duration) = (4, Duration::from_millis(200));
 
-/// Nothing if the Queue does not answer, which is a finding of its own.
+/// Finds the work that does not get done. It finds nothing if the Queue does not answer, which is a finding of its own.
 pub async fn examine(cluster: &Cluster) -> Result<Vec<Finding>> {
     let (count, misfits) = cluster
         .queue
@@ -114,7 +114,8 @@ async fn idle_cpus(cluster: &Cluster) -> Result<Option<Finding>> {
     Ok(Finding::of(Trouble::IdleCpus, format!("{idle} of {all} CPUs are idle while work waits"), evidence, advice))
 }
 
-/// None where its owner has asked for the wait, it is about to end, or another finding covers it.
+/// Words for why a job waits beside idle CPUs. It is None if the owner asked for the wait, if the wait is about to end,
+/// or if another finding covers it.
 fn obstacle(reason: WaitReason) -> Option<&'static str> {
     use WaitReason::*;
     match reason {

@@ -51,7 +51,8 @@ impl Replica {
         path.strip_prefix(self.location.folder()).unwrap_or(path).into()
     }
 
-    /// Of one report, whose chunks for a job lie side by side.
+    /// Sends the large output of one report to the other servers. A job's chunks in that report lie side by side in its
+    /// segment.
     pub async fn share_output(&self, segment: i64, events: &[Event]) -> io::Result<()> {
         let mut spans: HashMap<_, Range<u64>> = HashMap::new();
         for event in events {
@@ -99,7 +100,7 @@ impl StoreFiles {
     pub async fn keep_staged(&self, file: IncomingFile, path: PathBuf, is_by_content: bool) -> io::Result<()> {
         let staged = self.location.staged();
         match &self.replica {
-            // That this server has it does not show that the others do.
+            // The file is always shared, since its being here does not show that the other servers have it.
             Some(replica) => replica.share_file(file, &path).await,
             None => {
                 spawn_blocking(move || {
@@ -110,7 +111,8 @@ impl StoreFiles {
         }
     }
 
-    /// `removing` gives the paths that it has removed here, which then go on the other servers too.
+    /// Runs `removing`, which gives the paths that it has removed on this server, and then removes those on the other
+    /// servers too.
     pub async fn remove_everywhere<T, E: From<io::Error>>(
         &self,
         removing: impl Future<Output = Result<(T, Vec<PathBuf>), E>>,

@@ -41,7 +41,7 @@ impl Replica {
             self.route.send_if_modified(|route| {
                 *route = match (&*route, leader) {
                     (Route::Here, _) | (Route::Nowhere, None) => return false,
-                    // It has removed itself, and has yet to say so.
+                    // The leader has removed itself from the cluster, and has yet to step down.
                     (_, Some(None)) => return false,
                     (Route::There(known), Some(Some(leader))) if known == leader => return false,
                     (_, Some(Some(leader))) => {
@@ -69,7 +69,8 @@ impl Replica {
         let _ = timeout_at(deadline, self.route.subscribe().wait_for(|route| !matches!(route, Route::Nowhere))).await;
     }
 
-    /// Gives the caller back if this server is the one to serve it. `uid` is the kernel's word on a local caller.
+    /// Passes a caller on to the leader, or gives it back if this server leads. `uid` is that of a caller on a Unix
+    /// socket.
     pub async fn direct(
         &self,
         mut caller: Connection,
@@ -116,7 +117,7 @@ impl Replica {
         }
     }
 
-    /// The leader cannot ask this host's kernel.
+    /// Adds this server's word on who a local caller is to its hello, since the leader cannot ask this host's kernel.
     async fn vouch(&self, hello: Hello, uid: Option<u32>) -> io::Result<Hello> {
         let role = match (uid, &hello) {
             (Some(uid), _) if uid == unix::own_uid() => hello.role,

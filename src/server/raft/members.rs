@@ -24,7 +24,7 @@ use crate::server::node_connections::NodeConnections;
 use crate::store::Location;
 use crate::store::replica::Log;
 
-/// Then the applicant is told to ask again.
+/// How long a new server gets to catch up before it is told to ask again.
 const PATIENCE: Duration = Duration::from_secs(10);
 const CATCH_UP_WITHIN: Duration = Duration::from_secs(2);
 
@@ -33,7 +33,7 @@ pub(super) fn is_up(metrics: &RaftMetrics<Servers>, id: u64) -> bool {
     id == metrics.id || heard.is_some_and(|at| at.elapsed() < 2 * LEASE)
 }
 
-/// The last entry that this server is known to have.
+/// The index of the last entry that the server with this id is known to have.
 fn reached(metrics: &RaftMetrics<Servers>, id: u64) -> Option<u64> {
     metrics.replication.as_ref().and_then(|all| *all.get(&id)?).map(|entry| entry.index)
 }
@@ -69,7 +69,7 @@ impl Membership {
         if self.replica.is_some() { Token { addresses: self.addresses(), fails_over: true, ..token } } else { token }
     }
 
-    /// For a caller that has shown a server's token.
+    /// Decides on a server that asks to join. The caller must have shown a server's token.
     pub async fn consider(&self, Application { member, user, identity }: Application) -> Decision {
         if user != self.owner {
             return refused(
@@ -128,7 +128,7 @@ impl Membership {
         self.node_connections.connected().iter().for_each(|node| node.send(ToNode::ServersChanged));
     }
 
-    /// The leader first.
+    /// Lists the cluster's servers, the leader first.
     pub fn list(&self) -> Vec<ServerView> {
         let Some(metrics) = self.replica.as_ref().map(|replica| replica.metrics()) else {
             return vec![ServerView { address: self.own.name().into(), role: ServerRole::Leader, up: true, behind: 0 }];
@@ -157,7 +157,7 @@ impl Membership {
         Finding::of(Trouble::MissingServers, "the cluster is short of servers", down.chain(pair), advice)
     }
 
-    /// Followers that answer, but do not get to where the leader is now.
+    /// Finds the followers that answer, but do not catch up with where the leader is now.
     pub async fn lagging(&self) -> Option<Finding> {
         let replica = self.replica.as_ref()?;
         let metrics = &replica.metrics();
@@ -259,12 +259,12 @@ impl Replica {
         }
         let is_out = |metrics: &RaftMetrics<Servers>| {
             let views = [&metrics.membership_config, &metrics.committed_membership_config];
-            // They are empty until Raft has started.
+            // Both views of the membership are empty until Raft has started.
             !metrics.state.is_leader()
                 && views.iter().all(|members| members.log_id().is_some() && members.get_node(&id).is_none())
         };
         self.until(is_out).await;
-        // Whoever removed it may be waiting for the answer through it.
+        // Whoever removed this server may be waiting for the answer through it.
         tokio::time::sleep(LEASE / 2).await;
         Ok(())
     }

@@ -28,7 +28,8 @@ use crate::store::replica::{Image, Log, Machine};
 use crate::store::{Location, StoreError, Writer};
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
-/// No follower votes for this long after it has heard from the leader. Then it waits between these two before it stands.
+/// No follower votes for this long after it has heard from the leader. It then waits between `SHORTEST_WAIT` and this
+/// before it stands for election.
 const LEASE: Duration = Duration::from_millis(800);
 const SHORTEST_WAIT: Duration = Duration::from_millis(400);
 /// The log keeps at least so many entries or bytes, whichever is less, for a server that has been away.
@@ -41,12 +42,13 @@ pub struct Replica {
     pub log: Log,
     pub writer: Arc<Mutex<Writer>>,
     location: Location,
-    /// The owner's, which all the servers have.
+    /// The token of the cluster's owner, which all the servers have.
     token: Token,
-    /// A process leads for one term at most, and then starts afresh.
+    /// The term in which this process leads. A process leads for one term at most, and then starts afresh.
     term: OnceLock<CommittedLeaderIdOf<Servers>>,
     route: watch::Sender<Route>,
-    /// So that removing a file and keeping another of its name reach the log in the order in which they were decided.
+    /// Held so that removing a file and keeping another of its name reach the log in the order in which they were
+    /// decided.
     file_turn: tokio::sync::Mutex<()>,
     member_turn: tokio::sync::Mutex<()>,
 }
@@ -62,7 +64,7 @@ fn config() -> anyhow::Result<Config> {
         install_snapshot_timeout: 86_400_000,
         snapshot_policy: SnapshotPolicy::LogsSinceLast(KEPT.0 / 5),
         max_in_snapshot_log_to_keep: KEPT.0,
-        // Time to answer whoever removed it.
+        // A leader that is removed stays for this many milliseconds, to answer whoever removed it.
         removed_leader_step_down: StepDownPolicy::After(500),
         ..Config::default()
     };
@@ -188,7 +190,7 @@ impl Replica {
         })
     }
 
-    /// Before a leader stops, so that the cluster need not wait to miss it.
+    /// Passes the lead to another server before this one stops, so that the cluster need not wait for an election.
     pub async fn hand_over(&self) {
         let metrics = self.metrics();
         let progress = metrics.replication.iter().flatten();
@@ -201,8 +203,9 @@ impl Replica {
         }
     }
 
-    /// Returns once a majority has it on disk and this server has applied it. If this server stops leading first, nobody knows
-    /// what becomes of it. So it never returns, and whoever waited loses their connection and asks the next leader.
+    /// Writes a record to the log, and returns once a majority has it on disk and this server has applied it. If this
+    /// server stops leading first, the record's fate is unknown. The call then never returns, and whoever waited loses
+    /// their connection and asks the next leader.
     async fn write(&self, record: &Record) -> Result<(), String> {
         let sealed = Sealed(Arc::new(codec::encode(record).map_err(|error| error.to_string())?.into()));
         let (responder, written) = ProgressResponder::complete_only();
@@ -215,7 +218,7 @@ impl Replica {
         std::future::pending().await
     }
 
-    /// Blocks, as a commit of the store's own does.
+    /// Commits a batch through the log. This blocks, as a commit on a single server does.
     pub fn commit(self: &Arc<Self>, batch: Batch) -> (Batch, Result<(), String>) {
         let (replica, (done, outcome)) = (self.clone(), mpsc::channel());
         self.arbiter.spawn(async move {
@@ -225,7 +228,7 @@ impl Replica {
                 let _ = done.send((batch, written));
             }
         });
-        // Only as the process ends.
+        // The channel closes only while the process is ending.
         outcome.recv().unwrap_or_else(|_| {
             loop {
                 std::thread::park()

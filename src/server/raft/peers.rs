@@ -27,7 +27,8 @@ use crate::net::endpoint::Endpoint;
 use crate::net::token::Token;
 use crate::store::replica::{Hashes, Image, files_in, hash_of, link_files, list_files};
 
-/// A call gets this long, and more by its size. A new connection is quicker than TCP's growing pauses.
+/// A call to another server gets this long, and more for a large one. After that a new connection is quicker than
+/// waiting out TCP's growing pauses.
 const PATIENCE: Duration = Duration::from_secs(2);
 const SLOWEST_BYTES_PER_SECOND: f64 = 2e6;
 const BLOCK_BYTES: u64 = 1 << 20;
@@ -40,7 +41,7 @@ pub struct Network {
 pub struct Peer {
     endpoint: Endpoint,
     identity: RaftIdentity,
-    /// Kept only between whole calls.
+    /// The connection is kept only after a call that was completed.
     connection: Option<Connection>,
 }
 
@@ -191,7 +192,7 @@ impl Replica {
         self.metrics().last_applied.map(|entry| entry.index)
     }
 
-    /// For a caller that has shown the owner's secret.
+    /// Answers another server's calls. The caller must have shown the owner's secret.
     pub async fn answer_peer(self: Arc<Self>, mut connection: Connection) -> io::Result<()> {
         let raft = &self.raft;
         loop {
@@ -227,7 +228,7 @@ impl Replica {
         }
     }
 
-    /// The pause keeps the leader from copying its whole store again at once.
+    /// Handles a failed copy of the store. The pause keeps the leader from copying its whole store again at once.
     async fn give_up_image(&self, error: io::Error) -> io::Error {
         tracing::error!(%error, "cannot copy the store from the leader");
         if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {

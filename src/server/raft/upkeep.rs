@@ -17,7 +17,7 @@ const LARGE_LOG_BYTES: u64 = 16 << 20;
 const QUIET: (u32, u64) = (5, 256 << 10);
 
 impl Replica {
-    /// Raft shortens the log by the number of its entries, and these can be large.
+    /// Shortens the log by its bytes. Raft itself goes only by the number of entries, and these can be large.
     pub(super) async fn keep_log_short(self: Arc<Self>, applied_bytes: Arc<AtomicU64>) {
         let (mut mark, mut bytes_since_mark, mut quiet_looks) = (None, 0, 0);
         loop {

@@ -112,7 +112,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// For what only the Queue knows.
+    /// Asks the Queue for a listing that only it knows, and passes that on to the client.
     pub(super) async fn show<T>(&mut self, ask: fn(queue::Reply<T>) -> QueueRequest, reply: fn(T) -> Reply) -> Served {
         let view = self.request(ask).await?;
         self.reply(reply(view))

@@ -15,11 +15,13 @@ use crate::model::steps::{Room, StepNeed};
 use crate::model::target::Target;
 use crate::server::watches::Interest;
 
-/// A call is lost if its node is out of contact, or has yet to begin the task.
-const CALL_AGAIN_AFTER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
-/// For an end that has not been attached: it has lost its connection too, or is gone.
+/// The first and the longest pause before an attach request is sent again. One is lost if its node is out of contact,
+/// or has yet to begin the task.
+const ATTACH_AGAIN_AFTER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
+/// How long one end of a tunnel waits for the other when it has sent no attach request. The other end has then lost its
+/// connection too, or is gone.
 const PATIENCE: Duration = Duration::from_secs(90);
-/// A connection over the network can break while its client lives.
+/// A job outlasts its remote client's connection by this long, since a connection can break while its client lives.
 const REMOTE_GRACE: Duration = Duration::from_secs(5);
 const FRAMES_AHEAD: usize = 4;
 
@@ -47,7 +49,7 @@ impl Exchange {
         attach_request: Option<AttachRequest>,
     ) -> Served<mpsc::Sender<TunnelFrame>> {
         let changes = self.cluster.watches.subscribe(vec![job], Interest { progress: true, output: false });
-        let mut delay = CALL_AGAIN_AFTER.0;
+        let mut delay = ATTACH_AGAIN_AFTER.0;
         loop {
             let attach_outcome = match attach_request.clone() {
                 Some(request) => {
@@ -72,7 +74,7 @@ impl Exchange {
             match attach_outcome {
                 None => refuse!("the other end has gone"),
                 Some(AttachOutcome::Refused(cause)) => refuse!("{cause}"),
-                Some(AttachOutcome::Sent) => delay = (2 * delay).min(CALL_AGAIN_AFTER.1),
+                Some(AttachOutcome::Sent) => delay = (2 * delay).min(ATTACH_AGAIN_AFTER.1),
                 Some(AttachOutcome::NotYet) => {}
             }
         }
@@ -130,7 +132,7 @@ impl Exchange {
         self.reply(Reply::Signalled(count))
     }
 
-    /// In place of any other. The caller must be allowed to cancel it.
+    /// Makes this job, in place of any other, end with the connection. The caller must be allowed to cancel it.
     pub(super) fn tie_to_client(&mut self, job: Option<JobId>) {
         job.inspect(|job| self.cluster.tunnels.tie_to_client(*job));
         std::mem::replace(&mut self.cancel_on_disconnect, job)

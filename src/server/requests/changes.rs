@@ -121,7 +121,7 @@ impl Exchange {
     }
 }
 
-/// Off the Arbiter, since parsing takes a while.
+/// Checks that a requirement can be parsed. That takes a while, so it runs on another thread.
 pub(super) async fn check_requirement(text: Option<String>) -> Served {
     let Some(text) = text else { return Ok(()) };
     let parsed = tokio::task::spawn_blocking(move || text.parse::<Requirement>()).await;

@@ -8,7 +8,7 @@ use crate::messages::wire::client::Reply;
 use crate::model::limits::{EVENTS_KEPT, STALL_TIME};
 use crate::store::{PAGE_ROWS, Reader};
 
-/// Between two looks of a reader who has caught up, so that many commits share one.
+/// The pause between two reads for a client that has caught up, so that many commits share one read.
 const REST: Duration = Duration::from_millis(20);
 
 struct Look {
@@ -38,7 +38,7 @@ impl Exchange {
         let watches = self.cluster.watches.clone();
         loop {
             let news = watches.events.notified();
-            // Asked anew, since a stream can outlast the caller's rights.
+            // The caller's rights are checked again, since a stream can outlast them.
             self.caller.renew(&self.cluster.auth).await?;
             let viewer = self.requester().confined_to().map(String::from);
             let most = limit.unwrap_or(PAGE_ROWS).clamp(1, PAGE_ROWS);
@@ -50,7 +50,8 @@ impl Exchange {
             if limit.is_some_and(|left| left == 0 || has_caught_up) {
                 return Ok(());
             }
-            // Only one who follows comes back by themselves.
+            // A client that stalls is cut off only if it follows the events, since only such a client reconnects by
+            // itself.
             let patience = if limit.is_none() { STALL_TIME } else { Duration::MAX };
             tokio::time::timeout(patience, self.connection.flush()).await.map_err(|_| Failure::Connection)??;
             if has_caught_up {

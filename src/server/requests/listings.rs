@@ -80,7 +80,7 @@ impl Walk {
         Ok(Some(page))
     }
 
-    /// The next page of runs in one of `states`, each as `convert` makes it.
+    /// The next page of task ranges in one of `states`, each as `convert` makes it.
     fn next_ranges<T>(
         &mut self,
         store: &Reader,
@@ -99,7 +99,7 @@ impl Walk {
 }
 
 pub fn node_views(mut records: Vec<NodeRecord>, is_admin: bool) -> Reply {
-    // The full reason quotes some user's failure.
+    // The full reason for benching a node quotes some user's failure, which is not for everyone to see.
     let reasons = records.iter_mut().filter_map(|record| record.bench.as_mut().filter(|_| !is_admin));
     reasons.for_each(|reason| *reason = "tasks fail here that succeed elsewhere".into());
     Reply::Nodes(records.into_iter().map(Into::into).collect())
@@ -132,10 +132,10 @@ impl Exchange {
         }
     }
 
-    /// Adds why they wait, and takes out what is not for this caller.
+    /// Adds to each job why it waits, and takes out what this caller may not see.
     pub(crate) async fn prepare_jobs(&self, page: impl IntoIterator<Item = &mut JobView>) {
         let (by, mut waiting) = (self.requester(), Vec::from_iter(page));
-        // Its causes can name paths and commands.
+        // The causes of a job's wait can name paths and commands.
         waiting
             .iter_mut()
             .filter(|job| by.confined_to().is_some_and(|own| own != job.user))

@@ -58,7 +58,7 @@ pub struct Exchange {
 
 pub(crate) enum Failure {
     Refused(ErrorKind, String),
-    /// Nobody is left to tell.
+    /// The connection has failed or must be closed, so the client gets no answer.
     Connection,
 }
 
@@ -131,7 +131,8 @@ impl Exchange {
 
     pub async fn answer(mut self: Box<Self>, request: Request) -> NextRequest {
         let (token, login, mut revoked) = (self.caller.token, self.caller.login, self.cluster.revoked.subscribe());
-        // A change that is cut off in the middle would let go of its locks too early, and it ends soon anyway.
+        // Only streams are cut off when a token is revoked. A change that was cut off would let go of its locks too
+        // early, and it ends soon anyway.
         let may_stream = token.or(login).is_some()
             && matches!(
                 request,
@@ -163,7 +164,8 @@ impl Exchange {
     async fn serve(&mut self, request: Request) -> Served {
         self.caller.renew(&self.cluster.auth).await?;
         self.authorize(&request)?;
-        // These go by `space.last()`. Measuring here, and not for each job, keeps the jobs of one request in order.
+        // These requests go by `space.last()`. Measuring here, and not for each job, keeps the jobs of one request in
+        // order.
         if matches!(
             request,
             Request::Submit { .. }
@@ -277,11 +279,11 @@ impl Exchange {
                 refuse!(Forbidden: "tokens and backups are not handled through a node; run this on the server's host")
             }
             Token { .. } | Tokens | Revoke(_) => {}
-            // It writes where the caller says, as the server's user, and holds the keys.
+            // A backup is written as the server's user to where the caller says, and holds the cluster's keys.
             Backup(_) if self.caller.person.name != self.cluster.settings.owner => {
                 refuse!(Forbidden: "only {} can make a backup", self.cluster.settings.owner)
             }
-            // Its commands run as the server's user.
+            // A pool's commands run as the server's user.
             AddPool(_) if !is_direct || self.caller.person.name != self.cluster.settings.owner => {
                 refuse!(Forbidden: "only {} can add a pool, and not through a node", self.cluster.settings.owner)
             }
@@ -308,7 +310,8 @@ impl Exchange {
         }
     }
 
-    /// For what amounts to running a command as the job's owner, which no admin may.
+    /// Refuses everyone but the job's owner. It guards what amounts to running a command as that owner, which not even
+    /// an admin may do.
     fn require_owner(&self, job: JobId, owner: &str, deed: &str) -> Served {
         if self.caller.person.name != owner {
             refuse!(Forbidden: "job {job} belongs to {owner}, and only they can {deed}");
@@ -324,7 +327,7 @@ impl Exchange {
     }
 
     pub(crate) fn requester(&self) -> Requester {
-        // No user has an empty name.
+        // An onlooker gets the empty name, which no user has, and so owns no job.
         let name = if self.caller.trust == Trust::Onlooker { String::new() } else { self.caller.person.name.clone() };
         Requester { name, is_admin: self.caller.is_admin(&self.cluster.auth) }
     }
@@ -335,7 +338,7 @@ impl Exchange {
         result.ok_or_else(|| Failure::unable("the server could not store this change; its log says why".into()))
     }
 
-    /// Leaves with the next flush, at the latest with the end of the answer.
+    /// Queues a reply. It leaves with the next flush, at the latest with the end of the answer.
     pub(crate) fn reply(&mut self, reply: Reply) -> Served {
         Ok(self.connection.queue(&reply)?)
     }
@@ -354,7 +357,7 @@ impl Exchange {
         mut next: impl FnMut(&Reader) -> Served<Option<Reply>> + Send + 'static,
     ) -> Served {
         loop {
-            // Two at a time, so that a listing of one page is one trip to the store.
+            // Two pages are read at a time, so that a listing of one page takes one trip to the store.
             let pages;
             (next, pages) = self
                 .read(move |store| {

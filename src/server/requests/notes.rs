@@ -15,10 +15,10 @@ use crate::server::retention::what_to_prune;
 use crate::store::Reader;
 
 const MOST_NOTES: usize = 3;
-/// Of a job with more notes than this, the first are looked at.
+/// At most this many of a job's notes are read.
 const NOTES_READ: usize = 1000;
 
-/// On the selected tasks' attempts.
+/// The notes on the selected tasks' attempts.
 pub(super) fn on_attempts(store: &Reader, selection: &Selection) -> Served<Vec<String>> {
     let (job, mut notes) = (selection.job, store.notes(selection.job, NOTES_READ)?);
     if notes.is_empty() {
@@ -85,7 +85,7 @@ impl Exchange {
         else {
             return Ok(());
         };
-        // Only their own jobs are theirs to prune, whichever limit is reached.
+        // A user is advised only about their own jobs, whichever limit is reached, since they can prune no others.
         let scope = self.requester().confined_to().map_or(scope, |user| Scope::User(user.into()));
         let advice = self.read(move |store| Ok(what_to_prune(store, &scope)?)).await?;
         self.reply(Reply::Note(format!("the output of job {job} waits on its nodes: {limit}; {advice}")))

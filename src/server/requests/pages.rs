@@ -41,7 +41,7 @@ impl Exchange {
             let array = array_of(store, selection.job)?;
             let first = after.map_or(0, |index| array.positions_between(0, index).end);
             let (mut walk, mut page) = (Walk::new(vec![selection.within(first..array.count())]), Vec::new());
-            // One more shows whether there is a next page.
+            // One more item than the page holds is read, to show whether there is a next page.
             while page.len() <= limit
                 && let Some(tasks) = walk.next_tasks(store, &states, limit + 1 - page.len())?
             {

@@ -43,7 +43,7 @@ pub fn resolve(store: &Reader, by: &Requester, targets: &[Target], only: &Only) 
             let positions = target.tasks.as_ref().map(|wanted| positions(store, job, wanted)).transpose()?;
             selected.push(Selection { job, positions });
         }
-        // So that naming the same jobs again and again takes no memory.
+        // Duplicates are merged now and then, so that naming the same jobs again and again takes no memory.
         if selected.len() > 2 * distinct {
             merge_by_job(&mut selected);
             distinct = selected.len();
@@ -72,7 +72,7 @@ fn merge_by_job(selected: &mut Vec<Selection>) {
 pub struct Unpruned(Option<(JobId, u64)>);
 
 impl Unpruned {
-    /// Before each page.
+    /// Fails if the job has been pruned since the last call. It is called before each page.
     pub fn check(&mut self, store: &Reader, job: JobId) -> Served {
         match (store.prunings(job)?, self.0.filter(|(known, _)| *known == job)) {
             (Some(now), before) if before.is_none_or(|(_, before)| before == now) => self.0 = Some((job, now)),

@@ -19,8 +19,8 @@ use crate::store::{self, Reader};
 /// This many jobs are queued again at the same time, so that they share commits.
 const JOBS_AT_ONCE: usize = 256;
 
-/// The first of these jobs, which are in order of id, up to one that may depend on another of them. With each, whether a
-/// dependency has cancelled tasks of it.
+/// Takes jobs from the front of `next`, which is in order of id, until one may depend on another of those taken. Each
+/// comes with whether a dependency has cancelled tasks of it.
 fn independent_jobs(store: &Reader, next: &[JobId], user: Option<&str>) -> store::Result<Vec<(JobId, bool)>> {
     let (mut group, mut first_dependant) = (Vec::new(), JobId(u64::MAX));
     for &job in next {
@@ -42,8 +42,8 @@ struct Pending {
 }
 
 impl Exchange {
-    /// In order of id, so that each job finds its parents queued. It goes on past jobs with nothing to retry, and so
-    /// completes a retry that a crash has cut short.
+    /// Retries jobs in order of id, so that each finds its parents queued. It goes on past jobs with nothing to retry,
+    /// and so completes a retry that a crash has cut short.
     pub(super) async fn retry(&mut self, selector: Selector, fix: Edit) -> Served {
         let (states, selections) = (selector.states.clone(), self.select(selector).await?);
         if fix.command.is_some() && selections.len() > 1 {
@@ -69,11 +69,13 @@ impl Exchange {
                         done.add(part);
                         retried.push(job);
                     }
-                    // The others have been queued, and their dependants must follow.
+                    // The error waits until the end, since the other jobs have been queued and their dependants must
+                    // follow.
                     Err(cause) => failure = failure.or(Some(cause)),
                 }
             }
-            // Read again, since one may have been submitted meanwhile and found its parent still failed.
+            // The dependants are read again, since one may have been submitted meanwhile and found its parent still
+            // failed.
             let by = self.requester();
             let dependants = self.read(move |store| {
                 let of_each = retried.into_iter().map(|job| store.dependants(job, by.confined_to()));
@@ -105,7 +107,8 @@ impl Exchange {
         Ok((done, misfit))
     }
 
-    /// A finished job has left the Queue, and is brought back from the store. Also returns a note if the fix makes it unfit to run.
+    /// Retries tasks of one job, which is brought back from the store if it has finished. Also returns a note if the
+    /// fix makes the job unfit to run.
     async fn retry_job(
         &self,
         action: Action,
@@ -126,7 +129,7 @@ impl Exchange {
             }
         }
         let _unpruned = cluster.retention.finished_jobs.read().await;
-        // New output must not be swept away with the old.
+        // The job's pruned output is purged first, or the purge would take its new output too.
         cluster.retention.finish_purging(job).await?;
         let (mut done, mut note) = (Controlled::default(), None);
         loop {

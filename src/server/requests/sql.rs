@@ -16,7 +16,7 @@ use crate::store::sql::{SqlError, SqlPage, query};
 
 const LOWEST_PRIORITY: i32 = 19;
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(20);
-/// What a query may cost a disk that is nearly full.
+/// The bytes that a query may write to a disk that is nearly full.
 const SPARE_BYTES: u64 = 4 << 20;
 
 /// Lives on the query's thread, and says when it must stop.
@@ -105,7 +105,8 @@ impl Exchange {
                 Ok(Some(SqlPage::Columns(names))) => self.reply(Reply::Columns(names))?,
                 Ok(Some(SqlPage::Rows(rows))) => self.connection.send(&Reply::Rows(rows)).await?,
                 Ok(None) => break,
-                // Even if it is inside one long call, and cannot stop just yet.
+                // The client is answered at the deadline, even if the query is inside one long call and cannot stop
+                // yet.
                 Err(_) => refuse!("{too_slow}"),
             }
         }

@@ -60,7 +60,7 @@ impl Exchange {
         self.own_job(job, "hand in its results").await?;
         let (spec, attempt, row) = self.task_of(key).await?;
         let index = spec.array.index_at(key.position);
-        // Never from the node, which must not choose where files are written.
+        // The targets come from the spec and never from the node, which must not choose where files are written.
         let results = spec.results(job, index, attempt, row.as_ref())?;
         let targets: Vec<OsText> = results.into_iter().map(|result| result.target).collect();
         let mut first_line = serde_json::to_vec(&targets).map_err(io::Error::from)?;
@@ -104,7 +104,8 @@ impl Exchange {
         Ok(())
     }
 
-    /// Straight from the submitter's host. While that is away, hanging up makes the task ask again.
+    /// Streams a task's input files straight from the submitter's host. While that host is away, the connection is
+    /// closed, which makes the task ask again.
     pub(super) async fn send_inputs(&mut self, key: AttemptKey) -> Served {
         self.own_job(key.job, "read its files").await?;
         let (spec, attempt, row) = self.task_of(key).await?;
@@ -128,7 +129,7 @@ impl Exchange {
         Ok(received.and(sent)?)
     }
 
-    /// With the number of its attempt, and its row.
+    /// The task's spec, the number of its current attempt, and its row if it is part of a sweep.
     async fn task_of(&self, key: AttemptKey) -> Served<(JobSpec, u32, Option<OsText>)> {
         let attempt = self.current_attempt(key).await?;
         self.read(move |store| {

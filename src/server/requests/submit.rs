@@ -56,7 +56,7 @@ impl Exchange {
             };
             admitted.push(admitting.await.map(|_| submission));
         }
-        // Those that need no look at the store reach the Queue at their first poll, and so in order.
+        // Submits that need no look at the store reach the Queue when they are first polled, and so in order.
         let each = admitted.into_iter().zip(0..).map(async |(submission, number)| {
             let submission = submission?;
             let _turn =
@@ -145,7 +145,7 @@ impl Exchange {
         }
     }
 
-    /// The newest job that it made.
+    /// For a submit that the client has repeated, the newest job that its first try made, if any.
     pub(super) async fn made_by_first_try(&self, nonce: i64, repeated: bool) -> Served<Option<JobId>> {
         if !repeated {
             return Ok(None);
@@ -171,7 +171,7 @@ impl Exchange {
                 .iter_mut()
                 .zip(&submission.spec.sweep)
                 .for_each(|(old, new)| (old.stored.id, old.source) = (new.stored.id, new.source.clone()));
-            // `--begin +2h` is another moment each time.
+            // The start time is not compared, since `--begin +2h` means another moment each time.
             earlier.begin = earlier.begin.and(submission.spec.begin).or(earlier.begin);
             for (old, new) in earlier.stage_in.iter_mut().zip(&submission.spec.stage_in) {
                 old.modified = new.modified;
@@ -204,7 +204,7 @@ impl Exchange {
                 if target.tasks.is_some() {
                     refuse!("--{kind} takes whole jobs; --after-each goes task by task");
                 }
-                // Or a slip in a range would leave parents out.
+                // Both ends of a range must exist, or a mistake in the range would leave parents out unnoticed.
                 if let Jobs::Ids(first, last) = target.jobs {
                     resolve(store, &by, &[first.into(), last.into()], &Only::default())?;
                 }

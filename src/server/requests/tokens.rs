@@ -17,13 +17,13 @@ impl Exchange {
         let (own, cluster) = (self.caller.person.name.clone(), self.cluster.clone());
         let user = (kind == TokenKind::Client).then(|| user.unwrap_or(own.clone()));
         match &user {
-            // Its holder gets the cluster's keys.
+            // Whoever holds a server's token gets the cluster's keys.
             None if kind == TokenKind::Server && own != cluster.settings.owner => {
                 refuse!(Forbidden: "only {} can make a server's token", cluster.settings.owner)
             }
             None => self.require_admin(&format!("make a {kind}'s token"))?,
             Some(user) if *user == own && self.requester().is_admin => {}
-            // Otherwise whoever stole one could outlast its revocation.
+            // A token cannot make another for its own user, or whoever stole one could outlast its revocation.
             Some(user) if *user == own && self.caller.token.is_some() => {
                 refuse!("a token cannot make another; ask an admin")
             }
@@ -72,7 +72,7 @@ impl Exchange {
         self.reply(Reply::Tokens(tokens.into_iter().map(|(_, view)| view).collect()))
     }
 
-    /// All or nothing.
+    /// Revokes all of these tokens, or none if one of them cannot be revoked.
     pub(super) async fn revoke(&mut self, ids: Vec<String>) -> Served {
         let (known, mut digests) = (self.visible_tokens().await?, Vec::new());
         for id in ids {

@@ -10,7 +10,8 @@ use crate::model::sweep::StoredRows;
 use crate::model::text::OsText;
 use crate::server::retention::Retention;
 
-/// Keeps the retention service from its rows. Those that no job has taken by its end are deleted.
+/// The rows of one sweep that are arriving. The retention service leaves them alone while this exists, and then deletes
+/// them unless a job has taken them.
 pub struct Upload {
     retention: Arc<Retention>,
     stored: StoredRows,
@@ -47,7 +48,7 @@ impl Exchange {
         }
         let longest = rows.iter().map(|row| row.0.len()).max().unwrap_or(0);
         *bytes += rows.iter().map(|row| row.0.len() as u64).sum::<u64>();
-        // A last line without an end is one byte longer as a row.
+        // A last line without a line end grows by one byte when it is stored as a row.
         if longest > limits::ROW_BYTES
             || stored.count as usize + rows.len() > limits::SWEEP_ROWS
             || *bytes > limits::SWEEP_BYTES + 1

@@ -15,7 +15,7 @@ use crate::model::target::Selection;
 use crate::server::watches::Interest;
 use crate::store::Reader;
 
-/// Only for the progress bar. The end of a job, and output, wake a watch at once.
+/// How often a watch looks at progress, which only the progress bar needs. A job's end, and output, wake it at once.
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 const JOBS_PER_READ: usize = 256;
 /// More jobs than this are waited for a batch at a time, since each that is watched takes some hundred bytes.
@@ -26,12 +26,12 @@ struct WatchedJob {
     selection: Selection,
     counts: Counts,
     follow: Option<Follow>,
-    /// As of the last look.
+    /// Whether the job had ended at the last look.
     has_ended: bool,
     /// Whether there is output that the last look did not get to.
     behind: bool,
     unpruned: Unpruned,
-    /// What the client was last told.
+    /// The nodes that the job avoids, as the client was last told.
     avoids: Vec<Avoided>,
 }
 
@@ -134,7 +134,7 @@ impl Exchange {
         }
     }
 
-    /// So that the progress bar covers the jobs that are not watched yet.
+    /// Counts the selected tasks, so that the progress bar covers the jobs that are not watched yet.
     async fn count_tasks(&self, selections: Vec<Selection>) -> Served<Counts> {
         self.read(move |store| {
             let mut total = Counts::default();
@@ -155,7 +155,7 @@ impl Exchange {
         progress: bool,
         output: &Option<Follow>,
     ) -> Served {
-        // A part of a job can end at any change of it.
+        // A selected part of a job can end with any change of that job, so nodes must report its results at once.
         let parts: Vec<JobId> = selections.iter().filter(|one| one.positions.is_some()).map(|one| one.job).collect();
         let partial = !parts.is_empty();
         if partial {

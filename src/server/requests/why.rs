@@ -46,7 +46,8 @@ impl Exchange {
     }
 }
 
-/// Of a job with tasks that a dependency has cancelled: which that is, and where the chain of them begins.
+/// For a job with tasks that a dependency has cancelled, says which dependency that is, and where the chain of them
+/// begins.
 fn unmet_dependency(store: &Reader, job: JobId) -> Served<Option<String>> {
     let (mut chain, mut at) = (Vec::new(), job);
     while chain.len() < MOST_TRACED && store.has_abandoned(at)? {
