@@ -106,8 +106,34 @@ fn the_servers_services_do_not_import_each_other_in_a_circle() {
             uses.entry(service(module)).or_default().extend(others.filter(|used| *used != service(module)));
         }
     }
+    assert_no_circle(uses);
+}
+
+fn assert_no_circle(mut uses: BTreeMap<String, BTreeSet<String>>) {
     while let Some(leaf) = uses.keys().find(|name| uses[*name].iter().all(|used| !uses.contains_key(used))).cloned() {
         uses.remove(&leaf);
     }
     assert!(uses.is_empty(), "these are in a circle, or import one: {:?}", uses.keys());
+}
+
+/// The Queue's parts use each other's types, but none knows the Queue, and none imports one that imports it.
+#[test]
+fn the_queues_parts_do_not_import_each_other_in_a_circle() {
+    const PARTS: &str = "sched/queue/parts/";
+    let mut uses: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for (file, text) in sources().into_iter().filter(|(file, _)| file.starts_with(PARTS)) {
+        assert!(!text.contains("super::super") && !text.contains("crate::sched"), "{file} reaches out of the parts");
+        let module = file.trim_end_matches(".rs");
+        let parts = imports(module, &text).into_iter().filter(|used| used.starts_with(PARTS));
+        uses.insert(module.into(), parts.map(|used| Vec::from_iter(used.split('/').take(4)).join("/")).collect());
+    }
+    assert!(uses["sched/queue/parts/job_table"].contains("sched/queue/parts/job"), "the imports were not found");
+    assert_no_circle(uses);
+}
+
+#[test]
+fn one_function_of_the_queue_writes_the_state_of_tasks() {
+    let queue = sources().into_iter().filter(|(file, _)| file.starts_with("sched/queue/"));
+    let writers = queue.flat_map(|(file, text)| vec![file; text.matches("tasks.set(").count()]);
+    assert_eq!(Vec::from_iter(writers), ["sched/queue/parts/job_table.rs"]);
 }

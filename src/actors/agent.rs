@@ -57,6 +57,8 @@ pub struct Agent<E: Executor> {
     /// Known once the Agent has begun to leave.
     outcome: Option<Ending>,
     gathering: bool,
+    /// When the timer goes off that is set for the expiry of prefetched tasks, as time since boot.
+    expiry_timer: Option<Duration>,
     awaits_goodbye: bool,
     restarts_once_idle: bool,
     /// As of the last welcome.
@@ -103,6 +105,7 @@ impl<E: Executor> Agent<E> {
             ready: Some(ready),
             outcome: None,
             gathering: false,
+            expiry_timer: None,
             awaits_goodbye: false,
             restarts_once_idle: false,
             lease: Duration::ZERO,
@@ -158,7 +161,7 @@ impl<E: Executor> Agent<E> {
                 this.mailbox.send_after(OFFER_OUTPUT_AFTER, ToAgentActor::OfferOutput);
             }
             ToAgent::Command(command @ Command::Extend(_)) => {
-                self.state.obey(command);
+                self.state.obey(command, since_boot());
                 self.reconnect("the server is stopping".into(), this);
             }
             ToAgent::Command(Command::StartHelper { user, group, ticket }) => {
@@ -169,7 +172,7 @@ impl<E: Executor> Agent<E> {
                     ticket,
                 ));
             }
-            ToAgent::Command(command) => self.state.obey(command),
+            ToAgent::Command(command) => self.state.obey(command, since_boot()),
             ToAgent::Servers(servers) => learn_servers(&self.endpoint, servers),
             ToAgent::Welcome { .. } | ToAgent::Refused { .. } => {}
         }
@@ -271,6 +274,7 @@ impl<E: Executor> Behaviour for Agent<E> {
                 self.fail(Failure::Fatal(format!("cannot read the journal: {error}")), this)
             }
             ToAgentActor::Executor(event) => self.executor.handle(event, &mut self.state, &this.mailbox),
+            ToAgentActor::ExpirePrefetched(set_for) => _ = self.expiry_timer.take_if(|timer| *timer == set_for),
             ToAgentActor::StopGathering => {
                 self.gathering = false;
                 self.state.outbox_mut().hurry();
@@ -311,6 +315,12 @@ impl<E: Executor> Behaviour for Agent<E> {
         let now = since_boot();
         while let Some(start) = self.state.next_start(now) {
             self.executor.start(start, &mut self.state, &this.mailbox);
+        }
+        if let Some(expiry) = self.state.expire_prefetched(now)
+            && self.expiry_timer.is_none_or(|timer| expiry < timer)
+        {
+            self.expiry_timer = Some(expiry);
+            this.mailbox.send_after(expiry - now, ToAgentActor::ExpirePrefetched(expiry));
         }
         self.state
             .take_runner_commands()

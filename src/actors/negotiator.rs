@@ -2,10 +2,11 @@
 
 use super::mailbox::{Behaviour, Mailbox, This};
 use crate::messages::activity::Activity;
+use crate::messages::negotiator::{Question, ToNegotiator, ToShard};
 use crate::messages::queue::ToQueue;
-use crate::messages::shard::ToShard;
 use crate::messages::supervisor::ToSupervisor;
-use crate::sched::shard::Shard;
+use crate::model::time::Timestamp;
+use crate::sched::negotiator::Shard;
 
 pub struct Negotiator {
     index: usize,
@@ -21,23 +22,27 @@ impl Negotiator {
 }
 
 impl Behaviour for Negotiator {
-    type Message = ToShard;
+    type Message = ToNegotiator;
 
-    fn handle(&mut self, message: ToShard, _: &mut This<Self>) {
-        if let Some(answer) = self.shard.handle(message) {
-            self.queue.send(ToQueue::Shard(answer));
-        }
-    }
-
-    fn drained(&mut self, _: &mut This<Self>) {
-        if let Some(news) = self.shard.take_news() {
-            self.queue.send(ToQueue::Shard(news));
-        }
-    }
-
-    fn activity(message: &ToShard) -> Activity {
+    fn handle(&mut self, message: ToNegotiator, _: &mut This<Self>) {
         match message {
-            ToShard::Offer(demands, _) => Activity::for_job("matching", demands.first().map(|demand| demand.job)),
+            ToNegotiator::Shard(message) => self.shard.handle(message, Timestamp::now()),
+            ToNegotiator::Snapshot(shape, reply) => _ = reply.send(self.shard.snapshot(&shape, Timestamp::now())),
+        }
+    }
+
+    /// All that has happened since the mailbox was last empty goes to the Queue as one update.
+    fn drained(&mut self, _: &mut This<Self>) {
+        if let Some(update) = self.shard.take_update() {
+            self.queue.send(ToQueue::Shard(update));
+        }
+    }
+
+    fn activity(message: &ToNegotiator) -> Activity {
+        match message {
+            ToNegotiator::Shard(ToShard::Ask(_, Question::Bid { .. })) => Activity::plain("backfill and preemption"),
+            ToNegotiator::Shard(ToShard::Ask(..)) => Activity::plain("matching"),
+            ToNegotiator::Shard(ToShard::Report(..)) => Activity::plain("nodes' reports"),
             _ => Activity::plain("changes in its nodes"),
         }
     }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use super::mailbox::{Behaviour, Mailbox, This};
+use crate::messages::negotiator::{ToNegotiator, ToShard};
 use crate::messages::node::{Dispatch, Echo, Link, Refusal, ToNode};
 use crate::messages::queue::ToQueue;
 use crate::messages::supervisor::{Arrival, ToSupervisor};
@@ -32,6 +33,8 @@ pub struct NodeActor {
     _place: Place,
     cluster: Arc<Cluster>,
     link: Link,
+    /// The node's shard, through which its reports go to the Queue.
+    negotiator: Mailbox<ToNegotiator>,
     token: Option<Digest>,
     agent: Duplex<ToAgent>,
     welcomed: bool,
@@ -50,7 +53,12 @@ pub struct NodeActor {
 
 impl NodeActor {
     /// On the current Arbiter, which is that of the link's shard.
-    pub fn start(cluster: Arc<Cluster>, link: Link, Arrival { join, token, mut connection, place }: Arrival) {
+    pub fn start(
+        cluster: Arc<Cluster>,
+        link: Link,
+        negotiator: Mailbox<ToNegotiator>,
+        Arrival { join, token, mut connection, place }: Arrival,
+    ) {
         if let Err(error) = connection.move_here() {
             tracing::warn!(node = join.spec.name, %error, "cannot take a node's connection");
             return cluster.supervisor.send(ToSupervisor::NodeLeft(link));
@@ -67,6 +75,7 @@ impl NodeActor {
             _place: place,
             cluster,
             link,
+            negotiator,
             token,
             agent,
             welcomed: false,
@@ -114,7 +123,7 @@ impl NodeActor {
 
     fn on_filed(&mut self, report: Option<Vec<Event>>) {
         match report {
-            Some(events) => self.cluster.queue.send(ToQueue::Report(self.link.id, events)),
+            Some(events) => self.negotiator.send(ToNegotiator::Shard(ToShard::Report(self.link.id, events))),
             None => {
                 self.reporting = false;
                 self.agent.send(ToAgent::OutputRefused);
@@ -179,7 +188,7 @@ impl NodeActor {
             tracing::info!(node = this.mailbox.name(), cause, "node disconnected");
             self.cluster.node_connections.leave(self.link.id, this.mailbox.name(), cause);
         }
-        self.cluster.queue.send(ToQueue::Disconnected(self.link.id));
+        self.negotiator.send(ToNegotiator::Shard(ToShard::Disconnected(self.link.id)));
         self.cluster.supervisor.send(ToSupervisor::NodeLeft(self.link));
         this.stop();
     }

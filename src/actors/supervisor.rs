@@ -16,12 +16,13 @@ use super::node::NodeActor;
 use super::queue::{Peers, QueueActor};
 use super::session::Session;
 use super::store::StoreActor;
+use crate::messages::negotiator::ToNegotiator;
 use crate::messages::node::Link;
 use crate::messages::queue::QueueRequest;
 use crate::messages::supervisor::{Arrival, ToSupervisor};
 use crate::model::ids::LinkId;
 use crate::model::policy::Policy;
-use crate::sched::queue::QueueSettings;
+use crate::sched::queue::{JOBS_PER_ROUND, QueueSettings};
 use crate::server::cluster::{Cluster, Core, ServerSettings};
 use crate::server::raft::Replica;
 use crate::server::stats::ClusterStats;
@@ -38,10 +39,15 @@ const RESTART_MEMORY: Duration = Duration::from_secs(60);
 /// Ok after a shutdown that was asked for.
 pub type Ending = Result<(), String>;
 
+struct ShardHandle {
+    arbiter: ArbiterHandle,
+    negotiator: Mailbox<ToNegotiator>,
+    nodes: usize,
+}
+
 pub struct Supervisor {
     cluster: Arc<Cluster>,
-    /// Each shard's Arbiter, and how many nodes it has.
-    shards: Vec<(ArbiterHandle, usize)>,
+    shards: Vec<ShardHandle>,
     last_link: u64,
     stopping: bool,
     restarts: VecDeque<Instant>,
@@ -80,7 +86,8 @@ impl Supervisor {
             let name = format!("negotiator-{index}");
             let (mailbox, unstarted) = Mailbox::new(&name, meter(&name));
             let negotiator = Negotiator::new(index, queue.clone(), supervisor.clone());
-            shards.push((on_own_arbiter(name, move || unstarted.start(negotiator))?, 0));
+            let arbiter = on_own_arbiter(name, move || unstarted.start(negotiator))?;
+            shards.push(ShardHandle { arbiter, negotiator: mailbox.clone(), nodes: 0 });
             negotiators.push(mailbox);
         }
         let (store, unstarted_store) = Mailbox::new("store", meter("store"));
@@ -98,6 +105,7 @@ impl Supervisor {
         on_own_arbiter("store".into(), move || unstarted_store.start(store_actor))?;
         let queue_settings = QueueSettings {
             shards: settings.shards,
+            jobs_per_round: JOBS_PER_ROUND,
             lease: settings.lease,
             bench_time: settings.bench_time,
             shared: settings.shared,
@@ -127,12 +135,13 @@ impl Supervisor {
     }
 
     fn assign(&mut self, arrival: Box<Arrival>) {
-        let emptiest = self.shards.iter_mut().enumerate().min_by_key(|(_, (_, nodes))| *nodes);
-        let Some((shard, (arbiter, nodes))) = emptiest else { return };
+        let emptiest = self.shards.iter_mut().enumerate().min_by_key(|(_, shard)| shard.nodes);
+        let Some((shard, ShardHandle { arbiter, negotiator, nodes })) = emptiest else { return };
         *nodes += 1;
         self.last_link += 1;
         let (cluster, link) = (self.cluster.clone(), Link { id: LinkId(self.last_link), shard });
-        arbiter.spawn_fn(move || NodeActor::start(cluster, link, *arrival));
+        let negotiator = negotiator.clone();
+        arbiter.spawn_fn(move || NodeActor::start(cluster, link, negotiator, *arrival));
     }
 
     fn count_restart(&mut self, actor: &str) {
@@ -164,7 +173,7 @@ impl Behaviour for Supervisor {
             ToSupervisor::ClientArrived(arrival) => Session::start(self.cluster.clone(), *arrival),
             ToSupervisor::NodeArrived(_) if self.stopping => {}
             ToSupervisor::NodeArrived(arrival) => self.assign(arrival),
-            ToSupervisor::NodeLeft(link) => self.shards[link.shard].1 -= 1,
+            ToSupervisor::NodeLeft(link) => self.shards[link.shard].nodes -= 1,
             ToSupervisor::Restarted(actor) => self.count_restart(&actor),
             ToSupervisor::Fatal(cause) => self.end(Err(cause)),
             ToSupervisor::Shutdown => {
@@ -178,7 +187,7 @@ impl Behaviour for Supervisor {
             ToSupervisor::StopWaitingForNodes => self.end(Ok(())),
         }
         // Nothing needs flushing: whatever was acknowledged is on disk already.
-        if self.stopping && self.shards.iter().all(|(_, nodes)| *nodes == 0) {
+        if self.stopping && self.shards.iter().all(|shard| shard.nodes == 0) {
             self.end(Ok(()));
         }
     }

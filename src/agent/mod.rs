@@ -6,6 +6,7 @@ pub mod health;
 pub mod journal;
 pub mod outbox;
 pub mod relay;
+pub mod run_queues;
 pub mod runners;
 pub mod scripts;
 pub mod simulated;

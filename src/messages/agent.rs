@@ -23,6 +23,8 @@ pub enum ToAgentActor<E> {
     /// Its labels and its counted resources.
     Redescribe(BTreeMap<String, String>, Counted),
     StopGathering,
+    /// The timer that was set for this time since boot.
+    ExpirePrefetched(std::time::Duration),
     OfferOutput,
     RestartOnceIdle,
     Shutdown,

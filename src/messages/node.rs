@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::wire::node::{Command, Event, FromAgent};
@@ -27,14 +28,14 @@ pub enum ToNode {
 }
 
 /// One connection of a node, and the shard that serves it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub id: LinkId,
     pub shard: usize,
 }
 
 /// Why a node may not join.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
     pub message: String,
     /// The same call may succeed later.
@@ -42,7 +43,7 @@ pub struct Refusal {
 }
 
 /// A command for a node, with the job that it needs if it is a grant.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dispatch {
     pub link: LinkId,
     pub command: Command,

@@ -8,14 +8,13 @@ use tokio::sync::oneshot;
 
 use super::activity::Activity;
 use super::batch::{Change, StoredJob};
+use super::negotiator::{NodeSnapshot, ShardUpdate};
 use super::node::{Link, Refusal, ToNode};
-use super::shard::FromShard;
 use super::views::{LimitView, PartitionView, ShareView};
 use super::why::Waiting;
 use super::wire::client::{Addition, Allocation, Controlled, Flow, NodeAction, Submission, Submitted};
 use super::wire::compat_listing::PartitionInfo;
 use super::wire::hello::{Join, Secret};
-use super::wire::node::Event;
 use super::wire::tunnel::AttachRequest;
 use crate::actors::mailbox::Mailbox;
 use crate::messages::why::WaitReason;
@@ -23,7 +22,7 @@ use crate::model::Invalid;
 use crate::model::array::Array;
 use crate::model::dependency::Endings;
 use crate::model::edit::Edit;
-use crate::model::ids::{AttemptKey, Digest, JobId, LinkId};
+use crate::model::ids::{AttemptKey, Digest, JobId};
 use crate::model::node::NodeRecord;
 use crate::model::policy::{Limits, Person, Policy, QuotaSubject, Scope};
 use crate::model::pool::Pool;
@@ -46,9 +45,9 @@ pub enum ToQueue {
     Join(Link, Box<Join>, Option<Digest>, Mailbox<ToNode>, Reply<Result<(), Refusal>>),
     /// Closes the connections of the nodes that joined with this token.
     Revoked(Digest),
-    Report(LinkId, Vec<Event>),
-    Disconnected(LinkId),
-    Shard(FromShard),
+    /// Nodes' reports come this way too.
+    Shard(ShardUpdate),
+    /// A Negotiator has restarted, and has lost its state.
     ShardLost(usize),
     Committed {
         epoch: u64,
@@ -58,7 +57,7 @@ pub enum ToQueue {
     Tick {
         epoch: u64,
     },
-    StopWaitingForOffer,
+    StopWaitingForShards,
     /// Does nothing, so that the Queue goes on with work that it had put off.
     Wake,
 }
@@ -193,8 +192,10 @@ pub enum QueueRequest {
     InteractiveJobs {
         reply: Reply<Vec<JobId>>,
     },
+    /// Without `snapshots`, the Queue first asks the shards for those that the answer needs.
     Why {
         job: JobId,
+        snapshots: Option<Vec<NodeSnapshot>>,
         reply: Reply<Option<Waiting>>,
     },
     Shares {

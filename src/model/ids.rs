@@ -38,6 +38,14 @@ id!(
     ShapeId(u64)
 );
 id!(
+    /// A user under one account, or an account, as fair share knows them.
+    ShareId(usize)
+);
+id!(
+    /// The nodes that are kept for one waiting task.
+    ReservationId(u64)
+);
+id!(
     /// A step within an attempt.
     StepId(u32)
 );

@@ -67,7 +67,7 @@ impl fmt::Display for Gpus {
 /// Counted resources, by name.
 pub type Counted = BTreeMap<String, u64>;
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Need {
     pub resources: Resources,
     pub gpus: Gpus,
@@ -151,6 +151,12 @@ impl Amount {
             *count = count.saturating_sub(other.count(name));
             *count > 0
         });
+    }
+
+    pub fn times(&self, count: u32) -> Self {
+        let gpus = self.gpus.iter().map(|part| part.saturating_mul(count));
+        let counted = self.counted.iter().map(|(name, each)| (name.clone(), each.saturating_mul(count.into())));
+        Self { resources: self.resources.times(count), gpus: gpus.collect(), counted: counted.collect() }
     }
 
     pub fn plus(mut self, other: &Self) -> Self {

@@ -214,11 +214,14 @@ impl NodeRecord {
     }
 
     pub fn held_by_stuck(&self) -> Amount {
-        let (held, capacity) =
-            (self.stuck.iter().fold(Resources::default(), |sum, task| sum.plus(task.resources)), self.spec.capacity);
-        let devices: Vec<u32> =
-            self.stuck.iter().flat_map(|task| task.gpus.iter().copied()).filter(|at| *at < self.spec.gpus).collect();
-        let resources = Resources { cpus: held.cpus.min(capacity.cpus), mem: held.mem.min(capacity.mem) };
-        Amount { resources, ..Amount::of_devices(&devices, WHOLE_GPU) }
+        held_by_stuck(&self.stuck, self.spec.capacity, self.spec.gpus)
     }
+}
+
+/// What these tasks hold of a node with this capacity and this many GPUs.
+pub fn held_by_stuck(stuck: &[StuckTask], capacity: Resources, gpus: u32) -> Amount {
+    let held = stuck.iter().fold(Resources::default(), |sum, task| sum.plus(task.resources));
+    let devices: Vec<u32> = stuck.iter().flat_map(|task| task.gpus.iter().copied()).filter(|at| *at < gpus).collect();
+    let resources = Resources { cpus: held.cpus.min(capacity.cpus), mem: held.mem.min(capacity.mem) };
+    Amount { resources, ..Amount::of_devices(&devices, WHOLE_GPU) }
 }

@@ -48,7 +48,7 @@ impl std::fmt::Display for Resources {
 
 /// The largest of a set of resources: those that no other covers. It answers "does any of them fit this?" for a
 /// whole set of nodes in a few comparisons.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Frontier(Vec<Resources>);
 
 impl Frontier {

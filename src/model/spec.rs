@@ -374,11 +374,6 @@ impl JobSpec {
         self.gpus.0 > 0 || self.exclusive || self.nodes.is_some() || self.varies_in_memory()
     }
 
-    /// Whether it may take over the slot of another job on a node, or leave its own to one.
-    pub fn passes_slots(&self) -> bool {
-        self.is_lone_task() && self.rerun && self.input == Input::Nothing && !self.has_own_grants()
-    }
-
     pub fn is_lone_task(&self) -> bool {
         self.array.count() == 1 && self.intake == Intake::Fixed
     }
@@ -464,15 +459,6 @@ pub struct JobDefinition {
 named_record!(JobDefinition, named::strict::deserialize);
 
 impl JobDefinition {
-    /// Whether a slot that passes from one to the other changes nothing for the node, for any limit or for fair share.
-    pub fn shares_slots_with(&self, other: &Self) -> bool {
-        let (own, theirs) = (&self.spec, &other.spec);
-        own.passes_slots()
-            && theirs.passes_slots()
-            && (&self.owner, &own.account, &own.partition) == (&other.owner, &theirs.account, &theirs.partition)
-            && own.need() == theirs.need()
-    }
-
     /// For a runner, which has the script as a file and needs only its `#!` line.
     pub fn abridged(self: &Arc<Self>) -> Arc<Self> {
         let Some(script) = self.spec.program.script() else { return self.clone() };

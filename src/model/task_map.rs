@@ -134,6 +134,7 @@ pub struct TaskMap {
     lookup: BTreeSet<(Option<NodeId>, Position)>,
     counts: Counts,
     unplaced: u32,
+    placed: u32,
     blocked: u32,
     /// The ranges changed since `take_changes`, and whether the store has a row for each.
     changed: BTreeMap<Position, bool>,
@@ -160,6 +161,11 @@ impl TaskMap {
     /// Tasks that wait for room, and are on no node.
     pub fn unplaced(&self) -> u32 {
         self.unplaced
+    }
+
+    /// Tasks that are on a node, whether or not they have started.
+    pub fn placed_count(&self) -> u32 {
+        self.placed
     }
 
     pub fn blocked(&self) -> u32 {
@@ -242,6 +248,7 @@ impl TaskMap {
     fn insert(&mut self, range: TaskRange) {
         self.counts.add(range.status.state(), range.count().into());
         self.unplaced += if range.status.phase == Phase::Waiting { range.count() } else { 0 };
+        self.placed += if range.status.placement().is_some() { range.count() } else { 0 };
         self.blocked += if range.status.phase == Phase::Blocked { range.count() } else { 0 };
         self.lookup.extend(range.lookup_key());
         self.changed.entry(range.span.start).or_insert(false);
@@ -251,6 +258,7 @@ impl TaskMap {
     fn remove(&mut self, range: &TaskRange) {
         self.counts.remove(range.status.state(), range.count().into());
         self.unplaced -= if range.status.phase == Phase::Waiting { range.count() } else { 0 };
+        self.placed -= if range.status.placement().is_some() { range.count() } else { 0 };
         self.blocked -= if range.status.phase == Phase::Blocked { range.count() } else { 0 };
         if let Some(key) = range.lookup_key() {
             self.lookup.remove(&key);

@@ -39,12 +39,20 @@ pub fn local_zone() -> Result<&'static TimeZone, Invalid> {
 pub struct Timestamp(pub i64);
 
 impl Timestamp {
+    /// Later than any real time.
+    pub const NEVER: Self = Self(i64::MAX);
+
     pub fn now() -> Self {
         Self::of(SystemTime::now())
     }
 
     pub fn of(time: SystemTime) -> Self {
         Self(time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64))
+    }
+
+    /// For a time that a node has just reported. Its clock is more exact than the report's arrival, unless it is wrong.
+    pub fn if_plausible(self, now: Self) -> Self {
+        if self <= now && now.since(self) < Duration::from_secs(1) { self } else { now }
     }
 
     /// Zero if `earlier` is not earlier.

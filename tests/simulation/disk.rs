@@ -14,6 +14,9 @@ use dunlin::model::task_map::{TaskMap, TaskRange};
 use dunlin::model::time::Timestamp;
 use dunlin::model::usage::{Association, Balance};
 
+/// Only jobs up to this size have dependants here.
+const MOST_TASKS_OF_PARENT: u64 = 1000;
+
 #[derive(Default)]
 pub struct Disk {
     counters: Counters,
@@ -31,14 +34,21 @@ pub struct DiskJob {
     pub counts: Counts,
     pub gangs: BTreeMap<Fence, GangAllocation>,
     pub avoids: Vec<String>,
-    has_ended: bool,
-    /// Which may have undone an end, perhaps in the same commit.
-    pub was_retried: bool,
+    /// How it has ended at any time, and the tasks that have. A retry may have undone that since.
+    ends: BTreeSet<State>,
+    ended_tasks: BTreeSet<u32>,
+    /// The numbers of the last commits that granted a task of it, and that had a result of it.
+    pub granted_in: Option<u64>,
+    pub ended_in: Option<u64>,
 }
 
 impl DiskJob {
     pub fn state_of(&self, position: u32) -> State {
         self.ranges.range(..=position).next_back().unwrap().1.status.state()
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.counts.unfinished() == 0 && !self.definition.spec.is_open()
     }
 
     fn tasks(&self) -> TaskMap {
@@ -68,8 +78,10 @@ impl Disk {
                         counts: Counts::default(),
                         gangs: BTreeMap::new(),
                         avoids: Vec::new(),
-                        has_ended: false,
-                        was_retried: false,
+                        ends: BTreeSet::new(),
+                        ended_tasks: BTreeSet::new(),
+                        granted_in: None,
+                        ended_in: None,
                     };
                     assert!(self.jobs.insert(job.id, new).is_none(), "an id is never reused");
                 }
@@ -80,10 +92,16 @@ impl Disk {
                     ranges.remove(&first);
                     ranges.extend(range.map(|range| (first, range)));
                 }
-                Change::Progress { job, counts, .. } => {
+                Change::Progress { job, counts, state, .. } => {
                     let job = self.jobs.get_mut(&job).unwrap();
                     assert!(counts.succeeded >= job.counts.succeeded, "a success is final");
-                    job.has_ended |= counts.unfinished() == 0;
+                    if state.is_final() {
+                        job.ends.insert(state);
+                    }
+                    if counts.total <= MOST_TASKS_OF_PARENT {
+                        let ended = job.ranges.values().filter(|range| range.status.state().is_final());
+                        job.ended_tasks.extend(ended.flat_map(|range| range.span.clone()));
+                    }
                     job.counts = counts;
                     job.check_counts();
                 }
@@ -92,7 +110,11 @@ impl Disk {
                     assert!(offset <= *stored, "output has no gap");
                     *stored = (offset + content.length()).max(*stored);
                 }
+                Change::Allocation { job, .. } => {
+                    self.jobs.get_mut(&job).unwrap().granted_in = Some(self.counters.sequence)
+                }
                 Change::StepEnded { step, outcome, .. } => {
+                    self.jobs.get_mut(&step.job).unwrap().ended_in = Some(self.counters.sequence);
                     let attempt = (step.job, step.index, step.attempt);
                     assert!(self.ended.insert(attempt), "an attempt has one result");
                     if let (Some(usage), None) = (outcome.usage, outcome.error) {
@@ -136,7 +158,7 @@ impl Disk {
     pub fn endings(&self, spec: &JobSpec) -> Endings {
         let parents = spec.after.iter().map(|dependency| &self.jobs[&dependency.job]);
         let ending = |job: &DiskJob| Arc::new(Ending::new(&job.definition.spec, job.tasks()));
-        parents.filter(|job| job.counts.unfinished() == 0).map(|job| (job.definition.id, Some(ending(job)))).collect()
+        parents.filter(|job| job.has_finished()).map(|job| (job.definition.id, Some(ending(job)))).collect()
     }
 
     /// Arrays here all begin at 1, so tasks pair by position.
@@ -146,10 +168,11 @@ impl Disk {
         for dependency in &spec.after {
             let parent = &self.jobs[&dependency.job];
             let is_met = match dependency.kind {
-                After::Success => parent.counts.succeeded == parent.counts.total,
+                After::Success => parent.ends.contains(&State::Succeeded),
                 After::Each => parent.state_of(key.position) == State::Succeeded,
-                After::EachEnd => parent.state_of(key.position).is_final() || parent.was_retried,
-                After::End | After::Failure => parent.has_ended || parent.was_retried,
+                After::EachEnd => parent.ended_tasks.contains(&key.position),
+                After::End => !parent.ends.is_empty(),
+                After::Failure => parent.ends.iter().any(|end| *end != State::Succeeded),
             };
             assert!(is_met, "{key:?} starts ahead of {dependency:?}");
         }
@@ -160,7 +183,7 @@ impl Disk {
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &DiskJob> {
-        self.jobs.values().filter(|job| job.counts.unfinished() > 0)
+        self.jobs.values().filter(|job| !job.has_finished())
     }
 
     pub fn snapshot(&self) -> Snapshot {

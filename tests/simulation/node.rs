@@ -66,12 +66,12 @@ impl Node {
         self.processes.clear();
     }
 
-    pub fn receive(&mut self, message: ToAgent) {
+    pub fn receive(&mut self, message: ToAgent, now: Duration) {
         match message {
             ToAgent::HeartbeatSeen(at) => self.state.heartbeat_seen(at),
             ToAgent::OutputRefused => self.state.outbox_mut().hold_output(),
             ToAgent::Define(job) => self.state.define(job),
-            ToAgent::Command(command) => self.state.obey(command),
+            ToAgent::Command(command) => self.state.obey(command, now),
             other => unreachable!("{other:?}"),
         }
     }
@@ -108,6 +108,7 @@ impl Node {
                 },
             );
         }
+        self.state.expire_prefetched(now);
         if let Some(wire) = &mut self.wire {
             wire.up.extend(self.state.take_report().map(FromAgent::Report));
         }

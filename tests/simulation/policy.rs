@@ -16,7 +16,7 @@ use crate::each_seed;
 use crate::workload::{self, Judged, Mix};
 use crate::world::{LICENCE, World};
 
-fn calm(seed: u64, shards: usize, policy: Policy, nodes: usize, cpus: u64) -> World {
+pub fn calm(seed: u64, shards: usize, policy: Policy, nodes: usize, cpus: u64) -> World {
     let node = NodeSpec { capacity: Resources { cpus, mem: 4 * cpus }, gpus: 2, ..NodeSpec::default() };
     let mut world = World::with_nodes(seed, shards, policy, vec![node; nodes]);
     world.nodes.iter_mut().for_each(|node| node.is_erratic = false);
@@ -24,19 +24,19 @@ fn calm(seed: u64, shards: usize, policy: Policy, nodes: usize, cpus: u64) -> Wo
     world
 }
 
-fn job(tasks: u32, cpus: u64, millis: u64) -> JobSpec {
+pub fn job(tasks: u32, cpus: u64, millis: u64) -> JobSpec {
     let (name, array) = (millis.to_string(), format!("1-{tasks}").parse().unwrap());
     JobSpec { name, array, resources: Resources { cpus, mem: 0 }, ..JobSpec::command("task") }
 }
 
-fn limited(spec: JobSpec) -> JobSpec {
+pub fn limited(spec: JobSpec) -> JobSpec {
     JobSpec { time_limit_ms: Some(spec.name.parse().unwrap()), ..spec }
 }
 
 const ENDLESS: u32 = 1_000_000;
 
 impl World {
-    fn run_for(&mut self, millis: u64) {
+    pub fn run_for(&mut self, millis: u64) {
         let end = self.now + Duration::from_millis(millis);
         while self.now < end {
             self.settle();
@@ -45,7 +45,7 @@ impl World {
         self.settle();
     }
 
-    fn start_of(&self, job: JobId) -> Option<Duration> {
+    pub fn start_of(&self, job: JobId) -> Option<Duration> {
         self.started.iter().find(|(_, key)| key.job == job).map(|(at, _)| *at)
     }
 
@@ -201,30 +201,6 @@ fn preemption_takes_the_fewest_victims() {
     });
 }
 
-#[test]
-fn one_shard_and_eight_start_the_same_tasks_at_the_same_times() {
-    each_seed(0..30, |seed| {
-        let starts = |shards| {
-            let (mut world, mut rng) = (calm(seed, shards, Policy::default(), 12, 4), ChaCha8Rng::seed_from_u64(seed));
-            // No two tasks end at one moment, for then chance would decide which the server hears of first.
-            for _ in 0..24 {
-                world.submit_as("a", job(1, 2, 2400), false);
-                world.run_for(100);
-            }
-            for _ in 0..60 {
-                let spec =
-                    JobSpec { priority: rng.random_range(0..3), rerun: false, ..job(rng.random_range(4..12), 2, 2400) };
-                world.submit_as(["a", "b", "c", "d"][rng.random_range(0..4)], spec, false);
-                world.run_for(300);
-            }
-            let mut starts: Vec<_> = world.started.iter().map(|(at, key)| (*at, key.job, key.position)).collect();
-            starts.sort();
-            starts
-        };
-        assert_eq!(starts(1), starts(8));
-    });
-}
-
 /// Prints the table in docs/scaling.md, with `--nocapture`.
 #[test]
 fn backfill_raises_utilisation_and_shortens_waits() {
@@ -295,11 +271,11 @@ fn a_reservation_holds_against_fair_share_and_why_says_so() {
     world.run_for(500);
     let newcomer = world.submit_as("b", job(1, 1, 100), false);
     world.run_for(500);
-    let why = world.queue().why(newcomer).unwrap();
+    let why = world.why(newcomer).unwrap();
     assert_eq!((why.ahead[0].job, &*why.ahead[0].because, why.estimated_start), (wide, "it has a reservation", None));
 }
 
-fn wide(nodes: u32, spec: JobSpec) -> JobSpec {
+pub fn wide(nodes: u32, spec: JobSpec) -> JobSpec {
     JobSpec { nodes: Some(nodes), ..spec }
 }
 
@@ -359,7 +335,7 @@ fn a_job_with_several_nodes_preempts_on_all_of_them_or_on_none() {
 }
 
 #[test]
-fn successors_keep_nobody_from_a_slot_or_a_licence() {
+fn prefetched_jobs_keep_nobody_from_a_slot_or_a_licence() {
     each_seed(0..6, |seed| {
         let licences = [(LICENCE.to_owned(), 4)];
         let side = |side: &str| NodeSpec {
@@ -377,7 +353,7 @@ fn successors_keep_nobody_from_a_slot_or_a_licence() {
         };
         (0..1000).for_each(|_| _ = world.submit_as("alice", on("left", 1), false));
         world.run_for(1000);
-        assert!(world.slots_handed_over >= 20, "{}", world.slots_handed_over);
+        assert!(world.prefetched_jobs >= 20, "{}", world.prefetched_jobs);
         for rival in [on("left", 1), on("right", 3)] {
             let (id, submitted) = (world.submit_as("bob", rival, false), world.now);
             world.run_for(1000);
@@ -387,22 +363,30 @@ fn successors_keep_nobody_from_a_slot_or_a_licence() {
 }
 
 #[test]
-fn an_array_is_prefetched_from_the_start_after_a_short_one_like_it_but_not_for_long() {
-    // How many of its tasks a node with one slot starts, once it has been cut off.
-    let started_alone = |spec: JobSpec, cut_off_after: u64| {
-        let mut world = calm(0, 1, Policy::default(), 1, 1);
-        world.submit_as("alice", job(2, 1, 10), false);
+fn prefetched_tasks_go_back_once_the_task_before_them_has_turned_out_long() {
+    let on_node =
+        |world: &World, id| world.disk.jobs[&id].ranges.values().any(|range| range.status.placement().is_some());
+    let mut world = calm(0, 1, Policy::default(), 1, 1);
+    let lengths = [10, 10, 60_000, 10, 10];
+    let jobs = lengths.map(|millis| world.submit_as("alice", job(1, 1, millis), false));
+    world.run_for(300);
+    assert!(world.start_of(jobs[2]).is_some() && on_node(&world, jobs[3]), "the fourth waits behind the third");
+    world.run_for(500);
+    assert_eq!([on_node(&world, jobs[3]), on_node(&world, jobs[4])], [false; 2]);
+}
+
+#[test]
+fn jobs_with_several_nodes_preempt_side_by_side() {
+    each_seed(0..4, |seed| {
+        let mut world = calm(seed, [1, 8][seed as usize % 2], Policy::default(), 12, 4);
+        world.submit_as("alice", JobSpec { preemptible: true, ..job(12, 4, 60_000) }, false);
         world.run_for(300);
-        let id = world.submit_as("alice", spec, false);
-        world.run_for(cut_off_after);
-        world.nodes[0].cut_off = true;
-        world.run_for(1500);
-        world.started.iter().filter(|(_, key)| key.job == id).count()
-    };
-    assert_eq!(started_alone(job(5, 1, 10), 0), 5);
-    assert_eq!(started_alone(JobSpec { args: vec!["other".into()], ..job(5, 1, 10) }, 0), 1);
-    assert_eq!(started_alone(JobSpec { max_failures: Some(1), ..job(5, 1, 10) }, 0), 1);
-    assert_eq!(started_alone(job(5, 1, 2500), 2200), 1);
+        let urgent =
+            [1, 2, 3, 4].map(|minutes| world.submit_as("bob", limited(wide(3, job(1, 4, minutes * 60_000))), false));
+        // A victim takes 300 ms to end.
+        world.run_for(400);
+        assert!(urgent.iter().all(|job| world.start_of(*job).is_some()));
+    });
 }
 
 #[test]

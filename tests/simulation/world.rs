@@ -4,30 +4,34 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
-
-use crate::disk::Disk;
-use crate::node::{Node, Wire};
-use crate::server::{LEASE, Server, timestamp};
+use dunlin::messages::negotiator::ToShard;
 use dunlin::messages::node::{Dispatch, Link};
 use dunlin::messages::queue::Requester;
-use dunlin::messages::wire::client::{NodeAction, Submission};
-use dunlin::messages::wire::node::{Event, FromAgent, ToAgent};
+use dunlin::messages::why::Waiting;
+use dunlin::messages::wire::client::{Addition, NodeAction, Submission};
+use dunlin::messages::wire::node::{Command, Event, FromAgent, ToAgent};
 use dunlin::model::dependency::{After, Dependency};
 use dunlin::model::edit::Edit;
 use dunlin::model::ids::{AttemptKey, JobId, LinkId};
 use dunlin::model::memory::{Growth, RowMemory};
 use dunlin::model::need::{Amount, Counted, Gpus};
-use dunlin::model::node::NodeSpec;
+use dunlin::model::node::{NodeSpec, Window};
 use dunlin::model::policy::{Limits, Measure, Person, Policy, UserRules};
 use dunlin::model::resources::Resources;
-use dunlin::model::spec::JobSpec;
+use dunlin::model::spec::{Intake, JobSpec};
 use dunlin::model::state::State;
 use dunlin::model::target::{Action, Selection};
-use dunlin::sched::queue::{Queue, TICK};
+use dunlin::sched::queue::{JOBS_PER_ROUND, Queue, QueueSettings, TICK};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use crate::disk::Disk;
+use crate::node::{Node, Wire};
+use crate::server::{LEASE, Server, through_codec, timestamp};
 
 const STEP: Duration = Duration::from_millis(100);
+/// Time passes faster once faults have stopped, so that a seed stays quick.
+const LAST_STEPS: Duration = Duration::from_millis(1000);
 const MIB: u64 = 1 << 20;
 const LARGEST: Resources = Resources { cpus: 4, mem: 8 * MIB };
 pub const LICENCE: &str = "licence";
@@ -40,33 +44,54 @@ pub struct World {
     pub step: Duration,
     pub disk: Disk,
     disk_full: bool,
-    shards: usize,
+    settings: QueueSettings,
+    /// Whether a commit waits for the shards' answers, as the Queue actor's does for a moment.
+    pub commits_wait: bool,
     policy: Arc<Policy>,
     /// Whether its jobs come from several users, and use all that a shared cluster has.
     is_shared: bool,
     /// After every step, which takes long with many tasks.
     pub is_checked: bool,
-    server: Option<Server>,
+    pub server: Option<Server>,
     pub nodes: Vec<Node>,
-    /// The server's view of each connection: its node, and for how many steps that has been silent.
-    links: BTreeMap<LinkId, (usize, u32)>,
+    links: BTreeMap<LinkId, Connection>,
     last_link: u64,
     /// In the order of their starts.
     pub started: Vec<(Duration, AttemptKey)>,
-    pub slots_handed_over: usize,
+    /// Grants of jobs of one task that had to wait on their node for another job's slot.
+    pub prefetched_jobs: usize,
+}
+
+/// The server's end of a node's connection.
+struct Connection {
+    node: usize,
+    shard: usize,
+    silent_steps: u32,
 }
 
 impl World {
     pub fn with_nodes(seed: u64, shards: usize, policy: Policy, nodes: impl IntoIterator<Item = NodeSpec>) -> Self {
+        Self::with_round_size(seed, shards, JOBS_PER_ROUND, policy, nodes)
+    }
+
+    pub fn with_round_size(
+        seed: u64,
+        shards: usize,
+        jobs_per_round: usize,
+        policy: Policy,
+        nodes: impl IntoIterator<Item = NodeSpec>,
+    ) -> Self {
         let (disk, policy) = (Disk::default(), Arc::new(policy));
+        let settings = QueueSettings { shards, jobs_per_round, lease: LEASE, bench_time: LEASE, shared: true, seed };
         Self {
             rng: ChaCha8Rng::seed_from_u64(seed),
             now: STEP,
             step: STEP,
-            server: Some(Server::start(&disk, &policy, shards, seed, STEP)),
+            server: Some(Server::start(&disk, &policy, settings, STEP)),
             disk,
             disk_full: false,
-            shards,
+            settings,
+            commits_wait: (seed / 2).is_multiple_of(3),
             policy,
             is_shared: false,
             is_checked: true,
@@ -74,7 +99,7 @@ impl World {
             links: BTreeMap::new(),
             last_link: 0,
             started: Vec::new(),
-            slots_handed_over: 0,
+            prefetched_jobs: 0,
         }
     }
 
@@ -99,7 +124,16 @@ impl World {
             licences: [(LICENCE.into(), LICENCES)].into(),
             ..Policy::default()
         };
-        Self { is_shared, ..Self::with_nodes(seed, shards, policy, (0..nodes).map(node).collect::<Vec<_>>()) }
+        Self {
+            is_shared,
+            ..Self::with_round_size(
+                seed,
+                shards,
+                [JOBS_PER_ROUND, 2][(seed / 6 % 2) as usize],
+                policy,
+                (0..nodes).map(node).collect::<Vec<_>>(),
+            )
+        }
     }
 
     pub fn queue(&mut self) -> &mut Queue {
@@ -119,10 +153,13 @@ impl World {
             max_running: (!plain && rng.random_bool(0.3)).then(|| rng.random_range(1..5)),
             resources,
             retries: rng.random_range(0..2),
-            rerun: rng.random_bool(0.8),
+            rerun: plain || rng.random_bool(0.8),
             ..JobSpec::command("task")
         };
         let (mut user, hold) = ("alice", !plain && rng.random_bool(0.1));
+        if !plain && rng.random_bool(0.1) {
+            spec.intake = Intake::Open;
+        }
         if self.is_shared {
             user = ["alice", "bob", LIMITED_USER.0][rng.random_range(0..3)];
             spec.account = (user != "alice").then(|| "lab".into());
@@ -148,6 +185,7 @@ impl World {
                 3 => {
                     let rows = RowMemory::new(spec.array.all().map(|_| Ok(rng.random_range(1..=8) * MIB))).unwrap();
                     (spec.resources.mem, spec.row_mem, spec.exclusive) = (rows.largest(), Some(Arc::new(rows)), false);
+                    spec.intake = Intake::Fixed;
                     spec.retry_mem = rng.random_bool(0.5).then_some(Growth(200));
                 }
                 4 => (spec.resources.mem, spec.retry_mem, spec.exclusive) = (MIB, Some(Growth(200)), false),
@@ -155,7 +193,8 @@ impl World {
             }
             for (&job, parent) in self.disk.jobs.iter().rev().take(4) {
                 let kind = After::ALL[rng.random_range(0..After::ALL.len())];
-                let pairs = !kind.pairs_tasks() || parent.definition.spec.array.count() >= spec.array.count();
+                let is_covered = !spec.is_open() && parent.definition.spec.array.count() >= spec.array.count();
+                let pairs = !kind.pairs_tasks() || is_covered;
                 spec.after.extend((pairs && rng.random_bool(0.15)).then_some(Dependency { job, kind }));
             }
             spec.begin = rng.random_bool(0.1).then(|| timestamp(self.now + 10 * STEP));
@@ -165,7 +204,7 @@ impl World {
         }
     }
 
-    /// Many short jobs of one task, all alike, which nodes come to get as successors.
+    /// Many short jobs of one task, all alike, which nodes come to prefetch.
     pub fn submit_burst(&mut self) {
         let (user, cpus) = [("alice", 1), ("alice", 2), (LIMITED_USER.0, 1)][self.rng.random_range(0..3)];
         let counted = Counted::from_iter(self.rng.random_bool(0.2).then(|| (LICENCE.into(), 1)));
@@ -185,30 +224,93 @@ impl World {
             };
             self.submit(resources, false);
         }
-        let Some(server) = &mut self.server else { return };
-        if self.rng.random_bool(0.15) && !self.disk.jobs.is_empty() {
+        if self.server.is_some() && !self.disk.jobs.is_empty() && self.rng.random_bool(0.2) {
             let job = JobId((self.disk.jobs.len() as u64).saturating_sub(self.rng.random_range(0..6)).max(1));
-            let action = [Action::Cancel, Action::Hold, Action::Release, Action::Release, Action::Retry]
-                [self.rng.random_range(0..5)];
-            let start = self.rng.random_range(0..40);
-            let positions = self.rng.random_bool(0.6).then(|| std::iter::once(start..start + 10).collect());
-            if action == Action::Retry && self.disk.jobs[&job].counts.unfinished() == 0 {
-                server.queue.restore_job(self.disk.stored(&self.disk.jobs[&job]));
+            match self.rng.random_range(0..8) {
+                0 => _ = self.queue().close(job),
+                1 => _ = self.queue().add_tasks(job, Addition::Count(3)),
+                _ => self.control(job),
             }
-            self.disk.jobs.get_mut(&job).unwrap().was_retried |= action == Action::Retry;
-            server.queue.control(action, &Selection { job, positions }, &[], &admin());
-            if self.is_shared && self.rng.random_bool(0.5) {
-                let cpus = (self.rng.random_bool(0.5) && self.disk.jobs[&job].definition.spec.nodes.is_none())
-                    .then(|| self.rng.random_range(1..4));
-                let edit = Edit { cpus, priority: Some(self.rng.random_range(-1..2)), ..Edit::default() };
-                let _ = server.queue.edit(job, &edit, &Person::default(), true);
-                // It must never panic, whatever state the job is in.
-                server.queue.why(job);
+            self.check_queue();
+        }
+    }
+
+    fn control(&mut self, job: JobId) {
+        use Action::{Cancel, Hold, Release, Requeue, Retry};
+        let action = [Cancel, Hold, Release, Release, Retry, Requeue][self.rng.random_range(0..6)];
+        let start = self.rng.random_range(0..40);
+        let positions = self.rng.random_bool(0.6).then(|| std::iter::once(start..start + 10).collect());
+        // The check of a dependant's start goes by the disk, which must see an end before a retry undoes it.
+        if action == Retry && self.is_shared {
+            self.commit_all();
+        }
+        let queue = &mut self.server.as_mut().unwrap().queue;
+        if action == Retry && self.disk.jobs[&job].has_finished() {
+            queue.restore_job(self.disk.stored(&self.disk.jobs[&job]));
+        }
+        queue.control(action, &Selection { job, positions }, &[], &admin());
+        if self.is_shared && self.rng.random_bool(0.5) {
+            let cpus = (self.rng.random_bool(0.5) && self.disk.jobs[&job].definition.spec.nodes.is_none())
+                .then(|| self.rng.random_range(1..4));
+            let edit = Edit { cpus, priority: Some(self.rng.random_range(-1..2)), ..Edit::default() };
+            let _ = queue.edit(job, &edit, &Person::default(), true);
+            // It must never panic, whatever state the job is in.
+            self.why(job);
+        }
+        // A session keeps its turn on a job until its retry is on disk.
+        if action == Retry {
+            self.commit_all();
+        }
+    }
+
+    pub fn why(&self, job: JobId) -> Option<Waiting> {
+        let Server { queue, shards, .. } = self.server.as_ref()?;
+        let shape = queue.shape_to_explain(job);
+        let snapshot = |shape| shards.iter().flat_map(move |one| one.shard.snapshot(shape, timestamp(self.now)));
+        queue.why(job, &Vec::from_iter(shape.as_deref().into_iter().flat_map(snapshot)))
+    }
+
+    fn commit_all(&mut self) {
+        let commits_wait = std::mem::replace(&mut self.commits_wait, false);
+        while self.step(0) {}
+        self.commits_wait = commits_wait;
+    }
+
+    /// Reloads the policy with other limits, plans maintenance, or has a pool's node come and go.
+    pub fn maybe_administer(&mut self) {
+        let (at, now) = (self.rng.random_range(0..self.nodes.len()), timestamp(self.now));
+        let Some(Server { queue, .. }) = &mut self.server else { return };
+        match self.rng.random_range(0..100) {
+            0 => {
+                let mut policy = Policy::clone(&self.policy);
+                policy.backfill ^= true;
+                policy.licences.insert(LICENCE.into(), self.rng.random_range(0..=LICENCES));
+                queue.set_policy(Arc::new(policy));
             }
-            // A session keeps its turn on a job until its retry is on disk.
-            for _ in 0..if action == Action::Retry { 3 } else { 0 } {
-                self.step(0);
+            1 => queue.set_policy(self.policy.clone()),
+            2 => {
+                let from = now.plus(self.rng.random_range(0..40) * STEP);
+                let window = Window { from, until: Some(from.plus(20 * STEP)), begun: false, reason: String::new() };
+                let _ = queue.change_nodes(&NodeAction::DrainAt(window), &[self.nodes[at].join.spec.name.clone()]);
             }
+            // A pool's node has an allocation that ends. Its Agent leaves by then.
+            3 if self.nodes[at].join.spec.expires_at.is_none() => {
+                self.nodes[at].join.spec.expires_at = Some(now.plus(self.rng.random_range(10..80) * STEP));
+                self.nodes[at].restart();
+            }
+            _ => {}
+        }
+        self.check_queue();
+    }
+
+    fn start_server(&mut self) {
+        self.settings.seed = self.rng.random();
+        self.server = Some(Server::start(&self.disk, &self.policy, self.settings, self.now));
+    }
+
+    fn check_queue(&self) {
+        if let Some(server) = self.server.as_ref().filter(|_| self.is_checked) {
+            server.queue.check_invariants();
         }
     }
 
@@ -220,10 +322,10 @@ impl World {
                 self.server = None;
                 self.links.clear();
             }
-            (0..12, None) => {
-                self.server = Some(Server::start(&self.disk, &self.policy, self.shards, self.rng.random(), self.now))
-            }
-            (12..14, Some(server)) => server.crash_shard(self.rng.random_range(0..self.shards)),
+            (0..12, None) => self.start_server(),
+            (12..14, Some(server)) => server.crash_shard(self.rng.random_range(0..self.settings.shards)),
+            (51, Some(server)) => server.shards[self.rng.random_range(0..self.settings.shards)].is_stuck = true,
+            (52..58, Some(server)) => server.shards.iter_mut().for_each(|shard| shard.is_stuck = false),
             (14..16, _) => self.nodes[at].restart(),
             (16..18, _) => _ = self.nodes[at].state.leave(),
             (18..26, _) => self.nodes[at].cut_off ^= true,
@@ -257,10 +359,13 @@ impl World {
 
     pub fn heal(&mut self) {
         self.disk_full = false;
-        self.server
-            .get_or_insert_with(|| Server::start(&self.disk, &self.policy, self.shards, self.rng.random(), self.now))
-            .queue
-            .set_paused(false);
+        if self.server.is_none() {
+            self.start_server();
+        }
+        let server = self.server.as_mut().unwrap();
+        server.queue.set_paused(false);
+        server.queue.set_policy(self.policy.clone());
+        server.shards.iter_mut().for_each(|shard| shard.is_stuck = false);
         self.nodes.iter_mut().for_each(|node| (node.cut_off, node.is_black_hole) = (false, false));
     }
 
@@ -277,22 +382,38 @@ impl World {
         for _ in 0..10_000 {
             self.stir();
             if !(0..self.parts()).any(|part| self.step(part)) {
-                return;
+                return self.server.iter().filter(|_| self.is_checked).for_each(Server::assert_shards_agree);
             }
         }
         panic!("the messages never end");
     }
 
     fn parts(&self) -> usize {
-        1 + self.shards + 2 * self.nodes.len()
+        1 + self.settings.shards + 2 * self.nodes.len()
     }
 
     /// Returns whether this part of the cluster had anything to do.
     fn step(&mut self, part: usize) -> bool {
         let Some(server) = &mut self.server else { return false };
-        match part.checked_sub(1 + self.shards) {
-            None if part > 0 => server.step_shard(part - 1, self.rng.random_bool(0.5)),
-            None => server.step_store(&mut self.disk).map(|dispatches| self.send(dispatches)).is_some(),
+        match part.checked_sub(1 + self.settings.shards) {
+            None => {
+                // The Queue may handle several updates before it gets to this.
+                let was_behind = server.queue.is_behind();
+                if part == 0 || self.rng.random_bool(0.7) || was_behind {
+                    server.drain_queue();
+                }
+                let has_moved = match part {
+                    0 => server.step_store(&mut self.disk, self.commits_wait).map(|all| self.send(all)).is_some(),
+                    _ => server.step_shard(part - 1, self.rng.random_bool(0.5)),
+                };
+                for link in self.server.iter_mut().flat_map(|server| std::mem::take(&mut server.closed)) {
+                    self.links.remove(&link);
+                }
+                if has_moved || was_behind {
+                    self.check_queue();
+                }
+                has_moved || was_behind
+            }
             Some(end) if self.nodes[end / 2].cut_off => false,
             Some(end) if end % 2 == 0 => self.step_upwards(end / 2),
             Some(end) => self.step_downwards(end / 2),
@@ -300,7 +421,10 @@ impl World {
     }
 
     fn send(&mut self, dispatches: Vec<Dispatch>) {
-        for Dispatch { link, command, job } in dispatches {
+        for Dispatch { link, command, job } in through_codec(dispatches) {
+            if let (Command::Grant(grant), Some(job)) = (&command, &job) {
+                self.prefetched_jobs += usize::from(grant.wait.is_some() && job.spec.is_lone_task());
+            }
             if let Some(wire) =
                 self.nodes.iter_mut().find_map(|node| node.wire.as_mut().filter(|wire| wire.link == link))
             {
@@ -313,10 +437,13 @@ impl World {
         let (Some(server), node) = (&mut self.server, &mut self.nodes[at]) else { return false };
         let Some(wire) = &mut node.wire else {
             self.last_link += 1;
-            let link = Link { id: LinkId(self.last_link), shard: self.rng.random_range(0..self.shards) };
-            let Ok(replaced) = server.queue.join(link, node.join.clone(), None) else { return false };
+            let link = Link { id: LinkId(self.last_link), shard: self.rng.random_range(0..self.settings.shards) };
+            let (link, join) = through_codec((link, node.join.clone()));
+            let Ok(replaced) = server.queue.join(link, join, None) else { return false };
+            // The answer to a join waits for a commit, and the Queue sends its messages to the shards before that.
+            server.drain_queue();
             self.links.retain(|link, _| Some(*link) != replaced);
-            self.links.insert(link.id, (at, 0));
+            self.links.insert(link.id, Connection { node: at, shard: link.shard, silent_steps: 0 });
             node.wire = Some(Wire { link: link.id, up: VecDeque::new(), down: VecDeque::new() });
             node.state.connected(LEASE, self.now);
             self.act(at);
@@ -325,8 +452,8 @@ impl World {
         match (wire.up.pop_front(), self.links.get_mut(&wire.link)) {
             (None, _) => return false,
             (Some(_), None) => self.hang_up(at),
-            (Some(FromAgent::Heartbeat(sent_at)), Some((_, silence))) => {
-                *silence = 0;
+            (Some(FromAgent::Heartbeat(sent_at)), Some(connection)) => {
+                connection.silent_steps = 0;
                 wire.down.push_back(ToAgent::HeartbeatSeen(sent_at));
             }
             (Some(FromAgent::Report(events)), Some(_))
@@ -335,10 +462,8 @@ impl World {
                 wire.down.push_back(ToAgent::OutputRefused);
             }
             (Some(FromAgent::Echo(..)), _) => unreachable!("nobody asks for one"),
-            (Some(FromAgent::Report(events)), Some(_)) => {
-                self.slots_handed_over +=
-                    events.iter().filter(|event| matches!(event, Event::HandedOver { .. })).count();
-                server.queue.on_report(wire.link, events)
+            (Some(FromAgent::Report(events)), Some(connection)) => {
+                server.tell_shard(connection.shard, ToShard::Report(wire.link, events))
             }
         }
         true
@@ -346,7 +471,7 @@ impl World {
 
     fn step_downwards(&mut self, at: usize) -> bool {
         let Some(message) = self.nodes[at].wire.as_mut().and_then(|wire| wire.down.pop_front()) else { return false };
-        self.nodes[at].receive(message);
+        self.nodes[at].receive(message, self.now);
         self.act(at);
         true
     }
@@ -370,22 +495,26 @@ impl World {
         for at in 0..self.nodes.len() {
             let node = &mut self.nodes[at];
             node.advance(self.now, self.step, &mut self.rng);
+            if node.join.spec.expires_at.take_if(|at| *at <= timestamp(self.now)).is_some() {
+                node.state.leave();
+            }
             node.wire.iter_mut().for_each(|wire| wire.up.push_back(FromAgent::Heartbeat(self.now)));
         }
         self.now += self.step;
-        self.server.iter_mut().for_each(|server| server.queue.set_time(timestamp(self.now)));
+        self.server.iter_mut().for_each(|server| server.set_time(self.now));
         (0..self.nodes.len()).for_each(|at| self.act(at));
         let Some(server) = &mut self.server else { return };
         // Sometimes the server hears of a broken connection at once, long before the node's lease ends.
         let reset = self.rng.random_bool(0.2);
-        for (link, _) in self.links.extract_if(.., |_, (at, silence)| {
-            *silence += 1;
-            *silence > 15 || (reset && self.nodes[*at].cut_off)
+        for (link, connection) in self.links.extract_if(.., |_, connection| {
+            connection.silent_steps += 1;
+            connection.silent_steps > 15 || (reset && self.nodes[connection.node].cut_off)
         }) {
-            server.queue.disconnect(link);
+            server.tell_shard(connection.shard, ToShard::Disconnected(link));
         }
         if self.now.as_millis().is_multiple_of(TICK.as_millis()) {
             server.queue.tick();
+            self.check_queue();
         }
     }
 
@@ -439,7 +568,7 @@ impl World {
                     !is_shunned(&node.join.spec.name) && node.capacity().room_for(&spec.need(), &node.used()) > 0
                 };
                 let idle = self.nodes.iter().find(has_room).map(|node| &node.join.spec.name);
-                assert_eq!(idle, None, "job {id} waits");
+                assert_eq!(idle, None, "job {id} waits: {:?}\n{:?}", self.why(id), job.ranges.values());
             }
         }
     }
@@ -463,7 +592,11 @@ impl World {
 
     /// Once faults stop, and holds and drains are lifted, everything finishes and nothing stays charged.
     pub fn run_to_the_end(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.is_erratic = false);
         for _ in 0..20_000 {
+            if self.now.as_millis().is_multiple_of(TICK.as_millis()) {
+                self.step = LAST_STEPS;
+            }
             self.settle();
             let idle = self.nodes.iter().all(|node| node.state.is_admitted() && node.processes.is_empty());
             if idle && self.disk.unfinished().next().is_none() {
@@ -475,6 +608,9 @@ impl World {
             }
             for job in self.disk.unfinished().filter(|job| job.counts.held > 0) {
                 queue.control(Action::Release, &Selection::whole(job.definition.id), &[], &admin());
+            }
+            for job in self.disk.unfinished().filter(|job| job.definition.spec.is_open()) {
+                queue.close(job.definition.id);
             }
             self.advance();
         }

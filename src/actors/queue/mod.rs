@@ -9,17 +9,21 @@ use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use tokio::sync::oneshot;
+
 use super::mailbox::{Behaviour, Mailbox, This};
 use crate::messages::activity::Activity;
 use crate::messages::batch::Snapshot;
+use crate::messages::negotiator::{Answer, ShardEvent, ShardUpdate, ToNegotiator};
 use crate::messages::node::{Dispatch, Link, Refusal, ToNode};
-use crate::messages::queue::{Reply, ToQueue};
-use crate::messages::shard::ToShard;
+use crate::messages::queue::{QueueRequest, Reply, ToQueue};
 use crate::messages::store::{AfterCommit, ToStore};
 use crate::messages::supervisor::ToSupervisor;
+use crate::messages::why::Waiting;
 use crate::messages::wire::hello::Join;
 use crate::messages::wire::node::Event;
-use crate::model::ids::{Digest, LinkId};
+use crate::model::ids::{Digest, JobId, LinkId};
 use crate::model::policy::Policy;
 use crate::model::time::Timestamp;
 use crate::sched::queue::{Queue, QueueSettings, TICK};
@@ -27,11 +31,13 @@ use crate::server::watches::Watches;
 
 /// A commit waits for the shards, so that a submit or a result shares one with the grant that it allows; but no longer
 /// than this for a shard that is stuck.
-const OFFER_PATIENCE: Duration = Duration::from_millis(2);
+const SHARD_PATIENCE: Duration = Duration::from_millis(2);
+/// `why` goes without the snapshot of a shard that takes longer than this.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Peers {
     pub store: Mailbox<ToStore>,
-    pub negotiators: Vec<Mailbox<ToShard>>,
+    pub negotiators: Vec<Mailbox<ToNegotiator>>,
     pub supervisor: Mailbox<ToSupervisor>,
     pub watches: Arc<Watches>,
 }
@@ -44,9 +50,9 @@ pub struct QueueActor {
     /// Waiting for the next batch.
     after_commit: Vec<AfterCommit>,
     committing: bool,
-    /// Whether the next batch may wait for an offer. It does so once at most.
+    /// Whether the next batch may wait for the shards. It waits for one round of placements at most.
     may_wait: bool,
-    timing_offer: bool,
+    is_timing_shards: bool,
     ticking: bool,
 }
 
@@ -60,7 +66,7 @@ impl QueueActor {
             after_commit: Vec::new(),
             committing: false,
             may_wait: true,
-            timing_offer: false,
+            is_timing_shards: false,
             ticking: false,
         }
     }
@@ -80,6 +86,37 @@ impl QueueActor {
             self.nodes.insert(link.id, node);
         });
         self.after_commit.push(Box::new(move || drop(reply.send(result))));
+    }
+
+    fn on_shard(&mut self, update: ShardUpdate) {
+        let mut has_placed = false;
+        for event in &update.events {
+            match event {
+                ShardEvent::Disconnected(link) => _ = self.nodes.remove(link),
+                ShardEvent::Answer(_, Answer::Placed { .. } | Answer::Prepared(_)) => has_placed = true,
+                _ => {}
+            }
+        }
+        self.queue.on_shard(update);
+        if has_placed && !self.queue.is_asking_shards() {
+            self.may_wait = false;
+        }
+    }
+
+    /// Asks the shards about the job's nodes, and then sends the request again with their answers.
+    fn gather_snapshots(&self, activity: Activity, job: JobId, reply: Reply<Option<Waiting>>, this: &This<Self>) {
+        let mut answers = Vec::new();
+        if let Some(shape) = self.queue.shape_to_explain(job) {
+            for negotiator in &self.peers.negotiators {
+                let (reply, answer) = oneshot::channel();
+                negotiator.send(ToNegotiator::Snapshot(shape.clone(), reply));
+                answers.push(tokio::time::timeout(SNAPSHOT_PATIENCE, answer));
+            }
+        }
+        this.mailbox.send_when(async move {
+            let in_time = join_all(answers).await.into_iter().filter_map(|answer| answer.ok()?.ok());
+            ToQueue::Request(activity, QueueRequest::Why { job, snapshots: Some(in_time.flatten().collect()), reply })
+        });
     }
 
     fn commit(&mut self) {
@@ -109,6 +146,9 @@ impl Behaviour for QueueActor {
     fn handle(&mut self, message: ToQueue, this: &mut This<Self>) {
         self.queue.set_time(Timestamp::now());
         match message {
+            ToQueue::Request(activity, QueueRequest::Why { job, snapshots: None, reply }) => {
+                self.gather_snapshots(activity, job, reply, this)
+            }
             ToQueue::Request(_, request) => self.after_commit.push(requests::carry_out(&mut self.queue, request)),
             ToQueue::Query(_, query) => requests::answer(&self.queue, query),
             ToQueue::Revoked(token) => {
@@ -116,16 +156,14 @@ impl Behaviour for QueueActor {
                 nodes.for_each(|node| node.send(ToNode::Close("its token was revoked")));
             }
             ToQueue::Join(link, join, token, node, reply) => self.join(link, *join, token, node, reply),
-            ToQueue::Report(link, events) => self.queue.on_report(link, events),
-            ToQueue::Disconnected(link) => {
-                self.nodes.remove(&link);
-                self.queue.disconnect(link);
+            ToQueue::Shard(update) => self.on_shard(update),
+            ToQueue::ShardLost(shard) => {
+                for link in self.queue.rebuild_shard(shard) {
+                    if let Some(node) = self.nodes.remove(&link) {
+                        node.send(ToNode::Close("its shard restarted"));
+                    }
+                }
             }
-            ToQueue::Shard(message) => {
-                self.may_wait &= message.placed.is_none();
-                self.queue.on_shard(message);
-            }
-            ToQueue::ShardLost(shard) => self.queue.rebuild_shard(shard),
             ToQueue::Committed { epoch } | ToQueue::Tick { epoch } if epoch != self.queue.epoch() => {}
             ToQueue::Committed { .. } => self.committing = false,
             ToQueue::Rebuild => self.recover(this),
@@ -133,7 +171,7 @@ impl Behaviour for QueueActor {
                 self.ticking = false;
                 self.queue.tick();
             }
-            ToQueue::StopWaitingForOffer => (self.timing_offer, self.may_wait) = (false, false),
+            ToQueue::StopWaitingForShards => (self.is_timing_shards, self.may_wait) = (false, false),
             ToQueue::Wake => {}
         }
     }
@@ -141,20 +179,21 @@ impl Behaviour for QueueActor {
     fn activity(message: &ToQueue) -> Activity {
         match message {
             ToQueue::Request(activity, _) | ToQueue::Query(activity, _) => activity.clone(),
-            ToQueue::Report(_, events) => Activity::for_job("nodes' reports", events.iter().find_map(Event::job)),
-            ToQueue::Shard(answer) => {
-                Activity::for_job("placements", answer.placed.iter().flatten().next().map(|placed| placed.job))
+            ToQueue::Shard(update) => {
+                let reported = update.events.iter().find_map(|event| match event {
+                    ShardEvent::Report(_, events) => events.iter().find_map(Event::job),
+                    _ => None,
+                });
+                Activity::for_job(if reported.is_some() { "nodes' reports" } else { "placements" }, reported)
             }
-            ToQueue::Join(..) | ToQueue::Disconnected(_) | ToQueue::Revoked(_) => {
-                Activity::plain("nodes joining and leaving")
-            }
+            ToQueue::Join(..) | ToQueue::Revoked(_) => Activity::plain("nodes joining and leaving"),
             _ => Activity::plain("scheduling"),
         }
     }
 
     fn drained(&mut self, this: &mut This<Self>) {
         for (shard, message) in self.queue.take_shard_messages() {
-            self.peers.negotiators[shard].send(message);
+            self.peers.negotiators[shard].send(ToNegotiator::Shard(message));
         }
         if self.queue.is_behind() {
             this.mailbox.send_when(async { ToQueue::Wake });
@@ -167,8 +206,8 @@ impl Behaviour for QueueActor {
         }
         if !(self.may_wait && self.queue.awaits_shard()) {
             self.commit();
-        } else if !std::mem::replace(&mut self.timing_offer, true) {
-            this.mailbox.send_after(OFFER_PATIENCE, ToQueue::StopWaitingForOffer);
+        } else if !std::mem::replace(&mut self.is_timing_shards, true) {
+            this.mailbox.send_after(SHARD_PATIENCE, ToQueue::StopWaitingForShards);
         }
     }
 
@@ -191,7 +230,7 @@ impl Behaviour for QueueActor {
                     snapshot,
                     Timestamp::now(),
                 );
-                (self.committing, self.ticking, self.timing_offer) = (false, false, false);
+                (self.committing, self.ticking, self.is_timing_shards) = (false, false, false);
                 self.peers.supervisor.send(ToSupervisor::Restarted(this.mailbox.name().into()));
                 this.mailbox.send(ToQueue::Wake);
             }

@@ -63,7 +63,9 @@ pub fn carry_out(queue: &mut Queue, request: QueueRequest) -> AfterCommit {
             (queue.shares_of(key), review.into_iter().filter(|key| queue.attempt(*key).is_none()).collect()),
         ),
         QueueRequest::InteractiveJobs { reply } => after_commit(reply, queue.attended_jobs()),
-        QueueRequest::Why { job, reply } => after_commit(reply, queue.why(job)),
+        QueueRequest::Why { job, snapshots, reply } => {
+            after_commit(reply, queue.why(job, &snapshots.unwrap_or_default()))
+        }
         QueueRequest::Shares { reply } => after_commit(reply, queue.shares()),
         QueueRequest::Limits { reply } => after_commit(reply, queue.limits()),
         QueueRequest::Partitions { reply } => after_commit(reply, queue.partitions()),
@@ -85,7 +87,7 @@ pub fn answer(queue: &Queue, query: QueueQuery) {
         QueueQuery::Partitions { reply } => at_once(reply, || queue.partitions()),
         QueueQuery::PartitionInfo { with_members, reply } => at_once(reply, || queue.partition_info(with_members)),
         QueueQuery::JobsWithLogs { reply } => at_once(reply, || queue.jobs_with_logs()),
-        QueueQuery::Demand { pool, reply } => at_once(reply, || queue.demand(&pool)),
+        QueueQuery::Demand { pool, reply } => at_once(reply, || queue.scale_demand(&pool)),
     }
 }
 

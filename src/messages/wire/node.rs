@@ -57,9 +57,9 @@ pub enum Command {
         disown: Vec<AttemptKey>,
     },
     Grant(Grant),
-    /// Asks for up to `count` tasks that have not started. Always answered with `Returned`.
+    /// Asks for up to `count` of a run queue's tasks that have not started. Always answered with `Returned`.
     Recall {
-        job: JobId,
+        run_queue: Fence,
         count: u32,
     },
     /// The spans are in order.
@@ -91,12 +91,16 @@ pub enum Command {
         job: JobId,
         limit: Option<u64>,
     },
+    /// Someone now waits for single tasks of this job, so each result is to be sent at once.
+    Watch(JobId),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     pub job: JobId,
-    /// How many of the job's tasks may run here at once. Any beyond that are prefetched, and wait their turn.
+    /// The run queue that the tasks join. It is known by the fence of its first grant.
+    pub run_queue: Fence,
+    /// How many of the run queue's tasks may run at once. Any beyond that are prefetched, and wait their turn.
     pub slots: u32,
     /// What each attempt holds, this node's part first. Only an attempt's lead is told of the other parts.
     pub allocation: Vec<Share>,
@@ -105,6 +109,8 @@ pub struct Grant {
     pub ranges: Vec<GrantedRange>,
     /// Someone waits for single tasks of the job, so each result is to be sent at once.
     pub watched: bool,
+    /// Set if some of the tasks are prefetched. Those that have not started after this long go back.
+    pub wait: Option<Duration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,14 +146,10 @@ pub enum Event {
         #[serde(default)]
         summary: EndSummary,
     },
+    /// These tasks have not started, and the node has given them up.
     Returned {
-        job: JobId,
-        ranges: Vec<GrantedRange>,
-    },
-    /// That attempt has succeeded, and a job that was granted without a slot has taken its slot. This comes before its end.
-    HandedOver {
-        from: AttemptKey,
-        to: JobId,
+        run_queue: Fence,
+        ranges: Vec<(JobId, GrantedRange)>,
     },
     /// Follows whatever was left over from earlier connections: all that the node still runs, or has output of, each
     /// with its GPUs.

@@ -1,190 +1,167 @@
-//! Placing tasks that need several nodes at once.
+//! Gangs: attempts that have several nodes at once.
 //!
-//! The Queue chooses the nodes from its own records and charges their shards, so a start is all or nothing whichever
-//! shards they belong to. So is a reservation, which rules out a deadlock between two such tasks.
+//! A gang starts in two steps, so that it gets all of its nodes or none, whichever shards they belong to. Each shard
+//! prepares its slots, and then the Queue grants them all or gives them all back.
+//!
+//! The first node to leave a gang has the others stopped. The task's fate is decided when the last has left, so it never
+//! runs again while any of it may be left.
 
-use std::cmp::Reverse;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Queue;
-use super::reservations::{FIRST_PATIENCE, WORTH_MOVING};
+use super::inventory::Loss;
+use super::parts::dispatcher::Topic;
 use crate::messages::batch::Change;
-use crate::messages::shard::{Shape, ToShard};
+use crate::messages::negotiator::{Placement as Proposal, Question};
+use crate::messages::node::Link;
 use crate::messages::wire::node::{Command, Grant, GrantedRange};
+use crate::messages::wire::runner::StopCause;
 use crate::model::gang::GangAllocation;
-use crate::model::ids::{Fence, JobId, NodeId};
-use crate::model::task_map::{Phase, Placement};
-use crate::model::time::Timestamp;
+use crate::model::ids::{AttemptKey, Fence, JobId, LinkId, NodeId, Position, ReservationId};
+use crate::model::outcome::Outcome;
+use crate::model::sub_queue::RunQueueKey;
+use crate::model::task_map::{PendingAction, Phase, Placement, TaskRange};
 use crate::model::usage::Load;
 
-/// The nodes that are reserved for a job's next task.
-pub struct Muster {
-    /// The one that is likely to have room last comes first.
-    pub nodes: Vec<NodeId>,
-    /// When all have room at the latest, if that is known. Until then other tasks may use them.
-    pub ready_by: Option<Timestamp>,
-    /// Preemption has chosen them.
-    pub evicts: bool,
-}
-
 impl Queue {
-    /// The job with several nodes that has reserved this one.
-    pub(super) fn gang_at(&self, node: NodeId) -> Option<JobId> {
-        let id = self.reservations.get(&node)?.claims.first()?.job;
-        self.jobs[&id].is_gang().then_some(id)
+    /// Prepares a gang whose reserved nodes all have room. Returns whether there was one.
+    pub(super) fn prepare_ready_gang(&mut self) -> bool {
+        let mut gangs = self.reservations.iter().filter(|(_, reservation)| reservation.is_gang());
+        let ready = gangs.find(|(_, reservation)| reservation.nodes.values().all(|node| node.status.has_room));
+        drop(gangs);
+        let Some((id, reservation)) = ready else { return false };
+        let links = reservation.nodes.values().map(|node| node.link).collect();
+        self.prepare_gang(reservation.job.job(), links, Some(id));
+        true
     }
 
-    fn has_berth(&self, id: JobId, node: NodeId) -> bool {
-        let (shape, site) = (&self.shapes[self.jobs[&id].entry.shape].shape, &self.members[&node].site);
-        let room = match self.gang_at(node) == Some(id) {
-            true => site.room_despite_gate(shape, self.now),
-            false => site.room_for(shape, self.now),
+    /// Asks the shards for a slot on each of these nodes. The reservation ends with that.
+    pub(super) fn prepare_gang(&mut self, job: JobId, links: Vec<Link>, reservation: Option<ReservationId>) {
+        let (request, fence) = (self.slot_request(&self.jobs[job]), self.outbox.new_fence());
+        let mut by_shard: BTreeMap<usize, Vec<LinkId>> = BTreeMap::new();
+        for link in links {
+            by_shard.entry(link.shard).or_default().push(link.id);
+        }
+        let question = |links| Question::Prepare { request: request.clone(), fence, links, reservation };
+        let questions = by_shard.into_iter().map(|(shard, links)| (shard, question(links))).collect();
+        self.ask(Topic::Prepare { job, key: request.key, fence }, questions);
+        if let Some(id) = reservation {
+            self.cancel_reservation(id);
+        }
+    }
+
+    /// Grants the prepared slots if there are enough and the job can still use them. Otherwise it gives them back.
+    pub(super) fn commit_gang(&mut self, id: JobId, key: RunQueueKey, fence: Fence, prepared: Vec<Proposal>) {
+        if self.jobs.get(id).is_some_and(|job| self.headroom(job) == 0) {
+            self.trim_reservations(id, 0);
+        }
+        let Some((range, mut nodes)) = self.check_gang(id, key, &prepared) else {
+            self.dispatcher.note_failed_gang(id);
+            return prepared.iter().for_each(|proposal| self.decline(proposal));
         };
-        room > 0 && self.may_start_on(id, node)
+        nodes.sort_by(|(a, _), (b, _)| self.nodes[*a].name().cmp(self.nodes[*b].name()));
+        let (mut shares, mut held) = (Vec::new(), Load::default());
+        for &(node, proposal) in &nodes {
+            let run_queue = self.open_run_queue(node, id, proposal);
+            self.allocations.add_grant(run_queue, id, fence, 1);
+            let change = self.allocations.change(run_queue, |queue| (queue.slots, queue.tasks) = (1, 1));
+            held = change.iter().fold(held, |held, change| held.plus(change.cost.load()));
+            self.charge(change);
+            shares.extend(self.share_of(run_queue));
+        }
+        let (lead, position) = (nodes[0].0, range.span.start);
+        let span = position..position + 1;
+        let ranges = vec![GrantedRange { span: span.clone(), fence, attempt: range.status.counts.attempts + 1 }];
+        for (rank, &(node, _)) in nodes.iter().enumerate() {
+            let allocation = if rank == 0 { shares.clone() } else { vec![shares[rank].clone()] };
+            let (follows, ranges) = (rank > 0, ranges.clone());
+            let grant =
+                Grant { job: id, run_queue: fence, slots: 1, allocation, follows, ranges, watched: true, wait: None };
+            self.command(node, Command::Grant(grant));
+        }
+        self.outbox.store(Change::Allocation { job: id, fence, shares });
+        self.allocations.add_led_gang(lead);
+        let placed = Placement { node: lead, fence, started: false, pending: None };
+        self.jobs.set_tasks(id, span, range.status.with(Phase::Placed(placed)));
+        let gang = GangAllocation::new(position, nodes.iter().map(|(node, _)| *node).collect(), held);
+        self.jobs.touch_gang(id, fence).gangs.insert(fence, gang);
     }
 
-    pub(super) fn is_mustered(&self, id: JobId) -> bool {
-        self.jobs[&id].muster.as_ref().is_some_and(|muster| muster.nodes.iter().all(|node| self.has_berth(id, *node)))
+    pub(super) fn has_part_in_gang(&self, node: NodeId, key: AttemptKey) -> bool {
+        let gang = self.jobs.get(key.job).and_then(|job| job.gangs.get(&key.fence));
+        gang.is_some_and(|gang| gang.position == key.position && gang.remaining.contains(&node))
     }
 
-    /// For each node that has room for this need, how long a task may run there: the longest first, and with no end
-    /// `Duration::MAX`. It holds for any width and time limit, so one look at the nodes serves many shapes.
-    pub(super) fn backfill_windows(&self, shape: &Shape) -> Vec<Duration> {
-        let allowed = self.members.iter().filter(|(node, _)| shape.nodes.contains(node.0 as usize));
-        let mut windows: Vec<_> =
-            allowed.filter_map(|(_, member)| member.site.backfill_window(shape, self.now)).collect();
-        windows.sort_unstable_by_key(|window| Reverse(*window));
-        windows
-    }
-
-    /// The nodes on which its next task could start now: those that it has reserved, and then the fullest.
-    pub(super) fn berths(&self, id: JobId) -> Option<Vec<NodeId>> {
-        let job = &self.jobs[&id];
-        let mut nodes: Vec<NodeId> = self.members.keys().copied().filter(|node| self.has_berth(id, *node)).collect();
-        nodes.get(job.width() as usize - 1)?;
-        nodes.sort_by_cached_key(|node| {
-            let site = &self.members[node].site;
-            (
-                self.gang_at(*node) != Some(id),
-                site.capacity.gpus.len(),
-                site.capacity.resources.minus(site.used.resources),
-            )
-        });
-        nodes.truncate(job.width() as usize);
-        nodes.sort_by_key(|node| &self.members[node].record.spec.name);
-        Some(nodes)
-    }
-
-    /// Does nothing if the room or the quota has just gone to a reservation.
-    pub(super) fn start_gang(&mut self, id: JobId) {
-        let Some(nodes) = self.berths(id) else { return };
-        let reserved = self.release_muster(id);
-        let (job, charge) = (&self.jobs[&id], self.shapes[self.jobs[&id].entry.shape].charge);
-        if let Some(range) = job.tasks.first_unplaced().filter(|_| job.demand() > 0 && self.headroom(id, charge) > 0) {
-            self.counters.fence += 1;
-            let (fence, position) = (Fence(self.counters.fence), range.span.start);
-            nodes.iter().for_each(|node| self.take_berth(id, *node, fence));
-            let shares: Vec<_> = nodes.iter().map(|node| self.share(id, *node, fence)).collect();
-            let held = nodes.iter().fold(Load::default(), |sum, node| sum.plus(self.load_held(id, *node, fence)));
-            let ranges =
-                vec![GrantedRange { span: position..position + 1, fence, attempt: range.status.counts.attempts + 1 }];
-            for (rank, &node) in nodes.iter().enumerate() {
-                let allocation = if rank == 0 { shares.clone() } else { vec![shares[rank].clone()] };
-                let (slots, follows) = (self.jobs[&id].holding(node).slots, rank > 0);
-                let grant = Grant { job: id, slots, allocation, follows, ranges: ranges.clone(), watched: true };
-                self.command(node, Command::Grant(grant));
+    /// The node must have a part in the gang. `outcome` is None if it never began that part.
+    pub(super) fn leave_gang(&mut self, key: AttemptKey, node: NodeId, outcome: Option<Outcome>, had_steps: bool) {
+        let Some(gang) = self.jobs.touch_gang(key.job, key.fence).gangs.get_mut(&key.fence) else { return };
+        let is_first = !gang.is_ending();
+        gang.leave(node, self.nodes[node].name(), outcome, had_steps);
+        let (lead, remaining) = (gang.lead(), gang.remaining.clone());
+        let freed = self.allocations.remove_tasks(node, key.job, key.fence, 1);
+        self.charge(freed);
+        if remaining.is_empty() {
+            self.end_gang(key);
+            self.allocations.remove_led_gang(lead);
+            if node != lead {
+                self.forget_if_removed(lead);
             }
-            self.changes.push(Change::Allocation { job: id, fence, shares });
-            self.changed_jobs.insert(id);
-            let job = self.job_mut(id);
-            let placed = Phase::Placed(Placement { node: nodes[0], fence, started: false, pending: None });
-            job.tasks.set(position..position + 1, range.status.with(placed));
-            job.gangs.insert(fence, GangAllocation::new(position, nodes, held));
-            job.changed_crews.insert(fence);
-        }
-        // Only now, or a shard could give their room away before it hears of the charge.
-        reserved.into_iter().for_each(|node| self.drop_reservation(node));
-        self.rerank(id);
-    }
-
-    fn take_berth(&mut self, id: JobId, node: NodeId, fence: Fence) {
-        let (need, site) = (&self.jobs[&id].need, &self.members[&node].site);
-        let claim = site.capacity.claim(need, &site.used, 1);
-        let gpus = need.of_devices(&claim.devices());
-        self.tell_shard(node, |link| ToShard::Charge(link, claim));
-        self.change_holding(id, node, |holding| {
-            (holding.slots, holding.tasks) = (holding.slots + 1, holding.tasks + 1)
-        });
-        self.seat_new_task(id, node, fence, gpus);
-    }
-
-    /// Returns the nodes, whose gates are still up.
-    fn release_muster(&mut self, id: JobId) -> Vec<NodeId> {
-        let nodes = self.jobs[&id].muster.as_ref().map(|muster| muster.nodes.clone()).unwrap_or_default();
-        self.drop_claims(id, 0);
-        nodes
-    }
-
-    /// `openings` are in order of time.
-    pub(super) fn muster_unless_reserved(&mut self, id: JobId, openings: Vec<(Timestamp, NodeId)>) {
-        if let Some(soonest) = openings.get(..self.jobs[&id].width() as usize).filter(|_| self.jobs[&id].reserved == 0)
-        {
-            self.muster(id, soonest.iter().rev().map(|(_, node)| *node).collect(), false, FIRST_PATIENCE);
+        } else if is_first {
+            remaining.into_iter().for_each(|other| self.stop_part(key, other));
         }
     }
 
-    /// In place of any that it has. No other job may have reserved them.
-    pub(super) fn muster(&mut self, id: JobId, nodes: Vec<NodeId>, evicts: bool, patience: Duration) {
-        self.release_muster(id).into_iter().for_each(|node| self.drop_reservation(node));
-        if self.jobs[&id].demand() == 0 || self.headroom(id, self.shapes[self.jobs[&id].entry.shape].charge) == 0 {
-            return;
+    /// Takes the node out of the job's gangs, other than those that it keeps.
+    pub(super) fn take_back_gang_parts(&mut self, id: JobId, node: NodeId, kept: &BTreeSet<Position>, loss: Loss) {
+        for key in self.jobs[id].gangs_on(node).collect::<Vec<_>>() {
+            let job = &self.jobs[id];
+            let Some((status, placed)) = job.attempt(key) else { continue };
+            if kept.contains(&key.position) {
+                // The command to stop it may have been lost with the node's last connection.
+                if job.gangs[&key.fence].is_ending() || placed.pending == Some(PendingAction::Cancel) {
+                    self.stop_part(key, node);
+                }
+                continue;
+            }
+            let may_have_run = placed.started || (loss != Loss::Accounted && !job.spec().rerun);
+            // A follower that says nothing of its part was never given it, since the grant went down with a connection.
+            let interrupted = loss == Loss::Accounted && node != placed.node;
+            if placed.started && node == placed.node {
+                self.record_printed(key, status, None);
+            }
+            let outcome = may_have_run.then(|| Outcome { interrupted, ..loss.outcome(self.now) });
+            self.leave_gang(key, node, outcome, false);
         }
-        for &node in &nodes {
-            self.claim(id, node);
-            self.reservations.entry(node).and_modify(|reservation| reservation.patience = patience);
-        }
-        let ready_by = self.ready_by(id, &nodes).filter(|_| !evicts);
-        self.job_mut(id).muster = Some(Muster { nodes: nodes.clone(), ready_by, evicts });
-        nodes.into_iter().for_each(|node| self.review(node));
     }
 
-    fn ready_by(&self, id: JobId, nodes: &[NodeId]) -> Option<Timestamp> {
-        let opening = |node: &NodeId| Some(self.timeline(*node).certain_opening(&self.jobs[&id].need)?.0);
-        nodes.iter().try_fold(self.now, |latest, node| Some(latest.max(opening(node)?)))
+    /// The task that the prepared slots go to, and the node of each.
+    fn check_gang<'a>(
+        &self,
+        id: JobId,
+        key: RunQueueKey,
+        prepared: &'a [Proposal],
+    ) -> Option<(TaskRange, Vec<(NodeId, &'a Proposal)>)> {
+        let job = self.jobs.get(id).filter(|job| job.run_queue_key() == key)?;
+        if prepared.len() != job.spec().width() as usize || self.demand(job) == 0 || self.headroom(job) == 0 {
+            return None;
+        }
+        let nodes = prepared.iter().map(|proposal| Some((self.node_for(proposal)?, proposal)));
+        Some((job.next_startable()?, nodes.collect::<Option<_>>()?))
     }
 
-    /// Called for each of its nodes. It may be waiting for a task that never ends, while other nodes would do.
-    pub(super) fn age_muster(&mut self, id: JobId, node: NodeId) {
-        let job = &self.jobs[&id];
-        let Some(muster) = job.muster.as_ref().filter(|muster| muster.nodes[0] == node && !muster.evicts) else {
-            return;
-        };
-        let (own, shape) = (muster.nodes.clone(), self.shapes[job.entry.shape].shape.clone());
-        let ready_by = self.ready_by(id, &own);
-        self.job_mut(id).muster.iter_mut().for_each(|muster| muster.ready_by = ready_by);
-        let (since, patience) = (self.reservations[&node].since, self.reservations[&node].patience);
-        if self.now.since(since) < patience || !self.reserving.is_left(self.now) {
-            return;
+    fn stop_part(&mut self, key: AttemptKey, node: NodeId) {
+        let spans = std::iter::once(key.position..key.position + 1).collect();
+        self.command(node, Command::Stop { job: key.job, spans, cause: StopCause::GangEnded });
+    }
+
+    fn end_gang(&mut self, key: AttemptKey) {
+        let job = &mut self.jobs[key.job];
+        let (Some(gang), Some((status, placed))) = (job.gangs.remove(&key.fence), job.attempt(key)) else { return };
+        // Stores of format 4 do not have what a gang holds.
+        let held = gang.held.unwrap_or(Load::new(job.need.resources, job.need.gpus).times(gang.nodes.len() as f64));
+        match gang.outcome(placed.pending == Some(PendingAction::Cancel), self.now) {
+            Some(outcome) => self.end_attempt(key, status, outcome, Some(held)),
+            None => self.unplace(key.job, TaskRange { span: key.position..key.position + 1, status }, Phase::Waiting),
         }
-        let (mut openings, _, cost) = self.openings(&shape, &[]);
-        self.reserving.spend(cost);
-        let opening =
-            |node: &NodeId| (self.timeline(*node).likely_opening(&shape.need).unwrap_or(Timestamp(i64::MAX)), *node);
-        let present: Vec<_> = own.iter().map(opening).collect();
-        let wait = |openings: &[(Timestamp, NodeId)]| {
-            openings.iter().map(|(at, _)| at.since(self.now)).max().unwrap_or_default()
-        };
-        openings.extend(&present);
-        openings.sort_unstable();
-        openings.truncate(own.len());
-        let better: Vec<NodeId> = openings.iter().rev().map(|(_, node)| *node).collect();
-        // Where it has a certain start, it gives that up only for a certain one.
-        if wait(&openings) < wait(&present) / WORTH_MOVING
-            && (ready_by.is_none() || self.ready_by(id, &better).is_some())
-        {
-            return self.muster(id, better, false, 2 * patience);
-        }
-        let now = self.now;
-        self.reservations.entry(node).and_modify(|one| (one.since, one.patience) = (now, 2 * patience));
     }
 }

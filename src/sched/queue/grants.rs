@@ -1,335 +1,368 @@
-//! Filling a job's slots with tasks: grants, prefetch and recall.
+//! Turning a shard's placement into grants.
 //!
-//! A slot whose task has ended is refilled from the same job without asking the shard, unless a job ahead could use
-//! that room. Then it goes back to the shard, and the usual order decides.
+//! A placement names a run queue, and not a job. The Queue fills it with the first tasks that wait for such a slot now, so
+//! the jobs of one sub-queue start in their exact order on any number of shards. It checks only what it owns: quotas,
+//! the order, and whether the node is open. If it grants less than was proposed, it tells the shard.
 
 use std::time::Duration;
 
 use super::Queue;
-use super::job::{Holding, NodeQueue};
-use super::order::Entry;
-use super::quotas::{Promised, Shortage};
+use super::parts::accounting::SlotCost;
+use super::parts::allocations::{Recall, RunQueue, RunQueueId};
+use super::parts::job::Job;
+use super::parts::pending::{Pending, Rank};
+use super::parts::quotas::Promised;
+use super::ranking::QuotaCheck;
 use crate::messages::batch::Change;
-use crate::messages::shard::{Site, ToShard};
+use crate::messages::negotiator::{Cause, Correction, Placement as Proposal, ToShard};
 use crate::messages::wire::node::{Command, Grant, GrantedRange};
 use crate::model::ids::{Fence, JobId, NodeId};
-use crate::model::need::Amount;
-use crate::model::resources::Resources;
-use crate::model::task_map::{AttemptCounts, Phase, Placement, TaskStatus};
+use crate::model::need::{Amount, WHOLE_GPU};
+use crate::model::policy::Measure;
+use crate::model::resources::Share;
+use crate::model::shape::latest_end;
+use crate::model::sub_queue::RunQueueKey;
+use crate::model::task_map::{Phase, Placement};
 use crate::model::usage::Load;
 
-/// Rivals that were already waiting let a job keep its slots this long, so that short tasks are not interleaved one by one.
-/// A job that arrives is heeded at once.
+/// Other users who were waiting already let a run queue keep its slots this long, so that short tasks are not interleaved
+/// one by one. A job that arrives is heeded at once.
 const TIME_SLICE: Duration = Duration::from_millis(100);
-/// With more lanes than this ahead, a slot goes back to the shard rather than have them all looked at.
-const LANES_CHECKED: usize = 4096;
+/// With more sub-queues than this ahead, a refill is declined without a look at them all.
+const SUB_QUEUES_CHECKED: usize = 4096;
+/// Bounds the results that can be on their way to the Queue at once, and so the wait of whatever is behind them.
+const MOST_PREFETCHED: u64 = 16_384;
+/// Bounds the rows of a sweep that are on their way to nodes.
+const PREFETCHED_ROW_BYTES: u64 = 8 << 20;
+/// A job costs far more to grant than a further task of an array does, so prefetch goes only this many jobs deep.
+const MOST_PREFETCHED_JOBS: usize = 512;
+/// A prefetched task goes back once it has waited this long, and twice the mean run time besides.
+const PREFETCH_PATIENCE: Duration = Duration::from_millis(500);
+
+/// How much of a proposal the Queue agrees to.
+struct Terms {
+    slots: u32,
+    /// For the slots that have no task.
+    starting: u32,
+    prefetched: u32,
+    /// For a refill: the rank of the user's first job that wants these slots for another shape.
+    before: Option<Rank>,
+}
 
 impl Queue {
-    /// Takes slots that have just been charged at the shard. A task with `gpus` comes alone.
-    pub(super) fn add_slots(&mut self, id: JobId, node: NodeId, slots: u32, gpus: Amount) {
-        let (had_prefetched, checked) =
-            (self.jobs[&id].holding(node).prefetched() > 0, Some((self.now, self.arrivals)));
-        self.change_holding(id, node, |holding| (holding.slots, holding.checked) = (holding.slots + slots, checked));
-        let job = &self.jobs[&id];
-        if job.has_own_grants() {
-            let mem = if job.definition.spec.varies_in_memory() { job.need.resources.mem } else { 0 };
-            for _ in 0..slots {
-                self.seat_new_task(
-                    id,
-                    node,
-                    Fence(self.counters.fence + 1),
-                    gpus.clone().plus(&Resources { cpus: 0, mem }.into()),
-                );
-                self.grant(id, node, 1);
+    pub(super) fn on_placement(&mut self, proposal: &Proposal) {
+        let reserved_for = match proposal.cause {
+            Cause::Reservation(id) => self.cancel_reservation(id),
+            _ => None,
+        };
+        let Some(node) = self.node_for(proposal) else { return self.decline(proposal) };
+        let id = RunQueueId { node, fence: proposal.run_queue };
+        let reserved_for = reserved_for.filter(|job| self.can_use(&self.jobs[*job], proposal.key));
+        let Some(first) = reserved_for.or_else(|| self.first_job_for(proposal.key)) else {
+            // More jobs may come while the run queue works through what it has.
+            let refill = self.allocations.get(id).is_some_and(|queue| queue.prefetched() > 0);
+            return self.correct(proposal, 0, refill);
+        };
+        let Some(terms) = self.terms_for(id, first, proposal) else {
+            self.recall(id, u32::MAX);
+            return self.decline(proposal);
+        };
+        let granted = self.grant(id, first, proposal, &terms);
+        if granted > 0 && self.health.awaits_probe(node) {
+            self.health.start_probe(node);
+            self.apply_health_changes();
+        }
+        self.correct(proposal, granted, true);
+    }
+
+    /// Grants nothing of a proposal, and has the shard stop refilling its run queue.
+    pub(super) fn decline(&mut self, proposal: &Proposal) {
+        self.correct(proposal, 0, false);
+    }
+
+    /// The proposal's node, if such a task may still start there.
+    pub(super) fn node_for(&self, proposal: &Proposal) -> Option<NodeId> {
+        let id = self.nodes.on_link(proposal.link)?;
+        let shape = &self.shapes.get(proposal.key.sub_queue.shape)?.shape;
+        let is_open = self.nodes[id].availability().admits(proposal.key.time_limit, self.now);
+        (is_open && shape.allows(id) && !self.dispatcher.is_paused()).then_some(id)
+    }
+
+    /// Adds the proposal's run queue to the record, unless it is there. It must be given tasks next.
+    pub(super) fn open_run_queue(&mut self, node: NodeId, job: JobId, proposal: &Proposal) -> RunQueueId {
+        let (id, job) = (RunQueueId { node, fence: proposal.run_queue }, &self.jobs[job]);
+        let is_preemptible = self.shape_of(job).is_preemptible;
+        let quotas = &self.accounting.quotas;
+        self.allocations.open(id, || {
+            let mut slot = proposal.slot.clone();
+            if job.need.exclusive {
+                // An exclusive task gets the node's other GPUs too, as far as its limits allow.
+                let allowed = quotas.left_for(&job.quotas, Measure::Gpus) / u64::from(WHOLE_GPU * job.spec().width());
+                let mut devices = slot.devices();
+                // A device of which the task has asked for a part comes first.
+                devices.sort_by_key(|device| slot.gpus[*device as usize]);
+                devices.truncate((allowed as usize).max(job.need.gpus.split().0 as usize));
+                slot.gpus = job.need.of_devices(&devices).gpus;
             }
-        } else if had_prefetched {
-            // The node must hear of the new slots even if it needs no task for them.
-            self.grant(id, node, 0);
-        }
-        self.settle(id);
+            let share = proposal.key.sub_queue.share;
+            let cost = SlotCost { quotas: job.quotas.clone(), share, slot, asked_gpus: job.need.gpus };
+            RunQueue::new(proposal.key, cost, is_preemptible)
+        });
+        id
     }
 
-    pub(super) fn headroom(&self, id: JobId, each: Resources) -> u32 {
-        self.quotas.headroom(&self.jobs[&id].draws, each, &Promised::default()).unwrap_or(0)
+    /// What each attempt in this run queue holds of its node.
+    pub(super) fn share_of(&self, id: RunQueueId) -> Option<Share> {
+        let slot = &self.allocations.get(id)?.cost.slot;
+        Some(Share { node: self.nodes[id.node].name().into(), resources: slot.resources, gpus: slot.devices() })
     }
 
-    /// Whether its quotas let it start a task. If not, what it waits for, unless no waiting would help.
-    pub(super) fn obstacle(&self, entry: Entry) -> Result<(), Option<Shortage>> {
-        let (job, charge) = (&self.jobs[&entry.job()], self.shapes[entry.shape].charge);
-        match self.quotas.headroom(&job.draws, charge, &Promised::default()) {
-            Err(shortage) if job.reserved == 0 => {
-                Err(self.quotas.hopeless(&job.draws, charge).is_none().then_some(shortage))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Whether a job ahead could use the room, or the quota, that one of these slots takes.
-    fn is_outranked(&self, id: JobId, node: NodeId) -> bool {
-        let job = &self.jobs[&id];
-        let without = Load::new(job.holding(node).each, job.need.gpus).times(-1.0);
-        let ahead = self.order.ahead_of(job.entry, |share| self.shares.level(share, without, self.now));
-        self.is_contested_by(ahead, id, node)
-    }
-
-    /// The same, for any of these heads of lanes.
-    pub(super) fn is_contested_by(&self, heads: impl Iterator<Item = Entry>, id: JobId, node: NodeId) -> bool {
-        let (job, member) = (&self.jobs[&id], &self.members[&node]);
-        let (holding, site) = (job.holding(node), &member.site);
-        let used = site.used.clone().minus(&job.need.times(holding.each, holding.empty_slots().max(1)));
-        heads.enumerate().any(|(count, head)| match self.obstacle(head) {
-            _ if count == LANES_CHECKED => true,
-            Err(shortage) => shortage.is_some_and(|shortage| job.draws.takes_from(shortage, holding.each)),
-            Ok(()) => {
-                let shape = &self.shapes[head.shape].shape;
-                member.could_run(shape)
-                    && site.admits(shape, self.now)
-                    && (self.jobs[&head.job()].reserved == 0
-                        || (shape.width == 1 && site.capacity.room_for(&shape.need, &used) > 0))
-            }
-        })
-    }
-
-    /// Whether the node's state and the job's limits let another of its tasks follow in a slot.
-    pub(super) fn may_refill(&self, id: JobId, node: NodeId) -> bool {
-        let (job, Site { capacity, used, door }) = (&self.jobs[&id], &self.members[&node].site);
-        // A prefetched task may wait for a whole one.
-        let outlasts = |(at, limit): (_, Duration)| self.now.plus(2 * limit) > at;
-        self.may_start_on(id, node)
-            && job.allowance() >= 0
-            && !job.has_own_grants()
-            && capacity.covers(used)
-            && (door.gate.is_none() || self.is_reserved_only_for(id, node))
-            && door.closes_at.is_none()
-            && !door.expires_at.zip(job.definition.spec.time_limit()).is_some_and(outlasts)
-            && !self.quotas.is_overdrawn(&job.draws, job.holding(node).each)
-    }
-
-    /// Whether the job may go on using its slots there without asking the shard.
-    fn keeps_slots(&mut self, id: JobId, node: NodeId) -> bool {
-        if !self.may_refill(id, node) {
-            return false;
-        }
-        let job = &self.jobs[&id];
-        let holding = job.holding(node);
-        let is_fresh = |(at, arrivals)| arrivals == self.arrivals && at <= self.now && self.now.since(at) < TIME_SLICE;
-        if job.tasks.unplaced() + job.prefetched.sum == 0 || holding.checked.is_some_and(is_fresh) {
-            return true;
-        }
-        self.update_levels();
-        let checked = (!self.is_outranked(id, node)).then_some((self.now, self.arrivals));
-        self.change_holding(id, node, |holding| holding.checked = checked);
-        checked.is_some()
-    }
-
-    /// Someone waits for single tasks of this job, so its nodes must stop gathering results.
-    pub fn watch_closely(&mut self, id: JobId) {
-        if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.watched && !job.definition.spec.is_lone_task()) {
-            job.watched = true;
-            let nodes = job.prefetched.nodes.clone();
-            nodes.into_iter().for_each(|node| self.grant(id, node, 0));
+    /// The first job in the order that has a task for such a slot.
+    pub(super) fn first_job_for(&self, key: RunQueueKey) -> Option<JobId> {
+        match key.only_job {
+            // Such a job may be out of the pending queue, for being at its `--max-running`.
+            Some(id) => self.jobs.get(id).is_some_and(|job| self.can_use(job, key)).then_some(id),
+            None => self.pending.jobs_with_limit(key).find(|id| self.can_use(&self.jobs[*id], key)),
         }
     }
 
-    pub(super) fn may_start_on(&self, id: JobId, node: NodeId) -> bool {
-        !self.paused && self.members[&node].takes_work() && self.shapes[self.jobs[&id].entry.shape].shape.allows(node)
+    fn can_use(&self, job: &Job, key: RunQueueKey) -> bool {
+        job.run_queue_key() == key && job.startable() > 0
     }
 
-    /// After tasks have left a node: refills their slots, or gives them up.
-    pub(super) fn resupply(&mut self, id: JobId, node: NodeId) {
-        let keeps_slots = self.keeps_slots(id, node);
-        let job = &self.jobs[&id];
-        if keeps_slots {
-            let holding = job.holding(node);
-            let wanted_elsewhere = job.empty_slots.sum - holding.empty_slots();
-            let depth = if wanted_elsewhere == 0 && holding.recalled == 0 && !job.track.is_failing_on(node) {
-                job.prefetch_depth(holding.slots)
-            } else {
-                0
-            };
-            // Topping up only from half empty makes grants fewer and larger.
-            if depth > 0 && holding.tasks <= holding.slots + depth / 2 && job.tasks.unplaced() > 0 {
-                self.grant(id, node, holding.slots + depth - holding.tasks);
-            }
+    /// None if the run queue must give way to other work.
+    fn terms_for(&mut self, id: RunQueueId, first: JobId, proposal: &Proposal) -> Option<Terms> {
+        let (slots, tasks) = self.allocations.get(id).map_or((0, 0), |queue| (queue.slots, queue.tasks));
+        let wanted = proposal.slots.saturating_sub(slots);
+        let more =
+            self.allowed_slots(first, proposal, if self.health.awaits_probe(id.node) { wanted.min(1) } else { wanted });
+        let starting = (slots + more).saturating_sub(tasks).min(proposal.tasks);
+        let mut terms = Terms { slots: slots + more, starting, prefetched: 0, before: None };
+        let Cause::Refill { spare, .. } = &proposal.cause else { return Some(terms) };
+
+        let job = &self.jobs[first];
+        if self.allowance(job) < 0 || self.accounting.quotas.is_overdrawn(&job.quotas, proposal.slot.resources) {
+            return None;
+        }
+        let is_fresh = |(at, arrivals)| arrivals == self.pending.arrivals() && self.now.since(at) < TIME_SLICE;
+        let is_in_slice = self.allocations.get(id).and_then(|queue| queue.uncontested).is_some_and(is_fresh);
+        if !is_in_slice {
+            self.update_fair_share();
+        }
+        let job = &self.jobs[first];
+        let mut promised = Promised::default();
+        self.accounting.quotas.promise(&job.quotas, proposal.slot.resources, more, &mut promised);
+        let refill = Refill { queue: self, job, node: id.node, slot: &proposal.slot, spare, promised };
+        if !is_in_slice && refill.is_wanted_by_other_user(more) {
+            return None;
+        }
+        terms.before = refill.first_own_rival(proposal.tasks.saturating_sub(job.startable()) as usize);
+        if terms.before.is_some_and(|before| before < job.pending.rank) {
+            return None;
+        }
+        terms.prefetched = self.prefetch_limit(id, job, &terms).min(proposal.tasks - starting);
+        Some(terms)
+    }
+
+    /// How many of the wanted slots the job's quotas and its `--max-running` allow.
+    fn allowed_slots(&mut self, id: JobId, proposal: &Proposal, wanted: u32) -> u32 {
+        let headroom = |queue: &Self| {
+            let (quotas, each) = (&queue.accounting.quotas, proposal.slot.resources);
+            quotas.headroom(&queue.jobs[id].quotas, each, &Promised::default()).unwrap_or(0)
+        };
+        let wanted = self.allowance(&self.jobs[id]).clamp(0, wanted.into()) as u32;
+        if headroom(self) < wanted {
+            // A slot now is worth more to the job than the quota that its reservations hold.
+            self.trim_reservations(id, 0);
+        }
+        wanted.min(headroom(self))
+    }
+
+    /// How many more tasks the run queue may prefetch.
+    fn prefetch_limit(&self, id: RunQueueId, job: &Job, terms: &Terms) -> u32 {
+        let key = job.run_queue_key();
+        let (slots, prefetched) = self.allocations.get(id).map_or((0, 0), |queue| (queue.slots, queue.prefetched()));
+        let is_recalling = self.allocations.get(id).is_some_and(|queue| matches!(queue.recall, Recall::Asked(_)));
+        if terms.slots == 0 || is_recalling || self.health.is_failing_on(job.id(), id.node) {
+            return 0;
+        }
+        let totals = self.allocations.totals(&key);
+        let other_jobs =
+            if key.only_job.is_some() { 0 } else { self.pending.count_in(key.sub_queue).saturating_sub(1) };
+        let waiting = u64::from(job.startable()) + other_jobs.min(MOST_PREFETCHED_JOBS) as u64;
+        // Tasks for which there is room elsewhere would only be recalled to start there.
+        let new_slots = terms.slots - slots;
+        let room = self.dispatcher.room_for(self.shape_of(job), latest_end(key.time_limit, self.now));
+        let growth =
+            self.allowance(job).min(self.headroom(job).into()).saturating_sub(new_slots.into()).clamp(0, room.into());
+        let spare = waiting.saturating_sub(u64::from(terms.starting) + growth as u64);
+        // No node takes more than its part of what is left, so that they all run dry together.
+        let all_slots = u64::from(totals.slots + new_slots);
+        let row_bytes = job.spec().sweep.as_ref().map_or(1, |sweep| sweep.stored.longest.max(1));
+        let most = if job.spec().is_lone_task() {
+            MOST_PREFETCHED_JOBS as u64
         } else {
-            self.release_slots(id, node, u32::MAX);
-        }
-        if !keeps_slots || self.jobs[&id].track.is_failing_on(node) {
-            self.recall(id, node, u32::MAX);
-        }
-        self.settle(id);
+            MOST_PREFETCHED.min(PREFETCHED_ROW_BYTES / u64::from(row_bytes)).max(all_slots)
+        };
+        let part = ((spare + u64::from(totals.prefetched)).min(most) * u64::from(terms.slots)).div_ceil(all_slots);
+        part.saturating_sub(prefetched.into()).min(spare) as u32
     }
 
-    /// Leaves the job no empty slot, unless a recalled task is on its way to it.
-    pub(super) fn settle(&mut self, id: JobId) {
-        loop {
-            let job = &self.jobs[&id];
-            let Some(&node) = job.empty_slots.nodes.first() else { break };
-            let unfillable = job.empty_slots.sum.saturating_sub(job.prefetched.sum);
-            if job.tasks.unplaced() > 0 {
-                self.grant(id, node, job.holding(node).empty_slots());
-            } else if unfillable > 0 {
-                self.release_slots(id, node, unfillable);
-            } else {
-                self.recall_for_empty_slots(id);
+    /// Returns how many tasks it has granted.
+    fn grant(&mut self, id: RunQueueId, first: JobId, proposal: &Proposal, terms: &Terms) -> u32 {
+        let most = terms.starting + terms.prefetched;
+        if most == 0 && self.allocations.get(id).is_none() {
+            return 0;
+        }
+        self.open_run_queue(id.node, first, proposal);
+        let (mut picked, mut count, mut next) = (Vec::new(), 0, Some(first));
+        while let Some(job) = next {
+            let (ranges, tasks) = self.take_tasks(job, id.node, proposal.fence, most - count);
+            if tasks > 0 {
+                self.allocations.add_grant(id, job, proposal.fence, tasks);
+            }
+            picked.push((job, ranges));
+            count += tasks;
+            if self.jobs[job].startable() > 0 {
                 break;
             }
+            self.rerank(job);
+            next = if count < most { self.job_to_follow(proposal, terms) } else { None };
         }
-        self.rerank(id);
-        self.review_lineup(id);
-    }
-
-    fn recall_for_empty_slots(&mut self, id: JobId) {
-        loop {
-            let job = &self.jobs[&id];
-            let missing = job.empty_slots.sum.saturating_sub(job.recalled.sum);
-            let unasked = job.prefetched.nodes.difference(&job.recalled.nodes).next();
-            let Some(&node) = unasked.filter(|_| missing > 0) else { return };
-            self.recall(id, node, missing.max(job.holding(node).prefetched() / 2));
-        }
-    }
-
-    /// `ahead` has become ready: later jobs must not go on starting prefetched tasks where it could run.
-    pub(super) fn recall_behind(&mut self, ahead: Entry, demand: u32) {
-        let shape = &self.shapes[ahead.shape].shape;
-        let shortage = match self.obstacle(ahead) {
-            _ if self.prefetching.is_empty() => return,
-            Err(None) => return,
-            Ok(()) if shape.width == 1 && self.room_for(shape) >= demand => {
-                self.deferred_recalls.insert(ahead.lane());
-                return;
+        let checked = (self.now, self.pending.arrivals());
+        let old_slots = self.allocations.get(id).map_or(0, |queue| queue.slots);
+        let change = self.allocations.change(id, |queue| {
+            (queue.slots, queue.tasks) = (terms.slots, queue.tasks + count);
+            if queue.uncontested.is_none_or(|(at, arrivals)| arrivals != checked.1 || checked.0.since(at) >= TIME_SLICE)
+            {
+                queue.uncontested = Some(checked);
             }
-            obstacle => obstacle.err().flatten(),
-        };
-        let level = |share| self.shares.level(share, Load::default(), self.now);
-        let rank = |payer| (level(self.shares.group_of(payer)), level(payer));
-        let is_behind = |other: &Entry| {
-            ahead.always_precedes(other)
-                || (ahead.tier == other.tier && ahead.payer != other.payer && rank(ahead.payer) < rank(other.payer))
-        };
-        let later = self.prefetching.iter().filter(|id| is_behind(&self.jobs[id].entry));
-        let holdings = later.flat_map(|id| self.jobs[id].prefetched.nodes.iter().map(|node| (*id, *node)));
-        let is_in_the_way = |(id, node): &(JobId, NodeId)| match shortage {
-            Some(shortage) => self.jobs[id].draws.takes_from(shortage, self.jobs[id].holding(*node).each),
-            None => self.members[node].could_run(shape),
-        };
-        let contested: Vec<_> = holdings.filter(is_in_the_way).collect();
-        contested.into_iter().for_each(|(id, node)| self.recall(id, node, u32::MAX));
-    }
-
-    /// The room that a lane counted on may have gone to others, or lie on nodes that it cannot use.
-    pub(super) fn make_deferred_recalls(&mut self) {
-        for lane in std::mem::take(&mut self.deferred_recalls) {
-            let head = self.order.lane(lane).next();
-            head.into_iter().for_each(|head| self.recall_behind(head, 1));
-        }
-    }
-
-    pub(super) fn recall(&mut self, id: JobId, node: NodeId, count: u32) {
-        let holding = self.jobs[&id].holding(node);
-        let count = count.min(holding.tasks.saturating_sub(holding.slots));
-        if count > holding.recalled && holding.queue != NodeQueue::Empty {
-            self.command(node, Command::Recall { job: id, count: count - holding.recalled });
-            self.change_holding(id, node, |holding| (holding.recalled, holding.queue) = (count, NodeQueue::Asked));
-            self.recalls.entry((id, node)).or_insert(false);
-        }
-    }
-
-    /// Stops waiting for nodes that have let a whole tick pass without answering a recall.
-    pub(super) fn age_recalls(&mut self) {
-        for ((id, node), overdue) in std::mem::take(&mut self.recalls) {
-            if self.jobs.get(&id).is_none_or(|job| job.holding(node).recalled == 0) {
-                continue;
+            if count > 0 {
+                queue.recall = Recall::NotAsked;
             }
-            if overdue {
-                self.change_holding(id, node, |holding| holding.silent = true);
-                self.settle(id);
-            } else {
-                self.recalls.insert((id, node), true);
-            }
+        });
+        self.charge(change);
+        if count > 0 || terms.slots != old_slots {
+            self.send_grants(id, proposal, picked);
         }
+        count
     }
 
-    /// Gives the node up to `count` of the first waiting tasks.
-    pub(super) fn grant(&mut self, id: JobId, node: NodeId, count: u32) {
-        self.counters.fence += 1;
-        let fence = Fence(self.counters.fence);
-        let job = self.job_mut(id);
-        let mut ranges = Vec::new();
-        let mut granted = 0;
-        while granted < count
-            && let Some(range) = job.next_unplaced()
+    /// The job that gets the next of a proposal's tasks, when the one before has no more.
+    fn job_to_follow(&self, proposal: &Proposal, terms: &Terms) -> Option<JobId> {
+        let job = &self.jobs[self.first_job_for(proposal.key)?];
+        let is_outranked = terms.before.is_some_and(|before| before < job.pending.rank);
+        // The limit on prefetch was worked out for the first job, and a sweep's rows have a limit of their own.
+        let is_within_limit = terms.prefetched == 0 || job.spec().sweep.is_none();
+        (!is_outranked && is_within_limit).then_some(job.id())
+    }
+
+    /// Marks up to `count` of the job's first waiting tasks as placed. Returns them, and how many they are.
+    fn take_tasks(&mut self, id: JobId, node: NodeId, fence: Fence, count: u32) -> (Vec<GrantedRange>, u32) {
+        let (mut ranges, mut taken) = (Vec::new(), 0);
+        while taken < count
+            && let Some(mut range) = self.jobs[id].next_startable()
         {
-            let span = range.span.start..range.span.start + range.count().min(count - granted);
-            let placed = Phase::Placed(Placement { node, fence, started: false, pending: None });
-            job.tasks.set(
-                span.clone(),
-                TaskStatus { phase: placed, counts: AttemptCounts { expired: None, ..range.status.counts } },
-            );
-            granted += span.end - span.start;
-            ranges.push(GrantedRange { span, fence, attempt: range.status.counts.attempts + 1 });
+            range.span.end = range.span.start + range.count().min(count - taken);
+            range.status.phase = Phase::Placed(Placement { node, fence, started: false, pending: None });
+            range.status.counts.expired = None;
+            self.jobs.set_tasks(id, range.span.clone(), range.status);
+            self.jobs[id].was_handed_back = false;
+            taken += range.count();
+            ranges.push(GrantedRange { span: range.span, fence, attempt: range.status.counts.attempts + 1 });
         }
-        let (slots, watched) = (job.holding(node).slots, job.watched);
-        if granted > 0 {
-            self.change_holding(id, node, |holding| {
-                (holding.tasks, holding.queue) = (holding.tasks + granted, NodeQueue::Granted)
-            });
-            self.changed_jobs.insert(id);
-        }
-        // Only now, since a successor had no holding before.
-        let allocation = vec![self.share(id, node, fence)];
-        self.changes.extend((granted > 0).then(|| Change::Allocation { job: id, fence, shares: allocation.clone() }));
-        self.command(node, Command::Grant(Grant { job: id, slots, allocation, follows: false, ranges, watched }));
+        (ranges, taken)
     }
 
-    /// Gives up to `count` empty slots back to the shard.
-    pub(super) fn release_slots(&mut self, id: JobId, node: NodeId, count: u32) {
-        let job = &self.jobs[&id];
-        let count = count.min(job.holding(node).empty_slots());
-        if count > 0 {
-            let freed = job.need.times(job.holding(node).each, count);
-            self.change_holding(id, node, |holding| holding.slots -= count);
-            self.tell_shard(node, |link| ToShard::Release(link, freed));
-            self.expect_room(node);
+    /// A grant without tasks only tells the node how many slots the run queue has now.
+    fn send_grants(&mut self, id: RunQueueId, proposal: &Proposal, picked: Vec<(JobId, Vec<GrantedRange>)>) {
+        let (Some(queue), Some(share)) = (self.allocations.get(id), self.share_of(id)) else { return };
+        let slots = queue.slots;
+        let wait = (queue.prefetched() > 0).then(|| match proposal.cause {
+            Cause::Refill { mean_runtime: Some(mean), .. } => PREFETCH_PATIENCE + 2 * mean,
+            _ => PREFETCH_PATIENCE,
+        });
+        if let Some((last, _)) = picked.last() {
+            self.allocations.note_last_rank(&proposal.key, self.jobs[*last].pending.rank);
+        }
+        for (job, ranges) in picked {
+            if !ranges.is_empty() {
+                self.outbox.store(Change::Allocation { job, fence: proposal.fence, shares: vec![share.clone()] });
+            }
+            let (allocation, watched) = (vec![share.clone()], self.jobs[job].is_watched);
+            let grant = Grant { job, run_queue: id.fence, slots, allocation, follows: false, ranges, watched, wait };
+            self.command(id.node, Command::Grant(grant));
         }
     }
 
-    /// The one place where a holding changes, so that all that is derived from it stays right.
-    pub(super) fn change_holding(&mut self, id: JobId, node: NodeId, change: impl FnOnce(&mut Holding)) {
-        let each = self.jobs[&id].slot_on(&self.members[&node].site.capacity);
-        let job = self.job_mut(id);
-        let old = job.holding(node);
-        let mut new = if old.slots == 0 { Holding { each, ..old } } else { old };
-        change(&mut new);
-        job.set_holding(node, new);
-        if job.prefetched.sum > 0 {
-            self.prefetching.insert(id);
-        } else {
-            self.prefetching.remove(&id);
+    /// Tells the shard if the node has got fewer tasks or slots than it proposed.
+    fn correct(&mut self, proposal: &Proposal, granted: u32, refill: bool) {
+        let Some(node) = self.nodes.on_link(proposal.link) else { return };
+        let Some(link) = self.nodes[node].admitted_link() else { return };
+        let slots = self.allocations.get(RunQueueId { node, fence: proposal.run_queue }).map_or(0, |queue| queue.slots);
+        let (missing_tasks, slots) = (proposal.tasks - granted, (slots < proposal.slots).then_some(slots));
+        if slots.is_some() && !self.pending.is_empty() {
+            self.dispatcher.expect_room(link.shard);
         }
-        let is_there = |holding: Holding| holding.slots > 0 || holding.tasks > 0;
-        if is_there(new) != is_there(old) {
-            let jobs = &mut self.member_mut(node).jobs;
-            _ = if is_there(new) { jobs.insert(id) } else { jobs.remove(&id) };
-            self.note_whether_preemptible(id);
+        if missing_tasks > 0 || slots.is_some() {
+            let correction = Correction { link: link.id, fence: proposal.fence, missing_tasks, slots, refill };
+            self.outbox.tell_shard(link.shard, ToShard::Correct(correction));
         }
-        if new.slots != old.slots {
-            let (job, more) = (&self.jobs[&id], i64::from(new.slots) - i64::from(old.slots));
-            let amount = job.need.times(new.each, new.slots.abs_diff(old.slots));
-            self.quotas.hold(&job.draws, new.each, more);
-            self.shares.hold(job.entry.payer, Load::new(new.each, job.need.gpus), more, self.now);
-            let used = &mut self.member_mut(node).site.used;
-            if more > 0 {
-                used.add(&amount)
-            } else {
-                used.remove(&amount)
+    }
+}
+
+/// A proposal to refill slots without going through a round. That is fair only if no job ahead could use them.
+struct Refill<'a> {
+    queue: &'a Queue,
+    job: &'a Job,
+    node: NodeId,
+    slot: &'a Amount,
+    /// What the node would have free without these slots.
+    spare: &'a Amount,
+    /// What the refill would take of the job's quotas.
+    promised: Promised,
+}
+
+impl Refill<'_> {
+    /// `new_slots` are those that the user does not hold at the moment, since their tasks have ended.
+    fn is_wanted_by_other_user(&self, new_slots: u32) -> bool {
+        let Queue { accounting, pending, now, .. } = self.queue;
+        // The user is ranked as if they held all of these slots but one.
+        let change = Load::new(self.slot.resources, self.job.need.gpus).times(f64::from(new_slots) - 1.0);
+        let rivals = pending.rivals_of(self.job.pending.sub_queue, |share| accounting.shares.key(share, change, *now));
+        self.first_to_want(rivals).is_some()
+    }
+
+    /// The rank of the user's first job that wants the slots, and could not simply follow in them. The refill
+    /// has room for this many tasks of further jobs.
+    fn first_own_rival(&self, tasks: usize) -> Option<Rank> {
+        let (own, key) = (self.job.pending.sub_queue, self.job.run_queue_key());
+        let Queue { pending, jobs, .. } = self.queue;
+        let of_other_shapes =
+            self.first_to_want(pending.heads_of(own.tier, own.share).filter(|head| head.sub_queue != own));
+        let mut reachable = pending.jobs_in(own).take(tasks.min(MOST_PREFETCHED_JOBS) + 1);
+        let with_other_key = reachable.find(|other| jobs[other.job()].run_queue_key() != key);
+        of_other_shapes.into_iter().chain(with_other_key).map(|rival| rival.rank).min()
+    }
+
+    fn first_to_want(&self, heads: impl Iterator<Item = Pending>) -> Option<Pending> {
+        let mut heads = heads.enumerate();
+        heads.find(|(count, head)| *count == SUB_QUEUES_CHECKED || self.is_wanted_by(*head)).map(|(_, head)| head)
+    }
+
+    fn is_wanted_by(&self, head: Pending) -> bool {
+        let (queue, rival) = (self.queue, &self.queue.jobs[head.job()]);
+        match queue.check_quota(rival, &self.promised) {
+            QuotaCheck::Never => false,
+            QuotaCheck::Waits(shortage) => self.job.quotas.takes_from(shortage, self.slot.resources),
+            QuotaCheck::Allowed => {
+                let (node, shape) = (&queue.nodes[self.node], queue.shape_of(rival));
+                // A job that has a reservation elsewhere needs these slots only if it could start at once.
+                let fits_now = !shape.is_gang() && self.spare.could_fit(&shape.need);
+                node.could_run(shape)
+                    && node.availability().admits(rival.spec().time_limit(), queue.now)
+                    && (queue.reservations.count_of(rival.id()) == 0 || fits_now)
             }
-            if self.members[&node].withheld.memory.by_job.contains_key(&id) {
-                self.charge_withheld(node);
-            }
-            self.changed_nodes.insert(node);
-            self.worth_offering = true;
-            self.disturb(node);
         }
     }
 }

@@ -1,323 +1,251 @@
-//! Nodes joining and leaving.
+//! Nodes joining and leaving, and whether they take work.
 //!
 //! A node's tasks are taken back only when it says that it no longer runs them, or when its lease has surely ended.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Queue;
-use super::member::Member;
-use super::reports::Loss;
+use super::inventory::Loss;
+use super::parts::allocations::Recall;
+use super::parts::job::Job;
+use super::parts::nodes::KnownNode;
+use super::parts::shapes::Shapes;
+use crate::messages::batch::Change;
+use crate::messages::negotiator::ToShard;
 use crate::messages::node::{Link, Refusal};
-use crate::messages::shard::{Door, ToShard};
 use crate::messages::wire::hello::Join;
 use crate::messages::wire::node::Command;
 use crate::model::ids::{Digest, JobId, LinkId, NodeId};
+use crate::model::memory::MemoryUse;
 use crate::model::need::Amount;
-use crate::model::node::{NodeRecord, Presence, StuckTask};
-
-/// Leases are counted in ticks, so that only time in which the server was running counts.
-pub const TICK: Duration = Duration::from_secs(1);
+use crate::model::node::{Avoided, NodeRecord, Presence};
 
 impl Queue {
-    /// Returns the link that this one replaces. `token` is None for the server's own user.
+    /// Returns the link that this one replaces. `token` is None for the server's own user. The node gets work once its
+    /// inventory has arrived.
     pub fn join(&mut self, link: Link, join: Join, token: Option<Digest>) -> Result<Option<LinkId>, Refusal> {
-        let Join { spec, key, instance, lock_id } = join;
-        let (key, name) = (key.digest(), &spec.name);
-        let known = self.by_name.get(name).map(|id| &self.members[id]);
-        if let Some(member) = known {
-            let same_node = (member.record.key, member.record.lock_id) == (key, lock_id);
-            if member.link.is_some() && !(same_node && member.instance == instance) {
-                let message = format!("a node named {name} is connected already; choose another with --name");
-                // With the same key this may be a restart, which has overtaken the end of the old connection.
-                return Err(Refusal { message, passing: member.record.key == key });
-            }
-            let is_stranger = member.record.key != key && token.is_some() && member.record.token != token;
-            if self.settings.shared && is_stranger && !member.record.removed {
-                let message =
-                    format!("{name} is another node's name; if that one is gone for good, `dunlin remove {name}`");
-                return Err(Refusal { message, passing: false });
-            }
-            if !same_node && !member.jobs.is_empty() {
-                let message = format!("another node named {name} may still be running tasks; its lease must end first");
-                return Err(Refusal { message, passing: true });
-            }
+        let known = self.nodes.named(&join.spec.name);
+        if let Some(refusal) = known.and_then(|known| self.refusal_of_name(known, &join, token)) {
+            return Err(refusal);
         }
-        let replaced = known.and_then(|member| member.link).map(|old| old.id);
-        let id = known.map(|member| member.record.id).unwrap_or_else(|| {
-            self.counters.node += 1;
-            NodeId(self.counters.node)
-        });
-        replaced.into_iter().for_each(|old| self.disconnect(old));
-        self.by_name.insert(name.clone(), id);
-        self.by_link.insert(link.id, id);
-        self.away.remove(&id);
-        self.changed_nodes.insert(id);
-        if self.members.contains_key(&id) {
-            self.on_stuck(id, Vec::new());
+        let replaced = known.and_then(|known| known.connection.as_ref()).map(|old| old.link.id);
+        let has_changed = known.is_none_or(|known| known.record.removed || known.record.spec != join.spec);
+        let id = match known {
+            Some(known) => known.record.id,
+            None => self.enrol(&join),
+        };
+        if let Some(old) = replaced {
+            self.disconnect(old);
         }
-        let member = self.members.entry(id).or_insert_with(|| {
-            Member::new(NodeRecord {
-                id,
-                spec: spec.clone(),
-                key,
-                token,
-                window: None,
-                reserved_for: None,
-                instance,
-                lock_id,
-                lease: Duration::ZERO,
-                health_failure: None,
-                bench: None,
-                presence: Presence::Away,
-                since: self.now,
-                drain: None,
-                removed: false,
-                used: Amount::default(),
-                stuck: Vec::new(),
-            })
-        });
-        (member.record.lock_id, member.record.lease) = (lock_id, member.record.lease.max(self.settings.lease));
-        let has_changed = member.class == 0 || member.record.removed || member.record.spec != spec;
-        member.record.token = token;
-        (member.record.spec, member.record.key, member.record.removed) = (spec, key, false);
-        (member.link, member.instance, member.leaving) = (Some(link), instance, false);
-        member.restarted = member.record.instance != instance;
+        let record = &mut self.nodes.edit(id).record;
+        record.spec = join.spec;
+        record.key = join.key.digest();
+        record.lock_id = join.lock_id;
+        record.token = token;
+        record.lease = record.lease.max(self.settings.lease);
+        record.removed = false;
+        record.stuck.clear();
+        self.nodes.connect(id, link, join.instance);
         if has_changed {
             self.classify(id);
         }
         Ok(replaced)
     }
 
-    /// After a change in what the node is, or is for.
-    pub(super) fn classify(&mut self, node: NodeId) {
-        let (policy, shared) = (self.policy.clone(), self.settings.shared);
-        let member = self.member_mut(node);
-        let old = member.size;
-        member.classify(&policy, shared);
-        let (new, guests) = (member.size, member.guests.clone());
-        self.shares.resize_cluster(new.plus(old.times(-1.0)));
-        self.shapes.node_changed(node);
-        self.keep_window(node);
-        for guest in guests.into_iter().filter(|guest| self.shapes.add_guest(guest)) {
-            self.misshapen.extend(self.jobs.iter().filter(|(_, job)| job.definition.owner == guest).map(|(id, _)| id));
+    /// The node keeps its tasks until it comes back or its lease ends.
+    pub fn disconnect(&mut self, link: LinkId) {
+        if let Some(node) = self.unlink(link) {
+            self.nodes.start_absence(node, self.now);
         }
     }
 
     /// The connected nodes that joined with this token.
     pub fn links_with(&self, token: Digest) -> Vec<LinkId> {
-        let members = self.members.values().filter(|member| member.record.token == Some(token));
-        members.filter_map(|member| Some(member.link?.id)).collect()
+        let nodes = self.nodes.iter().filter(|node| node.record.token == Some(token));
+        nodes.filter_map(|node| Some(node.connection.as_ref()?.link.id)).collect()
     }
 
-    pub fn disconnect(&mut self, link: LinkId) {
-        let Some(node) = self.unlink(link) else { return };
-        self.start_absence(node);
-        for id in self.members[&node].jobs.clone() {
-            self.change_holding(id, node, |holding| holding.silent = true);
-            self.release_slots(id, node, u32::MAX);
-            self.settle(id);
+    /// For a server that is stopping: lets tasks go on without it for longer than usual.
+    pub fn extend_leases(&mut self, lease: Duration) {
+        self.accounting.shares.save_all();
+        for node in self.nodes.ids() {
+            if self.nodes[node].connection.is_some() {
+                let record = &mut self.nodes.edit(node).record;
+                record.lease = record.lease.max(lease);
+                self.command(node, Command::Extend(lease));
+            }
         }
     }
 
-    pub fn needs_ticks(&self) -> bool {
-        let is_quiet =
-            self.away.is_empty() && self.recalls.is_empty() && self.avoiding.is_empty() && self.on_trial.is_empty();
-        !is_quiet
-            || !self.windows.is_empty()
-            || !self.successions.is_empty()
-            || !self.precedents.is_empty()
-            || self.shares.needs_ticks()
-            || self.graph.needs_ticks()
+    pub(super) fn restore_node(&mut self, record: NodeRecord) {
+        let (id, is_gone, bench) = (record.id, record.presence == Presence::Gone, record.bench.clone());
+        self.nodes.insert(NodeRecord { stuck: Vec::new(), ..record });
+        self.classify(id);
+        if let Some(reason) = bench {
+            self.health.bench(id, reason);
+        }
+        if !is_gone {
+            self.nodes.start_absence(id, self.now);
+        }
     }
 
-    /// To be called no sooner than [`TICK`] after the last call.
-    pub fn tick(&mut self) {
-        self.shares.tick(self.now);
-        self.keep_windows();
-        self.end_deferrals();
-        self.age_reservations();
-        // Planning may have run out of effort, and maintenance that nears may have ruled a waiting job out.
-        self.worth_offering |= !self.preemptible.is_empty() || !self.windows.is_empty();
-        self.age_recalls();
-        self.age_successions();
-        self.age_precedents();
-        self.age_suspicions();
-        self.away.values_mut().for_each(|ticks| *ticks -= 1);
-        for node in Vec::from_iter(self.away.iter().filter(|(_, ticks)| **ticks == 0).map(|(node, _)| *node)) {
-            // One that was removed is forgotten with the last task that it shared with another of these.
-            if self.away.remove(&node).is_some() {
+    /// To be called after a change in what a node is, or is for.
+    pub(super) fn classify(&mut self, id: NodeId) {
+        let growth = self.nodes.edit(id).classify(&self.policy, self.settings.shared);
+        self.accounting.shares.resize_cluster(growth);
+        self.shapes.node_changed(id);
+        self.nodes.follow_maintenance(id, self.now);
+        for user in &self.nodes[id].class.reserved_for {
+            if self.shapes.note_own_nodes(user) {
+                let own: Vec<JobId> =
+                    self.jobs.iter().filter(|job| job.definition.owner == *user).map(Job::id).collect();
+                own.into_iter().for_each(|job| self.jobs.mark_for_new_shape(job));
+            }
+        }
+    }
+
+    /// Tells the node's shard if the node has opened or closed, or has a new deadline.
+    pub(super) fn update_availability(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let told = node.connection.as_ref().and_then(|connection| connection.admitted);
+        if told.is_some_and(|told| told != node.availability()) {
+            self.describe_to_shard(id);
+            self.reservations.forget_failed_searches();
+        }
+    }
+
+    pub(super) fn describe_to_shard(&mut self, id: NodeId) {
+        let node = self.nodes.edit(id);
+        let (capacity, availability) = (node.capacity().clone(), node.availability());
+        if let Some(connection) = node.connection.as_mut().filter(|connection| connection.admitted.is_some()) {
+            connection.admitted = Some(availability);
+            let Link { id, shard } = connection.link;
+            self.outbox.tell_shard(shard, ToShard::UpdateNode(id, capacity, availability));
+        }
+    }
+
+    /// Acts on what black-hole detection has decided.
+    pub(super) fn apply_health_changes(&mut self) {
+        let changes = self.health.take_changes();
+        for id in changes.nodes {
+            if self.nodes.get(id).is_some() {
+                let node = self.nodes.edit(id);
+                node.record.bench = self.health.bench_reason(id).cloned();
+                node.is_trusted = self.health.may_get_work(id);
+                self.update_availability(id);
+            }
+        }
+        for job in changes.jobs {
+            let named = |(node, cause): (NodeId, &str)| {
+                Some(Avoided { node: self.nodes.get(node)?.name().into(), cause: cause.into() })
+            };
+            self.outbox.store(Change::Avoids { job, nodes: self.health.exclusions(job).filter_map(named).collect() });
+            self.reshape(job);
+        }
+    }
+
+    pub(super) fn age_health(&mut self) {
+        let has_node = |job| self.nodes.iter().any(|node| is_usable(node, &self.jobs[job], &self.shapes));
+        self.health.tick(|node| self.allocations.is_idle(node), has_node);
+    }
+
+    pub(super) fn expire_leases(&mut self) {
+        for node in self.nodes.expire_leases() {
+            // A removed node is forgotten with the last gang that it shared with another of these.
+            if self.nodes.get(node).is_some() {
                 self.lose(node, Loss::Lease);
             }
         }
     }
 
-    /// For a server that is stopping: lets tasks go on for longer than usual without it.
-    pub fn extend_leases(&mut self, lease: Duration) {
-        self.shares.save_all();
-        for node in self.by_link.values().copied().collect::<BTreeSet<_>>() {
-            let record = &mut self.member_mut(node).record;
-            record.lease = record.lease.max(lease);
-            self.changed_nodes.insert(node);
-            self.command(node, Command::Extend(lease));
+    pub(super) fn on_goodbye(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let loss = if node.has_restarted() { Loss::Restart } else { Loss::Accounted };
+        if let Some(connection) = &node.connection {
+            self.unlink(connection.link.id);
         }
-    }
-
-    pub(super) fn restore_node(&mut self, record: NodeRecord) {
-        let (id, gone) = (record.id, record.presence == Presence::Gone);
-        self.by_name.insert(record.spec.name.clone(), id);
-        let bench = record.bench.clone();
-        self.members.insert(id, Member::new(NodeRecord { used: Amount::default(), stuck: Vec::new(), ..record }));
-        self.classify(id);
-        self.keep_window(id);
-        bench.into_iter().for_each(|reason| self.bench(id, reason));
-        if !gone {
-            self.start_absence(id);
-        }
-    }
-
-    pub(super) fn admit(&mut self, node: NodeId) {
-        self.set_presence(node, Presence::Present);
-        let lease = self.settings.lease;
-        let member = self.member_mut(node);
-        // The node gave up any longer lease before it sent its inventory.
-        (member.admitted, member.record.instance, member.record.lease) = (true, member.instance, lease);
-        let door = self.door(node);
-        self.member_mut(node).site.door = door;
-        self.to_shards.extend(self.members[&node].introduction());
-        self.unplannable.clear();
-    }
-
-    pub(super) fn on_leaving(&mut self, node: NodeId) {
-        self.member_mut(node).leaving = true;
-        self.reconsider(node);
-    }
-
-    pub(super) fn on_goodbye(&mut self, node: NodeId, vacated: BTreeSet<JobId>) {
-        let member = &self.members[&node];
-        let loss = if member.restarted && !member.admitted { Loss::Restart } else { Loss::Accounted };
-        if let Some(link) = member.link {
-            self.unlink(link.id);
-        }
-        self.lose(node, loss);
-        vacated.into_iter().for_each(|id| self.settle(id));
-    }
-
-    pub(super) fn on_health(&mut self, node: NodeId, health_failure: Option<String>) {
-        if self.members[&node].record.health_failure != health_failure {
-            self.member_mut(node).record.health_failure = health_failure;
-            self.changed_nodes.insert(node);
-            self.reconsider(node);
-        }
-    }
-
-    pub(super) fn on_unfit(&mut self, node: NodeId, cause: String) {
-        self.member_mut(node).record.drain.get_or_insert(cause);
-        self.changed_nodes.insert(node);
-        self.reconsider(node);
-    }
-
-    pub(super) fn on_stuck(&mut self, node: NodeId, tasks: Vec<StuckTask>) {
-        let Member { record, site, .. } = self.member_mut(node);
-        let old = record.held_by_stuck();
-        record.stuck = tasks;
-        let new = record.held_by_stuck();
-        site.used.add(&new);
-        site.used.remove(&old);
-        self.changed_nodes.insert(node);
-        if new != old {
-            self.tell_shard(node, |link| ToShard::Charge(link, new));
-            self.tell_shard(node, |link| ToShard::Release(link, old));
-            self.reconsider(node);
-        }
-    }
-
-    pub(super) fn tell_shard(&mut self, node: NodeId, message: impl FnOnce(LinkId) -> ToShard) {
-        let member = &self.members[&node];
-        if let Some(link) = member.link.filter(|_| member.admitted) {
-            self.to_shards.push((link.shard, message(link.id)));
-        }
-    }
-
-    fn door(&self, node: NodeId) -> Door {
-        let member = &self.members[&node];
-        let closes_at = member.record.window.as_ref().map(|window| window.from);
-        Door {
-            open: member.is_open(),
-            is_out_of_memory: member.withheld.memory.is_exhausted,
-            closes_at,
-            expires_at: member.record.spec.expires_at,
-            gate: member.site.door.gate.clone(),
-        }
-    }
-
-    pub(super) fn set_door(&mut self, node: NodeId, door: Door) {
-        if self.members[&node].site.door != door {
-            self.member_mut(node).site.door = door.clone();
-            self.tell_shard(node, |link| ToShard::SetDoor(link, door));
-        }
-    }
-
-    pub(super) fn tell_whether_open(&mut self, node: NodeId) {
-        let door = self.door(node);
-        if self.members[&node].site.door != door {
-            self.set_door(node, door);
-            self.disturb(node);
-        }
-    }
-
-    /// After a change in whether the node takes work.
-    pub(super) fn reconsider(&mut self, node: NodeId) {
-        self.tell_whether_open(node);
-        self.members[&node].jobs.clone().into_iter().for_each(|id| self.resupply(id, node));
-    }
-
-    fn unlink(&mut self, link: LinkId) -> Option<NodeId> {
-        let node = self.by_link.remove(&link)?;
-        self.tell_shard(node, ToShard::RemoveNode);
-        let member = self.member_mut(node);
-        (member.link, member.admitted, member.site.door.open) = (None, false, false);
-        self.drop_reservation(node);
-        // The node forgets them with its connection.
-        self.output_holds.retain(|(_, holder)| *holder != node);
-        Some(node)
-    }
-
-    /// The node's lease began before now, so it ends within one lease from now. The margin covers the first, partial
-    /// tick, clocks that run at different rates, and the time that a freeze takes.
-    fn start_absence(&mut self, node: NodeId) {
-        let lease = self.members[&node].record.lease;
-        let wait = lease + lease / 10;
-        self.away.insert(node, wait.div_duration_f64(TICK).ceil() as u32 + 2);
-        self.set_presence(node, Presence::Away);
-    }
-
-    fn lose(&mut self, node: NodeId, loss: Loss) {
-        let jobs = self.take_back(node, &BTreeMap::new(), loss);
-        self.on_stuck(node, Vec::new());
-        self.member_mut(node).withheld.memory = Default::default();
-        self.on_lost_gpus(node, Vec::new());
-        self.set_presence(node, Presence::Gone);
-        jobs.into_iter().for_each(|id| self.settle(id));
-        self.forget_if_removed(node);
+        self.lose(id, loss);
     }
 
     pub(super) fn forget_if_removed(&mut self, node: NodeId) {
-        let member = &self.members[&node];
-        if member.record.removed && member.jobs.is_empty() {
-            self.by_name.remove(&member.record.spec.name);
-            self.members.remove(&node);
-            self.away.remove(&node);
-            self.windows.remove(&node);
+        if self.nodes.get(node).is_some_and(|known| known.record.removed) && self.allocations.is_idle(node) {
+            self.nodes.forget(node);
+            self.allocations.forget_node(node);
+            self.health.clear(node);
         }
     }
 
-    fn set_presence(&mut self, node: NodeId, presence: Presence) {
-        let now = self.now;
-        let record = &mut self.member_mut(node).record;
-        if record.presence != presence {
-            (record.presence, record.since) = (presence, now);
+    /// Why this caller may not take the name of a known node, if it may not.
+    fn refusal_of_name(&self, known: &KnownNode, join: &Join, token: Option<Digest>) -> Option<Refusal> {
+        let (name, record) = (known.name(), &known.record);
+        let has_same_key = record.key == join.key.digest();
+        let is_same_node = has_same_key && record.lock_id == join.lock_id;
+        if known.connection.as_ref().is_some_and(|old| !is_same_node || old.instance != join.instance) {
+            let message = format!("a node named {name} is connected already; choose another with --name");
+            // With the same key this may be a restart, which has overtaken the end of the old connection.
+            return Some(Refusal { message, passing: has_same_key });
         }
-        self.changed_nodes.insert(node);
+        let is_stranger = !has_same_key && token.is_some() && record.token != token;
+        if self.settings.shared && is_stranger && !record.removed {
+            let message =
+                format!("{name} is another node's name; if that one is gone for good, `dunlin remove {name}`");
+            return Some(Refusal { message, passing: false });
+        }
+        if !is_same_node && !self.allocations.is_idle(record.id) {
+            let message = format!("another node named {name} may still be running tasks; its lease must end first");
+            return Some(Refusal { message, passing: true });
+        }
+        None
     }
+
+    fn enrol(&mut self, join: &Join) -> NodeId {
+        let id = self.outbox.new_node_id();
+        self.nodes.insert(NodeRecord {
+            id,
+            spec: join.spec.clone(),
+            key: join.key.digest(),
+            token: None,
+            window: None,
+            reserved_for: None,
+            instance: join.instance,
+            lock_id: join.lock_id,
+            lease: Duration::ZERO,
+            health_failure: None,
+            bench: None,
+            presence: Presence::Away,
+            since: self.now,
+            drain: None,
+            removed: false,
+            used: Amount::default(),
+            stuck: Vec::new(),
+        });
+        id
+    }
+
+    fn unlink(&mut self, link: LinkId) -> Option<NodeId> {
+        let (node, connection) = self.nodes.disconnect(link)?;
+        self.outbox.tell_shard(connection.link.shard, ToShard::RemoveNode(link));
+        self.cancel_reservations(|_, reservation| reservation.nodes.contains_key(&link));
+        for id in self.allocations.run_queues_on(node) {
+            self.allocations.set_recall(id, Recall::Exhausted);
+        }
+        // The node forgets them with its connection.
+        self.accounting.forget_output_holds_on(node);
+        Some(node)
+    }
+
+    fn lose(&mut self, id: NodeId, loss: Loss) {
+        self.take_back(id, &BTreeMap::new(), loss);
+        let node = self.nodes.edit(id);
+        node.record.stuck.clear();
+        (node.memory, node.lost_gpus, node.withheld) = (MemoryUse::default(), Vec::new(), Amount::default());
+        self.nodes.set_presence(id, Presence::Gone, self.now);
+        self.forget_if_removed(id);
+    }
+}
+
+/// Whether the node is open, and could run the job's tasks if it were empty.
+pub(super) fn is_usable(node: &KnownNode, job: &Job, shapes: &Shapes) -> bool {
+    node.is_open() && node.could_run(&shapes[job.pending.shape()].shape)
 }

@@ -1,80 +1,70 @@
-//! The Queue's state: jobs, the standing of their tasks, and who goes next.
+//! The Queue's state machine. It owns the jobs and their tasks, who goes next, what users may hold, and which nodes exist.
+//! It does no matching: the shards own the nodes' capacity, and propose where tasks go.
+//!
+//! The state lies in `parts/`. The files beside this one handle one kind of event each, by calling the parts in turn,
+//! and `views/` answers questions without changing anything.
 //!
 //! Messages to shards may leave at once. A command to a node, or an answer to a client, may leave only when the batch
 //! taken after it has been committed.
 
-mod additions;
-mod administration;
-mod calls;
-mod census;
+mod admin;
+mod attempts;
+mod auctions;
 mod control;
-mod crews;
-mod demand;
-mod edits;
+mod dispatch;
+mod edit;
 mod gangs;
 mod grants;
-mod graph;
-mod intake;
-mod job;
-mod listings;
-mod member;
+mod inventory;
 mod membership;
-mod offers;
-mod order;
-mod output_holds;
-mod precedents;
-mod preemption;
-mod quotas;
+mod memory;
+mod output_limits;
+mod parts;
 mod ranking;
+mod recalls;
 mod reports;
-mod reservations;
-mod seats;
-mod shapes;
-mod shares;
-mod sizes;
-mod successors;
-mod suspicion;
-mod timeline;
-mod why;
-mod withheld;
+mod reserving;
+mod round;
+mod steps;
+mod submit;
+mod views;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
-use rustc_hash::FxHashMap;
 
-use self::graph::Graph;
-use self::intake::Environments;
-use self::job::Job;
-use self::member::Member;
-pub use self::membership::TICK;
-use self::offers::ShardView;
-use self::order::{Entry, Order};
-use self::precedents::Precedent;
-use self::quotas::Quotas;
-use self::reservations::{Effort, Reservation};
-use self::shapes::Shapes;
-use self::shares::{ShareId, Shares};
-use self::successors::Succession;
+use self::parts::accounting::Accounting;
+use self::parts::allocations::{Allocations, SlotChange};
+use self::parts::dependencies::Dependencies;
+use self::parts::dispatcher::Dispatcher;
+use self::parts::health::NodeHealth;
+use self::parts::job_table::JobTable;
+use self::parts::nodes::NodeRegistry;
+pub use self::parts::nodes::TICK;
+use self::parts::outbox::Outbox;
+use self::parts::pending::PendingQueue;
+use self::parts::quotas::Quotas;
+use self::parts::reservations::Reservations;
+use self::parts::shapes::Shapes;
+use self::parts::shares::Shares;
 use crate::messages::batch::{Batch, Change, Counters, Snapshot};
+use crate::messages::negotiator::ToShard;
 use crate::messages::node::Dispatch;
-use crate::messages::shard::ToShard;
 use crate::messages::wire::node::Command;
-use crate::model::ids::{JobId, LinkId, NodeId, ShapeId};
-use crate::model::node::NodeRecord;
+use crate::model::ids::NodeId;
 use crate::model::policy::Policy;
-use crate::model::target::Selection;
 use crate::model::time::Timestamp;
 
-/// How many jobs get a new shape in one slice.
-const RESHAPED_AT_ONCE: usize = 512;
+/// One round allots tasks of at most this many jobs to each shard.
+pub const JOBS_PER_ROUND: usize = 256;
 
 #[derive(Debug, Clone, Copy)]
 pub struct QueueSettings {
     pub shards: usize,
+    /// `JOBS_PER_ROUND`, except in the simulation. It bounds how far shards can reorder jobs.
+    pub jobs_per_round: usize,
     pub lease: Duration,
     /// How long a node is benched at first.
     pub bench_time: Duration,
@@ -87,257 +77,147 @@ pub struct Queue {
     settings: QueueSettings,
     policy: Arc<Policy>,
     now: Timestamp,
-    counters: Counters,
-    /// Unfinished jobs, and those that finished since the last batch.
-    jobs: FxHashMap<JobId, Box<Job>>,
-    environments: Environments,
-    graph: Graph,
-    order: Order,
-    /// How often a job has become ready.
-    arrivals: u64,
-    shares: Shares,
-    quotas: Quotas,
+    jobs: JobTable,
+    dependencies: Dependencies,
+    pending: PendingQueue,
+    accounting: Accounting,
+    nodes: NodeRegistry,
+    health: NodeHealth,
     shapes: Shapes,
-    /// Jobs that have reached their `--max-failures`, and what is left to cancel of each.
-    failing: BTreeMap<JobId, Selection>,
-    /// Jobs that need a new shape: their owner has been given nodes, or their next task needs other memory.
-    misshapen: BTreeSet<JobId>,
-    reservations: BTreeMap<NodeId, Reservation>,
-    /// Reserved nodes on which something has changed.
-    disturbed: BTreeSet<NodeId>,
-    /// Shapes for which reserving again is of no use for now: they have theirs, or no node is to be had.
-    planned: BTreeSet<ShapeId>,
-    unplannable: BTreeSet<ShapeId>,
-    reserving: Effort,
-    preempting: Effort,
-    /// Shapes that preemption has looked at, in a sweep that it has not finished.
-    swept: BTreeSet<ShapeId>,
-    /// Jobs that have opted in, and hold slots.
-    preemptible: BTreeSet<JobId>,
-    /// Nodes whose maintenance has yet to begin or to end.
-    windows: BTreeSet<NodeId>,
-    /// Jobs with prefetched tasks.
-    prefetching: BTreeSet<JobId>,
-    /// Recalls that have not been answered, and whether a tick has passed since.
-    recalls: BTreeMap<(JobId, NodeId), bool>,
-    /// Lanes for which no prefetched task has been recalled, since there seemed to be room for them.
-    deferred_recalls: BTreeSet<Entry>,
-    successions: BTreeMap<NodeId, Succession>,
-    precedents: FxHashMap<ShareId, Precedent>,
-    members: BTreeMap<NodeId, Member>,
-    by_name: HashMap<String, NodeId>,
-    by_link: FxHashMap<LinkId, NodeId>,
-    /// Nodes out of contact, and the ticks left until their tasks are taken back.
-    away: BTreeMap<NodeId, u32>,
-    /// Jobs that avoid some node.
-    avoiding: BTreeSet<JobId>,
-    /// Nodes that are benched, or running their probe.
-    on_trial: BTreeSet<NodeId>,
-    /// Nodes that have been told to keep a job's output back.
-    output_holds: BTreeSet<(JobId, NodeId)>,
-    /// No task is granted while the store has no room for its result.
-    paused: bool,
-    shards: Vec<ShardView>,
-    /// Whether demand or room has changed since offers were last made.
-    worth_offering: bool,
-    rng: ChaCha8Rng,
-    changes: Vec<Change>,
-    changed_jobs: BTreeSet<JobId>,
-    changed_nodes: BTreeSet<NodeId>,
-    to_shards: Vec<(usize, ToShard)>,
-    to_nodes: Vec<Dispatch>,
+    allocations: Allocations,
+    reservations: Reservations,
+    dispatcher: Dispatcher,
+    outbox: Outbox,
 }
 
 impl Queue {
     pub fn new(settings: QueueSettings, policy: Arc<Policy>, snapshot: Snapshot, now: Timestamp) -> Self {
-        let mut rng = ChaCha8Rng::seed_from_u64(settings.seed);
-        // Fences are only ever compared for equality. Starting them anywhere keeps those of this run apart from any that
-        // a node has from another cluster, or from after the backup that this store was restored from.
-        let fence = rng.random_range(0..1 << 46);
-        // A client that follows output goes on after the last chunk that it has had, even across a restore from a backup.
-        let chunk = snapshot.counters.chunk.max(now.0.max(0) as u64);
-        let counters = Counters { epoch: snapshot.counters.epoch + 1, fence, chunk, ..snapshot.counters };
+        let mut dispatcher = Dispatcher::new(settings.shards, ChaCha8Rng::seed_from_u64(settings.seed));
+        let counters = Counters {
+            epoch: snapshot.counters.epoch + 1,
+            fence: dispatcher.random_fence().0,
+            // A client that follows output goes on after the last chunk that it has had, even across a restore from a backup.
+            chunk: snapshot.counters.chunk.max(now.0.max(0) as u64),
+            ..snapshot.counters
+        };
+        let quotas = Quotas::new(snapshot.caps, snapshot.output, &policy);
         let mut queue = Self {
             settings,
-            counters,
-            jobs: FxHashMap::default(),
-            environments: Environments::default(),
-            graph: Graph::default(),
-            order: Order::default(),
-            arrivals: 0,
-            shares: Shares::new(&policy, snapshot.balances, now),
-            quotas: Quotas::new(snapshot.caps, snapshot.output, &policy),
-            shapes: Shapes::default(),
-            failing: BTreeMap::new(),
-            misshapen: BTreeSet::new(),
-            reservations: BTreeMap::new(),
-            disturbed: BTreeSet::new(),
-            planned: BTreeSet::new(),
-            unplannable: BTreeSet::new(),
-            reserving: Effort::default(),
-            preempting: Effort::default(),
-            swept: BTreeSet::new(),
-            preemptible: BTreeSet::new(),
-            windows: BTreeSet::new(),
-            policy,
             now,
-            prefetching: BTreeSet::new(),
-            recalls: BTreeMap::new(),
-            deferred_recalls: BTreeSet::new(),
-            successions: BTreeMap::new(),
-            precedents: FxHashMap::default(),
-            members: BTreeMap::new(),
-            by_name: HashMap::new(),
-            by_link: FxHashMap::default(),
-            away: BTreeMap::new(),
-            avoiding: BTreeSet::new(),
-            on_trial: BTreeSet::new(),
-            output_holds: BTreeSet::new(),
-            paused: false,
-            shards: vec![ShardView::default(); settings.shards],
-            worth_offering: false,
-            rng,
-            changes: Vec::new(),
-            changed_jobs: BTreeSet::new(),
-            changed_nodes: BTreeSet::new(),
-            to_shards: (0..settings.shards).map(|shard| (shard, ToShard::Reset { epoch: counters.epoch })).collect(),
-            to_nodes: Vec::new(),
+            jobs: JobTable::default(),
+            dependencies: Dependencies::default(),
+            pending: PendingQueue::default(),
+            accounting: Accounting::new(quotas, Shares::new(&policy, snapshot.balances, now)),
+            nodes: NodeRegistry::default(),
+            health: NodeHealth::new(settings.bench_time, settings.shared),
+            shapes: Shapes::default(),
+            allocations: Allocations::default(),
+            reservations: Reservations::default(),
+            dispatcher,
+            outbox: Outbox::new(counters),
+            policy,
         };
+        (0..settings.shards).for_each(|shard| queue.reset_shard(shard));
         snapshot.nodes.into_iter().for_each(|record| queue.restore_node(record));
         snapshot.jobs.into_iter().for_each(|stored| queue.restore_job(stored));
+        queue.settle();
         queue
     }
 
-    /// Comes before each event.
+    /// To be called before each event.
     pub fn set_time(&mut self, now: Timestamp) {
         self.now = now;
     }
 
-    pub fn now(&self) -> Timestamp {
-        self.now
+    pub fn epoch(&self) -> u64 {
+        self.outbox.epoch()
     }
 
     /// Adds changes that do not concern scheduling to the next batch.
     pub fn record(&mut self, changes: Vec<Change>) {
-        self.changes.extend(changes);
+        self.outbox.changes_mut().extend(changes);
     }
 
-    pub fn set_paused(&mut self, paused: bool) {
-        if std::mem::replace(&mut self.paused, paused) != paused {
-            self.worth_offering = true;
-        }
+    /// While the Queue is paused it grants no task, because the store has no room for the result.
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.dispatcher.set_paused(is_paused);
     }
 
-    pub fn epoch(&self) -> u64 {
-        self.counters.epoch
-    }
-
+    /// Does a bounded part of the work that is left over from events, and decides what to ask of the shards.
     pub fn take_shard_messages(&mut self) -> Vec<(usize, ToShard)> {
         self.stop_failing_job();
-        self.spread_news();
-        self.catch_up();
-        if self.worth_offering && !self.paused {
-            self.disturbed.clone().into_iter().for_each(|node| self.review(node));
-            self.update_levels();
-            self.make_deferred_recalls();
-            if !self.order.is_empty() {
-                self.preempt();
-                self.make_offers();
-            }
-            self.worth_offering = !self.disturbed.is_empty();
-        }
-        std::mem::take(&mut self.to_shards)
+        self.follow_dependencies();
+        self.update_shapes();
+        self.dispatch();
+        self.outbox.take_shard_messages()
     }
 
     /// Whether `take_shard_messages` has more to do, even without an event.
     pub fn is_behind(&self) -> bool {
-        self.shapes.is_behind()
-            || self.graph.is_behind()
-            || !self.failing.is_empty()
-            || !self.misshapen.is_empty()
-            || (self.worth_offering && !self.paused)
+        self.shapes.is_behind() || self.dependencies.is_behind() || self.jobs.is_behind() || self.dispatcher.is_due()
     }
 
-    /// One slice of working out which nodes jobs may use.
-    fn catch_up(&mut self) {
-        if self.shapes.is_behind() {
-            let (flipped, any_changed) = self.shapes.catch_up(&self.members);
-            for shape in flipped {
-                self.order.set_feasible(shape, self.shapes[shape].is_feasible());
-                self.arrivals += 1;
-            }
-            if any_changed {
-                self.forget_refusals(None);
-                self.reservations.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.disturb(node));
-            }
-            self.worth_offering = true;
-        }
-        for _ in 0..RESHAPED_AT_ONCE {
-            let Some(id) = self.misshapen.pop_first() else { return };
-            self.reshape(id);
-        }
+    /// Whether a shard's next update is likely to lead to a grant, which could share the next commit.
+    pub fn awaits_shard(&self) -> bool {
+        self.dispatcher.awaits_shard()
     }
 
-    /// All that changed since the last call, and the commands that must wait for its commit.
+    /// Whether a question to the shards is open.
+    pub fn is_asking_shards(&self) -> bool {
+        self.dispatcher.is_asking()
+    }
+
+    /// All that has changed since the last call, and the commands that must wait for its commit.
     pub fn take_batch(&mut self) -> (Option<Batch>, Vec<Dispatch>) {
-        self.follow_precedents();
-        self.line_up_successors();
-        let (mut changes, now) = (std::mem::take(&mut self.changes), self.now);
-        self.shares.take_changes(now, &mut changes);
-        for id in std::mem::take(&mut self.changed_jobs) {
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
-            let before = changes.len();
-            changes.extend(job.tasks.take_changes().map(|(first, range)| Change::Range { job: id, first, range }));
-            let gangs = std::mem::take(&mut job.changed_crews).into_iter();
-            changes.extend(gangs.map(|fence| Change::Gang(id, fence, job.gangs.get(&fence).cloned().map(Box::new))));
-            let (counts, finished_at) = (job.tasks.counts(), job.has_finished().then_some(now));
-            if std::mem::take(&mut job.has_new_intake) || changes.len() > before {
-                let (spec, started_at) = (&job.definition.spec, job.started_at);
-                changes.push(Change::Progress { job: id, state: spec.state(counts), counts, started_at, finished_at });
-                changes.extend(
-                    finished_at
-                        .filter(|_| spec.on_end.is_some() || spec.has_logs())
-                        .map(|_| Change::Notice(id, now, None)),
-                );
-            }
-            let captured = job.output_bytes - std::mem::replace(&mut job.stored_output_bytes, job.output_bytes);
-            changes.extend((captured > 0).then_some(Change::Captured(id, captured)));
-            self.count_queued(id);
-            if finished_at.is_some() {
-                self.remove_job(id);
-            }
+        self.accounting.shares.take_changes(self.now, self.outbox.changes_mut());
+        for finished in self.jobs.take_changes(self.now, self.outbox.changes_mut()) {
+            self.remove_job(finished);
         }
-        for id in std::mem::take(&mut self.changed_nodes) {
-            changes.push(match self.members.get(&id) {
-                Some(member) => {
-                    Change::Node(Box::new(NodeRecord { used: member.site.used.clone(), ..member.record.clone() }))
-                }
-                None => Change::NodeForgotten(id),
-            });
-        }
-        let batch = (!changes.is_empty()).then(|| {
-            self.counters.sequence += 1;
-            Batch { counters: self.counters, at: now, changes }
-        });
-        (batch, std::mem::take(&mut self.to_nodes))
+        let reallocated = self.allocations.take_reallocated();
+        self.nodes.take_changes(reallocated, |node| self.allocations.used_on(node), self.outbox.changes_mut());
+        self.outbox.take_batch(self.now)
     }
 
-    /// Dropped if the node is not connected: its next inventory puts things right.
+    pub fn needs_ticks(&self) -> bool {
+        self.nodes.needs_ticks()
+            || self.health.needs_ticks()
+            || self.accounting.shares.needs_ticks()
+            || self.dependencies.needs_ticks()
+            || self.dispatcher.is_asking()
+            || !self.reservations.is_empty()
+    }
+
+    /// To be called no sooner than [`TICK`] after the last call.
+    pub fn tick(&mut self) {
+        self.accounting.shares.tick(self.now);
+        self.follow_maintenance();
+        self.dependencies.end_deferrals(self.now);
+        self.age_reservations();
+        self.age_health();
+        self.expire_leases();
+        self.dispatcher.tick();
+        self.act_on_answers();
+        self.settle();
+    }
+
+    /// A command for a node that is not connected is dropped: its next inventory puts things right.
     fn command(&mut self, node: NodeId, command: Command) {
+        let Some(connection) = &self.nodes[node].connection else { return };
         let job = match &command {
-            Command::Grant(grant) => Some(self.jobs[&grant.job].definition.clone()),
+            Command::Grant(grant) => Some(self.jobs[grant.job].definition.clone()),
             _ => None,
         };
-        if let Some(link) = self.members[&node].link {
-            self.to_nodes.push(Dispatch { link: link.id, command, job });
+        self.outbox.tell_node(Dispatch { link: connection.link.id, command, job });
+    }
+
+    /// Passes a change in a run queue's slots on to its user's quotas and fair share.
+    fn charge(&mut self, change: Option<SlotChange>) {
+        if let Some(SlotChange { cost, slots, only_job }) = change {
+            if let Some(job) = only_job {
+                self.jobs.touch(job);
+            }
+            self.accounting.charge(&cost, slots, self.now);
+            self.dispatcher.wake();
         }
-    }
-
-    fn job_mut(&mut self, id: JobId) -> &mut Job {
-        self.jobs.get_mut(&id).expect("a job stays in the queue while anything refers to it")
-    }
-
-    fn member_mut(&mut self, id: NodeId) -> &mut Member {
-        self.members.get_mut(&id).expect("a node stays a member while anything refers to it")
     }
 }

@@ -39,7 +39,11 @@ impl Exchange {
                 Ok((state, counts.waiting + counts.held > 0 || spec.is_open(), failures.collect(), cancelled))
             });
             let (state, may_wait, failures, cancelled) = reading.await?;
-            let waiting = if may_wait { self.request(|reply| QueueRequest::Why { job, reply }).await? } else { None };
+            let waiting = if may_wait {
+                self.request(|reply| QueueRequest::Why { job, snapshots: None, reply }).await?
+            } else {
+                None
+            };
             self.reply(Reply::Why(Box::new(Why { job, state, waiting, failures, cancelled })))?;
         }
         Ok(())
