@@ -87,10 +87,10 @@ fn a_runner_refuses_an_agent_of_another_version() {
 }
 
 #[test]
-fn an_unknown_field_cannot_nest_without_limit() {
+fn a_deeply_nested_unknown_field_does_not_overflow_the_stack() {
     // A map whose one field holds a list within a list, and so on.
     let record = [&[0x81, 0xa1, b'x'][..], &[0x91; 100_000], &[0]].concat();
     let bytes = codec::encode(&serde_bytes::Bytes::new(&record)).unwrap();
-    assert!(decode::<Outcome>(&bytes).unwrap_err().to_string().contains("depth"));
-    assert!(decode::<JobSpec>(&bytes).unwrap_err().to_string().contains("depth"));
+    assert!(decode::<Outcome>(&bytes).unwrap_err().to_string().contains("missing field"));
+    assert!(decode::<JobSpec>(&bytes).unwrap_err().to_string().contains("unknown field `x`"));
 }

@@ -5,7 +5,7 @@
 //!
 //! - A variant at the end of an enum. A server sends it to a node only if that node has the feature for it
 //!   (`model/features.rs`), and to a client only in answer to a request that is as new.
-//! - A field in a record that names its fields (`model/named.rs`). It needs a default. In a strict record it is also left
+//! - A field in a record that names its fields (`model/named/`). It needs a default. In a strict record it is also left
 //!   out while it has that default, so only those who use it need a newer peer.
 //!
 //! Anything else goes by position, and cannot change. `tests/wire` holds every message to its stored bytes.

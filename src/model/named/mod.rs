@@ -7,16 +7,15 @@
 //! A field of a message opts in with `#[serde(with = "named")]` or `#[serde(with = "named::strict")]`. A type that is part
 //! of many messages opts in once, with [`named_record`].
 
+mod reader;
+
 use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
-use serde::de::{DeserializeOwned, Error as _, Visitor};
+use serde::de::{DeserializeOwned, Visitor};
 use serde::ser::Error as _;
 use serde::{Deserializer, Serialize, Serializer};
-
-/// Skipping an unknown field recurses, and a peer must not be able to overflow the stack.
-const MAX_DEPTH: usize = 32;
 
 thread_local! {
     /// Whether a record that skips unknown fields is being read. A job's spec is strict, except as part of a listing.
@@ -36,7 +35,7 @@ pub fn serialize<T: Serialize, S: Serializer>(record: &T, serializer: S) -> Resu
 /// reader, such as a listing.
 pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
     let was_skipping = SKIPS_UNKNOWN.replace(true);
-    let record = deserializer.deserialize_bytes(Unpack(|bytes: &[u8]| T::deserialize(&mut reader(bytes)), PhantomData));
+    let record = deserializer.deserialize_bytes(Unpack(PhantomData));
     SKIPS_UNKNOWN.set(was_skipping);
     record
 }
@@ -48,15 +47,7 @@ pub mod strict {
     use super::*;
 
     pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
-        let mut unknown = None;
-        // The path has a question mark for each `Option` or newtype on the way.
-        let note = |path: serde_ignored::Path| unknown = Some(path.to_string().replace("?.", ""));
-        let unpack = |bytes: &[u8]| serde_ignored::deserialize(&mut reader(bytes), note);
-        let record = deserializer.deserialize_bytes(Unpack(unpack, PhantomData))?;
-        match unknown {
-            Some(field) if !SKIPS_UNKNOWN.get() => Err(D::Error::custom(format_args!("unknown field `{field}`"))),
-            _ => Ok(record),
-        }
+        deserializer.deserialize_bytes(Unpack(PhantomData))
     }
 }
 
@@ -79,15 +70,9 @@ pub fn present<'de, T: serde::Deserialize<'de>, D: Deserializer<'de>>(deserializ
     T::deserialize(deserializer).map(Some)
 }
 
-fn reader(bytes: &[u8]) -> rmp_serde::Deserializer<rmp_serde::decode::ReadRefReader<'_, [u8]>> {
-    let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
-    reader.set_max_depth(MAX_DEPTH);
-    reader
-}
+struct Unpack<T>(PhantomData<T>);
 
-struct Unpack<F, T>(F, PhantomData<T>);
-
-impl<'de, T: DeserializeOwned, F: FnOnce(&[u8]) -> Result<T, rmp_serde::decode::Error>> Visitor<'de> for Unpack<F, T> {
+impl<'de, T: DeserializeOwned> Visitor<'de> for Unpack<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -95,7 +80,7 @@ impl<'de, T: DeserializeOwned, F: FnOnce(&[u8]) -> Result<T, rmp_serde::decode::
     }
 
     fn visit_bytes<E: serde::de::Error>(self, bytes: &[u8]) -> Result<T, E> {
-        self.0(bytes).map_err(E::custom)
+        reader::read(bytes, SKIPS_UNKNOWN.get()).map_err(E::custom)
     }
 
     /// The codec never calls this. It lets `tests/wire` make up a record field by field.
