@@ -5,6 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, PKCS_ED25519, date_time_ymd};
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group::X25519;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
@@ -71,11 +73,8 @@ impl Identity {
 }
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but unlike aws-lc it builds in seconds")]
-pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
-    // A client begins with the first of these. By default that is P-384, which takes ten times the CPU of X25519.
-    let kx_groups = vec![X25519, SECP256R1, SECP384R1];
-    Arc::new(rustls::crypto::CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 /// Does the client's half of the TLS handshake, trusting this CA and no other.
@@ -83,7 +82,9 @@ pub async fn secure(socket: TcpStream, authority: &[u8], is_peer: bool) -> io::R
     let config = || {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from(authority))?;
-        let builder = ClientConfig::builder_with_provider(provider());
+        // A server that is offered P-384 at all chooses it, and that takes ten times the CPU of X25519 on both ends.
+        let only_x25519 = CryptoProvider { kx_groups: vec![X25519], ..(*provider()).clone() };
+        let builder = ClientConfig::builder_with_provider(Arc::new(only_x25519));
         Ok(builder
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots)
@@ -93,4 +94,24 @@ pub async fn secure(socket: TcpStream, authority: &[u8], is_peer: bool) -> io::R
     config.alpn_protocols.extend(is_peer.then(|| PEER.to_vec()));
     let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
     Ok(TlsConnector::from(Arc::new(config)).connect(name, socket).await?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{HandshakeKind, NamedGroup};
+    use tokio::net::TcpListener;
+    use tokio_rustls::TlsAcceptor;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_handshake_uses_x25519_and_needs_no_second_hello() {
+        let (identity, listener) = (Identity::generate().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let accepting = TlsAcceptor::from(identity.for_serving().unwrap()).accept(listener.accept().await.unwrap().0);
+        let (_, client) = tokio::try_join!(accepting, secure(socket, &identity.authority, false)).unwrap();
+        let (_, state) = client.get_ref();
+        assert_eq!(state.negotiated_key_exchange_group().map(|group| group.name()), Some(NamedGroup::X25519));
+        assert_eq!(state.handshake_kind(), Some(HandshakeKind::Full));
+    }
 }
