@@ -89,7 +89,7 @@ pub enum Answer {
     /// One for each request that the shard got to, and the number of nodes and slots that the shard looked at.
     Bids { bids: Vec<Bids>, effort: usize },
     /// The nodes that still had room.
-    Prepared(Vec<Placement>),
+    Prepared(Vec<Proposal>),
 }
 
 /// Leave to find slots for this many tasks, which the order and the quotas allow to start.
@@ -106,7 +106,7 @@ pub struct Allotment {
 
 /// A shard's proposal to give tasks to a node. It has taken the capacity already, and the Queue chooses the tasks.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Placement {
+pub struct Proposal {
     pub link: LinkId,
     pub key: RunQueueKey,
     /// A run queue is known by the fence of the placement that opened it.
@@ -223,7 +223,7 @@ pub struct ShardUpdate {
 pub enum ShardEvent {
     Report(LinkId, Vec<Event>),
     Disconnected(LinkId),
-    Placed(Placement),
+    Proposed(Proposal),
     /// The prefetched tasks of this run queue must not start.
     Recall(LinkId, Fence),
     Preempt(LinkId, Vec<AttemptKey>),

@@ -236,11 +236,13 @@ fn backfill_raises_utilisation_and_shortens_waits() {
 
 #[test]
 fn jobs_that_wait_for_other_nodes_do_not_use_up_the_reservations() {
-    let node = |gpus| NodeSpec { capacity: Resources { cpus: 4, mem: 8 }, gpus, ..NodeSpec::default() };
+    let node = |gpus| NodeSpec { capacity: Resources { cpus: 4, mem: 100 }, gpus, ..NodeSpec::default() };
     let mut world = World::with_nodes(0, 1, Policy::default(), [node(1), node(0)]);
     world.nodes.iter_mut().for_each(|node| node.is_erratic = false);
+    // Each needs less memory than the one before, so none stands for those behind it.
     for minutes in 1..100 {
-        world.submit_as("a", JobSpec { gpus: Gpus(1000), ..limited(job(1, 4, 60_000 * minutes)) }, false);
+        let resources = Resources { cpus: 4, mem: 100 - minutes };
+        world.submit_as("a", JobSpec { gpus: Gpus(1000), resources, ..limited(job(1, 4, 60_000 * minutes)) }, false);
     }
     world.submit_as("a", job(1, 1, 700), false);
     world.run_for(200);
@@ -506,4 +508,31 @@ fn later_jobs_that_reserve_nodes_in_turn_do_not_starve_one_that_needs_them_all()
         world.run_for(7000);
         assert!(world.start_of(all).is_some());
     });
+}
+
+#[test]
+fn an_exclusive_job_that_waits_leaves_the_next_one_its_reservation() {
+    let mut world = calm(0, 1, Policy::default(), 2, 4);
+    world.submit_as("a", JobSpec { gpus: Gpus(2000), ..limited(job(2, 1, 600_000)) }, false);
+    world.run_for(100);
+    (1..=6).for_each(|tenths| _ = world.submit_as("a", limited(job(1, 1, 500 + 100 * tenths)), false));
+    world.run_for(100);
+    world.submit_as("a", JobSpec { exclusive: true, ..job(1, 1, 100) }, false);
+    let next = world.submit_as("a", job(1, 3, 100), false);
+    world.submit_as("a", job(ENDLESS, 1, 1100), false);
+    world.run_for(3000);
+    assert!(world.start_of(next).is_some());
+}
+
+#[test]
+fn a_gang_starts_early_although_a_later_job_shares_one_of_its_nodes() {
+    let mut world = calm(0, 1, Policy::default(), 2, 4);
+    world.submit_as("a", JobSpec { time_limit_ms: Some(60_000), ..job(1, 4, 1000) }, false);
+    world.submit_as("a", limited(job(1, 2, 30_000)), false);
+    world.run_for(100);
+    let gang = world.submit_as("a", wide(2, job(1, 2, 100_000)), false);
+    world.submit_as("a", limited(job(1, 4, 1000)), false);
+    world.submit_as("a", limited(job(1, 1, 100)), false);
+    world.run_for(1500);
+    assert!(world.start_of(gang).is_some());
 }

@@ -79,7 +79,7 @@ fn settle_claims(node: &mut Node, now: Timestamp, outbox: &mut Outbox) {
         } else if can_start {
             let Claim { reservation, request, .. } = node.claims.remove(at);
             let placement = node.take_slots(&request, 1, outbox.next_fence(), true, Cause::Reservation(reservation));
-            outbox.push(ShardEvent::Placed(placement));
+            outbox.push(ShardEvent::Proposed(placement));
             at = 0;
         } else {
             at += 1;

@@ -2,7 +2,7 @@
 
 use super::Outbox;
 use super::run_queues::{RunQueue, RunQueues};
-use crate::messages::negotiator::{Cause, ClaimStatus, Correction, NewNode, Placement, ShardEvent, Unusable};
+use crate::messages::negotiator::{Cause, ClaimStatus, Correction, NewNode, Proposal, ShardEvent, Unusable};
 use crate::messages::wire::node::Event;
 use crate::model::ids::{Fence, JobId, LinkId, NodeId, ReservationId, StepId};
 use crate::model::need::{Amount, WHOLE_GPU};
@@ -86,7 +86,8 @@ impl Node {
     pub fn room_for(&self, request: &SlotRequest, own: &[ReservationId], now: Timestamp) -> u32 {
         if !request.shape.allows(self.id) {
             0
-        } else if self.is_reserved_by(own) {
+        } else if self.claims.first().is_some_and(|first| own.contains(&first.reservation)) {
+            // A later claim never goes before the first.
             self.resources.room_ignoring_reservations(&request.shape.need, request.time_limit(), now)
         } else {
             self.resources.room_for(&request.shape.need, request.time_limit(), now)
@@ -120,7 +121,7 @@ impl Node {
         fence: Fence,
         refill: bool,
         cause: Cause,
-    ) -> Placement {
+    ) -> Proposal {
         let NodeResources { capacity, used, backfill, .. } = &self.resources;
         let need = &request.shape.need;
         // The GPUs that a reservation counts on are taken last.
@@ -135,7 +136,7 @@ impl Node {
         self.resources.used.add(&slot.times(count));
         let run_queue = self.run_queues.add_slots(request, &slot, count, fence, refill);
         let slots = self.run_queues.get(run_queue).map_or(count, |queue| queue.slots);
-        Placement { link: self.link, key: request.key, run_queue, fence, slot, slots, tasks: count, cause }
+        Proposal { link: self.link, key: request.key, run_queue, fence, slot, slots, tasks: count, cause }
     }
 
     pub fn correct(&mut self, Correction { fence, missing_tasks, slots, refill, .. }: &Correction) {
@@ -237,7 +238,7 @@ impl Node {
         let vacated = queue.slot.times(queue.slots.saturating_sub(queue.tasks).max(1));
         let spare = self.resources.capacity.clone().minus(&self.resources.used).plus(&vacated);
         let fence = outbox.next_fence();
-        outbox.push(ShardEvent::Placed(Placement {
+        outbox.push(ShardEvent::Proposed(Proposal {
             link: self.link,
             key: queue.request.key,
             run_queue: id,

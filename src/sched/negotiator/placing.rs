@@ -1,7 +1,7 @@
 //! Finding slots for allotments, and taking them for gangs.
 
 use super::Shard;
-use crate::messages::negotiator::{Allotment, Cause, Placement, ShardEvent};
+use crate::messages::negotiator::{Allotment, Cause, Proposal, ShardEvent};
 use crate::model::ids::{Fence, LinkId, ReservationId};
 use crate::model::shape::{SlotRequest, SlotReuse};
 
@@ -27,7 +27,7 @@ impl Shard {
                 let count = if request.shape.reuse == SlotReuse::Never { 1 } else { room.min(left) };
                 self.change(link, |node, outbox| {
                     let placement = node.take_slots(request, count, outbox.next_fence(), *refill, Cause::Allotment);
-                    outbox.push(ShardEvent::Placed(placement));
+                    outbox.push(ShardEvent::Proposed(placement));
                 });
                 has_used_plain_node |= !has_gpus;
                 placements += 1;
@@ -51,7 +51,7 @@ impl Shard {
         fence: Fence,
         links: &[LinkId],
         reservation: Option<ReservationId>,
-    ) -> Vec<Placement> {
+    ) -> Vec<Proposal> {
         let (now, mut placements) = (self.now, Vec::new());
         for &link in links {
             self.change(link, |node, _| {

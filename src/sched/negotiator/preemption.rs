@@ -1,4 +1,4 @@
-//! Choosing victims. Tasks of jobs that have opted in give way to a claim of any job that has not.
+//! Choosing victims. Tasks of preemptible jobs give way to a claim from an earlier tier.
 //!
 //! Victims are ended only for a reservation, so their room goes to the job that preempted them and to no other.
 

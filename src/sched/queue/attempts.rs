@@ -84,7 +84,7 @@ impl Queue {
         self.jobs.set_tasks(id, range.span, status);
     }
 
-    /// For a running attempt that ends, so that the store can tell whether it has all of its output. None is not known.
+    /// For a running attempt that ends, so that the store can tell whether it has all of its output. `printed` is None if that is unknown.
     pub(super) fn record_printed(&mut self, key: AttemptKey, status: TaskStatus, printed: Option<[u64; 2]>) {
         let spec = self.jobs[key.job].spec();
         for (stream, sink) in [(Stream::Stdout, &spec.stdout), (Stream::Stderr, &spec.stderr)] {
@@ -124,10 +124,10 @@ impl Queue {
             _ => self.blames_node(key.job, placed.node, outcome, has_retries),
         };
         let spec = self.jobs[key.job].spec();
-        let has_kept_input = outcome.started_at.is_none() && outcome.reason != Some(Reason::NodeLost);
+        let never_read_input = outcome.started_at.is_none() && outcome.reason != Some(Reason::NodeLost);
         let runs_again = match outcome.reason {
             _ if placed.pending == Some(PendingAction::Cancel) => return Phase::Cancelled,
-            _ if spec.has_spent_input() && !has_kept_input => false,
+            _ if spec.has_spent_input() && !never_read_input => false,
             _ if gets_more_memory => {
                 counts.enlargements += 1;
                 true

@@ -23,7 +23,7 @@ impl Queue {
                     self.on_report(link, events);
                     self.apply_health_changes();
                 }
-                ShardEvent::Placed(placement) => self.on_placement(&placement),
+                ShardEvent::Proposed(placement) => self.on_proposal(&placement),
                 ShardEvent::Recall(link, fence) => {
                     if let Some(node) = self.nodes.on_link(link) {
                         self.recall(RunQueueId { node, fence }, u32::MAX);

@@ -12,7 +12,7 @@ use super::Queue;
 use super::inventory::Loss;
 use super::parts::dispatcher::Topic;
 use crate::messages::batch::Change;
-use crate::messages::negotiator::{Placement as Proposal, Question};
+use crate::messages::negotiator::{Proposal, Question};
 use crate::messages::node::Link;
 use crate::messages::wire::node::{Command, Grant, GrantedRange};
 use crate::messages::wire::runner::StopCause;

@@ -14,7 +14,7 @@ use super::parts::pending::{Pending, Rank};
 use super::parts::quotas::Promised;
 use super::ranking::QuotaCheck;
 use crate::messages::batch::Change;
-use crate::messages::negotiator::{Cause, Correction, Placement as Proposal, ToShard};
+use crate::messages::negotiator::{Cause, Correction, Proposal, ToShard};
 use crate::messages::wire::node::{Command, Grant, GrantedRange};
 use crate::model::ids::{Fence, JobId, NodeId};
 use crate::model::need::{Amount, WHOLE_GPU};
@@ -50,7 +50,7 @@ struct Terms {
 }
 
 impl Queue {
-    pub(super) fn on_placement(&mut self, proposal: &Proposal) {
+    pub(super) fn on_proposal(&mut self, proposal: &Proposal) {
         let reserved_for = match proposal.cause {
             Cause::Reservation(id) => self.cancel_reservation(id),
             _ => None,

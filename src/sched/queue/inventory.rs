@@ -97,11 +97,12 @@ impl Queue {
         self.reservations.forget_failed_searches();
     }
 
-    /// Gives a node that was taken for lost the tasks back that it names, if they have been granted to no other since.
+    /// A node that was taken for lost gets back the tasks that this event names, unless they have been granted elsewhere since.
     pub(super) fn reclaim_tasks_in(&mut self, event: &Event, node: NodeId) {
         match event {
             _ if self.nodes[node].is_admitted() => {}
             Event::Started { key, .. } | Event::Ended { key, .. } => self.reclaim(node, *key),
+            Event::Output(output) => self.reclaim(node, output.key),
             Event::Inventory(keys) => keys.iter().for_each(|(key, _)| self.reclaim(node, *key)),
             _ => {}
         }
@@ -237,8 +238,10 @@ impl Queue {
     }
 
     fn take_back_range(&mut self, id: JobId, mut range: TaskRange, loss: Loss) {
-        let Some(Placement { node, fence, started, .. }) = range.status.placement() else { return };
-        range.status.counts.expired = (loss == Loss::Lease).then_some(ExpiredGrant { node, fence, started });
+        let Some(placed @ Placement { node, fence, started, .. }) = range.status.placement() else { return };
+        // A requeued attempt must end, so its node cannot come back with it.
+        let may_resume = loss == Loss::Lease && !placed.is_requeued();
+        range.status.counts.expired = may_resume.then_some(ExpiredGrant { node, fence, started });
         // A task that must never run twice may have started without word of it.
         let may_have_run = started || (loss != Loss::Accounted && !self.jobs[id].spec().rerun);
         if may_have_run {

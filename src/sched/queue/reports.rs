@@ -47,7 +47,7 @@ impl Queue {
 
     fn on_started(&mut self, node: NodeId, key: AttemptKey, step: StepId, at: Timestamp) {
         if self.jobs.get(key.job).is_some_and(|job| job.spec().preemptible) {
-            self.reservations.note_new_victim();
+            self.reservations.note_preemptible_start();
             self.dispatcher.wake();
         }
         let Some((mut status, placed)) = self.current(node, key).filter(|(_, placed)| !placed.started) else { return };

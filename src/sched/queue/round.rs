@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
 use super::Queue;
@@ -270,7 +271,11 @@ impl<'a> Round<'a> {
             goes_wherever(earlier.shape, shape)
                 && !(has_deadlines && earlier.job.spec().time_limit() != job.spec().time_limit())
         };
-        if self.passed.len() < MOST_PASSED && !self.passed.iter().any(covers) {
+        // Many jobs that wait for GPUs, say, must not keep the first of another kind from its reservation.
+        let has_place = self.passed.len() < MOST_PASSED
+            || (self.passed.len() < 2 * MOST_PASSED
+                && self.passed.iter().all(|earlier| kind(earlier.shape) != kind(shape)));
+        if has_place && !self.passed.iter().any(covers) {
             self.passed.push(Passed { job, shape, is_overtaken: false });
         }
     }
@@ -350,10 +355,17 @@ impl<'a> Round<'a> {
     }
 }
 
+/// What sets apart jobs that wait for different things, besides CPUs and memory.
+fn kind(shape: &Shape) -> (*const FixedBitSet, [bool; 4]) {
+    let need = &shape.need;
+    (Arc::as_ptr(&shape.nodes), [shape.is_gang(), need.gpus.0 > 0, need.exclusive, need.counted.is_empty()])
+}
+
 /// Whether the first could surely use every node that the second could.
 fn goes_wherever(first: &Shape, second: &Shape) -> bool {
     Arc::ptr_eq(&first.nodes, &second.nodes)
         && first.width <= second.width
+        && (!first.need.exclusive || second.need.exclusive)
         && second.need.resources.covers(first.need.resources)
         && first.need.gpus.0 <= second.need.gpus.0
         && first.need.counted.iter().all(|(name, count)| second.need.counted.get(name) >= Some(count))

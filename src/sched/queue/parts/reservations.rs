@@ -171,7 +171,7 @@ impl Reservations {
     }
 
     /// To be called when a preemptible task has started.
-    pub fn note_new_victim(&mut self) {
+    pub fn note_preemptible_start(&mut self) {
         self.without_victims.clear();
     }
 
