@@ -6,7 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use dunlin::messages::wire::client::{Reply, Request};
+use dunlin::messages::wire::codec;
 use dunlin::messages::wire::hello::{Hello, Role, Secret};
+use dunlin::messages::wire::version::Conversation;
 use dunlin::net::connection::{Connection, Stream};
 use dunlin::net::identity::secure;
 use dunlin::net::token::Token;
@@ -71,12 +73,16 @@ async fn a_tls_peer_without_a_token_is_refused() {
 fn garbage_closes_that_connection_only() {
     let cluster = Cluster::with_cpus(1);
     let client = cluster.spawn(&["run", "--", "sh", "-c", UNTIL_GO]);
-    let hello: &[u8] = b"DUNLIN\0\x03\0\0\0\x02\0\0";
+    let mut preamble = Vec::new();
+    codec::put_preamble(&mut preamble, Some(Conversation::Client));
+    let mut hello = preamble.clone();
+    codec::put_frame(&mut hello, &Hello { secret: None, role: Role::Client }).unwrap();
+    let (preamble, hello) = (&preamble[..], &hello[..]);
     let garbage = [
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
         b"DUNLIN\0\x63".to_vec(),
-        b"DUNLIN\0\x03\0\x10\0\0".to_vec(),
-        b"DUNLIN\0\x03\0\0\0\x02\xff\xff".to_vec(),
+        [preamble, b"\0\x10\0\0"].concat(),
+        [preamble, b"\0\0\0\x02\xff\xff"].concat(),
         [hello, b"\xff\xff\xff\xff"].concat(),
         [hello, b"\0\0\0\x03\xfa\xfa\xfa"].concat(),
     ];

@@ -4,6 +4,10 @@ use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use dunlin::messages::wire::codec;
+use dunlin::messages::wire::hello::{Hello, Role};
+use dunlin::messages::wire::version::Conversation;
+
 use crate::common::*;
 use crate::open_cluster;
 
@@ -27,7 +31,10 @@ fn another_user_can_read_nothing_and_run_nothing() {
     cluster.shell("find cluster -type d -exec chmod 755 {} + && find cluster -type s -exec chmod 777 {} +").ok();
     let answer = |socket: &str| {
         let mut socket = std::os::unix::net::UnixStream::connect(cluster.path(socket)).unwrap();
-        let (mut answer, _) = (Vec::new(), socket.write_all(b"DUNLIN\0\x03\0\0\0\x02\0\0"));
+        let mut hello = Vec::new();
+        codec::put_preamble(&mut hello, Some(Conversation::Client));
+        codec::put_frame(&mut hello, &Hello { secret: None, role: Role::Client }).unwrap();
+        let (mut answer, _) = (Vec::new(), socket.write_all(&hello));
         let _ = socket.read_to_end(&mut answer);
         String::from_utf8_lossy(&answer).into_owned()
     };
